@@ -1,0 +1,1 @@
+"""Who a workload is: SPIFFE IDs, certificates, the CA, renewal and TLS."""

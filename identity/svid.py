@@ -1,0 +1,45 @@
+"""What makes a certificate an X.509-SVID, apart from its path to a root."""
+
+from cryptography import x509
+
+from identity.spiffe import SpiffeID
+
+
+class CertificateError(Exception):
+    """A certificate proves nothing, or not what it was meant to."""
+
+
+def leaf_identity(leaf: x509.Certificate) -> SpiffeID:
+    """The workload that a leaf names. Raises unless the leaf has the form that the standard demands."""
+    identity = named_identity(leaf)
+    if not identity.path:
+        raise CertificateError(f"{identity} names a trust domain, not a workload")
+    try:
+        usage = leaf.extensions.get_extension_for_class(x509.KeyUsage).value
+    except x509.ExtensionNotFound:
+        raise CertificateError(f"the certificate of {identity} has no key usage") from None
+    if is_authority(leaf) or usage.key_cert_sign or usage.crl_sign:
+        raise CertificateError(f"the certificate of {identity} is a signing certificate, which cannot authenticate")
+    if not usage.digital_signature:
+        raise CertificateError(f"the certificate of {identity} is not for digital signatures")
+    return identity
+
+
+def named_identity(certificate: x509.Certificate) -> SpiffeID:
+    try:
+        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    except x509.ExtensionNotFound:
+        names = x509.SubjectAlternativeName([])
+    except (ValueError, x509.DuplicateExtension, x509.UnsupportedGeneralNameType) as error:
+        raise CertificateError(f"the certificate's extensions are malformed: {error}") from None
+    uris = names.get_values_for_type(x509.UniformResourceIdentifier)
+    if len(uris) != 1:
+        raise CertificateError(f"the certificate has {len(uris)} URI names, and an SVID has exactly one")
+    try:
+        return SpiffeID.parse(uris[0])
+    except ValueError as error:
+        raise CertificateError(f"the certificate's URI is no SPIFFE ID: {error}") from None
+
+
+def is_authority(certificate: x509.Certificate) -> bool:
+    return any(isinstance(each.value, x509.BasicConstraints) and each.value.ca for each in certificate.extensions)

@@ -1,0 +1,192 @@
+"""Mutual TLS 1.3 between two SPIFFE identities. No I/O: bytes go in and bytes come out."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from OpenSSL import SSL, crypto
+
+from identity.bundle import TrustBundle
+from identity.spiffe import SpiffeID
+from identity.svid import CertificateError, leaf_identity
+
+_CIPHER_SUITES = b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384"
+# Stops OpenSSL from appending the root to our chain. pyOpenSSL has no name for it.
+_MODE_NO_AUTO_CHAIN = 8
+_LARGEST_RECORD = 16384
+_READ_SIZE = 1 << 17
+
+_UNTRUSTED = "no trusted root signed it"
+_VERIFY_ERRORS = {
+    SSL.X509VerificationCodes.ERR_CERT_HAS_EXPIRED: "it has expired",
+    SSL.X509VerificationCodes.ERR_CERT_NOT_YET_VALID: "it is not valid yet",
+    SSL.X509VerificationCodes.ERR_CERT_SIGNATURE_FAILURE: _UNTRUSTED,
+    SSL.X509VerificationCodes.ERR_DEPTH_ZERO_SELF_SIGNED_CERT: _UNTRUSTED,
+    SSL.X509VerificationCodes.ERR_SELF_SIGNED_CERT_IN_CHAIN: _UNTRUSTED,
+    SSL.X509VerificationCodes.ERR_UNABLE_TO_GET_ISSUER_CERT_LOCALLY: _UNTRUSTED,
+    SSL.X509VerificationCodes.ERR_UNABLE_TO_VERIFY_LEAF_SIGNATURE: _UNTRUSTED,
+}
+
+
+class TlsError(Exception):
+    """The session is over: the handshake failed, a record was bad, or the peer closed it."""
+
+
+class Credentials:
+    """One identity's key and certificate, and the roots by which it judges peers."""
+
+    def __init__(
+        self, key: ec.EllipticCurvePrivateKey, chain: Sequence[x509.Certificate], bundle: TrustBundle
+    ) -> None:
+        self.leaf, *intermediates = chain
+        self.identity = leaf_identity(self.leaf)
+        self.bundle = bundle
+        if self.leaf.public_key() != key.public_key():
+            raise CertificateError(f"the certificate of {self.identity} is for another key")
+
+        context = SSL.Context(SSL.TLS_METHOD)
+        context.set_min_proto_version(SSL.TLS1_3_VERSION)
+        context.set_tls13_ciphersuites(_CIPHER_SUITES)
+        # A resumed session would skip verification. Reusing tunnels saves more than resumption does.
+        context.set_options(SSL.OP_NO_TICKET)
+        context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
+        context.set_mode(_MODE_NO_AUTO_CHAIN)
+        context.use_certificate(self.leaf)
+        context.use_privatekey(key)
+        for intermediate in intermediates:
+            context.add_extra_chain_cert(intermediate)
+        store = context.get_cert_store()
+        assert store is not None
+        for root in bundle.roots:
+            store.add_cert(crypto.X509.from_cryptography(root))
+        context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT, _verify)
+        context.set_alpn_select_callback(_select_protocol)
+        self.context = context
+
+
+class _Expectation:
+    """What one handshake demands of its peer, and why it was refused. OpenSSL's callbacks find it as app data."""
+
+    def __init__(self, peer: SpiffeID, protocol: bytes) -> None:
+        self.peer = peer
+        self.protocol = protocol
+        self.leaf: x509.Certificate | None = None
+        self.refusal: str | None = None
+
+
+class Session:
+    """One TLS connection, to a peer whose identity is known beforehand and must be proved."""
+
+    def __init__(self, credentials: Credentials, peer: SpiffeID, protocol: bytes, *, server: bool) -> None:
+        if peer.trust_domain != credentials.bundle.trust_domain:
+            raise TlsError(f"there is no trust bundle for {peer.trust_domain}")
+        self._own_expiry = credentials.leaf.not_valid_after_utc
+        self._expected = _Expectation(peer, protocol)
+        self._established = False
+        self._tls = SSL.Connection(credentials.context, None)
+        self._tls.set_app_data(self._expected)
+        if server:
+            self._tls.set_accept_state()
+        else:
+            self._tls.set_alpn_protos([protocol])
+            self._tls.set_connect_state()
+
+    @property
+    def peer_leaf(self) -> x509.Certificate:
+        if not self._established or self._expected.leaf is None:
+            raise TlsError("the peer has not been verified")
+        return self._expected.leaf
+
+    @property
+    def expiry(self) -> datetime:
+        """When the first of the two certificates expires."""
+        return min(self._own_expiry, self.peer_leaf.not_valid_after_utc)
+
+    def handshake(self) -> bool:
+        """Go as far as the bytes so far allow. Returns whether the handshake is complete; raises if it failed."""
+        try:
+            self._tls.do_handshake()
+        except SSL.WantReadError:
+            return False
+        except SSL.Error as error:
+            raise TlsError(self._expected.refusal or _reason(error)) from None
+        if self._expected.leaf is None:
+            raise TlsError("the peer showed no certificate")
+        if self._tls.get_alpn_proto_negotiated() != self._expected.protocol:
+            raise TlsError(f"the peer does not speak {self._expected.protocol.decode()}")
+        self._established = True
+        return True
+
+    def feed(self, ciphertext: bytes) -> None:
+        self._tls.bio_write(ciphertext)
+
+    def outgoing(self) -> bytes:
+        """The ciphertext that is waiting to be sent."""
+        chunks = []
+        while True:
+            try:
+                chunks.append(self._tls.bio_read(_READ_SIZE))
+            except SSL.WantReadError:
+                break
+            if len(chunks[-1]) < _READ_SIZE:
+                break
+        return b"".join(chunks)
+
+    def write(self, plaintext: bytes) -> None:
+        self._require_established()
+        try:
+            self._tls.sendall(plaintext)
+        except SSL.Error as error:
+            raise TlsError(_reason(error)) from None
+
+    def read(self) -> bytes:
+        """The plaintext of the next record. Empty if no whole record has been fed."""
+        self._require_established()
+        try:
+            return self._tls.recv(_LARGEST_RECORD)
+        except SSL.WantReadError:
+            return b""
+        except SSL.Error as error:
+            raise TlsError(_reason(error)) from None
+
+    def _require_established(self) -> None:
+        # OpenSSL would finish the handshake by itself, past the checks in `handshake`.
+        if not self._established:
+            raise TlsError("the handshake is not complete")
+
+
+def _verify(connection: SSL.Connection, certificate: crypto.X509, code: int, depth: int, path_valid: int) -> bool:
+    expected: _Expectation = connection.get_app_data()
+    try:
+        parsed = certificate.to_cryptography()
+        if not path_valid:
+            raise CertificateError(_describe_path_error(code, parsed))
+        if depth == 0:
+            if (identity := leaf_identity(parsed)) != expected.peer:
+                raise CertificateError(f"it names {identity}, and the peer's address belongs to {expected.peer}")
+            expected.leaf = parsed
+    except (CertificateError, ValueError, x509.InvalidVersion) as error:
+        expected.refusal = f"the peer's certificate was refused: {error}"
+        return False
+    return True
+
+
+def _describe_path_error(code: int, certificate: x509.Certificate) -> str:
+    reason = _VERIFY_ERRORS.get(code, f"path validation failed with OpenSSL code {code}")
+    now = datetime.now(UTC)
+    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    if start <= now < end:
+        return reason
+    return f"{reason} (valid from {start:%F %T} to {end:%F %T} UTC, and it is {now:%F %T} here)"
+
+
+def _select_protocol(connection: SSL.Connection, offered: list[bytes]) -> bytes:
+    expected: _Expectation = connection.get_app_data()
+    return expected.protocol if expected.protocol in offered else SSL.NO_OVERLAPPING_PROTOCOLS  # type: ignore[return-value]
+
+
+def _reason(error: SSL.Error) -> str:
+    if error.args and isinstance(error.args[0], list) and error.args[0]:
+        return f"TLS failed: {error.args[0][0][-1]}"
+    return "the peer closed the TLS session"

@@ -1,0 +1,1 @@
+"""Thin bindings to Linux networking. Nothing here knows of Watchword."""

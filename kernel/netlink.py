@@ -1,0 +1,84 @@
+"""Netlink messages and attributes, and a socket that makes one request at a time."""
+
+import os
+import socket
+import struct
+from collections.abc import Iterator
+
+ROUTE, SOCK_DIAG, NETFILTER = 0, 4, 12
+
+REPLACE, EXCLUSIVE, CREATE = 0x100, 0x200, 0x400
+_REQUEST, _ACKNOWLEDGE, _DUMP = 0x1, 0x4, 0x300
+_ERROR, _DONE = 2, 3
+_NESTED, _KIND_MASK = 0x8000, 0x3FFF
+
+_HEADER = struct.Struct("=IHHII")
+_ATTRIBUTE = struct.Struct("=HH")
+_NETFILTER_HEADER = struct.Struct("!BBH")
+LARGEST_DATAGRAM = 65536
+
+
+def attribute(kind: int, value: bytes) -> bytes:
+    return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(value), kind) + value + bytes(-len(value) % 4)
+
+
+def nested(kind: int, value: bytes) -> bytes:
+    return attribute(kind | _NESTED, value)
+
+
+def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
+    found = {}
+    while offset + _ATTRIBUTE.size <= len(data):
+        length, kind = _ATTRIBUTE.unpack_from(data, offset)
+        found[kind & _KIND_MASK] = data[offset + _ATTRIBUTE.size : offset + length]
+        offset += _aligned(length)
+    return found
+
+
+def netfilter_header(family: int, resource: int = 0) -> bytes:
+    return _NETFILTER_HEADER.pack(family, 0, resource)
+
+
+def netfilter_attributes(body: bytes) -> dict[int, bytes]:
+    return attributes(body, _NETFILTER_HEADER.size)
+
+
+def messages(datagram: bytes) -> Iterator[tuple[int, bytes]]:
+    """The kind and body of each message in a datagram."""
+    offset = 0
+    while offset < len(datagram):
+        length, kind, *_ = _HEADER.unpack_from(datagram, offset)
+        yield kind, datagram[offset + _HEADER.size : offset + length]
+        offset += _aligned(length)
+
+
+class Netlink:
+    """A socket in the calling thread's network namespace. The kernel answers at once, so calls do not wait."""
+
+    def __init__(self, protocol: int) -> None:
+        self.socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+
+    def call(self, kind: int, body: bytes, flags: int = 0) -> list[bytes]:
+        """The bodies of the replies. A refusal raises OSError."""
+        return self._exchange(kind, body, flags | _ACKNOWLEDGE)
+
+    def dump(self, kind: int, body: bytes) -> list[bytes]:
+        return self._exchange(kind, body, _DUMP)
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _exchange(self, kind: int, body: bytes, flags: int) -> list[bytes]:
+        self.socket.send(_HEADER.pack(_HEADER.size + len(body), kind, flags | _REQUEST, 0, 0) + body)
+        replies: list[bytes] = []
+        while True:
+            for reply_kind, reply in messages(self.socket.recv(LARGEST_DATAGRAM)):
+                if reply_kind in (_ERROR, _DONE):
+                    if code := -struct.unpack_from("=i", reply)[0]:
+                        raise OSError(code, os.strerror(code))
+                    return replies
+                replies.append(reply)
+
+
+def _aligned(length: int) -> int:
+    return (length + 3) & ~3

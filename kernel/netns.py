@@ -1,0 +1,74 @@
+"""Network namespaces, held by descriptor."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+from kernel import libc
+
+_THIS_THREAD = "/proc/thread-self/ns/net"
+
+
+class NetworkNamespace:
+    def __init__(self, path: str = _THIS_THREAD) -> None:
+        # O_NONBLOCK: a path that turns out to be a FIFO must not hang the caller.
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self.inode = os.fstat(self._descriptor).st_ino
+
+    @classmethod
+    def create(cls) -> Self:
+        """A new, empty namespace. It lives until its last descriptor, socket and process are gone."""
+        with _coming_back():
+            libc.unshare(libc.CLONE_NEWNET)
+            return cls()
+
+    @property
+    def path(self) -> str:
+        """Where other processes can open this namespace, for as long as this object holds it."""
+        return f"/proc/{os.getpid()}/fd/{self._descriptor}"
+
+    def join(self) -> None:
+        """Move this thread in for good."""
+        libc.setns(self._descriptor, libc.CLONE_NEWNET)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Move this thread in for a block. Never await or start a thread there: both would run inside."""
+        with _coming_back():
+            self.join()
+            yield
+
+    def socket(self, family: int, kind: int, protocol: int = 0) -> socket.socket:
+        with self.entered():
+            return socket.socket(family, kind, protocol)
+
+    def read_sysctl(self, name: str) -> str:
+        with self.entered():
+            return Path("/proc/sys/net", name).read_text().strip()
+
+    def write_sysctl(self, name: str, value: object) -> None:
+        with self.entered():
+            Path("/proc/sys/net", name).write_text(str(value))
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1
+
+
+@contextmanager
+def _coming_back() -> Iterator[None]:
+    home = NetworkNamespace()
+    try:
+        yield
+    finally:
+        try:
+            home.join()
+        except OSError:
+            # A thread that cannot get home is harmless only if it never left.
+            if Path(_THIS_THREAD).stat().st_ino != home.inode:
+                os.abort()
+        home.close()

@@ -1,0 +1,61 @@
+"""Copies of the packets that an nftables `log group` statement sees."""
+
+import socket
+import struct
+from typing import NamedTuple
+
+from kernel import netlink
+from kernel.buffers import enlarge_receive_buffer
+
+_PACKET, _CONFIGURE = 0x400, 0x401
+_COMMAND, _MODE, _QUEUE_THRESHOLD = 1, 2, 5
+_BIND, _COPY_PACKET = b"\x01", 2
+_PACKET_HEADER, _PAYLOAD = 1, 9
+_OUTPUT_HOOK = 3
+_SOL_NETLINK, _NO_ENOBUFS = 270, 5
+
+
+class LoggedPacket(NamedTuple):
+    outgoing: bool
+    data: bytes
+
+
+class PacketLog:
+    """One log group of the calling thread's network namespace. Packets that overflow the buffer are lost."""
+
+    def __init__(self, group: int, copied_bytes: int, buffer_bytes: int) -> None:
+        self._link = netlink.Netlink(netlink.NETFILTER)
+        try:
+            enlarge_receive_buffer(self._link.socket, buffer_bytes)
+            self._link.socket.setsockopt(_SOL_NETLINK, _NO_ENOBUFS, 1)
+            self._link.call(
+                _CONFIGURE,
+                netlink.netfilter_header(socket.AF_UNSPEC, group)
+                + netlink.attribute(_COMMAND, _BIND)
+                + netlink.attribute(_MODE, struct.pack("!IBx", copied_bytes, _COPY_PACKET))
+                # By default the kernel batches for up to a second.
+                + netlink.attribute(_QUEUE_THRESHOLD, struct.pack("!I", 1)),
+            )
+        except OSError:
+            self.close()
+            raise
+
+    def fileno(self) -> int:
+        return self._link.socket.fileno()
+
+    def read(self, most: int) -> list[LoggedPacket]:
+        """What has arrived, without waiting."""
+        packets = []
+        for _ in range(most):
+            try:
+                datagram = self._link.socket.recv(netlink.LARGEST_DATAGRAM, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                break
+            for kind, body in netlink.messages(datagram):
+                if kind == _PACKET:
+                    found = netlink.netfilter_attributes(body)
+                    packets.append(LoggedPacket(found[_PACKET_HEADER][2] == _OUTPUT_HOOK, found[_PAYLOAD]))
+        return packets
+
+    def close(self) -> None:
+        self._link.close()

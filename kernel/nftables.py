@@ -1,0 +1,99 @@
+"""libnftables, in process. Each call works on the calling thread's network namespace, and blocks."""
+
+import ctypes
+import functools
+import json
+import os
+import socket
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kernel import netlink
+
+_OUTPUT_JSON, _OUTPUT_TERSE = 1 << 4, 1 << 11
+
+# A script shorter than this fits the default send buffer of 208 KiB once it is encoded.
+_SMALL_SCRIPT = 8192
+_LARGEST_BUFFER = 1 << 29
+
+# The library keeps caches in globals.
+_one_at_a_time = threading.Lock()
+
+
+class NftablesError(Exception):
+    """The library or the kernel refused. Nothing of the transaction was applied."""
+
+
+class Declaration(NamedTuple):
+    kind: str  # "chain", "set" or "map"
+    table: str  # with its family, such as "inet filter"
+    name: str
+
+
+def run(script: str) -> None:
+    """Apply a script as one transaction."""
+    _execute(script, 0)
+
+
+def declarations(*kinds: str) -> list[Declaration]:
+    """The objects of these kinds, in every table."""
+    found = []
+    for kind in kinds:
+        listing: list[dict[str, Any]] = json.loads(_execute(f"list {kind}s", _OUTPUT_JSON | _OUTPUT_TERSE))["nftables"]
+        for item in listing:
+            if each := item.get(kind):
+                found.append(Declaration(kind, f"{each['family']} {each['table']}", each["name"]))
+    return found
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL("libnftables.so.1")
+    except OSError:
+        raise NftablesError("libnftables is missing: install the nftables package") from None
+    context, text = ctypes.c_void_p, ctypes.c_char_p
+    for name, result, arguments in (
+        ("nft_ctx_new", context, [ctypes.c_uint32]),
+        ("nft_ctx_free", None, [context]),
+        ("nft_ctx_output_set_flags", None, [context, ctypes.c_uint]),
+        ("nft_ctx_buffer_output", ctypes.c_int, [context]),
+        ("nft_ctx_buffer_error", ctypes.c_int, [context]),
+        ("nft_ctx_get_output_buffer", text, [context]),
+        ("nft_ctx_get_error_buffer", text, [context]),
+        ("nft_run_cmd_from_buffer", ctypes.c_int, [context, text]),
+    ):
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def _execute(script: str, flags: int) -> str:
+    library = load()
+    with _one_at_a_time:
+        # The library exits the process if it cannot open its socket. This fails the same way, with an exception.
+        netlink.Netlink(netlink.NETFILTER).close()
+        context = library.nft_ctx_new(0)
+        try:
+            library.nft_ctx_output_set_flags(context, flags)
+            library.nft_ctx_buffer_output(context)
+            library.nft_ctx_buffer_error(context)
+            if len(script) > _SMALL_SCRIPT:
+                _enlarge_send_buffers()
+            if library.nft_run_cmd_from_buffer(context, script.encode()) != 0:
+                raise NftablesError(library.nft_ctx_get_error_buffer(context).decode(errors="replace")[:2000].strip())
+            output: bytes = library.nft_ctx_get_output_buffer(context)
+            return output.decode(errors="replace")
+        finally:
+            library.nft_ctx_free(context)
+
+
+def _enlarge_send_buffers() -> None:
+    """Old versions of the library only try SO_SNDBUFFORCE, which a user namespace refuses, and hide their socket."""
+    for entry in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if os.getxattr(entry, "system.sockprotoname") == b"NETLINK\0":
+                with socket.socket(fileno=os.dup(int(entry.name))) as sock:
+                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGEST_BUFFER)

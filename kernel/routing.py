@@ -1,0 +1,105 @@
+"""Links, addresses and policy routing in the calling thread's network namespace."""
+
+import errno
+import socket
+import struct
+from contextlib import closing, suppress
+from ipaddress import ip_address
+from pathlib import Path
+from typing import NamedTuple
+
+from kernel import netlink
+from kernel.inet import Address
+
+_GET_LINK, _GET_ADDRESS, _NEW_ROUTE, _DELETE_ROUTE, _NEW_RULE, _DELETE_RULE = 18, 22, 24, 25, 32, 33
+_LINK_NAME, _LINK_MASTER, _LINK_INFO, _INFO_KIND, _INFO_DATA = 3, 10, 18, 1, 2
+_BRIDGE_CALLS_NETFILTER = {4: (36, "bridge-nf-call-iptables"), 6: (37, "bridge-nf-call-ip6tables")}
+_ADDRESS, _LOCAL_ADDRESS = 1, 2
+_ROUTE_INTERFACE, _RULE_PRIORITY, _RULE_MARK, _TABLE, _RULE_MASK = 4, 6, 10, 15, 16
+_STATIC, _SCOPE_HOST, _LOCAL_ROUTE, _LOOK_UP_TABLE = 4, 254, 2, 1
+_LOOPBACK_INDEX = 1
+
+_LINK = struct.Struct("=BxHiII")
+_ADDRESS_HEADER_BYTES = 8
+_ROUTE_OR_RULE = struct.Struct("=B4xBBB4x")
+_u32 = struct.Struct("=I").pack
+
+
+class Bridge(NamedTuple):
+    name: str
+    filtered_versions: frozenset[int]  # the IP versions whose bridged packets reach netfilter's IP hooks
+
+
+class LoopbackRoute(NamedTuple):
+    """Packets with this mark are delivered locally, whatever their destination."""
+
+    family: int
+    mark: int
+    mask: int
+    table: int
+    priority: int
+
+    def add(self) -> None:
+        with closing(netlink.Netlink(netlink.ROUTE)) as link:
+            link.call(_NEW_ROUTE, self._route(), netlink.CREATE | netlink.REPLACE)
+            with suppress(FileExistsError):
+                link.call(_NEW_RULE, self._rule(), netlink.CREATE | netlink.EXCLUSIVE)
+
+    def remove(self) -> None:
+        with closing(netlink.Netlink(netlink.ROUTE)) as link:
+            for kind, body in ((_DELETE_RULE, self._rule()), (_DELETE_ROUTE, self._route())):
+                with suppress(FileNotFoundError, ProcessLookupError):
+                    link.call(kind, body)
+
+    def _route(self) -> bytes:
+        return (
+            _ROUTE_OR_RULE.pack(self.family, _STATIC, _SCOPE_HOST, _LOCAL_ROUTE)
+            + netlink.attribute(_TABLE, _u32(self.table))
+            + netlink.attribute(_ROUTE_INTERFACE, _u32(_LOOPBACK_INDEX))
+        )
+
+    def _rule(self) -> bytes:
+        values = {_RULE_PRIORITY: self.priority, _RULE_MARK: self.mark, _RULE_MASK: self.mask, _TABLE: self.table}
+        return _ROUTE_OR_RULE.pack(self.family, 0, 0, _LOOK_UP_TABLE) + b"".join(
+            netlink.attribute(kind, _u32(value)) for kind, value in values.items()
+        )
+
+
+def local_addresses() -> frozenset[Address]:
+    with closing(netlink.Netlink(netlink.ROUTE)) as link:
+        replies = link.dump(_GET_ADDRESS, bytes(_ADDRESS_HEADER_BYTES))
+    found = (
+        netlink.attributes(reply, _ADDRESS_HEADER_BYTES)
+        for reply in replies
+        if reply[0] in (socket.AF_INET, socket.AF_INET6)
+    )
+    return frozenset(ip_address(each.get(_LOCAL_ADDRESS) or each[_ADDRESS]) for each in found)
+
+
+def bridge_of(interface: str) -> Bridge | None:
+    """The bridge that has this interface as a port. None if there is none, or no such interface."""
+    by_name = bytes(_LINK.size) + netlink.attribute(_LINK_NAME, interface.encode() + b"\0")
+    if (master := _link(by_name).get(_LINK_MASTER)) is None:
+        return None
+    bridge = _link(_LINK.pack(socket.AF_UNSPEC, 0, *struct.unpack("=i", master), 0, 0))
+    info = netlink.attributes(bridge.get(_LINK_INFO, b""))
+    if info.get(_INFO_KIND) != b"bridge\0":
+        return None
+    options = netlink.attributes(info[_INFO_DATA])
+    filtered = set()
+    for version, (option, name) in _BRIDGE_CALLS_NETFILTER.items():
+        sysctl = Path("/proc/sys/net/bridge", name)  # absent until br_netfilter is loaded
+        if sysctl.exists() and (options.get(option) == b"\1" or sysctl.read_text().strip() == "1"):
+            filtered.add(version)
+    return Bridge(bridge[_LINK_NAME].rstrip(b"\0").decode(), frozenset(filtered))
+
+
+def _link(request: bytes) -> dict[int, bytes]:
+    with closing(netlink.Netlink(netlink.ROUTE)) as link:
+        try:
+            [reply] = link.call(_GET_LINK, request)
+        except OSError as error:
+            if error.errno == errno.ENODEV:
+                return {}
+            raise
+    return netlink.attributes(reply, _LINK.size)

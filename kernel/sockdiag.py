@@ -1,0 +1,104 @@
+"""Listing, finding and destroying a network namespace's TCP sockets."""
+
+import socket
+import struct
+from enum import IntEnum
+from ipaddress import IPv4Address, IPv6Address
+from typing import NamedTuple
+
+from kernel import netlink
+from kernel.inet import FAMILIES, Address, FourTuple
+
+_BY_FAMILY, _DESTROY = 20, 21
+_MARK = 15
+_ALL_STATES = 0xFFFF_FFFF
+_ANY_COOKIE = b"\xff" * 8
+_REQUEST = struct.Struct("=BBxxI")
+_SOCKET_ID = struct.Struct("!HH16s16s4x8s")
+_UNSENT_AT, _ATTRIBUTES_AT = 60, 72
+
+
+class State(IntEnum):
+    ESTABLISHED = 1
+    SYN_SENT = 2
+    SYN_RECEIVED = 3
+    FIN_WAIT_1 = 4
+    FIN_WAIT_2 = 5
+    TIME_WAIT = 6
+    CLOSED = 7
+    CLOSE_WAIT = 8
+    LAST_ACK = 9
+    LISTEN = 10
+    CLOSING = 11
+
+
+class TcpSocket(NamedTuple):
+    ends: FourTuple  # the source is the local end
+    state: int
+    unacknowledged_bytes: int
+    mark: int
+
+
+class TcpSockets:
+    """The sockets of the calling thread's network namespace."""
+
+    def __init__(self) -> None:
+        self._link = netlink.Netlink(netlink.SOCK_DIAG)
+
+    def connected(self) -> list[TcpSocket]:
+        unconnected = (State.SYN_SENT, State.TIME_WAIT, State.CLOSED, State.LISTEN)
+        states = sum(1 << state for state in State if state not in unconnected)
+        return [
+            _parse(reply)
+            for family in FAMILIES.values()
+            for reply in self._link.dump(
+                _BY_FAMILY, _REQUEST.pack(family, socket.IPPROTO_TCP, states) + bytes(_SOCKET_ID.size)
+            )
+        ]
+
+    def state(self, ends: FourTuple) -> int | None:
+        """The state of the socket whose local end is `ends.source`, if there is one."""
+        try:
+            [reply] = self._link.call(_BY_FAMILY, _exact(ends))
+        except FileNotFoundError:
+            return None
+        return None if reply[1] == State.LISTEN else reply[1]
+
+    def destroy(self, ends: FourTuple) -> bool:
+        """Abort a connection, with a reset to its peer. Returns whether there was one."""
+        try:
+            request = _exact(ends)
+            [reply] = self._link.call(_BY_FAMILY, request)
+            if reply[1] in (State.LISTEN, State.TIME_WAIT):
+                return False
+            # A lookup falls back to the port's listener. The cookie keeps that alive if the connection ends now.
+            cookie = _SOCKET_ID.unpack_from(reply, 4)[-1]
+            self._link.call(_DESTROY, request.removesuffix(_ANY_COOKIE) + cookie)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def close(self) -> None:
+        self._link.close()
+
+
+def _exact(ends: FourTuple) -> bytes:
+    return _REQUEST.pack(FAMILIES[ends.source.version], socket.IPPROTO_TCP, _ALL_STATES) + _SOCKET_ID.pack(
+        ends.source_port, ends.destination_port, ends.source.packed, ends.destination.packed, _ANY_COOKIE
+    )
+
+
+def _parse(reply: bytes) -> TcpSocket:
+    family, state = reply[:2]
+    local_port, remote_port, local, remote, _ = _SOCKET_ID.unpack_from(reply, 4)
+    [unacknowledged] = struct.unpack_from("=I", reply, _UNSENT_AT)
+    [mark] = struct.unpack("=I", netlink.attributes(reply, _ATTRIBUTES_AT).get(_MARK, bytes(4)))
+    ends = FourTuple(_address(family, local), local_port, _address(family, remote), remote_port)
+    return TcpSocket(ends, state, unacknowledged, mark)
+
+
+def _address(family: int, packed: bytes) -> Address:
+    if family == socket.AF_INET:
+        return IPv4Address(packed[:4])
+    address = IPv6Address(packed)
+    return address.ipv4_mapped or address
