@@ -1,0 +1,59 @@
+"""IP addresses, and sets of them."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import reduce
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+from operator import or_
+from typing import Self
+
+from msgspec import Struct
+
+from policy import spans
+from policy.spans import Spans
+
+Address = IPv4Address | IPv6Address
+Network = IPv4Network | IPv6Network
+
+
+def parse_address(text: str) -> Address:
+    address = ip_address(text)
+    if isinstance(address, IPv6Address):
+        # Python takes any text as a zone, and would print it back into an nftables script.
+        if address.scope_id is not None:
+            raise ValueError(f"{text!r} has a zone")
+        return address.ipv4_mapped or address
+    return address
+
+
+class AddressSet(Struct, frozen=True):
+    v4: Spans = ()
+    v6: Spans = ()
+
+    @classmethod
+    def of(cls, members: Iterable[Address | Network]) -> Self:
+        found: dict[int, list[spans.Span]] = {4: [], 6: []}
+        for member in members:
+            first, last = (member, member) if isinstance(member, Address) else (member[0], member[-1])
+            found[member.version].append((int(first), int(last)))
+        return cls(spans.merge(found[4]), spans.merge(found[6]))
+
+    @classmethod
+    def union(cls, sets: Iterable[Self]) -> Self:
+        return reduce(or_, sets, cls())
+
+    def ranges(self, version: int) -> list[tuple[Address, Address]]:
+        if version == 4:
+            return [(IPv4Address(first), IPv4Address(last)) for first, last in self.v4]
+        return [(IPv6Address(first), IPv6Address(last)) for first, last in self.v6]
+
+    def __contains__(self, address: Address) -> bool:
+        own = self.v4 if address.version == 4 else self.v6
+        after = bisect_right(own, int(address), key=lambda span: span[0])
+        return after > 0 and int(address) <= own[after - 1][1]
+
+    def __or__(self, other: Self) -> Self:
+        return type(self)(spans.merge(self.v4 + other.v4), spans.merge(self.v6 + other.v6))
+
+    def __sub__(self, other: Self) -> Self:
+        return type(self)(spans.subtract(self.v4, other.v4), spans.subtract(self.v6, other.v6))

@@ -1,0 +1,43 @@
+"""Whether one rule matches one flow."""
+
+from policy.cluster import Cluster
+from policy.flow import Direction, Flow
+from policy.peers import ByIdentity, Group, Peer, ServiceEndpoints
+from policy.ports import Protocol, covers, resolve
+from policy.rules import Rule
+
+
+def rule_matches(rule: Rule, cluster: Cluster, flow: Flow, direction: Direction) -> bool:
+    if rule.ports is not None:
+        declared = flow.destination.pod.ports if flow.destination.pod else ()
+        if not covers(resolve(rule.ports, declared), flow.protocol, flow.port):
+            return False
+    peers = rule.peers
+    if rule.demands_certificate and _lacks_certificate(flow):
+        peers = tuple(peer for peer in peers if not isinstance(peer, ByIdentity))
+    return any(_peer_matches(peer, cluster, flow, direction) for peer in peers) and not any(
+        _peer_matches(peer, cluster, flow, direction) for peer in rule.exceptions
+    )
+
+
+def _lacks_certificate(flow: Flow) -> bool:
+    return _is_plaintext(flow) and flow.destination.enrolled and not flow.predates_enrolment
+
+
+def _is_plaintext(flow: Flow) -> bool:
+    return flow.protocol is Protocol.TCP and not flow.mtls
+
+
+def _peer_matches(peer: Peer, cluster: Cluster, flow: Flow, direction: Direction) -> bool:
+    end = flow.peer(direction)
+    match peer:
+        case Group.ANYONE:
+            return True
+        case Group.ANONYMOUS:
+            return end.identity is None
+        case Group.PLAINTEXT:
+            return _is_plaintext(flow)
+        case ServiceEndpoints(service):
+            return covers(cluster.service_ports(service, end.address), flow.protocol, flow.port)
+        case _:
+            return peer.matches(end)

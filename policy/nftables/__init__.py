@@ -1,0 +1,1 @@
+"""The node table: the decision order, compiled for the kernel."""

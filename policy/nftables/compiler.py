@@ -1,0 +1,110 @@
+"""Turns changes in the cluster into the nftables commands that make up the difference."""
+
+from collections.abc import Iterable, Iterator
+
+from policy.addresses import Address
+from policy.cluster import Cluster
+from policy.events import Change
+from policy.flow import Endpoint
+from policy.nftables.hooks import lay_out, timeouts_name
+from policy.nftables.host import Host
+from policy.nftables.layout import TABLE, Layout, Name
+from policy.nftables.syntax import FAMILIES, half_close_timeouts
+
+
+class Compiler:
+    """Remembers the tables that its commands so far have built. A new one starts from none."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._host: Host | None = None
+        self._local: set[Address] = set()
+        self._members: dict[Name, dict[Address, tuple[str, ...]]] = {}
+        self.layout = Layout()
+
+    def update(self, host: Host, change: Change) -> list[str]:
+        """The commands for one transaction. Empty if the kernel need not hear of this change."""
+        old = self.layout
+        local = {address for pod in self._cluster.pods_on(host.node) for address in pod.addresses}
+        local |= {address for link in host.links for address in link.addresses}
+        # Chains depend on policies and local pods only. Other pods are elements of sets.
+        if change.policies or host != self._host or not change.addresses.isdisjoint(local | self._local):
+            self.layout = lay_out(self._cluster, host)
+        self._host, self._local = host, local
+        new = self.layout
+        return [
+            *_declare(old, new),
+            *self._update_members(change),
+            *_update_listed(old, new),
+            *_update_rules(old, new),
+            *_remove(old, new),
+        ]
+
+    def _update_members(self, change: Change) -> Iterator[str]:
+        cluster, wanted = self._cluster, self.layout.members
+        fresh = wanted.keys() - self._members.keys()
+        self._members = {name: self._members.get(name, {}) for name in wanted}
+        changed = [cluster.endpoint(address) for address in change.addresses]
+        everyone = [cluster.endpoint(address) for address in cluster.addresses()] if fresh else []
+        for name in wanted:
+            yield from self._update_set(name, everyone if name in fresh else changed)
+
+    def _update_set(self, name: Name, ends: Iterable[Endpoint]) -> Iterator[str]:
+        members, held = self.layout.members[name], self._members[name]
+        gone: list[str] = []
+        come: list[str] = []
+        for end in ends:
+            before, after = held.pop(end.address, ()), members.elements(self._cluster, end)
+            if after:
+                held[end.address] = after
+            gone += (element for element in before if element not in after)
+            come += (element for element in after if element not in before)
+        return _change_elements(name, gone, come)
+
+
+def _declare(old: Layout, new: Layout) -> Iterator[str]:
+    for table in sorted(new.tables - old.tables):
+        yield f"add table {table}"
+    if TABLE not in old.tables:
+        for family in FAMILIES.values():
+            yield f"add ct timeout {TABLE} {timeouts_name(family)} {half_close_timeouts(family)}"
+    for name, chain in new.chains.items():
+        if name not in old.chains:
+            yield f"add chain {name}" + (f" {{ type filter hook {chain.hook}; }}" if chain.hook else "")
+    for name, members in new.members.items():
+        if name not in old.members:
+            yield f"add set {name} {{ type {members.type}; }}"
+    for name, listed in new.listed.items():
+        if name not in old.listed:
+            yield f"add {listed.kind} {name} {{ type {listed.type}; }}"
+
+
+def _update_listed(old: Layout, new: Layout) -> Iterator[str]:
+    for name, listed in new.listed.items():
+        before, after = (old.listed[name].elements.items() if name in old.listed else set()), listed.elements.items()
+        gone = [key for key, _ in before - after]
+        come = [f"{key} : {value}" if value else key for key, value in after - before]
+        yield from _change_elements(name, gone, come)
+
+
+def _change_elements(name: Name, gone: list[str], come: list[str]) -> Iterator[str]:
+    for verb, elements in (("delete", gone), ("add", come)):
+        if elements:
+            yield f"{verb} element {name} {{ {', '.join(elements)} }}"
+
+
+def _update_rules(old: Layout, new: Layout) -> Iterator[str]:
+    for name, chain in new.chains.items():
+        if chain != old.chains.get(name):
+            if name in old.chains:
+                yield f"flush chain {name}"
+            yield from (f"add rule {name} {rule}" for rule in chain.rules)
+
+
+def _remove(old: Layout, new: Layout) -> Iterator[str]:
+    chains = [name for name in old.chains if name not in new.chains and name.table in new.tables]
+    # Every reference to a chain or set must go before it does.
+    yield from (f"flush chain {name}" for name in chains)
+    yield from (f"delete chain {name}" for name in chains)
+    yield from (f"delete set {name}" for name in old.members if name not in new.members)
+    yield from (f"delete table {table}" for table in old.tables - new.tables)

@@ -1,0 +1,69 @@
+"""The chains and sets of the node's tables, apart from the elements that follow the cluster."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from policy.nftables import syntax
+from policy.nftables.members import Criterion, Members, Standing
+from policy.nftables.syntax import Family
+
+TABLE = "inet watchword"
+BRIDGE_TABLE = "bridge watchword"
+
+
+class Name(NamedTuple):
+    table: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.table} {self.name}"
+
+
+class Chain(NamedTuple):
+    rules: tuple[str, ...]
+    hook: str | None = None
+
+
+class Listed(NamedTuple):
+    """A small set or map whose elements are given outright. A set's values are None."""
+
+    kind: str
+    type: str
+    elements: dict[str, str | None]
+
+
+class Layout:
+    def __init__(self) -> None:
+        self.chains: dict[Name, Chain] = {}
+        self.listed: dict[Name, Listed] = {}
+        self.members: dict[Name, Members] = {}
+
+    @property
+    def tables(self) -> set[str]:
+        return {name.table for name in self.chains}
+
+    def chain(self, purpose: str, rules: Iterable[str]) -> str:
+        """A chain named for its content: replicas share it, and it is never edited, only replaced."""
+        rules = tuple(rules)
+        return self.fixed_chain(f"{purpose}_{syntax.digest(rules)}", rules)
+
+    def fixed_chain(self, name: str, rules: Iterable[str], hook: str | None = None, table: str = TABLE) -> str:
+        """A chain that keeps its name when its rules change, so that those which call it need not change."""
+        self.chains[Name(table, name)] = Chain(tuple(rules), hook)
+        return name
+
+    def set_of(self, family: Family, criterion: Criterion) -> str:
+        if isinstance(criterion, Standing):
+            name = f"{criterion.value}{family.version}"
+        else:
+            name = f"peers{family.version}_{syntax.digest(criterion)}"
+        self.members[Name(TABLE, name)] = Members(family, criterion)
+        return f"@{name}"
+
+    def listed_set(self, name: str, element_type: str, elements: Iterable[str], table: str = TABLE) -> str:
+        self.listed[Name(table, name)] = Listed("set", element_type, dict.fromkeys(elements))
+        return f"@{name}"
+
+    def verdict_map(self, name: str, key_type: str, verdicts: dict[str, str]) -> str:
+        self.listed[Name(TABLE, name)] = Listed("map", f"{key_type} : verdict", dict(verdicts))
+        return f"@{name}"

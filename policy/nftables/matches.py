@@ -1,0 +1,90 @@
+"""One rule, as nftables rules for one pod address. The counterpart of policy.matching."""
+
+from policy.addresses import AddressSet
+from policy.flow import Direction, Endpoint
+from policy.nftables import syntax
+from policy.nftables.layout import Layout
+from policy.nftables.members import AnyNamedPort, AnyPeer, Criterion, Standing
+from policy.peers import ByIdentity, ByOwner, Group, Networks, Peer, ServiceEndpoints
+from policy.ports import NamedPort, Port, Protocol, resolve
+from policy.rules import Policy, Rule
+
+_ALWAYS = ""
+_TCP = "meta l4proto tcp"
+_NOT_TCP = "meta l4proto != tcp"
+
+
+class Matcher:
+    """A list of expressions means "any of these"; an empty list can never match."""
+
+    def __init__(self, layout: Layout, subject: Endpoint, direction: Direction) -> None:
+        assert subject.pod is not None
+        self._layout = layout
+        self._enrolled = subject.enrolled
+        self._own_ports = subject.pod.ports
+        self._ingress = direction is Direction.INGRESS
+        self.family = syntax.FAMILIES[subject.address.version]
+        self.peer_address = f"{self.family.header} {'saddr' if self._ingress else 'daddr'}"
+
+    def statements(self, policy: Policy, rule: Rule, verdict: str) -> list[str]:
+        """Rules that give the verdict where the rule matches. With exceptions, the verdict must be final."""
+        matches = self._matches(rule)
+        if matches and rule.exceptions:
+            excepted = [_join(match, "return") for match in self._peers(rule.exceptions)]
+            verdict = f"jump {self._layout.chain('unless', [*excepted, verdict])}"
+        note = syntax.comment(f"{policy.ref.kind} {policy.ref} {rule.name}")
+        return [_join(match, verdict, note) for match in matches]
+
+    def peer_in(self, criterion: Criterion, *, negated: bool = False) -> str:
+        return _join(self.peer_address, "!=" if negated else "", self._layout.set_of(self.family, criterion))
+
+    def _matches(self, rule: Rule) -> list[str]:
+        if not (rule.demands_certificate and self._enrolled):
+            return self._product(rule.peers, rule.ports)
+        # Tunnels are the proxy's to judge, so TCP that is judged here has shown no certificate.
+        named = tuple(peer for peer in rule.peers if isinstance(peer, ByIdentity))
+        others = tuple(peer for peer in rule.peers if not isinstance(peer, ByIdentity))
+        return self._product(others, rule.ports) + self._product(named, rule.ports, with_tcp=False)
+
+    def _product(self, peers: tuple[Peer, ...], ports: tuple[Port, ...] | None, *, with_tcp: bool = True) -> list[str]:
+        on_ports = self._ports(ports, with_tcp) if peers else []
+        return [_join(peer, port) for port in on_ports for peer in self._peers(peers) if _compatible(peer, port)]
+
+    def _ports(self, ports: tuple[Port, ...] | None, with_tcp: bool) -> list[str]:
+        if ports is None:
+            return [_ALWAYS if with_tcp else _NOT_TCP]
+        if self._ingress:
+            ranges = resolve(ports, self._own_ports)
+            return syntax.port_matches(each for each in ranges if with_tcp or each.protocol is not Protocol.TCP)
+        named = tuple(port for port in ports if isinstance(port, NamedPort))
+        return syntax.port_matches(resolve(ports, ())) + ([self._target_in(AnyNamedPort(named))] if named else [])
+
+    def _peers(self, peers: tuple[Peer, ...]) -> list[str]:
+        if Group.ANYONE in peers:
+            return [_ALWAYS]
+        matches = [self._target_in(peer) for peer in peers if isinstance(peer, ServiceEndpoints)]
+        if by_owner := tuple(peer for peer in peers if isinstance(peer, ByOwner)):
+            matches.append(self.peer_in(AnyPeer(by_owner)))
+        for anonymous_only in (False, True):
+            blocks = (p.addresses for p in peers if isinstance(p, Networks) and p.anonymous_only is anonymous_only)
+            if networks := syntax.addresses(AddressSet.union(blocks), self.family):
+                no_pod = self.peer_in(Standing.POD, negated=True) if anonymous_only else ""
+                matches.append(_join(self.peer_address, networks, no_pod))
+        if Group.ANONYMOUS in peers:
+            matches.append(self.peer_in(Standing.POD, negated=True))
+        if Group.PLAINTEXT in peers:
+            tunnelled = self._enrolled and not self._ingress
+            matches.append(_join(self.peer_in(Standing.ENROLLED, negated=True) if tunnelled else "", _TCP))
+        return matches
+
+    def _target_in(self, criterion: AnyNamedPort | ServiceEndpoints) -> str:
+        return f"{self.peer_address} . meta l4proto . th dport {self._layout.set_of(self.family, criterion)}"
+
+
+def _compatible(peer: str, port: str) -> bool:
+    """nftables refuses a rule that asks for two protocols, where it could simply never match."""
+    return not (peer.endswith(_TCP) and port.startswith(("udp", "sctp")))
+
+
+def _join(*parts: str) -> str:
+    return " ".join(part for part in parts if part)

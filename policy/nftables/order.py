@@ -1,0 +1,121 @@
+"""The decision order for one pod address and direction, as chains. The counterpart of policy.decide."""
+
+from collections.abc import Iterable
+
+from policy.addresses import AddressSet
+from policy.cluster import Cluster
+from policy.flow import Direction, Endpoint
+from policy.nftables import syntax
+from policy.nftables.layout import Layout
+from policy.nftables.matches import Matcher
+from policy.nftables.members import Standing
+from policy.objects import Mesh
+from policy.rules import Action, Tier
+
+ACCEPT, DROP = "accept", "drop"
+
+
+class Order:
+    def __init__(
+        self, layout: Layout, cluster: Cluster, held: AddressSet, subject: Endpoint, direction: Direction, captured: bool
+    ) -> None:
+        self._layout = layout
+        self._subject = subject
+        self._direction = direction
+        self._captured = captured
+        self._match = Matcher(layout, subject, direction)
+        self._held = syntax.addresses(held, self._match.family)
+        self._tiers = {
+            tier: [policy for policy in policies if not policy.audit_only]
+            for tier, policies in cluster.policies_for(subject).items()
+        }
+
+    def verdict(self) -> str:
+        """Where the pod's entry in the verdict map leads."""
+        rules = self._admin()
+        if self._subject.enrolled and not self._captured:
+            # With no proxy at this end, a connection to another enrolled pod could only be plaintext.
+            rules = [f"meta l4proto tcp {self._match.peer_in(Standing.ENROLLED)} drop", *rules]
+        return self._goto(self._direction, rules)
+
+    def _admin(self) -> list[str]:
+        """Steps 1 and 4."""
+        if not self._has_rules(Tier.ADMIN):
+            return self._network()
+        allowed = self._goto("allowed", [*self._past_the_ip_tiers(), ACCEPT])
+        onward = self._goto("network", self._network())
+        return [*self._first_match(Tier.ADMIN, allowed, DROP, onward), onward]
+
+    def _network(self) -> list[str]:
+        """Step 2."""
+        if not self._isolated(Tier.NETWORK):
+            return self._identity()
+        return [*self._any_match(Tier.NETWORK, Action.ALLOW, self._goto("identity", self._identity())), DROP]
+
+    def _past_the_ip_tiers(self) -> list[str]:
+        """The proxy's exception, and step 3."""
+        denials = self._any_match(Tier.CLUSTER_IDENTITY, Action.DENY, self._refuse())
+        if self._captured and self._direction is Direction.INGRESS and self._held:
+            return [self._leave_to_proxy(), *denials]
+        return denials
+
+    def _identity(self) -> list[str]:
+        """Steps 3 and 5 to 8."""
+        rules = [
+            *self._past_the_ip_tiers(),
+            *self._any_match(Tier.IDENTITY, Action.DENY, self._refuse()),
+            *self._any_match(Tier.IDENTITY, Action.ALLOW, ACCEPT),
+            *self._any_match(Tier.CLUSTER_IDENTITY, Action.ALLOW, ACCEPT),
+        ]
+        if self._isolated(Tier.IDENTITY):
+            return [*rules, self._refuse()]
+        # A packet that comes this far under a NetworkPolicy has matched it.
+        return [*rules, ACCEPT if self._isolated(Tier.NETWORK) else self._fallbacks()]
+
+    def _fallbacks(self) -> str:
+        """Steps 9 to 11, built from the last to the first."""
+        enforced = self._direction is Direction.INGRESS and self._subject.mesh is Mesh.ENFORCE
+        onward = self._refuse() if enforced or self._isolated(Tier.CLUSTER_IDENTITY) else ACCEPT
+        for tier, denied in ((Tier.BASELINE, DROP), (Tier.ANNOTATION, self._refuse())):
+            onward = self._goto(tier.name.lower(), [*self._first_match(tier, ACCEPT, denied, onward), onward])
+        return onward
+
+    def _leave_to_proxy(self) -> str:
+        """Accept only what the pod's capture is sure to hold: TCP with no NAT, from an enrolled or unowned address."""
+        held = f"meta l4proto tcp ct status & dnat == 0 {self._match.peer_address} {self._held}"
+        rules = [f"{held} {self._match.peer_in(Standing.ENROLLED)} accept", f"{held} {self._has_no_owner()} accept"]
+        return f"jump {self._layout.fixed_chain(f'to_proxy{self._match.family.version}', rules)}"
+
+    def _refuse(self) -> str:
+        unowned = [f"{self._match.peer_address} {self._held} {self._has_no_owner()} drop"] if self._held else []
+        rules = [*unowned, "meta l4proto tcp reject with tcp reset", DROP]
+        return f"goto {self._layout.fixed_chain(f'refuse_{self._direction}{self._match.family.version}', rules)}"
+
+    def _has_no_owner(self) -> str:
+        return " ".join(self._match.peer_in(standing, negated=True) for standing in (Standing.POD, Standing.NODE))
+
+    def _first_match(self, tier: Tier, allowed: str, denied: str, passed: str) -> list[str]:
+        return self._statements(tier, {Action.ALLOW: allowed, Action.DENY: denied, Action.PASS: passed})
+
+    def _any_match(self, tier: Tier, action: Action, verdict: str) -> list[str]:
+        return self._statements(tier, {action: verdict})
+
+    def _statements(self, tier: Tier, verdicts: dict[Action, str]) -> list[str]:
+        return [
+            statement
+            for policy in self._tiers[tier]
+            for rule in policy.rules(self._direction)
+            if rule.action in verdicts
+            for statement in self._match.statements(policy, rule, verdicts[rule.action])
+        ]
+
+    def _has_rules(self, tier: Tier) -> bool:
+        return any(policy.rules(self._direction) for policy in self._tiers[tier])
+
+    def _isolated(self, tier: Tier) -> bool:
+        return any(self._direction in policy.isolates for policy in self._tiers[tier])
+
+    def _goto(self, purpose: str, rules: Iterable[str]) -> str:
+        """A verdict with the effect of these rules, the last of which is a bare verdict."""
+        *conditional, last = rules
+        return f"goto {self._layout.chain(purpose, [*conditional, last])}" if conditional else last

@@ -1,0 +1,83 @@
+"""What a rule can name as its peer, and a policy as its subject."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from identity.spiffe import SpiffeID
+from policy.addresses import AddressSet
+from policy.flow import Endpoint
+from policy.objects import Ref
+from policy.selectors import EVERYTHING, Selector
+
+
+class Pods(Struct, frozen=True):
+    namespace: str | None = None
+    namespaces: Selector = EVERYTHING
+    pods: Selector = EVERYTHING
+
+    def matches(self, end: Endpoint) -> bool:
+        return (
+            end.pod is not None
+            and self.namespace in (None, end.pod.ref.namespace)
+            and self.namespaces.matches(end.namespace_labels)
+            and self.pods.matches(end.pod.labels)
+        )
+
+
+class Nodes(Struct, frozen=True):
+    selector: Selector = EVERYTHING
+
+    def matches(self, end: Endpoint) -> bool:
+        return end.node is not None and self.selector.matches(end.node.labels)
+
+
+class LocalIdentities(Struct, frozen=True):
+    namespace: str
+    service_account: str | None = None  # None: all in the namespace
+
+    def matches(self, end: Endpoint) -> bool:
+        return (
+            end.pod is not None
+            and end.pod.ref.namespace == self.namespace
+            and self.service_account in (None, end.pod.service_account)
+        )
+
+
+class Identity(Struct, frozen=True):
+    id: SpiffeID
+
+    def matches(self, end: Endpoint) -> bool:
+        return end.identity == self.id
+
+
+class TrustDomain(Struct, frozen=True):
+    name: str
+
+    def matches(self, end: Endpoint) -> bool:
+        return end.identity is not None and end.identity.trust_domain == self.name
+
+
+class Networks(Struct, frozen=True):
+    addresses: AddressSet
+    anonymous_only: bool = False
+
+    def matches(self, end: Endpoint) -> bool:
+        return end.address in self.addresses and not (self.anonymous_only and end.identity)
+
+
+class ServiceEndpoints(Struct, frozen=True):
+    """The endpoints of a Service, on their target ports."""
+
+    service: Ref
+
+
+class Group(Enum):
+    ANONYMOUS = "Anonymous"
+    PLAINTEXT = "Plaintext"
+    ANYONE = "Anyone"
+
+
+ByIdentity = LocalIdentities | Identity | TrustDomain
+ByOwner = Pods | Nodes | ByIdentity
+Peer = ByOwner | Networks | ServiceEndpoints | Group

@@ -1,0 +1,1 @@
+"""Each API, read into the one model. Readers take decoded documents, and report every problem that they meet."""

@@ -1,0 +1,137 @@
+"""Namespaces, ServiceAccounts, Nodes, Pods, Services and EndpointSlices. Fields that policy ignores go unchecked."""
+
+from policy.objects import (
+    ACCESS_ANNOTATION,
+    MESH_LABEL,
+    NAMESPACE_NAME_LABEL,
+    Access,
+    EndpointSlice,
+    Mesh,
+    Namespace,
+    Node,
+    Pod,
+    Ref,
+    Service,
+    ServiceAccount,
+    ServicePort,
+)
+from policy.ports import DeclaredPort, NamedPort, PortRange
+from policy.readers.field import Field, closest, quote
+from policy.readers.values import (
+    read_addresses,
+    read_labels,
+    read_name,
+    read_networks,
+    read_port_name,
+    read_port_number,
+    read_protocol,
+)
+from policy.selectors import Selector
+
+_MESH = {mesh.name.lower(): mesh for mesh in Mesh}
+_SERVICE_NAME_LABEL = "kubernetes.io/service-name"
+_NEAR_MISS = 0.85
+
+
+def read_namespace(ref: Ref, document: Field) -> Namespace:
+    labels = read_labels(document["metadata"]["labels"]) | {NAMESPACE_NAME_LABEL: ref.name}
+    return Namespace(ref, labels, _read_mesh(document), _read_access(document, inherits=False))
+
+
+def read_service_account(ref: Ref, document: Field) -> ServiceAccount:
+    return ServiceAccount(ref, _read_mesh(document))
+
+
+def read_node(ref: Ref, document: Field) -> Node:
+    spec = document["spec"].mapping()
+    listed = [entry.mapping() for entry in document["status"].mapping()["addresses"].items()]
+    addresses = [entry["address"] for entry in listed if entry["type"].text() in ("InternalIP", "ExternalIP")]
+    networks = spec["podCIDRs"].items() or ([spec["podCIDR"]] if spec["podCIDR"].value else [])
+    labels = read_labels(document["metadata"]["labels"])
+    return Node(ref, labels, read_addresses(addresses), tuple(read_networks(networks)))
+
+
+def read_pod(ref: Ref, document: Field) -> Pod:
+    metadata, spec, status = document["metadata"], document["spec"].mapping(), document["status"].mapping()
+    labels = read_labels(metadata["labels"])
+    if MESH_LABEL in labels:
+        metadata["labels"][MESH_LABEL].warn("has no effect on a pod; label its Namespace or ServiceAccount")
+    account = spec["serviceAccountName"] if spec["serviceAccountName"].value else spec["serviceAccount"]
+    # An init container that restarts is a sidecar, and serves for the pod's whole life.
+    sidecars = [each for each in spec["initContainers"].items() if each["restartPolicy"].value == "Always"]
+    ports = [port for each in (*spec["containers"].items(), *sidecars) for port in each.mapping()["ports"].items()]
+    return Pod(
+        ref=ref,
+        uid=metadata["uid"].text(),
+        labels=labels,
+        service_account=read_name(account) if account.value not in (None, "") else "default",
+        node=read_name(spec["nodeName"]) if spec["nodeName"].value not in (None, "") else "",
+        addresses=read_addresses([entry.mapping()["ip"] for entry in status["podIPs"].items()] or [status["podIP"]]),
+        ports=tuple(_read_declared_port(port, "containerPort") for port in ports if port.mapping()["name"].value),
+        host_network=spec["hostNetwork"].boolean(),
+        finished=status["phase"].text() in ("Succeeded", "Failed"),
+        terminating=metadata["deletionTimestamp"].present,
+        created=metadata["creationTimestamp"].text(),
+    )
+
+
+def read_service(ref: Ref, document: Field) -> Service:
+    spec = document["spec"].mapping()
+    labels = read_labels(spec["selector"])
+    selects = bool(labels) and spec["type"].text() != "ExternalName"
+    access = _read_access(document, inherits=True)
+    if access and not selects:
+        document["metadata"]["annotations"][ACCESS_ANNOTATION].warn("has no effect on a Service with no selector")
+    ports = tuple(_read_service_port(port.mapping()) for port in spec["ports"].items())
+    return Service(ref, Selector.of_labels(labels) if selects else None, ports, access)
+
+
+def read_endpoint_slice(ref: Ref, document: Field) -> EndpointSlice:
+    service = Ref("Service", ref.namespace, document["metadata"]["labels"].mapping()[_SERVICE_NAME_LABEL].text())
+    endpoints = [] if document["addressType"].text() == "FQDN" else document["endpoints"].items()
+    addresses = read_addresses([address for each in endpoints for address in each.mapping()["addresses"].items()])
+    ports = [_read_declared_port(port, "port") for port in document["ports"].items() if port.mapping()["port"].present]
+    return EndpointSlice(ref, service, frozenset(addresses), tuple(ports))
+
+
+def _read_declared_port(field: Field, number_key: str) -> DeclaredPort:
+    number = read_port_number(field[number_key].required("a port"))
+    return DeclaredPort(field["name"].text(), read_protocol(field["protocol"]), number)
+
+
+def _read_service_port(field: Field) -> ServicePort:
+    name, protocol, target = field["name"].text(), read_protocol(field["protocol"]), field["targetPort"]
+    number = read_port_number(field["port"].required("a port"))
+    if target.value not in (None, 0, ""):
+        if isinstance(target.value, str):
+            return ServicePort(name, NamedPort(read_port_name(target), protocol))
+        number = read_port_number(target)
+    return ServicePort(name, PortRange(protocol, number, number))
+
+
+def _read_mesh(document: Field) -> Mesh:
+    label = _own_key(document["metadata"]["labels"], MESH_LABEL)
+    if label.null:
+        label.error("has no value; write disabled, audit or enforce")
+    return label.choice(_MESH, Mesh.ENFORCE) if label.present or label.null else Mesh.DISABLED
+
+
+def _read_access(document: Field, *, inherits: bool) -> Access | None:
+    annotation = _own_key(document["metadata"]["annotations"], ACCESS_ANNOTATION)
+    if not (annotation.present or annotation.null):
+        return None
+    value = annotation.text().title()
+    if value == "Inherit" and inherits:
+        return None
+    if value not in (Access.OPEN, Access.CLOSED):
+        advice = "Open, Closed or Inherit" if inherits else "Open or Closed"
+        annotation.warn(f"is {quote(annotation.value)}, which counts as Closed; write {advice}")
+    return Access.OPEN if value == Access.OPEN else Access.CLOSED
+
+
+def _own_key(field: Field, key: str) -> Field:
+    """Any key is legal among labels and annotations, so a slip in one of ours would go unnoticed."""
+    for other, entry in field.entries().items():
+        if other != key and closest(other, [key], _NEAR_MISS):
+            entry.warn(f"means nothing to Watchword; did you mean {key}?")
+    return field[key]

@@ -1,0 +1,109 @@
+"""Telling what kind of object a document is, and handing it to that kind's reader."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from policy.events import Object
+from policy.objects import MESH_LABEL, Ref
+from policy.readers import admin, core, identity_policy, network_policy
+from policy.readers.field import Field, Problem, closest, one_of, quote
+from policy.readers.values import read_name
+
+_UPSTREAM_GROUP, _OWN_GROUP = "policy.networking.k8s.io", "watchword.dev"
+_METADATA = (
+    *("name", "namespace", "labels", "annotations", "uid", "generateName", "selfLink", "resourceVersion"),
+    *("generation", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
+    *("ownerReferences", "finalizers", "managedFields", "clusterName"),
+)
+_NEAR_MISS = 0.9
+
+
+class _Kind(NamedTuple):
+    api_version: str
+    read: Callable[[Ref, Field], Object]
+    namespaced: bool
+
+
+_POLICIES = {
+    "NetworkPolicy": _Kind("networking.k8s.io/v1", network_policy.read_network_policy, True),
+    "AdminNetworkPolicy": _Kind(f"{_UPSTREAM_GROUP}/v1alpha1", admin.read_admin_network_policy, False),
+    "BaselineAdminNetworkPolicy": _Kind(f"{_UPSTREAM_GROUP}/v1alpha1", admin.read_baseline_admin_network_policy, False),
+    "ClusterNetworkPolicy": _Kind(f"{_UPSTREAM_GROUP}/v1alpha2", admin.read_cluster_network_policy, False),
+    "IdentityPolicy": _Kind(f"{_OWN_GROUP}/v1alpha1", identity_policy.read_identity_policy, True),
+    "ClusterIdentityPolicy": _Kind(f"{_OWN_GROUP}/v1alpha1", identity_policy.read_cluster_identity_policy, False),
+}
+_KINDS = _POLICIES | {
+    "Namespace": _Kind("v1", core.read_namespace, False),
+    "ServiceAccount": _Kind("v1", core.read_service_account, True),
+    "Node": _Kind("v1", core.read_node, False),
+    "Pod": _Kind("v1", core.read_pod, True),
+    "Service": _Kind("v1", core.read_service, True),
+    "EndpointSlice": _Kind("discovery.k8s.io/v1", core.read_endpoint_slice, True),
+}
+
+
+class Reading(NamedTuple):
+    """Files are refused on any error. A source that cannot refuse uses `object`, in which bad rules fail closed.
+
+    `object` is None for an unrelated kind, and where an error has no safe reading, such as one in a policy's subject.
+    """
+
+    object: Object | None
+    problems: list[Problem]
+
+
+def read_document(value: object, default_namespace: str = "default") -> Reading:
+    document = Field(value)
+    name = _identify(document)
+    if name is None:
+        return Reading(None, document.problems)
+    kind = _KINDS[name]
+    if name in _POLICIES:
+        document.mapping("apiVersion", "kind", "metadata", "spec", "status")
+    metadata = document["metadata"].required("metadata with a name").mapping(*_METADATA)
+    namespace = ""
+    if kind.namespaced:
+        given = metadata["namespace"]
+        namespace = read_name(given) if given.value not in (None, "") else default_namespace
+    read = kind.read(Ref(name, namespace, read_name(metadata["name"].required("the object's name"))), document)
+    usable = all(problem.warning or _fails_closed(problem) for problem in document.problems)
+    return Reading(read if usable else None, document.problems)
+
+
+def _fails_closed(problem: Problem) -> bool:
+    match problem.path:
+        case ("spec", "ingress" | "egress", int(), *_):
+            return True
+    return problem.path == ("metadata", "labels", MESH_LABEL)
+
+
+def _identify(document: Field) -> str | None:
+    """The document's kind, if it is one of ours. A policy that only just misses is an error, never skipped."""
+    if not isinstance(document.value, dict):
+        document.error(f"this is {quote(document.value)}, not a manifest; write a mapping with apiVersion and kind")
+        return None
+    if missing := [key for key in ("apiVersion", "kind") if document[key].value in (None, "")]:
+        document.error(f"this is not a manifest: it has no {' and no '.join(missing)}; write {' and '.join(missing)}")
+        return None
+    version, name = document["apiVersion"].text(), document["kind"].text()
+    if document.failed:
+        return None
+    group = version.rpartition("/")[0] or ("" if version.startswith("v") else version)
+
+    if kind := _KINDS.get(name):
+        if version == kind.api_version:
+            return name
+        if _is_kubernetes_or_ours(group) or closest(version, [kind.api_version], _NEAR_MISS):
+            document["apiVersion"].error(f"is {quote(version)}; for a {name} write {kind.api_version}")
+        elif name in _POLICIES:
+            document["apiVersion"].warn(f"this {name} of {quote(group)} is another project's, and is skipped")
+    elif group in (_UPSTREAM_GROUP, _OWN_GROUP):
+        known = [each for each, kind in _KINDS.items() if kind.api_version.startswith(f"{group}/")]
+        document["kind"].error(f"is {quote(name)}; write {closest(name, known) or one_of(known)}")
+    elif meant := closest(name, [each for each, kind in _KINDS.items() if kind.api_version == version], 0.8):
+        document["kind"].error(f"is {quote(name)}; write {meant}")
+    return None
+
+
+def _is_kubernetes_or_ours(group: str) -> bool:
+    return "watchword" in group or group in {"extensions", *(k.api_version.rpartition("/")[0] for k in _KINDS.values())}

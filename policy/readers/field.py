@@ -1,0 +1,162 @@
+"""A cursor over a decoded document.
+
+A bad value is noted with its path and a harmless stand-in is returned, so that one pass finds every problem. Whoever
+builds an object from the values checks `failed` before trusting it. As in the API server, null means absent.
+"""
+
+import difflib
+import json
+from collections.abc import Collection, Mapping
+from typing import Self, TypeVar
+
+from msgspec import Struct
+
+FieldPath = tuple[str | int, ...]
+Choice = TypeVar("Choice")
+
+_LONGEST_QUOTE = 60
+
+
+class Problem(Struct, frozen=True):
+    path: FieldPath
+    message: str
+    warning: bool = False
+
+
+def quote(value: object) -> str:
+    """A user's value, fit to stand in a one-line message."""
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else "a list"
+    text = json.dumps(value)
+    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+
+
+def closest(word: str, candidates: Collection[str], cutoff: float = 0.6) -> str | None:
+    by_lower_case = {each.lower(): each for each in candidates}
+    found = difflib.get_close_matches(word[:_LONGEST_QUOTE].lower(), by_lower_case, 1, cutoff)
+    return by_lower_case[found[0]] if found else None
+
+
+def one_of(words: Collection[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+class Field:
+    def __init__(self, value: object, path: FieldPath = (), parent: Self | None = None) -> None:
+        self.value = value
+        self.path = path
+        self.problems: list[Problem] = parent.problems if parent else []
+        self.failed = False  # there is an error here or below
+        self._parent = parent
+        self._misspelt: set[str] = set()
+
+    def __getitem__(self, key: str) -> Self:
+        return type(self)(self.value.get(key) if isinstance(self.value, dict) else None, (*self.path, key), self)
+
+    @property
+    def present(self) -> bool:
+        return self.value is not None
+
+    @property
+    def null(self) -> bool:
+        """Written, but with no value: what a template leaves when its list is empty."""
+        siblings = self._parent.value if self._parent else None
+        return not self.present and isinstance(siblings, dict) and self.path[-1] in siblings
+
+    def error(self, message: str) -> None:
+        self.problems.append(Problem(self.path, message))
+        self._fail()
+
+    def warn(self, message: str) -> None:
+        self.problems.append(Problem(self.path, message, warning=True))
+
+    def required(self, example: str) -> Self:
+        if not self.present and self._parent:
+            # One error is enough where the parent is itself missing or malformed, or holds this field misspelt.
+            if isinstance(self._parent.value, dict) and self.path[-1] not in self._parent._misspelt:
+                self.error(f"is required; write {example}")
+            self._fail()
+        return self
+
+    def mapping(self, *known: str) -> Self:
+        """Check that this is a mapping if it is present, and that it has no keys but `known`, if any are given."""
+        if not isinstance(self.value, dict):
+            if self.present:
+                self.error(f"is {quote(self.value)}; write a mapping" + (f" with {one_of(known)}" if known else ""))
+        elif known:
+            for key in self.value:
+                if key not in known:
+                    meant = closest(key, known)
+                    self._misspelt.update([meant] if meant else [])
+                    self[key].error(f"unknown field; write {meant or one_of(known)}")
+        return self
+
+    def only_key(self, *keys: str) -> str | None:
+        """Which of these keys a mapping has, when it must have exactly one and nothing else."""
+        self.mapping(*keys)
+        return self.chosen(*keys)
+
+    def chosen(self, *keys: str) -> str | None:
+        found = [key for key in keys if self[key].present]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            self.error(f"has both {found[0]} and {found[1]}; write exactly one of them")
+        elif not self.failed:
+            self.error(f"is empty; write one of {one_of(keys)}")
+        return None
+
+    def entries(self) -> dict[str, Self]:
+        self.mapping()
+        return {key: self[key] for key in self.value} if isinstance(self.value, dict) else {}
+
+    def items(self, *, most: int | None = None, if_empty: str | None = None) -> list[Self]:
+        """The entries of a list. With `if_empty` an empty list is an error, and that is the advice."""
+        if not isinstance(self.value, list):
+            if self.present:
+                self.error(f"is {quote(self.value)}; write a list, each entry after a '-'")
+            return []
+        if not self.value and if_empty:
+            self.error(f"is an empty list; {if_empty}")
+        if most is not None and len(self.value) > most:
+            self.error(f"has {len(self.value)} entries; write at most {most}")
+        items = [type(self)(value, (*self.path, index), self) for index, value in enumerate(self.value)]
+        for item in items:
+            if not item.present:
+                item.error("is an entry with no value; fill it in or remove it")
+        return items
+
+    def text(self, default: str = "") -> str:
+        if isinstance(self.value, str):
+            return self.value
+        if self.present:
+            scalar = not isinstance(self.value, dict | list)
+            self.error(f"is {quote(self.value)}; write text" + (", in quotes" if scalar else ""))
+        return default
+
+    def integer(self, least: int, most: int, what: str = "a number") -> int:
+        if type(self.value) is int and least <= self.value <= most:
+            return self.value
+        if self.present:
+            unquoted = ", without quotes" if isinstance(self.value, str) and self.value.isdigit() else ""
+            self.error(f"is {quote(self.value)}; write {what} from {least} to {most}{unquoted}")
+        return least
+
+    def boolean(self) -> bool:
+        if self.present and not isinstance(self.value, bool):
+            self.error(f"is {quote(self.value)}; write true or false, without quotes")
+        return self.value is True
+
+    def choice(self, options: Mapping[str, Choice], default: Choice) -> Choice:
+        if isinstance(self.value, str) and self.value in options:
+            return options[self.value]
+        if self.present:
+            self.error(f"is {quote(self.value)}; write {one_of(options)}")
+        return default
+
+    def _fail(self) -> None:
+        field: Field | None = self
+        while field:
+            field.failed = True
+            field = field._parent

@@ -1,0 +1,30 @@
+"""Sets of integers as sorted, disjoint, inclusive spans. Port ranges and address ranges are both made of them."""
+
+from collections.abc import Iterable
+
+Span = tuple[int, int]
+Spans = tuple[Span, ...]
+
+
+def merge(spans: Iterable[Span]) -> Spans:
+    merged: list[Span] = []
+    for first, last in sorted(spans):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
+        else:
+            merged.append((first, last))
+    return tuple(merged)
+
+
+def subtract(spans: Iterable[Span], holes: Iterable[Span]) -> Spans:
+    remaining = []
+    holes = merge(holes)
+    for first, last in merge(spans):
+        for hole_first, hole_last in holes:
+            if hole_first <= last and first <= hole_last:
+                if first < hole_first:
+                    remaining.append((first, hole_first - 1))
+                first = hole_last + 1
+        if first <= last:
+            remaining.append((first, last))
+    return tuple(remaining)

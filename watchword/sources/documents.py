@@ -1,0 +1,237 @@
+"""YAML and JSON, decoded into values that remember their lines.
+
+PyYAML parses, and the values are built here from its events. That way a limit stops a hostile file as soon as it is
+passed, a repeated key is seen, and no tag can construct an object.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import yaml
+
+from policy.readers.field import FieldPath, quote
+from watchword.sources.text import UnreadableError
+
+DEEPEST_NESTING = 64
+MOST_VALUES = 2_000_000
+MOST_ALIASED_VALUES = 100_000
+
+_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TAG_PREFIX = "tag:yaml.org,2002:"
+_MERGE_KEY = "<<"
+# Plain scalars as Kubernetes reads them, which is YAML 1.1 without its base 60 and its timestamps.
+_WORDS: dict[str, object] = {
+    spelling: value
+    for value, words in ((None, ("", "~", "null")), (True, ("true", "yes", "on")), (False, ("false", "no", "off")))
+    for word in words
+    for spelling in (word, word.title(), word.upper())
+}
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,30}|0x[0-9a-fA-F_]{1,30}|0o?[0-7_]{1,30}|0b[01_]{1,64})")
+_FLOAT = re.compile(r"[-+]?([0-9]{1,30}\.[0-9]{0,30}|\.[0-9]{1,30})([eE][-+]?[0-9]{1,2})?")
+_ESCAPE = re.compile(r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
+_SPACE = re.compile(r"\s*")
+
+
+class Mapping(dict[str, object]):
+    def __init__(self) -> None:
+        self.lines: dict[str, int] = {}
+        self.repeats: tuple[tuple[str, int], ...] = ()  # keys that stand again, with the later line
+
+
+class Sequence(list[object]):
+    def __init__(self) -> None:
+        self.lines: list[int] = []
+
+
+class Document(NamedTuple):
+    value: object
+    line: int
+
+    def child(self, key: str | int) -> "Document | None":
+        if isinstance(self.value, Mapping) and isinstance(key, str) and key in self.value.lines:
+            return Document(self.value[key], self.value.lines[key])
+        if isinstance(self.value, Sequence) and isinstance(key, int):
+            return Document(self.value[key], self.value.lines[key])
+        return None
+
+    def children(self) -> Iterator[tuple[str | int, "Document"]]:
+        if isinstance(self.value, Mapping):
+            yield from ((key, Document(self.value[key], line)) for key, line in self.value.lines.items())
+        elif isinstance(self.value, Sequence):
+            yield from enumerate(map(Document, self.value, self.value.lines))
+
+    def line_of(self, path: FieldPath) -> int:
+        """The line of a field, or of the nearest thing around it that is there."""
+        child = self.child(path[0]) if path else None
+        return child.line_of(path[1:]) if child else self.line
+
+    def repeated_keys(self, path: FieldPath = ()) -> Iterator[tuple[FieldPath, int]]:
+        if isinstance(self.value, Mapping):
+            yield from (((*path, key), line) for key, line in self.value.repeats)
+        for key, child in self.children():
+            if isinstance(child.value, dict | list):
+                yield from child.repeated_keys((*path, key))
+
+
+def parse(text: str) -> Iterator[Document]:
+    """The documents that are not empty. Raises UnreadableError at the first that cannot be parsed."""
+    builder = _Builder()
+    for first_line, part in _split_json(text) or [(1, text)]:
+        try:
+            yield from builder.documents(part, first_line)
+        except yaml.MarkedYAMLError as error:
+            line = first_line + error.problem_mark.line if error.problem_mark else None
+            raise UnreadableError(f"is not valid YAML or JSON: {error.problem}{_hint(text, line)}", line) from None
+        except yaml.reader.ReaderError as error:
+            line = first_line + part.encode()[: error.position].count(b"\n")
+            raise UnreadableError("holds a control character; remove it", line) from None
+
+
+def _hint(text: str, line: int | None) -> str:
+    source = "".join(text.split("\n")[line - 1 : line]) if line else ""
+    if "{{" in source:
+        return "; render the template first"
+    return "; indent with spaces, not tabs" if source.lstrip(" ").startswith("\t") else ""
+
+
+def _split_json(text: str) -> list[tuple[int, str]]:
+    """Each value of a JSON stream as YAML, with its first line. Empty if the text is not JSON."""
+    parts = []
+    position, line = 0, 1
+    while match := _SPACE.match(text, position):
+        start = match.end()
+        if start == len(text):
+            break
+        if text[start] not in "{[":
+            return []
+        try:
+            _, end = json.JSONDecoder().raw_decode(text, start)
+        except (ValueError, RecursionError):
+            return []
+        line += text.count("\n", position, start)
+        # JSON is YAML, but for its pairs of surrogates.
+        parts.append((line, _ESCAPE.sub(_join_surrogates, text[start:end])))
+        line += text.count("\n", start, end)
+        position = end
+    return parts
+
+
+def _join_surrogates(escape: re.Match[str]) -> str:
+    if escape[0] == "\\\\":
+        return escape[0]
+    character = json.loads(f'"{escape[0].lower()}"')
+    return f"\\U{ord(character):08x}"
+
+
+class _Anchored(NamedTuple):
+    value: object
+    size: int
+    depth: int
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self._events: Iterator[yaml.Event] = iter(())
+        self._first_line = 1
+        self._anchors: dict[str, _Anchored] = {}
+        self._values = 0
+        self._aliased_values = 0
+        self._deepest = 0
+
+    def documents(self, text: str, first_line: int) -> Iterator[Document]:
+        self._events, self._first_line = yaml.parse(text, _Parser), first_line
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                self._anchors = {}
+                if (value := self._value(event, 0)) is not None:
+                    yield Document(value, self._line(event))
+
+    def _value(self, event: yaml.Event, depth: int) -> object:
+        assert isinstance(event, yaml.NodeEvent)
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(event, depth)
+        values_before, deepest_before, self._deepest = self._values, self._deepest, depth
+        self._count(event, 1, depth)
+        value: object
+        if isinstance(event, yaml.ScalarEvent):
+            value = self._scalar(event)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = self._sequence(depth)
+        else:
+            value = self._mapping(self._line(event), depth)
+        if event.anchor:
+            self._anchors[event.anchor] = _Anchored(value, self._values - values_before, self._deepest - depth)
+        self._deepest = max(self._deepest, deepest_before)
+        return value
+
+    def _alias(self, event: yaml.AliasEvent, depth: int) -> object:
+        if (anchored := self._anchors.get(event.anchor or "")) is None:
+            raise UnreadableError(f"no complete anchor {quote(event.anchor)} comes before this alias", self._line(event))
+        self._aliased_values += anchored.size
+        if self._aliased_values > MOST_ALIASED_VALUES:
+            raise UnreadableError(f"aliases expand to more than {MOST_ALIASED_VALUES:,} values", self._line(event))
+        self._count(event, anchored.size, depth + anchored.depth)
+        return anchored.value
+
+    def _count(self, event: yaml.Event, values: int, depth: int) -> None:
+        self._values += values
+        self._deepest = max(self._deepest, depth)
+        if self._values > MOST_VALUES:
+            raise UnreadableError(f"holds more than {MOST_VALUES:,} values; split it", self._line(event))
+        if depth > DEEPEST_NESTING:
+            raise UnreadableError(f"is nested more than {DEEPEST_NESTING} levels deep", self._line(event))
+
+    def _scalar(self, event: yaml.ScalarEvent) -> object:
+        text, tag = event.value, event.tag
+        if tag and tag != "!" and not tag.startswith(_TAG_PREFIX):
+            raise UnreadableError(f"has the tag {quote(tag)}; write the value in quotes", self._line(event))
+        if not (event.implicit[0] or (tag or "").removeprefix(_TAG_PREFIX) in ("int", "bool", "float", "null")):
+            return text
+        if text in _WORDS:
+            return _WORDS[text]
+        if _INTEGER.fullmatch(text) and _INTEGER.fullmatch(digits := text.replace("_", "")):
+            return int(digits, 8 if re.fullmatch(r"[-+]?0[0-7]+", digits) else 0)
+        return float(text) if _FLOAT.fullmatch(text) else text
+
+    def _sequence(self, depth: int) -> Sequence:
+        sequence = Sequence()
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            sequence.lines.append(self._line(event))
+            sequence.append(self._value(event, depth + 1))
+        return sequence
+
+    def _mapping(self, line: int, depth: int) -> Mapping:
+        mapping = Mapping()
+        merged: list[object] = []
+        repeats = []
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            key, key_line = self._key(event, depth), self._line(event)
+            value = self._value(next(self._events), depth + 1)
+            if key == _MERGE_KEY and isinstance(event, yaml.ScalarEvent) and event.implicit[0]:
+                merged += value if isinstance(value, list) else [value]
+            elif key in mapping:
+                repeats.append((key, key_line))
+            else:
+                mapping[key], mapping.lines[key] = value, key_line
+        for source in merged:
+            if not isinstance(source, Mapping):
+                raise UnreadableError("merges something that is not a mapping; write <<: *ANCHOR", line)
+            repeats += source.repeats
+            for key in source.keys() - mapping.keys():
+                mapping[key], mapping.lines[key] = source[key], source.lines[key]
+        mapping.repeats = tuple(repeats)
+        return mapping
+
+    def _key(self, event: yaml.Event, depth: int) -> str:
+        key = self._value(event, depth + 1)
+        if isinstance(event, yaml.ScalarEvent):
+            return event.value
+        if not isinstance(key, str):
+            advice = "if this is a template, render it first"
+            raise UnreadableError(f"has {quote(key)} as a key; {advice}", self._line(event))
+        return key
+
+    def _line(self, event: yaml.Event) -> int:
+        return self._first_line + (event.start_mark.line if event.start_mark else 0)

@@ -1,0 +1,187 @@
+"""Manifest files, read into objects, with every problem placed by file, line and field."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from policy.events import Object
+from policy.objects import Ref
+from policy.readers.document import read_document
+from policy.readers.field import FieldPath, quote
+from policy.rules import Policy, Tier
+from watchword.errors import WatchwordError, printable
+from watchword.sources.documents import Document, parse
+from watchword.sources.text import UnreadableError, display_name, read_text
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+# These live among manifests without being any.
+_TOOLS_FILES = ("kustomization.yaml", "kustomization.yml")
+_PLAIN_KEY = re.compile(r"[\w-]{1,60}")
+
+
+class Finding(Struct, frozen=True):
+    file: str
+    line: int | None
+    field: str | None
+    message: str
+    warning: bool = False
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        parts = (place, "warning" if self.warning else "error", self.field, self.message)
+        return printable(": ".join(part for part in parts if part))
+
+
+class BadFilesError(WatchwordError):
+    def __init__(self, errors: list[Finding]) -> None:
+        super().__init__("\n".join(map(str, errors)))
+        self.errors = errors
+
+
+class Manifest(NamedTuple):
+    object: Object
+    document: dict[str, Any]
+
+
+class Manifests:
+    """The manifests of some files and folders. Nothing may be used while there are errors: see `checked`."""
+
+    def __init__(self, paths: Iterable[str], default_namespace: str = "default") -> None:
+        self.files = 0
+        self.findings: list[Finding] = []
+        self.skipped = Counter[str]()  # unrelated documents, by kind
+        self._default_namespace = default_namespace
+        self._manifests: dict[Ref, Manifest] = {}
+        self._places: dict[Ref, tuple[str, Document]] = {}
+        for file in dict.fromkeys(file for path in paths for file in self._files_in(path)):
+            self._read_file(file)
+        self._warn_of_ties()
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.warning]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.warning]
+
+    def __len__(self) -> int:
+        return len(self._manifests)
+
+    def checked(self) -> list[Manifest]:
+        if self.errors:
+            raise BadFilesError(self.errors)
+        return list(self._manifests.values())
+
+    def _files_in(self, path: str) -> list[str]:
+        if path == "-" or not os.path.isdir(path):  # noqa: PTH112 (Path would read "" as ".")
+            return [path]
+
+        def unreadable(error: OSError) -> None:
+            self.findings.append(Finding(error.filename, None, None, f"cannot be read: {error.strerror}"))
+
+        files: list[str] = []
+        visited = set()
+        for folder, folders, names in os.walk(path, onerror=unreadable, followlinks=True):
+            visited.add(Path(folder).resolve())
+            folders[:] = sorted(n for n in folders if not n.startswith(".") and Path(folder, n).resolve() not in visited)
+            files += (str(Path(folder, name)) for name in sorted(names) if _may_be_manifest(name))
+        if not files:
+            self.findings.append(Finding(path, None, None, "holds no .yaml, .yml or .json file"))
+        return files
+
+    def _read_file(self, path: str) -> None:
+        self.files += 1
+        file, start = display_name(path), len(self.findings)
+        try:
+            for document in parse(read_text(path)):
+                self._read(file, document)
+        except UnreadableError as error:
+            self.findings.append(Finding(file, error.line, None, str(error)))
+        self.findings[start:] = sorted(dict.fromkeys(self.findings[start:]), key=lambda finding: finding.line or 0)
+
+    def _read(self, file: str, document: Document) -> None:
+        items = _items(document)
+        if items is not None:
+            self._report_repeats(file, document, deepest=1)
+            for item in items:
+                self._read(file, item)
+            return
+
+        found, problems = read_document(document.value, self._default_namespace)
+        for problem in problems:
+            self._report(file, document.line_of(problem.path), problem.path, problem.message, problem.warning)
+        unrelated = found is None and all(problem.warning for problem in problems)
+        # Two objects with no `---` between them look like one, and the second may be ours.
+        self._report_repeats(file, document, deepest=1 if unrelated else None)
+        if isinstance(document.value, dict):
+            if unrelated:
+                self.skipped[document.value["kind"]] += 1
+            elif found:
+                self._keep(file, document, Manifest(found, document.value))
+
+    def _keep(self, file: str, document: Document, manifest: Manifest) -> None:
+        ref = manifest.object.ref
+        if self._manifests.setdefault(ref, manifest).object != manifest.object:
+            other_file, other = self._places[ref]
+            message = f"{ref.kind} {ref} is defined differently at {other_file}:{other.line}; rename or remove one"
+            self._report(file, document.line_of(("metadata", "name")), ("metadata", "name"), message)
+        self._places.setdefault(ref, (file, document))
+
+    def _report_repeats(self, file: str, document: Document, deepest: int | None) -> None:
+        for path, line in document.repeated_keys():
+            if deepest is None or len(path) <= deepest:
+                advice = "write --- between two objects" if len(path) == 1 else "write it once"
+                self._report(file, line, path, f"duplicate key, first at line {document.line_of(path)}; {advice}")
+
+    def _warn_of_ties(self) -> None:
+        policies = (each.object for each in self._manifests.values() if isinstance(each.object, Policy))
+        winners: dict[tuple[Tier, int], Ref] = {}
+        for policy in sorted(policies, key=lambda each: each.rank):
+            if policy.tier in (Tier.ADMIN, Tier.BASELINE):
+                winner = winners.setdefault((policy.tier, policy.priority), policy.ref)
+                if winner != policy.ref:
+                    file, document = self._places[policy.ref]
+                    message = f"ties with {winner.kind} {winner}, which goes first by name; give each its own priority"
+                    self._report(file, document.line_of(("spec", "priority")), ("spec", "priority"), message, True)
+
+    def _report(self, file: str, line: int, path: FieldPath, message: str, warning: bool = False) -> None:
+        self.findings.append(Finding(file, line, _spell(path) or None, message, warning))
+
+
+def _may_be_manifest(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES) and not name.startswith(".") and name not in _TOOLS_FILES
+
+
+def _items(document: Document) -> list[Document] | None:
+    """The objects in an array, a List or a typed list such as PodList. None if the document is none of these."""
+    value = document.value
+    if isinstance(value, list):
+        return [item for _, item in document.children() if item.value is not None]
+    if not (isinstance(value, dict) and isinstance(kind := value.get("kind"), str) and kind.endswith("List")):
+        return None
+    listed = document.child("items")
+    if listed is None or not isinstance(listed.value, list | None):
+        if kind == "List":
+            raise UnreadableError("this List has no list of items; write items:", document.line)
+        return None  # another project's kind may end in List too
+    items = [item for _, item in listed.children() if item.value is not None]
+    for item in items:
+        if kind != "List" and isinstance(item.value, dict):  # the API server leaves these out of a typed list's items
+            item.value.setdefault("apiVersion", value.get("apiVersion"))
+            item.value.setdefault("kind", kind.removesuffix("List"))
+    return items
+
+
+def _spell(path: FieldPath) -> str:
+    parts = (f".{key}" if isinstance(key, str) and _PLAIN_KEY.fullmatch(key) else f"[{quote(key)}]" for key in path)
+    return "".join(parts).removeprefix(".")
+
+
+def objects_of(manifests: Iterable[Manifest]) -> Iterator[Object]:
+    return (manifest.object for manifest in manifests)
