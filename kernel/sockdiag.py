@@ -32,6 +32,9 @@ class State(IntEnum):
     CLOSING = 11
 
 
+_NO_CONNECTION = (State.LISTEN, State.TIME_WAIT)
+
+
 class TcpSocket(NamedTuple):
     ends: FourTuple  # the source is the local end
     state: int
@@ -56,20 +59,20 @@ class TcpSockets:
             )
         ]
 
-    def state(self, ends: FourTuple) -> int | None:
-        """The state of the socket whose local end is `ends.source`, if there is one."""
+    def find(self, ends: FourTuple) -> TcpSocket | None:
+        """The socket whose local end is `ends.source`. A TIME_WAIT remnant is no socket."""
         try:
             [reply] = self._link.call(_BY_FAMILY, _exact(ends))
         except FileNotFoundError:
             return None
-        return None if reply[1] == State.LISTEN else reply[1]
+        return None if reply[1] in _NO_CONNECTION else _parse(reply)
 
     def destroy(self, ends: FourTuple) -> bool:
         """Abort a connection, with a reset to its peer. Returns whether there was one."""
         try:
             request = _exact(ends)
             [reply] = self._link.call(_BY_FAMILY, request)
-            if reply[1] in (State.LISTEN, State.TIME_WAIT):
+            if reply[1] in _NO_CONNECTION:
                 return False
             # A lookup falls back to the port's listener. The cookie keeps that alive if the connection ends now.
             cookie = _SOCKET_ID.unpack_from(reply, 4)[-1]

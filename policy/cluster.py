@@ -77,6 +77,9 @@ class Cluster:
         found = self._objects.get(Ref(kind.__name__, namespace, name))
         return found if isinstance(found, kind) else None
 
+    def every(self, kind: type[Kind]) -> list[Kind]:
+        return [each for each in self._objects.values() if isinstance(each, kind)]
+
     def pods_on(self, node: str) -> Collection[Pod]:
         """The node's pods that have not finished."""
         return self._pods_on[node]

@@ -32,6 +32,14 @@ class Endpoint(Struct, frozen=True):
     def enrolled(self) -> bool:
         return self.mesh is not Mesh.DISABLED
 
+    def fields(self) -> dict[str, str | None]:
+        """As logs and JSON output show it."""
+        return {
+            "address": str(self.address),
+            "pod": str(self.pod.ref) if self.pod else None,
+            "identity": str(self.identity) if self.identity else None,
+        }
+
     def has_owner_of(self, other: Self) -> bool:
         return self.pod is not None and other.pod is not None and self.pod.instance == other.pod.instance
 

@@ -81,7 +81,10 @@ def _declare(old: Layout, new: Layout) -> Iterator[str]:
 
 def _update_listed(old: Layout, new: Layout) -> Iterator[str]:
     for name, listed in new.listed.items():
-        before, after = (old.listed[name].elements.items() if name in old.listed else set()), listed.elements.items()
+        before, after = (
+            (old.listed[name].elements.items() if name in old.listed else set()),
+            listed.elements.items(),
+        )
         gone = [key for key, _ in before - after]
         come = [f"{key} : {value}" if value else key for key, value in after - before]
         yield from _change_elements(name, gone, come)

@@ -52,12 +52,16 @@ def lay_out(cluster: Cluster, host: Host) -> Layout:
     layout.fixed_chain("from_node", established[:1], "output priority -2")
 
     # Before conntrack, so that a forged packet cannot disturb a real flow's entry.
-    misrouted = [f"{FAMILIES[version].header} saddr {name} fib saddr . iif oif missing drop" for version, name in local.items()]
+    misrouted = [
+        f"{FAMILIES[version].header} saddr {name} fib saddr . iif oif missing drop" for version, name in local.items()
+    ]
     routed = _guard_sources(layout, TABLE, [link for link in host.links if not link.bridged])
     layout.fixed_chain("sources", [routed, _NEIGHBOUR_DISCOVERY, *misrouted], "prerouting priority -350")
     if ports := [link for link in host.links if link.bridged]:
         # An inet table sees the bridge as the input interface, never the port.
-        layout.fixed_chain("sources", [_guard_sources(layout, BRIDGE_TABLE, ports)], "prerouting priority -350", BRIDGE_TABLE)
+        layout.fixed_chain(
+            "sources", [_guard_sources(layout, BRIDGE_TABLE, ports)], "prerouting priority -350", BRIDGE_TABLE
+        )
     return layout
 
 

@@ -17,7 +17,13 @@ ACCEPT, DROP = "accept", "drop"
 
 class Order:
     def __init__(
-        self, layout: Layout, cluster: Cluster, held: AddressSet, subject: Endpoint, direction: Direction, captured: bool
+        self,
+        layout: Layout,
+        cluster: Cluster,
+        held: AddressSet,
+        subject: Endpoint,
+        direction: Direction,
+        captured: bool,
     ) -> None:
         self._layout = layout
         self._subject = subject
@@ -83,7 +89,10 @@ class Order:
     def _leave_to_proxy(self) -> str:
         """Accept only what the pod's capture is sure to hold: TCP with no NAT, from an enrolled or unowned address."""
         held = f"meta l4proto tcp ct status & dnat == 0 {self._match.peer_address} {self._held}"
-        rules = [f"{held} {self._match.peer_in(Standing.ENROLLED)} accept", f"{held} {self._has_no_owner()} accept"]
+        rules = [
+            f"{held} {self._match.peer_in(Standing.ENROLLED)} accept",
+            f"{held} {self._has_no_owner()} accept",
+        ]
         return f"jump {self._layout.fixed_chain(f'to_proxy{self._match.family.version}', rules)}"
 
     def _refuse(self) -> str:

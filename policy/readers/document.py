@@ -106,4 +106,7 @@ def _identify(document: Field) -> str | None:
 
 
 def _is_kubernetes_or_ours(group: str) -> bool:
-    return "watchword" in group or group in {"extensions", *(k.api_version.rpartition("/")[0] for k in _KINDS.values())}
+    return "watchword" in group or group in {
+        "extensions",
+        *(k.api_version.rpartition("/")[0] for k in _KINDS.values()),
+    }

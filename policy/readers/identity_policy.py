@@ -5,7 +5,17 @@ from policy import spans
 from policy.addresses import AddressSet
 from policy.flow import Direction
 from policy.objects import Ref
-from policy.peers import Group, Identity, LocalIdentities, Networks, Nodes, Peer, Pods, ServiceEndpoints, TrustDomain
+from policy.peers import (
+    Group,
+    Identity,
+    LocalIdentities,
+    Networks,
+    Nodes,
+    Peer,
+    Pods,
+    ServiceEndpoints,
+    TrustDomain,
+)
 from policy.ports import NamedPort, Port, PortRange
 from policy.readers.closed import fail_closed
 from policy.readers.field import Field, one_of, quote
@@ -24,7 +34,9 @@ def read_identity_policy(ref: Ref, document: Field) -> Policy:
     spec = _read_spec(document, "isolate")
     advice = "name ServiceAccounts, or leave subject out to mean the whole namespace"
     subject = _not_null(spec["subject"], advice).mapping("serviceAccounts")
-    accounts = tuple(LocalIdentities(ref.namespace, read_name(name)) for name in _list(subject["serviceAccounts"], advice))
+    accounts = tuple(
+        LocalIdentities(ref.namespace, read_name(name)) for name in _list(subject["serviceAccounts"], advice)
+    )
     selected = Subject(accounts or (LocalIdentities(ref.namespace),))
     return _read_policy(ref, spec, Tier.IDENTITY, selected, read_directions(spec["isolate"]))
 
@@ -40,7 +52,9 @@ def _read_spec(document: Field, own_key: str) -> Field:
 
 
 def _read_policy(ref: Ref, spec: Field, tier: Tier, subject: Subject, isolates: tuple[Direction, ...]) -> Policy:
-    ingress, egress = (tuple(_read_rule(rule, direction) for rule in spec[direction].items()) for direction in Direction)
+    ingress, egress = (
+        tuple(_read_rule(rule, direction) for rule in spec[direction].items()) for direction in Direction
+    )
     audit_only = spec["mode"].choice(_AUDITS, False)
     return Policy(ref, tier, subject, ingress, egress, isolates=isolates, audit_only=audit_only)
 

@@ -1,0 +1,1 @@
+"""Moving connections: capture, held SYNs, tunnels and the relay."""

@@ -1,0 +1,1 @@
+"""Taking hold of a pod's TCP connections, inside its own network namespace."""

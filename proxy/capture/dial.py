@@ -1,0 +1,61 @@
+"""The proxy's own connections from inside a pod.
+
+A tunnel keeps the true port, and the leg to the application keeps the client's address, so the two could meet on one
+four-tuple. They never do, because tunnels come from odd ports and those legs from even ones.
+"""
+
+import errno
+import itertools
+import random
+from collections.abc import Iterator
+
+from kernel.inet import Address, FourTuple
+from proxy.capture.marks import Mark
+from proxy.capture.pod import Capture
+from proxy.sockets import Socket
+
+_INNER_PORTS = range(32768, 65536, 2)
+_MOST_TRIES = 64
+
+
+def is_tunnel_port(port: int) -> bool:
+    return port % 2 == 1
+
+
+class Dialler:
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        ephemeral = capture.ephemeral_ports
+        self._tunnel_ports = _round(range(ephemeral.start | 1, max(ephemeral.stop, ephemeral.start + 2), 2))
+        self._inner_ports = _round(_INNER_PORTS)
+
+    async def tunnel(self, source: Address, destination: Address, port: int) -> Socket:
+        return await self._dial(Mark.PROXY, self._tunnel_ports, source, destination, port)
+
+    async def application(self, client: Address, destination: Address, port: int) -> Socket:
+        # A direct connection from before the client's enrolment may be on any port.
+        free = (
+            each
+            for each in itertools.islice(self._inner_ports, _MOST_TRIES)
+            if self._capture.sockets.find(FourTuple(destination, port, client, each)) is None
+        )
+        return await self._dial(Mark.INNER, free, client, destination, port)
+
+    async def _dial(self, mark: Mark, ports: Iterator[int], source: Address, destination: Address, port: int) -> Socket:
+        for source_port in itertools.islice(ports, _MOST_TRIES):
+            sock = Socket(self._capture.new_socket(source.version, mark))
+            try:
+                await sock.connect(source, source_port, destination, port)
+            except BaseException as error:
+                sock.close()
+                if not (isinstance(error, OSError) and error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL)):
+                    raise
+            else:
+                return sock
+        raise OSError(errno.EADDRNOTAVAIL, "the pod has no free port")
+
+
+def _round(ports: range) -> Iterator[int]:
+    """Every port in turn, for ever. The stride keeps a run of ports that are in use from using up the tries."""
+    start, stride = random.randrange(len(ports)), 7919  # a prime
+    return (ports[(start + step * stride) % len(ports)] for step in itertools.count())

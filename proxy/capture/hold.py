@@ -1,0 +1,145 @@
+"""Held SYNs: one task for each, from the kernel's copy until its connection is over."""
+
+import socket
+from collections.abc import Awaitable, Callable
+from ipaddress import ip_address
+
+import structlog
+import trio
+
+from kernel.inet import FourTuple
+from kernel.nflog import LoggedPacket
+from kernel.sockdiag import State
+from proxy import limits
+from proxy.capture.marks import Mark
+from proxy.capture.pod import Capture
+from proxy.capture.syn import Syn
+from proxy.sockets import Socket
+
+_OUT_OF_DESCRIPTORS_PAUSE = 0.1
+
+log = structlog.get_logger()
+
+
+class HeldSyn:
+    """A connect() that is waiting for its outcome. To leave it unreleased is to answer with silence."""
+
+    def __init__(self, capture: Capture, syn: Syn) -> None:
+        self._capture = capture
+        self.syn = syn
+        self.ends = syn.ends
+        self.scope = trio.CancelScope()
+        self.awaited_as: Mark | None = None
+        self._arrived = trio.Event()
+        self._socket: Socket | None = None
+
+    def release(self, mark: Mark) -> None:
+        self._capture.inject(self.syn, mark)
+
+    async def accept(self, mark: Mark) -> Socket | None:
+        """Steer the connection to the proxy's listener, and take it from there. None if it never arrives."""
+        self.awaited_as = mark
+        self.release(mark)
+        with trio.move_on_after(limits.ACCEPT_TIMEOUT):
+            await self._arrived.wait()
+        self.awaited_as = None
+        accepted, self._socket = self._socket, None
+        return accepted
+
+    def abandoned(self) -> bool:
+        """For a SYN of the pod's own: whether the application has stopped waiting."""
+        found = self._capture.sockets.find(self.ends)
+        return found is None or found.state != State.SYN_SENT
+
+    def deliver(self, accepted: Socket) -> None:
+        self._socket = accepted
+        self._arrived.set()
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+
+
+Handler = Callable[[HeldSyn], Awaitable[None]]
+
+
+class Holder:
+    def __init__(self, capture: Capture, outgoing: Handler, incoming: Handler) -> None:
+        self._capture = capture
+        self._handlers = {True: outgoing, False: incoming}
+        self._waiting: dict[bool, dict[FourTuple, HeldSyn]] = {True: {}, False: {}}  # by whether they are outgoing
+        self.tasks = 0
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            for listener in self._capture.listeners.values():
+                nursery.start_soon(self._accept, listener)
+            nursery.start_soon(self._cancel_abandoned)
+            while True:
+                await trio.lowlevel.wait_readable(self._capture.syns)
+                for packet in self._capture.syns.read(limits.SYNS_PER_TURN):
+                    if held := self._hold(packet):
+                        self.tasks += 1
+                        nursery.start_soon(self._see_through, held, packet.outgoing)
+
+    def _hold(self, packet: LoggedPacket) -> HeldSyn | None:
+        """The new connection that a packet asks for, if it does."""
+        try:
+            syn = Syn.parse(packet.data)
+        except ValueError:
+            return None
+        if syn.ends.source.version not in self._capture.listeners:
+            return None
+        waiting = self._waiting[packet.outgoing]
+        if earlier := waiting.get(syn.ends):
+            if earlier.syn.sequence == syn.sequence:
+                if earlier.awaited_as:  # the released SYN or its answer was lost
+                    earlier.release(earlier.awaited_as)
+                return None
+            earlier.scope.cancel()
+        elif len(waiting) >= limits.MOST_HELD_SYNS:
+            return None
+        waiting[syn.ends] = HeldSyn(self._capture, syn)
+        return waiting[syn.ends]
+
+    async def _see_through(self, held: HeldSyn, outgoing: bool) -> None:
+        try:
+            with held.scope:
+                await self._handlers[outgoing](held)
+        except Exception:
+            # Its sockets have been reset on the way here. One connection's fault must not end the others.
+            log.exception("connection failed", source=str(held.ends.source), destination=str(held.ends.destination))
+        finally:
+            self.tasks -= 1
+            held.close()
+            if self._waiting[outgoing].get(held.ends) is held:
+                del self._waiting[outgoing][held.ends]
+
+    async def _accept(self, listener: socket.socket) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(listener)
+            try:
+                for _ in range(2 * limits.SYNS_PER_TURN):  # faster than they are released, or the backlog would grow
+                    self._deliver(*listener.accept())
+            except (BlockingIOError, ConnectionError):
+                pass
+            except OSError:
+                await trio.sleep(_OUT_OF_DESCRIPTORS_PAUSE)
+
+    def _deliver(self, raw: socket.socket, peer: tuple[str, int]) -> None:
+        accepted = Socket(raw)
+        local = raw.getsockname()
+        ends = FourTuple(ip_address(peer[0]), peer[1], ip_address(local[0]), local[1])
+        waiting = self._waiting[ends.source in self._capture.addresses]
+        if ends in waiting and waiting[ends].awaited_as:
+            waiting.pop(ends).deliver(accepted)
+        else:
+            accepted.close()  # someone dialled the listener itself
+
+    async def _cancel_abandoned(self) -> None:
+        while True:
+            earlier = list(self._waiting[True].values())
+            await trio.sleep(limits.ABANDONMENT_CHECK)
+            for held in earlier:
+                if self._waiting[True].get(held.ends) is held and not held.awaited_as and held.abandoned():
+                    held.scope.cancel()

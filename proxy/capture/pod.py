@@ -1,0 +1,116 @@
+"""The agent's foothold in one pod: its sockets there, and putting the rules in and taking them out."""
+
+import socket
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from kernel import nftables
+from kernel.inet import FAMILIES, Address, FourTuple
+from kernel.netns import NetworkNamespace
+from kernel.nflog import PacketLog
+from kernel.sockdiag import TcpSockets
+from policy.addresses import AddressSet
+from proxy.capture.marks import Mark, loopback_route
+from proxy.capture.rules import LOG_GROUP, LOOPBACK, TABLE, Rules
+from proxy.capture.syn import COPIED_BYTES, Syn
+
+_SYN_BUFFER_BYTES = 4 << 20  # a burst of a few thousand connects
+_BACKLOG = 4096
+_IPV6_TRANSPARENT = 75
+_TRANSPARENT = {4: (socket.IPPROTO_IP, socket.IP_TRANSPARENT), 6: (socket.IPPROTO_IPV6, _IPV6_TRANSPARENT)}
+
+
+class Capture:
+    """Nothing is captured until `apply`, which blocks, and so belongs in a worker thread."""
+
+    def __init__(self, namespace: NetworkNamespace, addresses: tuple[Address, ...]) -> None:
+        self._namespace = namespace
+        self.addresses = addresses
+        self.rules: Rules | None = None
+        self.foreign_tables: list[str] = []
+        self._old_flows: frozenset[FourTuple] = frozenset()
+        self.listeners: dict[int, socket.socket] = {}
+        self._injectors: dict[int, socket.socket] = {}
+        with ExitStack() as stack:
+            with namespace.entered():
+                self.syns = stack.enter_context(closing(PacketLog(LOG_GROUP, COPIED_BYTES, _SYN_BUFFER_BYTES)))
+                self.sockets = stack.enter_context(closing(TcpSockets()))
+            for version in sorted({address.version for address in addresses}):
+                raw = namespace.socket(FAMILIES[version], socket.SOCK_RAW, socket.IPPROTO_RAW)
+                self._injectors[version] = stack.enter_context(raw)
+                self.listeners[version] = listener = stack.enter_context(self.new_socket(version, Mark.PROXY))
+                listener.bind((LOOPBACK[version], 0))  # a free port, since any fixed one may be the application's
+                listener.listen(_BACKLOG)
+                listener.setblocking(False)
+            low, high = map(int, namespace.read_sysctl("ipv4/ip_local_port_range").split())
+            self.ephemeral_ports = range(low, high + 1)
+            self._resources = stack.pop_all()
+
+    def apply(self, held: AddressSet, *, holding: bool = True) -> None:
+        ports = {version: listener.getsockname()[1] for version, listener in self.listeners.items()}
+        rules = Rules(self.addresses, ports, held, holding)
+        with self._namespace.entered():
+            nftables.run(rules.script(self._move_in(rules) if self.rules is None else ()))
+        self.rules = rules
+
+    def new_socket(self, version: int, mark: Mark) -> socket.socket:
+        sock = self._namespace.socket(FAMILIES[version], socket.SOCK_STREAM)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
+        # So that the application can still bind a port on which the proxy has a connection.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.setsockopt(*_TRANSPARENT[version], 1)
+        return sock
+
+    def inject(self, syn: Syn, mark: Mark) -> None:
+        injector = self._injectors[syn.ends.destination.version]
+        injector.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
+        # A reject rule shows as an error here. After any other loss, the sender retransmits.
+        with suppress(OSError):
+            injector.sendto(syn.packet, socket.MSG_DONTWAIT, (str(syn.ends.destination), 0))
+
+    def plaintext_connections(self) -> int:
+        """How many connections with cluster addresses are still open from before capture."""
+        held = self.rules.held if self.rules else AddressSet()
+        return sum(ends.destination in held and self.sockets.find(ends) is not None for ends in self._old_flows)
+
+    def has_undelivered_bytes(self) -> bool:
+        """Whether a socket that the proxy has closed still needs the rules to get its last bytes out."""
+        return any(each.unacknowledged_bytes and each.mark in tuple(Mark) for each in self.sockets.connected())
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _move_in(self, rules: Rules) -> frozenset[FourTuple]:
+        """Prepare the pod for its first rules from this process, and return the flows that they must spare."""
+        for version in self.listeners:
+            loopback_route(version).add()
+        tables = _tables()
+        self.foreign_tables = sorted(tables - {TABLE})
+        # After an earlier agent the rules still know the old flows, and a new list would take in proxied ones.
+        if TABLE not in tables:
+            # Hold new connections first, so that none can begin between the listing and the rules.
+            nftables.run(replace(rules, knows_old_flows=False).script())
+            with closing(TcpSockets()) as sockets:
+                self._old_flows = frozenset(
+                    each.ends for each in sockets.connected() if each.ends.source in self.addresses
+                )
+        return self._old_flows
+
+
+def remove_rules(namespace: NetworkNamespace, addresses: tuple[Address, ...]) -> None:
+    """Leave the pod as if it had never been captured. Blocks."""
+    with namespace.entered():
+        if TABLE in _tables():
+            nftables.run(f"delete table {TABLE}")
+            for version in {address.version for address in addresses}:
+                loopback_route(version).remove()
+
+
+def _tables() -> set[str]:
+    tables = {each.table for each in nftables.declarations("chain")}
+    for legacy in ("ip_tables", "ip6_tables"):
+        with suppress(OSError):
+            tables |= {f"{legacy} {name}" for name in Path(f"/proc/thread-self/net/{legacy}_names").read_text().split()}
+    return tables

@@ -1,0 +1,130 @@
+"""The nftables table inside a captured pod.
+
+A SYN to or from a held address is copied to the agent and dropped. The agent sends it again with a mark, which is
+stored in the connection's conntrack entry and steers the rest of its packets. A SYN never passes on the strength of
+an entry, which may be an earlier connection's. So while the agent is down, connects wait and nothing leaks.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec import Struct
+
+from kernel.inet import Address, FourTuple
+from policy.addresses import AddressSet
+from policy.nftables import syntax
+from policy.nftables.syntax import FAMILIES, SYN, Family
+from proxy.capture.marks import Mark
+
+TABLE = "inet watchword_capture"
+LOG_GROUP = 5757
+LOOPBACK = {4: "127.0.0.1", 6: "::1"}
+
+_MOST_OLD_FLOWS = 1 << 20
+# After conntrack and before the pod's own NAT. Only a route chain looks the route up again when a mark changes.
+_HOOKS = {
+    "outgoing": "type route hook output priority -150;",
+    "translated": "type filter hook output priority 300;",
+    "incoming": "type filter hook prerouting priority -150;",
+}
+
+
+class Rules(Struct, frozen=True):
+    addresses: tuple[Address, ...]
+    listener_ports: Mapping[int, int]  # by IP version
+    held: AddressSet
+    holding: bool = True  # False while draining: new connections go direct, and proxied ones live on
+    knows_old_flows: bool = True  # False for the moment in which the flows from before capture are being listed
+
+    def script(self, old_flows: Iterable[FourTuple] = ()) -> str:
+        """Replaces the rules of an earlier script, and keeps its old flows."""
+        chains = dict(self._chains())
+        lines = [f"add table {TABLE}", f"flush table {TABLE}"]
+        for family in self._families():
+            pair = f"{family.address_type} . inet_service"
+            lines += [
+                f"add ct timeout {TABLE} half_close{family.version} {syntax.half_close_timeouts(family)}",
+                f"add set {TABLE} old{family.version} {{ type {pair} . {pair}; flags dynamic; size {_MOST_OLD_FLOWS}; }}",
+            ]
+        lines += (
+            f"add element {TABLE} old{ends.source.version} {{ {' . '.join(map(str, ends))} }}" for ends in old_flows
+        )
+        lines += (f"add chain {TABLE} {name} {{ {_HOOKS.get(name, '')} }}" for name in chains)
+        lines += (f"add rule {TABLE} {name} {rule}" for name, rules in chains.items() for rule in rules)
+        return "\n".join(lines)
+
+    def _chains(self) -> Iterator[tuple[str, list[str]]]:
+        yield "outgoing", [
+            "meta l4proto != tcp accept",
+            f"{SYN} goto outgoing_syn",
+            f"ct mark {Mark.OUTBOUND} ct direction original meta mark set {Mark.OUTBOUND} accept",
+            f"ct mark {Mark.INNER} ct direction reply meta mark set {Mark.INNER} accept",
+            "oif lo accept",
+            *self._only_decided("s", "d"),
+        ]  # fmt: skip
+        released = _any_of(Mark.PROXY, Mark.DIRECT, Mark.INBOUND, Mark.OUTBOUND, Mark.INNER)
+        yield "outgoing_syn", [
+            f"meta mark {Mark.REFUSE} reject with tcp reset",
+            f"meta mark {Mark.UNREACHABLE} reject with icmpx host-unreachable",
+            f"meta mark {released} ct mark set meta mark goto admit",
+            "oif lo accept",
+            *self._hold("s", "d"),
+        ]  # fmt: skip
+        # The pod's own DNAT could turn a connection that was never held towards an enrolled pod.
+        yield "translated", [
+            f"{SYN} ct status dnat {match} reject with tcp reset" for _, match in self._held("s", "d") if self.holding
+        ]  # fmt: skip
+        yield "incoming", [
+            "meta l4proto != tcp accept",
+            f"iif lo ct mark {_any_of(Mark.OUTBOUND, Mark.INBOUND)} ct direction original goto to_listener",
+            "iif lo accept",
+            # Nothing from the network belongs to a plaintext leg, even if it has the same addresses and ports.
+            f"ct mark {_any_of(Mark.OUTBOUND, Mark.INNER)} drop",
+            f"{SYN} goto incoming_syn",
+            f"ct mark {Mark.INBOUND} goto to_listener",
+            *self._only_decided("d", "s"),
+        ]  # fmt: skip
+        yield "incoming_syn", self._hold("d", "s")
+        yield "admit", [
+            f'meta nfproto {family.name} ct timeout set "half_close{family.version}"' for family in self._families()
+        ]  # fmt: skip
+        yield "to_listener", [
+            *(f"meta l4proto tcp tproxy {self._listener(family)} accept" for family in self._families()),
+            f"{SYN} drop",
+        ]  # fmt: skip
+        # If conntrack has forgotten a proxied connection, its plaintext must not take the ordinary route.
+        yield "undecided", ["tcp flags & rst == rst accept", "ct state invalid drop", "reject with tcp reset"]
+
+    def _hold(self, own: str, far: str) -> list[str]:
+        forget = [f"delete @old{family.version} {{ {_ends(family, own, far)} }}" for family in self._families()]
+        hold = [f"{match} log group {LOG_GROUP} drop" for _, match in self._held(own, far) if self.holding]
+        return [*forget, *hold, f"ct mark set {Mark.DIRECT} goto admit"]
+
+    def _only_decided(self, own: str, far: str) -> list[str]:
+        if not self.knows_old_flows:
+            return []
+        rules = ["ct mark != 0 accept"]
+        for family, match in self._held(own, far):
+            rules += [f"{_ends(family, own, far)} @old{family.version} accept", f"{match} goto undecided"]
+        return rules
+
+    def _held(self, own: str, far: str) -> Iterator[tuple[Family, str]]:
+        """Matches for packets between this pod and a held address. `own` and `far` are "s" or "d"."""
+        for family in self._families():
+            if held := syntax.addresses(self.held, family):
+                mine = syntax.addresses(AddressSet.of(self.addresses), family)
+                yield family, f"{family.header} {own}addr {mine} {family.header} {far}addr {held}"
+
+    def _listener(self, family: Family) -> str:
+        host = LOOPBACK[family.version] if family.version == 4 else f"[{LOOPBACK[family.version]}]"
+        return f"{family.header} to {host}:{self.listener_ports[family.version]}"
+
+    def _families(self) -> list[Family]:
+        return [FAMILIES[version] for version in self.listener_ports]
+
+
+def _ends(family: Family, own: str, far: str) -> str:
+    return f"{family.header} {own}addr . tcp {own}port . {family.header} {far}addr . tcp {far}port"
+
+
+def _any_of(*marks: Mark) -> str:
+    return "{ " + ", ".join(map(str, marks)) + " }"

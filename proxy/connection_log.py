@@ -1,0 +1,42 @@
+"""One line for each connection or denial."""
+
+import structlog
+
+from policy.cluster import Cluster
+from policy.decide import Answer, decide
+from policy.flow import Direction, Flow
+
+log = structlog.get_logger()
+
+
+def log_connection(
+    cluster: Cluster,
+    flow: Flow,
+    source_port: int,
+    direction: Direction,
+    answer: Answer,
+    outcome: str,
+    **more: object,
+) -> None:
+    audited = decide(cluster, flow, direction, audit=True)
+    if audited.allowed != answer.allowed:
+        more["audit"] = {"finding": f"would be {'allowed' if audited.allowed else 'denied'}", **audited.fields()}
+    log.info("connection", **_describe(flow, source_port, direction), **answer.fields(), outcome=outcome, **more)
+
+
+def log_owner_change(flow: Flow, source_port: int, direction: Direction) -> None:
+    log.info("connection cut", **_describe(flow, source_port, direction), reason="an end's pod is gone")
+
+
+def log_tunnel_failure(flow: Flow, source_port: int, direction: Direction, reason: object) -> None:
+    log.warning("tunnel failed", **_describe(flow, source_port, direction), reason=str(reason))
+
+
+def _describe(flow: Flow, source_port: int, direction: Direction) -> dict[str, object]:
+    return {
+        "direction": direction.value,
+        "protocol": flow.protocol,
+        "source": {**flow.source.fields(), "port": source_port},
+        "destination": {**flow.destination.fields(), "port": flow.port},
+        "mtls": flow.mtls,
+    }

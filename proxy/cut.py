@@ -1,0 +1,103 @@
+"""Cutting the flows that no proxy carries, once their decision has turned to deny.
+
+A new rule does not touch an established flow, and deleting its conntrack entry only lets the next packet make another,
+perhaps in the direction that is allowed. So the entry is labelled, which the node table enforces in both directions,
+and the local pod's socket is destroyed, so that both applications hear of it even when they are idle.
+"""
+
+import errno
+from collections.abc import Collection, Iterator, Set
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from kernel.conntrack import Conntrack, Entry, TcpState
+from kernel.inet import Address, FourTuple
+from kernel.routing import local_addresses
+from kernel.sockdiag import TcpSockets
+from policy.decide import Answer, decide
+from policy.flow import Direction, Flow
+from policy.nftables.hooks import CUT_LABEL
+from policy.nftables.syntax import PROTOCOL_NUMBERS
+from proxy.capture.marks import Mark
+from proxy.connection_log import log_connection
+from proxy.sandbox import Sandbox
+from proxy.view import View
+
+_PROTOCOLS = {number: protocol for protocol, number in PROTOCOL_NUMBERS.items()}
+
+
+def cut_denied_flows(view: View, sandboxes: Collection[Sandbox], vacated: Set[Address]) -> None:
+    """Call once the node table is current. Blocks, and reads the cluster meanwhile."""
+    with closing(Conntrack()) as conntrack:
+        sweep = _Sweep(view, sandboxes, conntrack)
+        for entry in conntrack.entries():
+            if entry.original.source in vacated or entry.reply.source in vacated:
+                sweep.destroy_sockets(entry)
+                conntrack.delete(entry)
+            elif entry.tcp_state not in (TcpState.TIME_WAIT, TcpState.CLOSED):
+                sweep.review(entry)
+
+
+class _Sweep:
+    def __init__(self, view: View, sandboxes: Collection[Sandbox], conntrack: Conntrack) -> None:
+        self._view = view
+        self._conntrack = conntrack
+        self._namespaces = {address: sandbox.namespace for sandbox in sandboxes for address in sandbox.addresses}
+        self._own_addresses = local_addresses()
+
+    def review(self, entry: Entry) -> None:
+        if entry.original.source in self._own_addresses:
+            return  # the table does not judge what the node sends
+        source, destination = map(self._view.cluster.endpoint, (entry.original.source, entry.reply.source))
+        flow = Flow.new(source, destination, _PROTOCOLS.get(entry.protocol), entry.reply.source_port)
+        labelled = entry.labels >> CUT_LABEL & 1
+        if entry.tcp_state == TcpState.SYN_SENT:
+            if labelled or self._denial(flow):
+                self._conntrack.delete(entry)  # the retransmission is judged afresh, and denied in the right manner
+            return
+
+        flow = replace(flow, mtls=False, predates_enrolment=flow.mtls)
+        denial = self._denial(flow)
+        if denial and not labelled and self._is_tunnel(entry):
+            flow = replace(flow, mtls=True)
+            denial = self._denial(flow)
+        if labelled and not denial:
+            self._conntrack.delete(entry)  # or a UDP sender that keeps its port would stay cut for ever
+        elif denial and not labelled:
+            self._label(entry)
+            self.destroy_sockets(entry)
+            if not flow.mtls:  # the proxy logs its own
+                log_connection(self._view.cluster, flow, entry.original.source_port, *denial, "cut")
+
+    def destroy_sockets(self, entry: Entry) -> None:
+        for sockets, ends in self._local_ends(entry):
+            sockets.destroy(ends)
+
+    def _denial(self, flow: Flow) -> tuple[Direction, Answer] | None:
+        for direction in (Direction.EGRESS, Direction.INGRESS):
+            if self._view.is_local(flow.subject(direction)):
+                answer = decide(self._view.cluster, flow, direction)
+                if not answer.allowed:
+                    return direction, answer
+        return None
+
+    def _is_tunnel(self, entry: Entry) -> bool:
+        found = [sockets.find(ends) for sockets, ends in self._local_ends(entry)]
+        return any(each and each.mark == Mark.PROXY for each in found)
+
+    def _label(self, entry: Entry) -> None:
+        try:
+            self._conntrack.label(entry, CUT_LABEL)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            self._conntrack.delete(entry)  # it is older than the table, and has no room for a label
+
+    def _local_ends(self, entry: Entry) -> Iterator[tuple[TcpSockets, FourTuple]]:
+        for ends in (entry.original, entry.reply):
+            if entry.tcp_state is not None and (namespace := self._namespaces.get(ends.source)):
+                with namespace.entered():
+                    sockets = TcpSockets()
+                with closing(sockets):
+                    yield sockets, ends

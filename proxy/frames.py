@@ -1,0 +1,78 @@
+"""The frames of `watchword/1`. docs/protocol.md is the specification."""
+
+import struct
+from enum import IntEnum
+from typing import NamedTuple
+
+ALPN = b"watchword/1"
+
+_HEADER = struct.Struct("!BIH")
+LAST_CONNECTION = 0xFFFF_FFFF
+# With its header, such a frame fills four TLS records exactly.
+FULL_DATA = 4 * 16384 - _HEADER.size
+
+
+class TunnelError(Exception):
+    """The tunnel cannot be used any more."""
+
+
+class Kind(IntEnum):
+    OPEN = 1
+    ANSWER = 2
+    DATA = 3
+    END = 4
+    RESET = 5
+    DONE = 6
+
+
+class Outcome(IntEnum):
+    """What an ANSWER says, which is what the client's connect() is to see."""
+
+    CONNECTED = 0
+    REFUSED = 1
+    SILENT = 2
+    UNREACHABLE = 3
+
+
+_PAYLOAD_LENGTHS = {
+    Kind.OPEN: range(2, 3),
+    Kind.ANSWER: range(1, 2),
+    Kind.DATA: range(1, 1 << 16),
+    Kind.END: range(1),
+    Kind.RESET: range(1),
+    Kind.DONE: range(1),
+}
+
+
+class Frame(NamedTuple):
+    kind: Kind
+    connection: int
+    payload: bytes = b""
+
+    def encode(self) -> bytes:
+        return _HEADER.pack(self.kind, self.connection, len(self.payload)) + self.payload
+
+    def out_of_turn(self) -> TunnelError:
+        return TunnelError(f"the peer sent {self.kind.name} for connection {self.connection} out of turn")
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def next(self) -> Frame | None:
+        """None until a whole frame has been fed."""
+        if len(self._buffer) < _HEADER.size:
+            return None
+        kind, connection, length = _HEADER.unpack_from(self._buffer)
+        if length not in _PAYLOAD_LENGTHS.get(kind, ()):
+            raise TunnelError(f"the peer sent a malformed frame, of kind {kind} and length {length}")
+        end = _HEADER.size + length
+        if len(self._buffer) < end:
+            return None
+        payload = bytes(self._buffer[_HEADER.size : end])
+        del self._buffer[:end]
+        return Frame(Kind(kind), connection, payload)

@@ -1,0 +1,32 @@
+"""The proxy's timeouts, in seconds, and its limits. Those of the wire protocol are in `frames`."""
+
+# How long an address in the pod networks may stay unowned before it counts as Anonymous.
+OWNER_WAIT = 2.0
+# A proxy accepts a tunnel on every port, so a refused dial means that the far agent has yet to hear of an enrolment.
+# After this long it is taken to be a firewall, and the application is told.
+DISAGREEMENT_WAIT = 3.0
+FIRST_RETRY, SLOWEST_RETRY = 0.05, 2.0
+
+HANDSHAKE_TIMEOUT = 5.0
+# From releasing a SYN until its connection reaches the listener. It allows for two lost packets.
+ACCEPT_TIMEOUT = 5.0
+# An application whose backlog stays full this long is reported as silent, and the client's next SYN tries again.
+APPLICATION_TIMEOUT = 10.0
+# After a reset, a tunnel that is not ready again this soon is closed. Dialling another is cheaper than waiting.
+RESET_TIMEOUT = 2.0
+
+# An application that gives up a connect() sends nothing, so the kernel is asked this often.
+ABANDONMENT_CHECK = 0.5
+# Linux retransmits a SYN for 127 s. A silent denial is logged once in that time, not once for each.
+SYN_LIFETIME = 130.0
+MOST_REMEMBERED_DENIALS = 4096
+
+IDLE_TUNNEL_LIFETIME = 60.0
+MOST_IDLE_TUNNELS = 64  # for each peer and port
+# Below the few minutes after which cloud firewalls and load balancers forget an idle flow.
+KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES = 60, 15, 8
+
+# For each pod and direction. A SYN beyond it is not lost: its sender retransmits.
+MOST_HELD_SYNS = 1024
+# What one pod may start before the others get a turn.
+SYNS_PER_TURN = 16

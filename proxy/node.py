@@ -1,0 +1,132 @@
+"""The proxy of one node: which pods are captured, and in what order capture goes in and comes out.
+
+The node table leaves a captured pod's tunnels to the proxy, so capture must always cover more than the table assumes.
+Hence two steps around each change of the table: `widen` before it, and `narrow` after it.
+"""
+
+from collections.abc import Collection
+from functools import partial
+
+import structlog
+import trio
+
+from identity.keyring import Keyring
+from kernel.inet import Address
+from kernel.netns import NetworkNamespace
+from kernel.nftables import NftablesError
+from policy.addresses import AddressSet
+from policy.flow import Endpoint
+from policy.objects import Ref
+from proxy.capture.pod import Capture, remove_rules
+from proxy.sandbox import Sandbox
+from proxy.view import View
+from proxy.workload import Workload
+
+log = structlog.get_logger()
+
+
+class NodeProxy:
+    def __init__(self, view: View, keyring: Keyring, nursery: trio.Nursery) -> None:
+        self._view = view
+        self._keyring = keyring
+        self._nursery = nursery
+        self._inspected: set[NetworkNamespace] = set()  # known to hold no rules of an earlier agent
+        self.workloads: dict[NetworkNamespace, Workload] = {}
+        self.failures: dict[Ref, str] = {}
+
+    @property
+    def unsettled(self) -> bool:
+        """Whether there is work left that no event will prompt."""
+        return bool(self.failures) or any(workload.draining for workload in self.workloads.values())
+
+    def review(self) -> None:
+        """Call at once after a change in the cluster, with no await in between."""
+        for workload in self.workloads.values():
+            workload.review()
+        self._view.announce_change()
+
+    async def widen(self, sandboxes: Collection[Sandbox], held: AddressSet) -> None:
+        """Capture every enrolled pod, and set the view's `captured`."""
+        enrolled = [(sandbox, end) for sandbox in sandboxes if (end := self._enrolled(sandbox))]
+        await self._keyring.hold({end.identity for _, end in enrolled if end.identity})
+        earlier_failures, failures = self.failures, {}
+        captured: list[Address] = []
+        for sandbox, end in enrolled:
+            assert end.pod is not None
+            try:
+                await self._capture(sandbox, held)
+            except (OSError, NftablesError) as error:
+                failures[end.pod.ref] = str(error)
+                if earlier_failures.get(end.pod.ref) != str(error):
+                    log.error("pod not enrolled", pod=str(end.pod.ref), reason=str(error))
+            else:
+                captured += sandbox.addresses
+        self.failures = failures
+        self._view.captured = frozenset(captured)
+
+    def serve(self) -> None:
+        """Start on the SYNs of newly captured pods. They have waited, so that no tunnel meets an older table."""
+        for workload in self.workloads.values():
+            if workload.capture.rules:
+                workload.start(self._nursery)
+        self._view.announce_change()
+
+    async def narrow(self, sandboxes: Collection[Sandbox], held: AddressSet) -> None:
+        """Drain the pods that are no longer enrolled, and drop those that are gone."""
+        live = {sandbox.namespace: sandbox for sandbox in sandboxes if sandbox.pod}
+        self._inspected &= live.keys()
+        for namespace in self.workloads.keys() - live.keys():
+            await self.workloads.pop(namespace).stop()
+        for sandbox in live.values():
+            assert sandbox.pod is not None
+            try:
+                await self._settle(sandbox, held)
+            except (OSError, NftablesError) as error:
+                self.failures.setdefault(sandbox.pod.ref, str(error))
+
+    async def _capture(self, sandbox: Sandbox, held: AddressSet) -> None:
+        assert sandbox.pod is not None
+        workload = self.workloads.get(sandbox.namespace)
+        if workload and workload.pod.instance != sandbox.pod.instance:
+            await self.workloads.pop(sandbox.namespace).stop()
+            workload = None
+        if workload is None:
+            capture = Capture(sandbox.namespace, sandbox.addresses)
+            workload = self.workloads[sandbox.namespace] = Workload(sandbox.pod, capture, self._view, self._keyring)
+        rules = workload.capture.rules
+        await _apply(workload.capture, held | rules.held if rules else held, holding=True)
+        if rules is None or not rules.holding:
+            _log_enrolment(workload)
+
+    async def _settle(self, sandbox: Sandbox, held: AddressSet) -> None:
+        workload = self.workloads.get(sandbox.namespace)
+        enrolled = self._enrolled(sandbox) is not None
+        if workload and workload.capture.rules:
+            await _apply(workload.capture, held, holding=enrolled)
+        if enrolled or (workload and workload.capture.rules and not workload.drained):
+            return
+        if workload or sandbox.namespace not in self._inspected:
+            await trio.to_thread.run_sync(remove_rules, sandbox.namespace, sandbox.addresses)
+            self._inspected.add(sandbox.namespace)
+        if workload:
+            await self.workloads.pop(sandbox.namespace).stop()
+            log.info("pod released", pod=str(workload.pod.ref))
+
+    def _enrolled(self, sandbox: Sandbox) -> Endpoint | None:
+        end = self._view.cluster.endpoint(sandbox.addresses[0])
+        return end if sandbox.pod and end.pod == sandbox.pod and end.enrolled else None
+
+
+async def _apply(capture: Capture, held: AddressSet, *, holding: bool) -> None:
+    if capture.rules is None or (capture.rules.held, capture.rules.holding) != (held, holding):
+        await trio.to_thread.run_sync(partial(capture.apply, held, holding=holding))
+
+
+def _log_enrolment(workload: Workload) -> None:
+    pod, capture = str(workload.pod.ref), workload.capture
+    log.info("pod enrolled", pod=pod, plaintext_connections=capture.plaintext_connections())
+    if capture.foreign_tables:
+        reason = (
+            "its own NAT or firewall rules see proxied connections on the loopback interface, and may misjudge them"
+        )
+        log.warning("pod has its own rules", pod=pod, tables=capture.foreign_tables, reason=reason)

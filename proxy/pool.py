@@ -1,0 +1,55 @@
+"""One pod's idle tunnels."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import trio
+
+from policy.flow import Endpoint, Flow
+from proxy import limits
+from proxy.tunnel import ClientTunnel
+
+
+class _Idle(NamedTuple):
+    tunnel: ClientTunnel
+    destination: Endpoint
+    since: float
+
+
+class Pool:
+    """Keyed by the far pod itself, not just its address, so that the address's next owner inherits nothing."""
+
+    def __init__(self) -> None:
+        self._idle: dict[object, list[_Idle]] = {}
+
+    def take(self, flow: Flow) -> ClientTunnel | None:
+        # The newest first, so that those left over from a burst stay unused and expire.
+        idle = self._idle.get(_key(flow), [])
+        while idle:
+            tunnel = idle.pop().tunnel
+            if tunnel.reusable:
+                return tunnel
+            tunnel.close()
+        return None
+
+    def put(self, flow: Flow, tunnel: ClientTunnel) -> None:
+        idle = self._idle.setdefault(_key(flow), [])
+        idle.append(_Idle(tunnel, flow.destination, trio.current_time()))
+        if len(idle) > limits.MOST_IDLE_TUNNELS:
+            idle.pop(0).tunnel.close()
+
+    def prune(self, wanted: Callable[[Endpoint], bool]) -> None:
+        """Close the tunnels that are old or dead, or whose destination is not wanted."""
+        oldest = trio.current_time() - limits.IDLE_TUNNEL_LIFETIME
+        before, self._idle = self._idle, {}
+        for key, idle in before.items():
+            for each in idle:
+                if each.since > oldest and each.tunnel.reusable and wanted(each.destination):
+                    self._idle.setdefault(key, []).append(each)
+                else:
+                    each.tunnel.close()
+
+
+def _key(flow: Flow) -> object:
+    assert flow.destination.pod is not None
+    return flow.destination.pod.instance, flow.destination.address, flow.port
