@@ -168,7 +168,9 @@ class _Builder:
 
     def _alias(self, event: yaml.AliasEvent, depth: int) -> object:
         if (anchored := self._anchors.get(event.anchor or "")) is None:
-            raise UnreadableError(f"no complete anchor {quote(event.anchor)} comes before this alias", self._line(event))
+            raise UnreadableError(
+                f"no complete anchor {quote(event.anchor)} comes before this alias", self._line(event)
+            )
         self._aliased_values += anchored.size
         if self._aliased_values > MOST_ALIASED_VALUES:
             raise UnreadableError(f"aliases expand to more than {MOST_ALIASED_VALUES:,} values", self._line(event))

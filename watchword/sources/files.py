@@ -42,6 +42,9 @@ class BadFilesError(WatchwordError):
         super().__init__("\n".join(map(str, errors)))
         self.errors = errors
 
+    def lines(self) -> list[str]:
+        return [str(error) for error in self.errors]
+
 
 class Manifest(NamedTuple):
     object: Object
@@ -89,7 +92,9 @@ class Manifests:
         visited = set()
         for folder, folders, names in os.walk(path, onerror=unreadable, followlinks=True):
             visited.add(Path(folder).resolve())
-            folders[:] = sorted(n for n in folders if not n.startswith(".") and Path(folder, n).resolve() not in visited)
+            folders[:] = sorted(
+                n for n in folders if not n.startswith(".") and Path(folder, n).resolve() not in visited
+            )
             files += (str(Path(folder, name)) for name in sorted(names) if _may_be_manifest(name))
         if not files:
             self.findings.append(Finding(path, None, None, "holds no .yaml, .yml or .json file"))

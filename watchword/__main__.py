@@ -1,0 +1,3 @@
+from watchword.cli.main import main
+
+main(prog_name="watchword")

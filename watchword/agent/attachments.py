@@ -1,0 +1,125 @@
+"""The pod networks that the agent has been told of. They are kept on disk, since a restarted agent is not told again."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import structlog
+from msgspec import Struct
+from msgspec.structs import replace
+
+from kernel.netns import NetworkNamespace
+from policy.addresses import parse_address
+from policy.nftables import syntax
+from policy.objects import Pod, Ref
+from watchword.agent.protocol import Add
+from watchword.errors import WatchwordError
+
+_FORMAT = 1
+
+log = structlog.get_logger()
+
+
+class _Record(Struct):
+    request: Add
+    inode: int
+
+
+class _Stored(Struct):
+    format: int
+    attachments: list[_Record]
+
+
+class Attachment:
+    def __init__(self, request: Add) -> None:
+        self.request = request
+        self.ref = Ref("Pod", request.namespace, request.name)
+        try:
+            syntax.interface(request.interface)
+            self.addresses = tuple(map(parse_address, request.addresses))
+            self.gateways = tuple(map(parse_address, request.gateways))
+            if not self.addresses:
+                raise ValueError("it has no address")
+            self.namespace = _open_pod_namespace(request.netns)
+        except (OSError, ValueError) as error:
+            raise WatchwordError(f"the network of pod {self.ref} cannot be used: {error}") from None
+
+    def belongs_to(self, pod: Pod) -> bool:
+        same_uid = not (pod.uid and self.request.uid) or pod.uid == self.request.uid
+        return pod.ref == self.ref and same_uid and not (pod.finished or pod.host_network)
+
+
+class Attachments:
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._by_sandbox: dict[str, Attachment] = {}
+        self._removed: list[Attachment] = []
+        for record in self._load():
+            try:
+                attachment = Attachment(record.request)
+            except WatchwordError as error:
+                log.info("pod left while the agent was down", reason=str(error))
+                continue
+            if attachment.namespace.inode == record.inode:
+                self._by_sandbox[record.request.sandbox] = attachment
+            else:
+                attachment.namespace.close()
+
+    def __iter__(self) -> Iterator[Attachment]:
+        return iter(self._by_sandbox.values())
+
+    def add(self, request: Add) -> Attachment:
+        attachment = Attachment(request)
+        for other in list(self):
+            if other.request == request and other.namespace.inode == attachment.namespace.inode:
+                attachment.namespace.close()
+                return other
+            # A pod has one sandbox, and a link one pod. The runtime may never have said that the last one went.
+            same_pod = (other.ref, other.request.uid) == (attachment.ref, request.uid)
+            if same_pod or other.request.sandbox == request.sandbox or other.request.interface == request.interface:
+                self.remove(other.request.sandbox)
+        self._by_sandbox[request.sandbox] = attachment
+        self._save()
+        return attachment
+
+    def remove(self, sandbox: str) -> None:
+        if attachment := self._by_sandbox.pop(sandbox, None):
+            self._removed.append(attachment)
+            self._save()
+
+    def take_removed(self) -> list[Attachment]:
+        """Those removed since the last call. The caller closes their namespaces, once the proxy has left them."""
+        removed, self._removed = self._removed, []
+        return removed
+
+    def with_true_addresses(self, pod: Pod) -> Pod:
+        """The runtime knows a pod's addresses before the API does."""
+        return next((replace(pod, addresses=each.addresses) for each in self if each.belongs_to(pod)), pod)
+
+    def _load(self) -> list[_Record]:
+        try:
+            stored = msgspec.json.decode(self._file.read_bytes(), type=_Stored)
+        except FileNotFoundError:
+            return []
+        except (OSError, msgspec.DecodeError) as error:
+            raise WatchwordError(f"{self._file} cannot be read, so the node's pods are unknown: {error}") from None
+        if stored.format != _FORMAT:
+            raise WatchwordError(f"{self._file} is in format {stored.format}, and this agent reads format {_FORMAT}")
+        return stored.attachments
+
+    def _save(self) -> None:
+        draft = self._file.with_suffix(".new")
+        draft.write_bytes(msgspec.json.encode(_Stored(_FORMAT, [_Record(a.request, a.namespace.inode) for a in self])))
+        draft.replace(self._file)
+
+
+def _open_pod_namespace(path: str) -> NetworkNamespace:
+    namespace = NetworkNamespace(path)
+    try:
+        if namespace.inode == Path("/proc/thread-self/ns/net").stat().st_ino:
+            raise ValueError("its namespace is the node's own")
+        with namespace.entered():
+            return namespace
+    except BaseException:
+        namespace.close()
+        raise

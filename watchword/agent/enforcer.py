@@ -1,0 +1,135 @@
+"""Brings the node in line with the cluster, one pass at a time. A burst of events makes one pass."""
+
+import math
+from collections.abc import Iterable
+from typing import NoReturn
+
+import structlog
+import trio
+
+from kernel.nftables import NftablesError
+from kernel.routing import Bridge, bridge_of
+from policy.addresses import AddressSet
+from policy.events import Change, Event
+from policy.nftables.host import Host, Link
+from policy.nftables.programmer import Programmer
+from policy.objects import Node, Pod, Ref
+from proxy.cut import cut_denied_flows
+from proxy.node import NodeProxy
+from proxy.sandbox import Sandbox
+from proxy.view import View
+from watchword.agent.attachments import Attachment, Attachments
+
+_RETRY_INTERVAL = 1.0
+
+log = structlog.get_logger()
+
+
+class Enforcer:
+    """Only its own task changes the cluster view, so the worker threads that it waits for may read it."""
+
+    def __init__(self, view: View, proxy: NodeProxy, attachments: Attachments) -> None:
+        self._view = view
+        self._proxy = proxy
+        self._attachments = attachments
+        self._programmer = Programmer(view.cluster)
+        self._events: list[Event] = []
+        self._local_pods: dict[Ref, Pod] = {}  # as the source gave them
+        self._removed: list[Attachment] = []
+        self._unenforced = Change()
+        self._wanted = trio.Event()
+        self._next_pass = trio.Event()
+        self.fault: str | None = "the agent is starting"
+
+    async def enforce(self, events: Iterable[Event] = ()) -> None:
+        """Return after a pass that took in these events and the attachments as they are now. Then see `fault`."""
+        self._events += events
+        self._wanted.set()
+        await self._next_pass.wait()
+
+    async def wait_for_pass(self) -> None:
+        await self._next_pass.wait()
+
+    def pod_of(self, attachment: Attachment) -> Pod | None:
+        pod = self._view.cluster.get(Pod, attachment.ref.namespace, attachment.ref.name)
+        if pod and attachment.belongs_to(pod) and pod.node == self._view.node:
+            owners = (self._view.cluster.endpoint(address).pod for address in attachment.addresses)
+            return pod if all(owner == pod for owner in owners) else None
+        return None
+
+    async def run(self) -> NoReturn:
+        """Touches nothing before the first call of `enforce`, which must bring the whole cluster."""
+        await self._wanted.wait()
+        while True:
+            finished, self._next_pass, self._wanted = self._next_pass, trio.Event(), trio.Event()
+            try:
+                fault = await self._pass()
+            except (OSError, NftablesError) as error:
+                fault = f"the node could not be brought up to date: {error}"
+            if fault and fault != self.fault:
+                log.error("not ready", reason=fault)
+            elif self.fault and not fault:
+                log.info("ready")
+            self.fault = fault
+            finished.set()
+            with trio.move_on_after(_RETRY_INTERVAL if fault or self._proxy.unsettled else math.inf):
+                await self._wanted.wait()
+
+    async def _pass(self) -> str | None:
+        self._take_in_events()
+        self._proxy.review()
+        self._removed += self._attachments.take_removed()
+        sandboxes = {each: Sandbox(each.namespace, each.addresses, self.pod_of(each)) for each in self._attachments}
+        bridges = {each: bridge_of(each.request.interface) for each in sandboxes}
+        links = tuple(
+            Link(
+                each.request.interface,
+                frozenset(each.addresses),
+                sandbox.pod is not None,
+                bridges[each] is not None,
+            )
+            for each, sandbox in sandboxes.items()
+        )
+        held = self._view.cluster.pod_networks - self._own_addresses()
+        change = self._unenforced
+
+        await self._proxy.widen(sandboxes.values(), held)
+        host = Host(self._view.node, links, self._view.captured, held)
+        try:
+            await trio.to_thread.run_sync(self._programmer.program, host, change)
+        finally:
+            self._proxy.serve()
+        if change != Change() or self.fault:
+            await trio.to_thread.run_sync(cut_denied_flows, self._view, sandboxes.values(), change.vacated)
+        self._unenforced = Change()
+        await self._proxy.narrow(sandboxes.values(), held)
+        while self._removed:
+            self._removed.pop().namespace.close()
+        return _unfiltered_bridge(bridges)
+
+    def _take_in_events(self) -> None:
+        events, self._events = self._events, []
+        for event in events:
+            if isinstance(event, Pod) and event.node == self._view.node:
+                self._local_pods[event.ref] = event
+            else:
+                self._local_pods.pop(event.ref, None)
+                self._unenforced.add(self._view.cluster.apply(event))
+        for pod in self._local_pods.values():
+            self._unenforced.add(self._view.cluster.apply(self._attachments.with_true_addresses(pod)))
+
+    def _own_addresses(self) -> AddressSet:
+        """What the node sends its pods comes from these, and must not wait for the agent: kubelet probes above all."""
+        node = self._view.cluster.get(Node, "", self._view.node)
+        gateways = (gateway for attachment in self._attachments for gateway in attachment.gateways)
+        return AddressSet.of([*(node.addresses if node else ()), *gateways])
+
+
+def _unfiltered_bridge(bridges: dict[Attachment, Bridge | None]) -> str | None:
+    for attachment, bridge in bridges.items():
+        if bridge and any(address.version not in bridge.filtered_versions for address in attachment.addresses):
+            return (
+                f"traffic between pods on bridge {bridge.name} would bypass the node table: load br_netfilter, and set"
+                " net.bridge.bridge-nf-call-iptables and bridge-nf-call-ip6tables to 1"
+            )
+    return None

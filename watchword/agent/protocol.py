@@ -1,0 +1,81 @@
+"""The agent's Unix socket: one line of JSON in, one line out. The CNI plugin and the lab are its clients."""
+
+import socket
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from watchword.errors import WatchwordError
+
+SOCKET_NAME = "agent.sock"
+
+
+class _Request(Struct, frozen=True, tag_field="command", tag=str.lower, rename="camel"):
+    pass
+
+
+class Add(_Request, frozen=True):
+    """A pod's network has been set up. The answer comes once the node table and capture cover it."""
+
+    sandbox: str  # the runtime's name for it, unique on the node
+    namespace: str
+    name: str
+    uid: str
+    netns: str
+    interface: str  # the node's end of the pod's link
+    addresses: tuple[str, ...]
+    gateways: tuple[str, ...] = ()
+
+
+class Delete(_Request, frozen=True):
+    sandbox: str
+
+
+class Reload(_Request, frozen=True):
+    """Read the manifests again. The answer comes once they are enforced."""
+
+
+class Status(_Request, frozen=True):
+    pass
+
+
+Request = Add | Delete | Reload | Status
+
+
+class PodStatus(Struct, frozen=True, rename="camel"):
+    pod: str
+    draining: bool
+    plaintext_connections: int
+
+
+class Reply(Struct, frozen=True, omit_defaults=True):
+    error: str | None = None
+    captured: tuple[PodStatus, ...] = ()
+
+
+class Call:
+    """A request on its way. To make several at once, start them all before waiting for any."""
+
+    def __init__(self, directory: Path, request: Request, timeout: float = 60) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(timeout)
+        try:
+            self._socket.connect(str(directory / SOCKET_NAME))
+            self._socket.sendall(msgspec.json.encode(request) + b"\n")
+        except OSError as error:
+            self._socket.close()
+            raise WatchwordError(f"the agent is not running: {error.strerror or error}") from None
+
+    def cancel(self) -> None:
+        self._socket.close()
+
+    def wait(self) -> Reply:
+        try:
+            with self._socket, self._socket.makefile("rb") as lines:
+                reply = msgspec.json.decode(lines.readline(), type=Reply)
+        except (OSError, msgspec.DecodeError) as error:
+            raise WatchwordError(f"the agent did not answer: {error}") from None
+        if reply.error:
+            raise WatchwordError(reply.error)
+        return reply

@@ -1,0 +1,151 @@
+"""`watchword lab`."""
+
+import os
+import shutil
+import signal
+import sys
+from datetime import timedelta
+from typing import Any
+
+import click
+
+from policy.cluster import Cluster
+from policy.objects import Node, Pod
+from watchword.cli import options
+from watchword.cli.output import print_findings, print_json, print_table
+from watchword.errors import printable
+from watchword.lab.client import Lab
+from watchword.lab.protocol import Options
+from watchword.placement import manifest_of, with_namespace
+from watchword.sources.files import Manifests
+
+_DEFAULT_NAME = "default"
+
+
+def _chosen_lab(context: click.Context, _: click.Parameter, name: str | None) -> Lab:
+    return Lab(name or context.obj or _DEFAULT_NAME)
+
+
+_lab = click.option(
+    "--name", "chosen", metavar="NAME", callback=_chosen_lab, help="Which lab; several can be up at once."
+)
+
+
+@click.group()
+@click.option("--name", help="Which lab. This may also follow the subcommand.")
+@click.pass_context
+def lab(context: click.Context, name: str | None) -> None:
+    """Run manifests as a cluster in network namespaces.
+
+    Each node runs a real agent. The lab has no link to the machine's network, and changes nothing in it. It needs root,
+    or user namespaces.
+
+    \b
+    Examples:
+      watchword lab up -f examples/shop
+      watchword lab exec shop/api -- python3 -m http.server 8080 &
+      watchword lab exec shop/web -- curl http://10.244.2.10:8080/
+      watchword lab logs node-b
+      watchword lab down
+    """
+    context.obj = name
+
+
+@lab.command()
+@_lab
+@options.files()
+@options.namespace
+@options.trust_domain
+@options.certificate_lifetime
+@click.option("--bridge", is_flag=True, help="Put each node's pods on a bridge, and not on routed links.")
+@options.output
+def up(
+    chosen: Lab,
+    files: tuple[str, ...],
+    namespace: str,
+    trust_domain: str,
+    certificate_lifetime: timedelta,
+    bridge: bool,
+    output: str,
+) -> None:
+    """Start a lab. Nodes and addresses that the manifests lack are made up."""
+    chosen.up(Options(trust_domain, int(certificate_lifetime.total_seconds()), bridge), _read(files, namespace))
+    _show(chosen, output)
+
+
+@lab.command()
+@_lab
+@options.files()
+@options.namespace
+@options.output
+def apply(chosen: Lab, files: tuple[str, ...], namespace: str, output: str) -> None:
+    """Replace the whole state, and return once it is enforced. Bad manifests change nothing."""
+    chosen.apply(_read(files, namespace))
+    _show(chosen, output)
+
+
+@lab.command("exec")
+@_lab
+@click.argument("target")
+@click.argument("command", nargs=-1, required=True)
+def execute(chosen: Lab, target: str, command: tuple[str, ...]) -> None:
+    """Run one of this machine's programs in the lab.
+
+    TARGET is NAMESPACE/POD, a node's name, or an address; an outside address gets a host on demand. Write -- before
+    the command. Its input, output and exit status are its own.
+    """
+    chosen.enter(target)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except (OSError, ValueError) as error:
+        click.echo(printable(f"error: cannot run {command[0]!r}: {getattr(error, 'strerror', error)}"), err=True)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # as a shell does
+
+
+@lab.command()
+@_lab
+@click.argument("node")
+def logs(chosen: Lab, node: str) -> None:
+    """Print what a node's agent has logged, as lines of JSON."""
+    with chosen.log_path(node).open("rb") as log:
+        shutil.copyfileobj(log, sys.stdout.buffer)
+
+
+@lab.command()
+@_lab
+def down(chosen: Lab) -> None:
+    """End a lab, and every process that runs in it."""
+    click.echo(f"lab {chosen.name} {'is down' if chosen.down() else 'was not up'}")
+
+
+def _read(files: tuple[str, ...], namespace: str) -> list[dict[str, Any]]:
+    manifests = Manifests(files, namespace)
+    documents = [with_namespace(manifest).document for manifest in manifests.checked()]
+    print_findings(manifests.warnings)
+    return documents
+
+
+def _show(chosen: Lab, output: str) -> None:
+    cluster = Cluster(manifest_of(document).object for document in chosen.describe().documents)
+    nodes = [{"name": node.ref.name, "addresses": list(map(str, node.addresses))} for node in cluster.every(Node)]
+    pods = [
+        {
+            "name": str(pod.ref),
+            "addresses": list(map(str, pod.addresses)),
+            "node": pod.node,
+            "serviceAccount": pod.service_account,
+            "mesh": cluster.endpoint(pod.addresses[0]).mesh.name.lower(),
+        }
+        for pod in cluster.every(Pod)
+        if not pod.finished
+    ]
+    if output == "json":
+        print_json({"name": chosen.name, "nodes": nodes, "pods": pods})
+        return
+    rows = (
+        (each["name"], " ".join(each["addresses"]), each.get("node"), each.get("serviceAccount"), each.get("mesh"))
+        for each in (*nodes, *pods)
+    )
+    print_table(("TARGET", "ADDRESSES", "NODE", "SERVICE ACCOUNT", "MESH"), rows)

@@ -1,0 +1,46 @@
+"""The `watchword` command."""
+
+import importlib
+from typing import Any
+
+import click
+
+from watchword.errors import WatchwordError, printable
+
+_COMMANDS = ("check", "explain", "verify", "lab", "agent")
+
+
+class _Commands(click.Group):
+    """Imports a command only to run it, so that each starts without the others' libraries."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"watchword.cli.{cmd_name}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except WatchwordError as error:
+            for line in error.lines():
+                click.echo(printable(line), err=True)
+            ctx.exit(2)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="watchword")
+def main() -> None:
+    """An identity-aware L4 mesh proxy for Kubernetes.
+
+    Exit status: 0 fine or allowed, 1 denied or mismatch, 2 bad input.
+
+    \b
+    Examples:
+      watchword check policies/
+      watchword explain -f examples/shop shop/api shop/db 5432
+      watchword verify --live examples/shop
+    """

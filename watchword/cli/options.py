@@ -1,0 +1,57 @@
+"""The options that several commands share."""
+
+import re
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import click
+
+from identity.spiffe import DEFAULT_TRUST_DOMAIN, check_trust_domain
+from policy.readers.values import is_usable_name
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_SECONDS = {"h": 3600, "m": 60, "s": 1}
+# Certificates keep time in whole seconds, and must be renewed before they expire.
+_LIFETIMES = range(3, 366 * 24 * 3600)
+
+
+def name(text: str) -> str:
+    if not is_usable_name(text):
+        raise ValueError(f"{text!r} is no name; write lower-case letters, digits, '-' and '.'")
+    return text
+
+
+def duration(text: str) -> timedelta:
+    if re.fullmatch(r"([0-9]{1,9}[hms])+", text):
+        seconds = sum(int(number) * _SECONDS[unit] for number, unit in re.findall(r"([0-9]+)([hms])", text))
+        if seconds in _LIFETIMES:
+            return timedelta(seconds=seconds)
+    raise ValueError(f"write a time from {_LIFETIMES.start}s to a year, such as 30s, 10m or 24h")
+
+
+def files(*, required: bool = True) -> Callable[[Command], Command]:
+    help_text = "A manifest file, a folder of them, or - for standard input. May be repeated."
+    return click.option("-f", "--filename", "files", metavar="PATH", multiple=True, required=required, help=help_text)
+
+
+namespace = click.option(
+    "-n", "--namespace", type=name, default="default", show_default=True, help="For objects that name none."
+)
+output = click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True)
+trust_domain = click.option(
+    "--trust-domain",
+    type=check_trust_domain,
+    metavar="NAME",
+    default=DEFAULT_TRUST_DOMAIN,
+    show_default=True,
+    help="The trust domain of the pods' identities.",
+)
+certificate_lifetime = click.option(
+    "--certificate-lifetime",
+    type=duration,
+    default="24h",
+    show_default=True,
+    help="How long a workload's certificate lasts. It is renewed near half of that.",
+)

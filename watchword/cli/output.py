@@ -1,0 +1,41 @@
+"""Printing for people and for programs."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from watchword.errors import printable
+from watchword.sources.files import Finding
+
+_STYLES = {"allow": "green", "deny": "red"}
+_UNLIMITED_WIDTH = 10_000
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        # As Text, a user's brackets are not read as markup.
+        cells = ("-" if cell is None else printable(str(cell)) for cell in row)
+        table.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in cells))
+    Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        click.secho(str(finding), fg="yellow" if finding.warning else "red", err=True)
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

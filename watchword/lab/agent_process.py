@@ -1,0 +1,81 @@
+"""A node's agent, run as the same command that a real node runs."""
+
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from kernel import libc
+from kernel.netns import NetworkNamespace
+from watchword.agent.protocol import SOCKET_NAME, Call, Status
+from watchword.errors import WatchwordError
+
+LOG_NAME = "agent.log"
+# -P keeps the working directory, which may well have a folder named policy, out of the import path.
+PYTHON_MODULE = (sys.executable, "-P", "-m")
+
+_START_TIMEOUT, _STOP_TIMEOUT = 60, 10
+_POLL_INTERVAL = 0.02
+_DYING_TIME = 0.3  # from closing its socket to exiting
+_LAST_WORDS = 15
+
+
+class AgentProcess:
+    def __init__(self, node: str, namespace: NetworkNamespace, directory: Path, arguments: list[str]) -> None:
+        self.directory = directory
+        self._node = node
+        self._namespace = namespace
+        self._command = [
+            *PYTHON_MODULE,
+            "watchword",
+            "agent",
+            f"--node={node}",
+            f"--run-dir={directory}",
+            *arguments,
+        ]
+        self._process: subprocess.Popen[bytes] | None = None
+        directory.mkdir(mode=0o700)
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process and self._process.poll() is None else None
+
+    def start(self) -> None:
+        if self.pid is None:
+            (self.directory / SOCKET_NAME).unlink(missing_ok=True)
+            with (self.directory / LOG_NAME).open("ab") as log, self._namespace.entered():
+                self._process = subprocess.Popen(
+                    self._command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    preexec_fn=libc.die_with_parent,
+                )
+
+    def wait_until_listening(self) -> None:
+        deadline = time.monotonic() + _START_TIMEOUT
+        while self.pid and time.monotonic() < deadline:
+            try:
+                return Call(self.directory, Status()).cancel()
+            except WatchwordError:
+                time.sleep(_POLL_INTERVAL)
+        raise WatchwordError(self.explain("the agent did not start"))
+
+    def explain(self, error: object) -> str:
+        """An error, with the end of the agent's log if the agent has gone."""
+        if self._process:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_DYING_TIME)
+        log = [] if self.pid else (self.directory / LOG_NAME).read_text(errors="replace").splitlines()
+        return "\n".join([f"{self._node}: {error}", *log[-_LAST_WORDS:]])
+
+    def stop(self, number: int = signal.SIGTERM) -> None:
+        if self._process:
+            self._process.send_signal(number)
+            try:
+                self._process.wait(_STOP_TIMEOUT)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()

@@ -1,0 +1,167 @@
+"""The lab's wiring. Every host has single addresses and a link-local gateway, so any address can live anywhere.
+
+pod ── node ── fabric ── node ── pod
+                 └── outside host
+"""
+
+import hashlib
+import itertools
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from kernel.netns import NetworkNamespace
+from policy.addresses import Address, Network
+from watchword.errors import WatchwordError
+
+POD_GATEWAYS = {4: ip_address("169.254.1.1"), 6: ip_address("fe80::1")}
+_FABRIC_GATEWAYS = {4: ip_address("169.254.2.1"), 6: ip_address("fe80::2")}
+_BRIDGE = "bridge0"
+# Deleting links one by one costs a grace period of the kernel's each; a group costs one.
+_DOOMED_GROUP = 99
+
+_SYSCTLS = {
+    # A new namespace copies the machine's IPv4 settings.
+    "ipv4/conf/all/rp_filter": 0,
+    "ipv4/conf/default/rp_filter": 0,
+    "ipv4/conf/all/send_redirects": 0,
+    "ipv4/conf/default/send_redirects": 0,
+    "ipv6/conf/default/accept_dad": 0,
+    "ipv6/conf/default/accept_ra": 0,
+}
+
+
+class Host(NamedTuple):
+    namespace: NetworkNamespace
+    addresses: tuple[Address, ...]
+    uplink: str  # the far end of its eth0
+
+    @property
+    def versions(self) -> list[int]:
+        return sorted({address.version for address in self.addresses})
+
+
+def check_usable(address: Address) -> None:
+    reserved = address in (*POD_GATEWAYS.values(), *_FABRIC_GATEWAYS.values(), ip_address("255.255.255.255"))
+    special = address.is_loopback or address.is_multicast or address.is_unspecified
+    if reserved or special or (address.version == 6 and address.is_link_local):
+        raise WatchwordError(f"no host in the lab can have the address {address}")
+
+
+def ip_program() -> str:
+    if program := shutil.which("ip", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin:/usr/bin:/bin"):
+        return program
+    raise WatchwordError("the lab needs the ip program: install the iproute2 package")
+
+
+class Fabric:
+    """The router between the nodes. It makes a namespace of its own, and so can never touch the caller's."""
+
+    def __init__(self, *, bridged: bool) -> None:
+        self._bridged = bridged
+        self._numbers = itertools.count()
+        self.namespace = _new_namespace((4, 6), forwards=True)
+
+    def add_host(self, addresses: tuple[Address, ...], *, is_node: bool) -> Host:
+        host = self._new_host("host", addresses, forwards=is_node)
+        _ip(self.namespace, [*_link(host), *_addressed(host.uplink, host, _FABRIC_GATEWAYS)])
+        _ip(self.namespace, [f"route replace {address} dev {host.uplink}" for address in addresses])
+        commands = _configured(host, _FABRIC_GATEWAYS)
+        if is_node and self._bridged:
+            commands += [
+                f"link add {_BRIDGE} address 02:00:00:00:00:01 up type bridge nf_call_iptables 1 nf_call_ip6tables 1",
+                *_addressed(_BRIDGE, host, POD_GATEWAYS),
+            ]
+        _ip(host.namespace, commands)
+        return host
+
+    def add_pods(self, node: Host, networks: Sequence[Network], pods: Sequence[tuple[Address, ...]]) -> list[Host]:
+        hosts = [self._new_host("pod", addresses, forwards=False) for addresses in pods]
+        own = {address.version: address for address in reversed(node.addresses)}
+        on_node, on_fabric = [], []
+        for host in hosts:
+            on_node += _link(host)
+            if self._bridged:
+                on_node.append(f"link set {host.uplink} master {_BRIDGE}")
+            else:
+                on_node += _addressed(host.uplink, host, POD_GATEWAYS)
+            for address in host.addresses:
+                device, source = _BRIDGE if self._bridged else host.uplink, own[address.version]
+                on_node.append(f"route replace {address} dev {device} src {source}")
+                on_fabric.append(f"route replace {address} via {source} dev {node.uplink} onlink")
+        _ip(node.namespace, on_node)
+        _ip(self.namespace, on_fabric)
+        for host in hosts:
+            neighbours = [each for each in networks if self._bridged and each.version in host.versions]
+            _ip(
+                host.namespace,
+                [*_configured(host, POD_GATEWAYS), *(f"route replace {n} dev eth0" for n in neighbours)],
+            )
+        return hosts
+
+    def unplug_hosts(self, hosts: Sequence[Host]) -> None:
+        _unplug(self.namespace, hosts)
+
+    def unplug_pods(self, node: Host, pods: Sequence[Host]) -> None:
+        routes = [f"route delete {address}" for pod in pods for address in pod.addresses]
+        _ip(self.namespace, routes)
+        _ip(node.namespace, routes)
+        _unplug(node.namespace, pods)
+
+    def _new_host(self, prefix: str, addresses: tuple[Address, ...], *, forwards: bool) -> Host:
+        namespace = _new_namespace([address.version for address in addresses], forwards=forwards)
+        return Host(namespace, addresses, f"{prefix}{next(self._numbers)}")
+
+
+def _new_namespace(versions: Sequence[int], *, forwards: bool) -> NetworkNamespace:
+    namespace = NetworkNamespace.create()
+    own = {
+        "ipv4/ip_forward": forwards,
+        "ipv6/conf/all/forwarding": forwards,
+        "ipv6/conf/all/disable_ipv6": 6 not in versions,
+    }
+    for name, value in (_SYSCTLS | own).items():
+        with suppress(FileNotFoundError):  # the kernel has no IPv6
+            namespace.write_sysctl(name, int(value))
+    return namespace
+
+
+def _link(host: Host) -> list[str]:
+    # The hardware address follows from the IP address, so that neighbours' caches stay right when it is reused.
+    hardware = "06:" + hashlib.sha256(host.addresses[0].packed).digest()[:5].hex(":")
+    return [f"link add {host.uplink} up type veth peer name eth0 address {hardware} netns {host.namespace.path}"]
+
+
+def _addressed(device: str, host: Host, gateways: dict[int, Address]) -> list[str]:
+    """The router's side of a host's link."""
+    return [
+        f"address add {gateways[version]}/{'32' if version == 4 else '64 nodad'} dev {device}"
+        for version in host.versions
+    ]
+
+
+def _configured(host: Host, gateways: dict[int, Address]) -> list[str]:
+    return [
+        "link set lo up",
+        "link set eth0 up",
+        *(f"address add {address} dev eth0{' nodad' if address.version == 6 else ''}" for address in host.addresses),
+        *(f"route add default via {gateways[version]} dev eth0 onlink" for version in host.versions),
+    ]
+
+
+def _unplug(router: NetworkNamespace, hosts: Sequence[Host]) -> None:
+    if hosts:
+        doomed = [f"link set {host.uplink} group {_DOOMED_GROUP}" for host in hosts]
+        _ip(router, [*doomed, f"link delete group {_DOOMED_GROUP}"])
+
+
+def _ip(namespace: NetworkNamespace, commands: Iterable[str]) -> None:
+    if script := "".join(f"{command}\n" for command in commands):
+        with namespace.entered():
+            result = subprocess.run([ip_program(), "-batch", "-"], input=script, text=True, capture_output=True)
+        if result.returncode:
+            raise WatchwordError(f"the lab's network could not be set up: {result.stderr.strip()}")

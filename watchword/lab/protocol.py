@@ -1,0 +1,70 @@
+"""What a lab's clients ask of its supervisor: one line of JSON each way, and perhaps a descriptor with the answer."""
+
+from typing import Any
+
+from msgspec import Struct
+
+SOCKET_NAME = "lab.sock"
+LISTENING = "The lab is listening."
+
+
+class Options(Struct, frozen=True):
+    trust_domain: str
+    certificate_seconds: int
+    bridged: bool = False
+
+
+class _Request(Struct, frozen=True, tag=True):
+    pass
+
+
+class Apply(_Request, frozen=True):
+    documents: list[dict[str, Any]]
+
+
+class Describe(_Request, frozen=True):
+    pass
+
+
+class Locate(_Request, frozen=True):
+    target: str
+
+
+class OpenSocket(_Request, frozen=True):
+    target: str
+    family: int
+    kind: int
+    protocol: int
+
+
+class StopAgent(_Request, frozen=True):
+    node: str
+    signal: int
+
+
+class StartAgent(_Request, frozen=True):
+    node: str
+
+
+class Down(_Request, frozen=True):
+    pass
+
+
+Request = Apply | Describe | Locate | OpenSocket | StopAgent | StartAgent | Down
+
+
+class Description(Struct, frozen=True):
+    documents: list[dict[str, Any]]  # with what the lab made up
+    agent_directories: dict[str, str]
+    authority: str
+
+
+class Location(Struct, frozen=True):
+    network_namespace: str
+    user_namespace: str | None
+
+
+class Reply(Struct, frozen=True, omit_defaults=True):
+    error: str | None = None
+    description: Description | None = None
+    location: Location | None = None

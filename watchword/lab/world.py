@@ -1,0 +1,214 @@
+"""The lab's nodes, pods and outside hosts, kept in step with the manifests. It plays the runtime and the CNI."""
+
+import itertools
+import json
+import os
+import signal
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from identity.authority import CertificateAuthority
+from policy.addresses import Address
+from policy.cluster import Cluster
+from policy.objects import Node, Pod, Ref
+from watchword.agent import protocol
+from watchword.ends import addresses_of
+from watchword.errors import WatchwordError
+from watchword.lab.agent_process import AgentProcess
+from watchword.lab.isolation import end_processes_in
+from watchword.lab.network import POD_GATEWAYS, Fabric, Host, check_usable
+from watchword.lab.protocol import Options
+from watchword.placement import place
+from watchword.sources.files import Manifest, objects_of
+
+
+class _Node(NamedTuple):
+    host: Host
+    agent: AgentProcess
+
+
+class _Sandbox(NamedTuple):
+    pod: Pod
+    host: Host
+
+
+class World:
+    def __init__(self, directory: Path, options: Options) -> None:
+        self._directory = directory
+        self._manifests_file = directory / "manifests.json"
+        self._fabric = Fabric(bridged=options.bridged)
+        self._numbers = itertools.count()
+        self._cluster = Cluster()
+        self._sandboxes: dict[Ref, _Sandbox] = {}
+        self._outside: dict[Address, Host] = {}
+        self.nodes: dict[str, _Node] = {}
+        self.manifests: list[Manifest] = []
+        # In memory, so that the CA's key never touches a disk and goes when the lab does.
+        memory = os.memfd_create("authority")
+        os.write(memory, CertificateAuthority.generate(options.trust_domain).to_pem())
+        self.authority = f"/proc/{os.getpid()}/fd/{memory}"
+        self._agent_arguments = [
+            f"--filename={self._manifests_file}",
+            f"--ca={self.authority}",
+            f"--certificate-lifetime={options.certificate_seconds}s",
+        ]
+
+    def apply(self, manifests: Sequence[Manifest]) -> None:
+        """Return once this is the whole state, and enforced. A state that is refused leaves the old one standing."""
+        placed = place(manifests, self.manifests)
+        cluster = Cluster(objects_of(placed))
+        pods = _pods_to_run(cluster)
+        try:
+            self._publish(placed)
+        except WatchwordError:
+            self._publish(self.manifests)
+            raise
+        self.manifests, self._cluster = placed, cluster
+
+        nodes = {node.ref.name: node for node in cluster.every(Node)}
+        stale = [
+            name
+            for name, node in self.nodes.items()
+            if name not in nodes or nodes[name].addresses != node.host.addresses
+        ]
+        self._remove_pods(
+            [ref for ref, (pod, _) in self._sandboxes.items() if pod.node in stale or not _is_same(pod, pods.get(ref))]
+        )
+        self._remove_nodes(stale)
+        holders: list[Node | Pod] = [*nodes.values(), *pods.values()]
+        self._remove_outside_hosts(self._outside.keys() & {address for each in holders for address in each.addresses})
+        self._start_nodes(nodes.values())
+        self._add_pods([pod for ref, pod in pods.items() if ref not in self._sandboxes], nodes)
+        self._ask((name, protocol.Status()) for name in self.nodes)
+
+    def locate(self, target: str) -> Host:
+        """The host of a pod, a node or an address. An address that has none gets one."""
+        address = addresses_of(self._cluster, target)[0]
+        end = self._cluster.endpoint(address)
+        if end.pod and end.pod.ref in self._sandboxes:
+            return self._sandboxes[end.pod.ref].host
+        if end.node and end.node.ref.name in self.nodes:
+            return self.nodes[end.node.ref.name].host
+        if end.pod or end.node:
+            raise WatchwordError(f"{target} is not running: apply the manifests again")
+        if address not in self._outside:
+            check_usable(address)
+            self._outside[address] = self._fabric.add_host((address,), is_node=False)
+        return self._outside[address]
+
+    def agent(self, node: str) -> AgentProcess:
+        if node not in self.nodes:
+            raise WatchwordError(f"the lab has no node {node}; its nodes are {', '.join(self.nodes)}")
+        return self.nodes[node].agent
+
+    def end(self) -> None:
+        """End every process. The namespaces go with this one."""
+        for node in self.nodes.values():
+            node.agent.stop(signal.SIGKILL)
+        hosts = [*(each.host for each in self.nodes.values()), *(each.host for each in self._sandboxes.values())]
+        self._release([*hosts, *self._outside.values()])
+
+    def _publish(self, manifests: Sequence[Manifest]) -> None:
+        draft = self._manifests_file.with_suffix(".new")
+        draft.write_text("".join(json.dumps(manifest.document) + "\n" for manifest in manifests))
+        draft.replace(self._manifests_file)
+        self._ask((name, protocol.Reload()) for name, node in self.nodes.items() if node.agent.pid)
+
+    def _start_nodes(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            name = node.ref.name
+            if name not in self.nodes:
+                host = self._fabric.add_host(node.addresses, is_node=True)
+                # Numbered, since a node's name can be longer than a socket's path.
+                directory = self._directory / f"node{next(self._numbers)}"
+                self.nodes[name] = _Node(host, AgentProcess(name, host.namespace, directory, self._agent_arguments))
+            self.nodes[name].agent.start()
+        for _, agent in self.nodes.values():
+            agent.wait_until_listening()
+
+    def _add_pods(self, pods: list[Pod], nodes: dict[str, Node]) -> None:
+        for name, node in self.nodes.items():
+            own = [pod for pod in pods if pod.node == name]
+            hosts = self._fabric.add_pods(node.host, nodes[name].pod_networks, [pod.addresses for pod in own])
+            self._sandboxes |= {pod.ref: _Sandbox(pod, host) for pod, host in zip(own, hosts, strict=True)}
+        self._ask((pod.node, _add_request(self._sandboxes[pod.ref])) for pod in pods)
+
+    def _remove_pods(self, refs: list[Ref]) -> None:
+        gone = [self._sandboxes.pop(ref) for ref in refs]
+        # The link goes first, as when a machine fails: a pod's peers hear no FIN.
+        for name, node in self.nodes.items():
+            self._fabric.unplug_pods(node.host, [host for pod, host in gone if pod.node == name])
+        self._ask((pod.node, protocol.Delete(host.uplink)) for pod, host in gone if self.nodes[pod.node].agent.pid)
+        self._release([host for _, host in gone])
+
+    def _remove_nodes(self, names: list[str]) -> None:
+        for name in names:
+            self.nodes[name].agent.stop()
+        self._remove_hosts([self.nodes.pop(name).host for name in names])
+
+    def _remove_outside_hosts(self, addresses: set[Address]) -> None:
+        self._remove_hosts([self._outside.pop(address) for address in addresses])
+
+    def _remove_hosts(self, hosts: list[Host]) -> None:
+        self._fabric.unplug_hosts(hosts)
+        self._release(hosts)
+
+    def _release(self, hosts: list[Host]) -> None:
+        agents = [pid for node in self.nodes.values() if (pid := node.agent.pid)]
+        end_processes_in([host.namespace for host in hosts], spared=agents)
+        for host in hosts:
+            host.namespace.close()
+
+    def _ask(self, requests: Iterable[tuple[str, protocol.Request]]) -> None:
+        calls = []
+        errors = []
+        try:
+            for node, request in requests:
+                calls.append((node, protocol.Call(self.nodes[node].agent.directory, request)))
+        except WatchwordError as error:
+            errors.append(self.nodes[node].agent.explain(error))
+        for node, call in calls:
+            try:
+                call.wait()
+            except WatchwordError as error:
+                errors.append(self.nodes[node].agent.explain(error))
+        if errors:
+            raise WatchwordError("\n".join(dict.fromkeys(errors)))
+
+
+def _pods_to_run(cluster: Cluster) -> dict[Ref, Pod]:
+    """Raises unless every node and pod can have its addresses."""
+    pods = {}
+    for pod in cluster.every(Pod):
+        replaced = pod.terminating and any(cluster.endpoint(address).pod != pod for address in pod.addresses)
+        if not (pod.finished or pod.host_network or replaced):
+            pods[pod.ref] = pod
+    holders: list[Node | Pod] = [*cluster.every(Node), *pods.values()]
+    owners: dict[Address, Ref] = {}
+    for holder in holders:
+        for address in holder.addresses:
+            check_usable(address)
+            if (other := owners.setdefault(address, holder.ref)) != holder.ref:
+                raise WatchwordError(f"{other.kind} {other} and {holder.ref.kind} {holder.ref} both have {address}")
+    return pods
+
+
+def _is_same(running: Pod, wanted: Pod | None) -> bool:
+    return wanted is not None and all(
+        getattr(running, field) == getattr(wanted, field) for field in ("instance", "node", "addresses")
+    )
+
+
+def _add_request(sandbox: _Sandbox) -> protocol.Add:
+    pod, host = sandbox
+    return protocol.Add(
+        sandbox=host.uplink,
+        namespace=pod.ref.namespace,
+        name=pod.ref.name,
+        uid=pod.uid,
+        netns=host.namespace.path,
+        interface=host.uplink,
+        addresses=tuple(map(str, host.addresses)),
+        gateways=tuple(str(POD_GATEWAYS[version]) for version in host.versions),
+    )

@@ -1,0 +1,174 @@
+"""Making up what a cluster would add to manifests: nodes, addresses and UIDs."""
+
+import itertools
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from ipaddress import ip_network
+from typing import Any
+
+from policy.addresses import Address, Network
+from policy.objects import MESH_LABEL, Mesh, Namespace, Node, Pod, Ref
+from policy.readers.document import read_document
+from watchword.errors import WatchwordError
+from watchword.sources.files import Manifest
+
+_DEFAULT_NODES = ("node-a", "node-b")
+_NODE_ADDRESSES = {4: ip_network("172.18.0.0/16"), 6: ip_network("fd00:172:18::/112")}
+_POD_NETWORKS = {4: (ip_network("10.244.0.0/14"), 24), 6: (ip_network("fd00:10:244::/48"), 64)}
+# The first addresses of a network are by custom its routers'.
+_FIRST_NODE, _FIRST_POD = 2, 10
+
+
+def manifest_of(document: dict[str, Any]) -> Manifest:
+    found, problems = read_document(document)
+    if found is None:
+        raise WatchwordError(f"a manifest cannot be read: {'; '.join(problem.message for problem in problems)}")
+    return Manifest(found, document)
+
+
+def with_namespace(manifest: Manifest) -> Manifest:
+    """With its namespace written into its document, which then reads the same whatever the default."""
+    namespace = manifest.object.ref.namespace
+    return manifest._replace(
+        document=_merged(manifest.document, metadata={"namespace": namespace} if namespace else {})
+    )
+
+
+def enrol_every_namespace(manifests: Sequence[Manifest], mesh: Mesh) -> list[Manifest]:
+    """Label each namespace, declared or only used. One that is already tighter stays as it is."""
+    by_ref = {each.object.ref: each for each in manifests}
+    for ref in {Ref("Namespace", "", each.namespace) for each in by_ref if each.namespace} - by_ref.keys():
+        by_ref[ref] = _blank(ref)
+    for ref, (found, document) in by_ref.items():
+        if isinstance(found, Namespace) and found.mesh < mesh:
+            by_ref[ref] = _edited(document, metadata={"labels": {**found.labels, MESH_LABEL: mesh.name.lower()}})
+    return list(by_ref.values())
+
+
+def place(manifests: Sequence[Manifest], previous: Sequence[Manifest] = ()) -> list[Manifest]:
+    """Give every live pod a node and addresses, and every node addresses. What `previous` made up is kept."""
+    placement = _Placement(manifests, previous)
+    placed = {each.object.ref: with_namespace(each) for each in manifests}
+    for name, addresses in placement.node_addresses.items():
+        ref = Ref("Node", "", name)
+        listed = [{"type": "InternalIP", "address": str(address)} for address in addresses]
+        networks = [str(network) for network in placement.pod_networks[name]]
+        document = (placed.get(ref) or _blank(ref, {"kubernetes.io/hostname": name})).document
+        placed[ref] = _edited(document, spec={"podCIDRs": networks}, status={"addresses": listed})
+
+    for pod in placement.pods:
+        node, addresses = placement.node_of[pod.ref], placement.addresses_of[pod.ref]
+        uid = pod.uid or str(uuid.uuid5(uuid.NAMESPACE_URL, f"{pod.ref} {pod.service_account} {node} {addresses}"))
+        status = {"podIPs": [{"ip": str(address)} for address in addresses]}
+        placed[pod.ref] = _edited(
+            placed[pod.ref].document, metadata={"uid": uid}, spec={"nodeName": node}, status=status
+        )
+    return list(placed.values())
+
+
+class _Placement:
+    def __init__(self, manifests: Sequence[Manifest], previous: Sequence[Manifest]) -> None:
+        self._nodes = {each.ref.name: each for each, _ in manifests if isinstance(each, Node)}
+        self._earlier_nodes = {each.ref.name: each for each, _ in previous if isinstance(each, Node)}
+        self._earlier_pods = {each.ref: each for each, _ in previous if isinstance(each, Pod) and not each.finished}
+        self.pods = [each for each, _ in manifests if isinstance(each, Pod) and not each.finished]
+        holders: list[Node | Pod] = [*self._nodes.values(), *self.pods]
+        self._used = {address for holder in holders for address in holder.addresses}
+        self._versions = sorted({address.version for address in self._used}) or [4]
+
+        self.node_of = self._schedule()
+        names = dict.fromkeys([*self._nodes, *self.node_of.values()]) or _DEFAULT_NODES
+        self.pod_networks = {name: self._nodes[name].pod_networks if name in self._nodes else () for name in names}
+        self.addresses_of = {pod.ref: pod.addresses or self._kept_addresses(pod) for pod in self.pods}
+        homeless = {self.node_of[pod.ref] for pod in self.pods if not (pod.addresses or pod.host_network)}
+        self._make_up_networks([name for name in names if name in homeless and not self.pod_networks[name]])
+        for pod in self.pods:
+            if not (self.addresses_of[pod.ref] or pod.host_network):
+                networks = self.pod_networks[self.node_of[pod.ref]]
+                self.addresses_of[pod.ref] = tuple(self._take(network, _FIRST_POD) for network in networks)
+
+        self.node_addresses = {name: self._known_node_addresses(name) for name in names}
+        versions = {address.version for addresses in self.addresses_of.values() for address in addresses}
+        for name, known in self.node_addresses.items():
+            missing = sorted((versions or set(self._versions)) - {address.version for address in known})
+            self.node_addresses[name] += tuple(self._take(_NODE_ADDRESSES[version], _FIRST_NODE) for version in missing)
+        for pod in self.pods:
+            if pod.host_network:
+                self.addresses_of[pod.ref] = pod.addresses or self.node_addresses[self.node_of[pod.ref]]
+
+    def _schedule(self) -> dict[Ref, str]:
+        node_of = {pod.ref: node for pod in self.pods if (node := pod.node or self._implied_node(pod))}
+        load = Counter(node_of.values())
+        for pod in self.pods:
+            if pod.ref not in node_of:
+                node_of[pod.ref] = min(self._nodes or _DEFAULT_NODES, key=load.__getitem__)
+                load[node_of[pod.ref]] += 1
+        return node_of
+
+    def _implied_node(self, pod: Pod) -> str | None:
+        for name, node in self._nodes.items():
+            for address in pod.addresses:
+                if address in node.addresses or any(address in network for network in node.pod_networks):
+                    return name
+        earlier = self._earlier_pods.get(pod.ref)
+        return earlier.node if earlier and (earlier.node in self._nodes or not self._nodes) else None
+
+    def _kept_addresses(self, pod: Pod) -> tuple[Address, ...]:
+        earlier = self._earlier_pods.get(pod.ref)
+        if earlier is None or earlier.node != self.node_of[pod.ref] or earlier.host_network or pod.host_network:
+            return ()
+        return self._reclaim(earlier.addresses)
+
+    def _known_node_addresses(self, name: str) -> tuple[Address, ...]:
+        declared = self._nodes[name].addresses if name in self._nodes else ()
+        hosted = (pod for pod in self.pods if pod.host_network and self.node_of[pod.ref] == name)
+        known = tuple(dict.fromkeys([*declared, *(address for pod in hosted for address in pod.addresses)]))
+        earlier = self._earlier_nodes[name].addresses if name in self._earlier_nodes else ()
+        versions = {address.version for address in known}
+        return known + self._reclaim(tuple(address for address in earlier if address.version not in versions))
+
+    def _make_up_networks(self, names: list[str]) -> None:
+        for name in names:
+            earlier = self._earlier_nodes[name].pod_networks if name in self._earlier_nodes else ()
+            self.pod_networks[name] = earlier if all(map(self._is_free, earlier)) else ()
+        for name in names:
+            self.pod_networks[name] = self.pod_networks[name] or tuple(map(self._free_network, self._versions))
+
+    def _free_network(self, version: int) -> Network:
+        space, length = _POD_NETWORKS[version]
+        candidates: Iterator[Network] = space.subnets(new_prefix=length)
+        for network in itertools.islice(candidates, 1, 1024):
+            if self._is_free(network):
+                return network
+        raise WatchwordError(f"no pod network is free in {space}; give every Node a podCIDR")
+
+    def _is_free(self, network: Network) -> bool:
+        taken = (each for networks in self.pod_networks.values() for each in networks)
+        return not any(network[0] in each or each[0] in network for each in taken)
+
+    def _reclaim(self, addresses: tuple[Address, ...]) -> tuple[Address, ...]:
+        if not self._used.isdisjoint(addresses):
+            return ()
+        self._used.update(addresses)
+        return addresses
+
+    def _take(self, network: Network, first: int) -> Address:
+        offsets = itertools.chain(range(first, network.num_addresses - 1), range(min(first, network.num_addresses)))
+        for offset in offsets:
+            if (address := network[offset]) not in self._used:
+                self._used.add(address)
+                return address
+        raise WatchwordError(f"{network} has no address left; write a larger podCIDR")
+
+
+def _blank(ref: Ref, labels: dict[str, str] | None = None) -> Manifest:
+    return manifest_of({"apiVersion": "v1", "kind": ref.kind, "metadata": {"name": ref.name, "labels": labels}})
+
+
+def _edited(document: dict[str, Any], **sections: dict[str, Any]) -> Manifest:
+    return manifest_of(_merged(document, **sections))
+
+
+def _merged(document: dict[str, Any], **sections: dict[str, Any]) -> dict[str, Any]:
+    return document | {name: (document.get(name) or {}) | fields for name, fields in sections.items()}

@@ -1,0 +1,112 @@
+"""The table of expected verdicts: a header, then one connection a row."""
+
+import csv
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+from policy.cluster import Cluster
+from policy.flow import Flow
+from policy.readers.field import one_of, quote
+from watchword.ends import addresses_of, flow_between, parse_port, parse_protocol
+from watchword.errors import WatchwordError
+from watchword.sources.files import BadFilesError, Finding
+from watchword.sources.text import UnreadableError, display_name, read_text
+
+_REQUIRED = ("from", "to", "protocol", "port", "verdict")
+_COLUMNS = (*_REQUIRED, "mtls")
+_VERDICTS = {"allow": True, "deny": False}
+_MTLS = {"yes": True, "no": False, "": None}
+
+Value = TypeVar("Value")
+
+
+class Expectation(NamedTuple):
+    line: int
+    source: str
+    destination: str
+    flow: Flow
+    allowed: bool
+    mtls: bool | None  # None: not stated
+
+
+def read_expectations(path: str, cluster: Cluster) -> list[Expectation]:
+    """Raises with every error at once."""
+    file = display_name(path)
+    errors: list[Finding] = []
+    expectations = []
+    try:
+        for line, cells in _records(read_text(path)):
+            row = _Row(file, line, cells, errors)
+            if expectation := row.expectation(cluster):
+                expectations.append(expectation)
+        if not (expectations or errors):
+            raise UnreadableError("has no rows, so there is nothing to verify")
+    except UnreadableError as error:
+        errors.append(Finding(file, error.line, None, str(error)))
+    if errors:
+        raise BadFilesError(errors)
+    return expectations
+
+
+class _Row(NamedTuple):
+    file: str
+    line: int
+    cells: dict[str, str]
+    errors: list[Finding]
+
+    def expectation(self, cluster: Cluster) -> Expectation | None:
+        errors_before = len(self.errors)
+        if extra := self.cells.get(""):
+            self.errors.append(Finding(self.file, self.line, None, f"{quote(extra)} is in no column; remove it"))
+        protocol, port = self._read("protocol", parse_protocol), self._read("port", parse_port)
+        allowed = self._read("verdict", lambda text: _choose(text, _VERDICTS))
+        mtls = self._read("mtls", lambda text: _choose(text, _MTLS))
+        for column in ("from", "to"):
+            self._read(column, lambda text: addresses_of(cluster, text))
+        if len(self.errors) > errors_before or protocol is None or port is None or allowed is None:
+            return None
+        source = self.cells["from"]
+        flow = self._read("to", lambda destination: flow_between(cluster, source, destination, protocol, port))
+        return Expectation(self.line, source, self.cells["to"], flow, allowed, mtls) if flow else None
+
+    def _read(self, column: str, parse: Callable[[str], Value]) -> Value | None:
+        try:
+            return parse(self.cells.get(column, ""))
+        except WatchwordError as error:
+            self.errors.append(Finding(self.file, self.line, column, str(error)))
+            return None
+
+
+def _choose(text: str, options: dict[str, Value]) -> Value:
+    if text.lower() not in options:
+        raise WatchwordError(f"is {quote(text)}; write {one_of([word for word in options if word])}")
+    return options[text.lower()]
+
+
+def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row by column. Cells that are under no column are joined under the empty name."""
+    header: list[str] = []
+    delimiter = None
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip(" \t,;") or line.lstrip().startswith("#"):
+            continue
+        if not header:
+            delimiter = next((each for each in "\t,;" if each in line), None)
+        try:
+            cells = [
+                cell.strip() for cell in (next(csv.reader([line], delimiter=delimiter)) if delimiter else line.split())
+            ]
+        except csv.Error as error:
+            raise UnreadableError(f"cannot be split into cells: {error}", number) from None
+        if header:
+            unnamed = [cell for index, cell in enumerate(cells) if cell and not "".join(header[index : index + 1])]
+            yield number, dict(zip(header, cells, strict=False)) | {"": " ".join(unnamed)}
+        else:
+            header = _check_header([cell.lower() for cell in cells], number)
+
+
+def _check_header(header: list[str], line: int) -> list[str]:
+    named = [name for name in header if name]
+    if not set(_REQUIRED) <= set(named) <= set(_COLUMNS) or len(set(named)) < len(named):
+        raise UnreadableError(f"the header must name the columns {', '.join(_REQUIRED)}, and may name mtls", line)
+    return header

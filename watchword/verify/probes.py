@@ -1,0 +1,181 @@
+"""Real connections in the lab, each to a server that is listening for it."""
+
+import itertools
+import random
+import socket
+import struct
+from contextlib import ExitStack, suppress
+from enum import StrEnum
+from ipaddress import ip_address
+
+import trio
+
+from kernel.inet import FAMILIES
+from policy.addresses import Address
+from policy.flow import Flow
+from policy.ports import Protocol
+from watchword.errors import WatchwordError
+from watchword.lab.client import Lab
+from watchword.verify import sctp
+
+TOKEN_PREFIX = b"watchword-probe-"
+TOKEN_BYTES = len(TOKEN_PREFIX) + 8
+
+_RESEND_INTERVAL = 0.4
+_IP_BIND_ADDRESS_NO_PORT = 24
+
+
+class Seen(StrEnum):
+    ALLOWED = "allow"
+    SILENT = "deny, silent"
+    REFUSED = "deny, refused"
+    UNREACHABLE = "unreachable"
+    ONE_WAY = "got through, but no answer came back"
+    WRONG_CLIENT = "got through, but the server saw another client address"
+
+
+class Probe:
+    """`seen` is always the outcome so far, so a probe that is cancelled has its result."""
+
+    def __init__(self, flow: Flow, tag: int) -> None:
+        self.flow = flow
+        self.tag = tag
+        self.token = TOKEN_PREFIX + b"%08x" % tag
+        self.seen = Seen.SILENT
+        self.client_as_seen: str | None = None
+        self.answered = trio.Event()
+
+    def arrive(self, client: str) -> None:
+        self.client_as_seen = client
+        if not self.answered.is_set():
+            self.seen = Seen.ONE_WAY
+
+    def succeed(self) -> None:
+        true_client = self.client_as_seen is not None and ip_address(self.client_as_seen) == self.flow.source.address
+        self.seen = Seen.ALLOWED if true_client else Seen.WRONG_CLIENT
+        self.answered.set()
+
+
+class Prober:
+    """Its servers run in the nursery, and its sockets close with the stack."""
+
+    def __init__(self, lab: Lab, nursery: trio.Nursery, stack: ExitStack) -> None:
+        self._lab = lab
+        self._nursery = nursery
+        self._stack = stack
+        self._tags = itertools.count(random.randrange(1, 1 << 31))
+        self._probes: dict[int, Probe] = {}
+        self._servers: set[tuple[Address, Protocol | None, int]] = set()
+        self._sctp: dict[Address, trio.socket.SocketType] = {}
+
+    async def prepare(self, flow: Flow) -> Probe:
+        address = flow.destination.address
+        if flow.protocol is Protocol.SCTP:
+            for each in {flow.source.address, address} - self._sctp.keys():
+                self._sctp[each] = await self._bound(each, socket.SOCK_RAW, 0, socket.IPPROTO_SCTP)
+                self._nursery.start_soon(self._serve_sctp, self._sctp[each])
+        elif (address, flow.protocol, flow.port) not in self._servers:
+            self._servers.add((address, flow.protocol, flow.port))
+            if flow.protocol is Protocol.TCP:
+                listener = await self._bound(address, socket.SOCK_STREAM, flow.port)
+                listener.listen(socket.SOMAXCONN)
+                self._nursery.start_soon(self._serve_tcp, listener)
+            else:
+                self._nursery.start_soon(self._serve_udp, await self._bound(address, socket.SOCK_DGRAM, flow.port))
+        probe = Probe(flow, next(self._tags))
+        self._probes[probe.tag] = probe
+        return probe
+
+    async def send(self, probe: Probe) -> None:
+        """Return when there is an answer. Silence goes on until it is cancelled."""
+        try:
+            if probe.flow.protocol is Protocol.SCTP:
+                await self._send_sctp(probe)
+            else:
+                await self._send_token(probe)
+        except OSError as error:
+            if probe.seen is Seen.SILENT:
+                probe.seen = Seen.REFUSED if isinstance(error, ConnectionRefusedError) else Seen.UNREACHABLE
+
+    async def _send_token(self, probe: Probe) -> None:
+        flow, tcp = probe.flow, probe.flow.protocol is Protocol.TCP
+        with await self._bound(flow.source.address, socket.SOCK_STREAM if tcp else socket.SOCK_DGRAM, 0) as client:
+            await client.connect((str(flow.destination.address), flow.port))
+            if tcp:
+                probe.seen = Seen.ONE_WAY  # for a denied connection, a connect() that succeeds is already wrong
+            while True:
+                await client.send(probe.token)
+                with trio.move_on_after(float("inf") if tcp else _RESEND_INTERVAL):
+                    if await _receive_token(client) == probe.token:
+                        probe.succeed()
+                    return
+
+    async def _send_sctp(self, probe: Probe) -> None:
+        flow = probe.flow
+        packet = sctp.Packet(20000 + probe.tag % 40000, flow.port, sctp.INIT, probe.tag).encode()
+        while not probe.answered.is_set():
+            await self._sctp[flow.source.address].sendto(packet, (str(flow.destination.address), 0))
+            with trio.move_on_after(_RESEND_INTERVAL):
+                await probe.answered.wait()
+
+    async def _serve_tcp(self, listener: trio.socket.SocketType) -> None:
+        while True:
+            with suppress(ConnectionError):
+                self._nursery.start_soon(self._echo, *await listener.accept())
+
+    async def _echo(self, connection: trio.socket.SocketType, client: tuple[str, int]) -> None:
+        with connection, suppress(OSError):
+            token = await _receive_token(connection)
+            self._note_arrival(token, client[0])
+            await connection.send(token)
+            await connection.recv(1)
+
+    async def _serve_udp(self, server: trio.socket.SocketType) -> None:
+        while True:
+            token, client = await server.recvfrom(TOKEN_BYTES)
+            if self._note_arrival(token, client[0]):
+                with suppress(OSError):
+                    await server.sendto(token, client)
+
+    async def _serve_sctp(self, raw: trio.socket.SocketType) -> None:
+        while True:
+            data, sender = await raw.recvfrom(2048)
+            packet = sctp.Packet.parse(data[(data[0] & 0xF) * 4 :] if raw.family == socket.AF_INET else data)
+            if packet is None or (probe := self._probes.get(packet.tag)) is None:
+                continue
+            if packet.chunk == sctp.INIT:
+                probe.arrive(sender[0])
+                answer = sctp.Packet(packet.destination_port, packet.source_port, sctp.INIT_ACK, packet.tag)
+                with suppress(OSError):
+                    await raw.sendto(answer.encode(), sender)
+            elif packet.chunk in (sctp.INIT_ACK, sctp.ABORT):  # a kernel that has SCTP gets its ABORT in first
+                probe.succeed()
+
+    def _note_arrival(self, token: bytes, client: str) -> bool:
+        with suppress(ValueError, KeyError):
+            self._probes[int(token.removeprefix(TOKEN_PREFIX), 16)].arrive(client)
+            return True
+        return False
+
+    async def _bound(self, address: Address, kind: int, port: int, protocol: int = 0) -> trio.socket.SocketType:
+        sock = trio.socket.from_stdlib_socket(
+            self._lab.open_socket(str(address), FAMILIES[address.version], kind, protocol)
+        )
+        self._stack.enter_context(sock)
+        if kind == socket.SOCK_STREAM:
+            # Leave no port taken for the next case's servers.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            sock.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
+        try:
+            await sock.bind((str(address), port))
+        except OSError as error:
+            raise WatchwordError(f"a probe cannot use port {port} of {address}: {error.strerror}") from None
+        return sock
+
+
+async def _receive_token(sock: trio.socket.SocketType) -> bytes:
+    token = b""
+    while len(token) < TOKEN_BYTES and (more := await sock.recv(TOKEN_BYTES - len(token))):
+        token += more
+    return token

@@ -1,0 +1,71 @@
+"""Watching the packets that cross a lab's node."""
+
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from kernel.buffers import enlarge_receive_buffer
+from policy.addresses import Address
+from watchword.lab.client import Lab
+
+_EVERY_PROTOCOL, _IPV4, _IPV6 = 0x0003, 0x0800, 0x86DD
+_BUFFER_BYTES = 32 << 20
+_SOL_PACKET, _PACKET_STATISTICS = 263, 6
+_TLS_APPLICATION_DATA = b"\x17\x03\x03"
+
+
+class Packet(NamedTuple):
+    source: Address
+    destination: Address
+    protocol: int
+    port: int  # the destination's
+    payload: bytes
+
+    @property
+    def is_tls(self) -> bool:
+        return self.protocol == socket.IPPROTO_TCP and self.payload.startswith(_TLS_APPLICATION_DATA)
+
+
+class Tap:
+    """Sees every interface of a node, and so all that its pods send and receive."""
+
+    def __init__(self, lab: Lab, node: str) -> None:
+        self._socket = lab.open_socket(node, socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(_EVERY_PROTOCOL))
+        enlarge_receive_buffer(self._socket, _BUFFER_BYTES)
+        self._socket.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def packets(self) -> Iterator[Packet]:
+        """The TCP and UDP packets with a payload that have passed since the last call."""
+        with suppress(BlockingIOError):
+            while True:
+                data, (_, kind, *_) = self._socket.recvfrom(1 << 17)
+                if kind in (_IPV4, _IPV6) and (packet := _parse(data)):
+                    yield packet
+
+    def missed(self) -> int:
+        """How many packets overflowed the buffer since the last call."""
+        _, dropped = struct.unpack("II", self._socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))
+        return int(dropped)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def _parse(data: bytes) -> Packet | None:
+    if data[0] >> 4 == 4:
+        protocol, source, destination, segment = data[9], data[12:16], data[16:20], data[(data[0] & 0xF) * 4 :]
+    else:
+        protocol, source, destination, segment = data[6], data[8:24], data[24:40], data[40:]
+    if protocol == socket.IPPROTO_TCP and len(segment) > 20:
+        payload = segment[(segment[12] >> 4) * 4 :]
+    else:
+        payload = segment[8:] if protocol == socket.IPPROTO_UDP else b""
+    if not payload:
+        return None
+    return Packet(ip_address(source), ip_address(destination), protocol, int.from_bytes(segment[2:4]), payload)
