@@ -73,9 +73,11 @@ class Rules(Struct, frozen=True):
         yield "translated", [
             f"{SYN} ct status dnat {match} reject with tcp reset" for _, match in self._held("s", "d") if self.holding
         ]  # fmt: skip
+        proxied = _any_of(Mark.OUTBOUND, Mark.INBOUND)
         yield "incoming", [
             "meta l4proto != tcp accept",
-            f"iif lo ct mark {_any_of(Mark.OUTBOUND, Mark.INBOUND)} ct direction original goto to_listener",
+            f"iif lo {SYN} meta mark {proxied} goto to_listener",  # even if conntrack has refused to track it
+            f"iif lo ct mark {proxied} ct direction original goto to_listener",
             "iif lo accept",
             # Nothing from the network belongs to a plaintext leg, even if it has the same addresses and ports.
             f"ct mark {_any_of(Mark.OUTBOUND, Mark.INNER)} drop",

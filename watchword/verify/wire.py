@@ -21,7 +21,8 @@ class Packet(NamedTuple):
     source: Address
     destination: Address
     protocol: int
-    port: int  # the destination's
+    source_port: int
+    port: int
     payload: bytes
 
     @property
@@ -68,4 +69,5 @@ def _parse(data: bytes) -> Packet | None:
         payload = segment[8:] if protocol == socket.IPPROTO_UDP else b""
     if not payload:
         return None
-    return Packet(ip_address(source), ip_address(destination), protocol, int.from_bytes(segment[2:4]), payload)
+    source_port, port = struct.unpack_from("!HH", segment)
+    return Packet(ip_address(source), ip_address(destination), protocol, source_port, port, payload)

@@ -1,0 +1,173 @@
+"""A lab as the tests use it: ordinary blocking sockets in its pods, and the agents' logs."""
+
+import json
+import os
+import socket
+import struct
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from kernel.inet import FAMILIES
+from policy.cluster import Cluster
+from policy.objects import Node
+from tests import manifests as m
+from watchword.agent.protocol import Call, Status
+from watchword.ends import addresses_of
+from watchword.placement import manifest_of
+from watchword.verify.wire import Tap
+
+PATIENCE = 15  # for what should happen
+SILENCE = 1.3  # for what should not: longer than the first retransmission of a SYN
+CLIENT, SERVER = "shop/client", "shop/server"
+PROGRAMS = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+
+
+def two_pods(mesh="audit", client_node="node-a"):
+    """With `audit`, the two talk over mTLS and nothing is denied."""
+    return [
+        m.node("node-a", ["172.18.0.2"], ["10.244.1.0/24"]),
+        m.node("node-b", ["172.18.0.3"], ["10.244.2.0/24"]),
+        m.namespace("shop", mesh),
+        m.pod(CLIENT, client_node),
+        m.pod(SERVER, "node-b"),
+    ]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def read(sock, count):
+    data = bytearray()
+    while len(data) < count and (more := sock.recv(min(count - len(data), 1 << 20))):
+        data += more
+    return bytes(data)
+
+
+def read_to_end(sock):
+    return read(sock, 1 << 40)
+
+
+def talks(one, other, message=b"hello"):
+    """Whether a message gets across in both directions."""
+    one.sendall(message)
+    other.sendall(message)
+    return read(other, len(message)) == read(one, len(message)) == message
+
+
+def abort(sock):
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()
+
+
+class Site:
+    def __init__(self, lab):
+        self.lab = lab
+        self.cluster = Cluster()
+        self.resources = ExitStack()
+        self.expects_errors = False
+        self._listeners = {}
+
+    def apply(self, *documents):
+        self.lab.apply(documents)
+        self.cluster = Cluster(manifest_of(each).object for each in self.lab.describe().documents)
+
+    def address(self, target, version=None):
+        return next(each for each in addresses_of(self.cluster, target) if version in (None, each.version))
+
+    def socket(self, target, version=None, kind=socket.SOCK_STREAM, protocol=0):
+        sock = self.lab.open_socket(target, FAMILIES[self.address(target, version).version], kind, protocol)
+        sock.settimeout(PATIENCE)
+        return self.resources.enter_context(sock)
+
+    def listen(self, target, port, version=None):
+        """The pod's listener on the wildcard address, made at first use."""
+        key = target, port, self.address(target, version).version
+        if key not in self._listeners or self._listeners[key].fileno() < 0:
+            listener = self._listeners[key] = self.socket(target, version)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if listener.family == socket.AF_INET6:
+                listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            listener.bind(("", port))
+            listener.listen(1024)
+        return self._listeners[key]
+
+    def accept(self, target, port, version=None):
+        accepted, _ = self.listen(target, port, version).accept()
+        accepted.settimeout(PATIENCE)
+        return self.resources.enter_context(accepted)
+
+    def connect(self, source=CLIENT, destination=SERVER, port=8080, version=None, source_port=0):
+        """The client's and the server's end of a new connection."""
+        self.listen(destination, port, version)
+        client = self.socket(source, version)
+        if source_port:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            client.bind(("", source_port))
+        client.connect((str(self.address(destination, version)), port))
+        return client, self.accept(destination, port, version)
+
+    def dial(self, source, destination, port, timeout=PATIENCE, version=None):
+        """What connect() comes to, whether or not anything listens."""
+        with self.socket(source, version) as client:
+            client.settimeout(timeout)
+            try:
+                client.connect((str(self.address(destination, version)), port))
+            except ConnectionRefusedError:
+                return "refused"
+            except TimeoutError:
+                return "silent"
+            return "connected"
+
+    def works(self, source=CLIENT, destination=SERVER, port=8080, version=None):
+        client, server = self.connect(source, destination, port, version)
+        with client, server:
+            return talks(client, server)
+
+    def is_refused(self, source=CLIENT, destination=SERVER, port=8080, version=None):
+        self.listen(destination, port, version)
+        return self.dial(source, destination, port, version=version) == "refused"
+
+    def is_silent(self, source=CLIENT, destination=SERVER, port=8080, version=None):
+        self.listen(destination, port, version)
+        return self.dial(source, destination, port, SILENCE, version) == "silent"
+
+    def tap(self, node="node-b"):
+        return self.resources.enter_context(closing(Tap(self.lab, node)))
+
+    def command(self, target, *command):
+        return [sys.executable, "-P", "-m", "watchword", "lab", "exec", "--name", self.lab.name, target, "--", *command]
+
+    def run(self, target, *command, stdin=""):
+        result = subprocess.run(
+            self.command(target, *command), input=stdin, text=True, capture_output=True, env=PROGRAMS
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def sysctl(self, target, name, value):
+        self.run(target, "sh", "-c", f"echo {value} >/proc/sys/net/{name}")
+
+    def logs(self, event=None, **fields):
+        nodes = [node.ref.name for node in self.cluster.every(Node)]
+        whole_lines = (line for node in nodes for line in self.lab.log_path(node).read_text().split("\n")[:-1])
+        lines = sorted(map(json.loads, whole_lines), key=lambda line: line["time"])
+        return [each for each in lines if event in (None, each["event"]) and fields.items() <= each.items()]
+
+    def agent_directory(self, node):
+        return Path(self.lab.describe().agent_directories[node])
+
+    def status(self, node):
+        return Call(self.agent_directory(node), Status()).wait()
+
+    def agent_pid(self, node):
+        with socket.socket(socket.AF_UNIX) as sock:
+            sock.connect(str(self.agent_directory(node) / "agent.sock"))
+            return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]

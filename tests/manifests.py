@@ -1,0 +1,120 @@
+"""Short ways to write manifests in tests."""
+
+from pathlib import Path
+
+import pytest
+
+from policy.cluster import Cluster
+from policy.decide import decide_both
+from policy.ports import Protocol
+from watchword.ends import flow_between
+from watchword.placement import manifest_of, place
+from watchword.sources.files import objects_of
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+ACCESS = "net.alpha.kubernetes.io/access-policy"
+ANYONE = {"group": "Anyone"}
+
+
+def shared(folder):
+    """Other projects' files, which are not part of this repository."""
+    if not (SHARED / folder).is_dir():
+        pytest.skip(f"the upstream {folder} are not beside this checkout")
+    return SHARED / folder
+
+
+def document(version, kind, name, labels=None, annotations=None, **rest):
+    namespace, _, name = name.rpartition("/")
+    metadata = {"name": name, "namespace": namespace, "labels": labels, "annotations": annotations}
+    return {"apiVersion": version, "kind": kind, "metadata": {k: v for k, v in metadata.items() if v}, **rest}
+
+
+def namespace(name, mesh=None, access=None, **labels):
+    labels |= {"watchword.dev/mesh": mesh} if mesh else {}
+    return document("v1", "Namespace", name, labels, access and {ACCESS: access})
+
+
+def service_account(name, mesh):
+    return document("v1", "ServiceAccount", name, {"watchword.dev/mesh": mesh})
+
+
+def node(name, addresses=(), networks=(), **labels):
+    listed = [{"type": "InternalIP", "address": address} for address in addresses]
+    return document("v1", "Node", name, labels, spec={"podCIDRs": list(networks)}, status={"addresses": listed})
+
+
+def pod(name, node=None, *addresses, account=None, ports=(), phase="Running", host=False, **labels):
+    """Its ServiceAccount and its `app` label are its own name, unless given."""
+    short = name.partition("/")[2]
+    declared = [{"name": n, "containerPort": number, "protocol": protocol} for n, number, protocol in ports]
+    spec = {"serviceAccountName": account or short, "nodeName": node, "hostNetwork": host}
+    spec["containers"] = [{"name": "main", "ports": declared}]
+    status = {"phase": phase, "podIPs": [{"ip": address} for address in addresses]}
+    return document("v1", "Pod", name, {"app": short, **labels}, spec=spec, status=status)
+
+
+def service(name, selector, ports, access=None):
+    return document(
+        "v1", "Service", name, None, access and {ACCESS: access}, spec={"selector": selector, "ports": ports}
+    )
+
+
+def endpoint_slice(name, addresses, port):
+    labels = {"kubernetes.io/service-name": name.partition("/")[2]}
+    endpoints = [{"addresses": [address]} for address in addresses]
+    return document("discovery.k8s.io/v1", "EndpointSlice", name, labels, endpoints=endpoints, ports=[{"port": port}])
+
+
+def network_policy(name, app=None, **spec):
+    return document("networking.k8s.io/v1", "NetworkPolicy", name, spec={"podSelector": apps(app), **spec})
+
+
+def admin_policy(name, priority=10, **spec):
+    spec = {"priority": priority, "subject": {"namespaces": {}}, **spec}
+    return document("policy.networking.k8s.io/v1alpha1", "AdminNetworkPolicy", name, spec=spec)
+
+
+def baseline_policy(**spec):
+    spec = {"subject": {"namespaces": {}}, **spec}
+    return document("policy.networking.k8s.io/v1alpha1", "BaselineAdminNetworkPolicy", "default", spec=spec)
+
+
+def cluster_network_policy(name, tier, priority=10, **spec):
+    spec = {"tier": tier, "priority": priority, "subject": {"namespaces": {}}, **spec}
+    return document("policy.networking.k8s.io/v1alpha2", "ClusterNetworkPolicy", name, spec=spec)
+
+
+def identity_policy(name, **spec):
+    return document("watchword.dev/v1alpha1", "IdentityPolicy", name, spec=spec)
+
+
+def cluster_identity_policy(name, **spec):
+    spec = {"subject": {"allNamespaces": True}, **spec}
+    return document("watchword.dev/v1alpha1", "ClusterIdentityPolicy", name, spec=spec)
+
+
+def apps(app):
+    return {"matchLabels": {"app": app}} if app else {}
+
+
+def account(name):
+    namespace, _, name = name.partition("/")
+    return {"serviceAccount": {"namespace": namespace, "name": name}}
+
+
+def ingress(action, *peers, **rest):
+    return {"action": action, "from": list(peers), **rest}
+
+
+def egress(action, *peers, **rest):
+    return {"action": action, "to": list(peers), **rest}
+
+
+def cluster_of(*documents):
+    return Cluster(objects_of(place([manifest_of(each) for each in documents])))
+
+
+def decision(documents, source, destination, port=80, protocol="TCP"):
+    cluster = cluster_of(*documents)
+    return decide_both(cluster, flow_between(cluster, source, destination, Protocol(protocol), port))
