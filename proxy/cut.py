@@ -66,13 +66,13 @@ class _Sweep:
             self._conntrack.delete(entry)  # or a UDP sender that keeps its port would stay cut for ever
         elif denial and not labelled:
             self._label(entry)
-            self.destroy_sockets(entry)
-            if not flow.mtls:  # the proxy logs its own
+            over_already = self.destroy_sockets(entry) == {False}
+            if not (flow.mtls or over_already):  # the proxy logs its own
                 log_connection(self._view.cluster, flow, entry.original.source_port, *denial, "cut")
 
-    def destroy_sockets(self, entry: Entry) -> None:
-        for sockets, ends in self._local_ends(entry):
-            sockets.destroy(ends)
+    def destroy_sockets(self, entry: Entry) -> set[bool]:
+        """For each end in a local pod, whether it still had a socket."""
+        return {sockets.destroy(ends) for sockets, ends in self._local_ends(entry)}
 
     def _denial(self, flow: Flow) -> tuple[Direction, Answer] | None:
         for direction in (Direction.EGRESS, Direction.INGRESS):

@@ -1,6 +1,6 @@
 """A connection to a pod from a cluster address: a tunnel if the peer is enrolled, else a decision at the SYN."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import trio
 from msgspec.structs import replace
@@ -69,14 +69,12 @@ class Inbound:
         with self._judge.watch(flow, source_port, needs_allow=True) as watch:
             application = await self._dial_application(flow)
             outcome = Outcome.CONNECTED if isinstance(application, Socket) else application
-            self._judge.log(flow, source_port, answer, outcome, peer_serial=tunnel.peer_serial)
-            if isinstance(application, Socket):
-                watch.established = True
-                with application:
-                    await tunnel.answer(outcome)
-                    await tunnel.wind_up(await tunnel.carry(application))
-            else:
+            with application if isinstance(application, Socket) else nullcontext():
+                await watch.establish()
+                self._judge.log(flow, source_port, answer, outcome, peer_serial=tunnel.peer_serial)
                 await tunnel.answer(outcome)
+                if isinstance(application, Socket):
+                    await tunnel.wind_up(await tunnel.carry(application))
         return not watch.scope.cancel_called
 
     async def _dial_application(self, flow: Flow) -> Socket | Outcome:

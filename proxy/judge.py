@@ -24,8 +24,14 @@ class Watch:
         self.flow = flow
         self.source_port = source_port
         self.needs_allow = needs_allow
+        self.dialling = False
         self.established = False
         self.scope = trio.CancelScope()
+
+    async def establish(self) -> None:
+        """Commit to the connection, unless a review has cancelled it since this task was last woken."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self.established = True
 
 
 class Judge:
@@ -104,5 +110,4 @@ class Judge:
         if watch.established and not answer.allowed:
             self.log(now, watch.source_port, answer, "cut")
         # A connection outlives an un-enrolment. A sender that has yet to get through starts over, without a tunnel.
-        dialling = self._direction is Direction.EGRESS and not watch.established
-        return answer.allowed and (not dialling or (source.enrolled and destination.enrolled))
+        return answer.allowed and (not watch.dialling or (source.enrolled and destination.enrolled))

@@ -14,7 +14,7 @@ from proxy.capture.hold import HeldSyn
 from proxy.capture.marks import Mark
 from proxy.connection_log import log_tunnel_failure
 from proxy.frames import Outcome, TunnelError
-from proxy.judge import Judge
+from proxy.judge import Judge, Watch
 from proxy.pool import Pool
 from proxy.relay.python import Ending
 from proxy.tunnel import ClientTunnel, new_session
@@ -71,8 +71,8 @@ class Outbound:
         tunnel = None
         try:
             with self._judge.watch(flow, syn.ends.source_port, needs_allow=True) as watch:
-                tunnel, outcome = await self._open(flow, syn.ends.source_port)
-                watch.established = True
+                tunnel, outcome = await self._open(watch)
+                await watch.establish()
                 if outcome is Outcome.CONNECTED:
                     self._judge.log(flow, syn.ends.source_port, answer, outcome, peer_serial=tunnel.peer_serial)
                 else:
@@ -89,11 +89,14 @@ class Outbound:
             if tunnel:
                 tunnel.abort()
 
-    async def _open(self, flow: Flow, source_port: int) -> tuple[ClientTunnel, Outcome]:
-        while idle := self._pool.take(flow):
+    async def _open(self, watch: Watch) -> tuple[ClientTunnel, Outcome]:
+        while idle := self._pool.take(watch.flow):
             with suppress(TunnelError):  # it died while it was idle
-                return await _request(idle, source_port)
-        return await _request(await self._dial(flow), source_port)
+                return await _request(idle, watch.source_port)
+        watch.dialling = True
+        fresh = await self._dial(watch.flow)
+        watch.dialling = False
+        return await _request(fresh, watch.source_port)
 
     async def _dial(self, flow: Flow) -> ClientTunnel:
         if self._view.is_local(flow.destination) and flow.destination.address not in self._view.captured:
@@ -117,6 +120,7 @@ class Outbound:
 
 async def _request(tunnel: ClientTunnel, source_port: int) -> tuple[ClientTunnel, Outcome]:
     try:
+        await trio.lowlevel.checkpoint_if_cancelled()
         return tunnel, await tunnel.open(source_port)
     except BaseException:
         tunnel.abort()

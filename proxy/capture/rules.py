@@ -102,9 +102,10 @@ class Rules(Struct, frozen=True):
         return [*forget, *hold, f"ct mark set {Mark.DIRECT} goto admit"]
 
     def _only_decided(self, own: str, far: str) -> list[str]:
-        if not self.knows_old_flows:
-            return []
         rules = ["ct mark != 0 accept"]
+        if not self.knows_old_flows:
+            # A handshake that completed just after the listing would be missed. It starts over, and is held.
+            return [*rules, *(f"{match} tcp flags & syn == syn drop" for _, match in self._held(own, far))]
         for family, match in self._held(own, far):
             rules += [f"{_ends(family, own, far)} @old{family.version} accept", f"{match} goto undecided"]
         return rules

@@ -2,12 +2,15 @@
 
 import json
 import os
+import signal
 import socket
+import socketserver
 import struct
 import subprocess
 import sys
+import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from kernel.inet import FAMILIES
@@ -166,6 +169,27 @@ class Site:
 
     def status(self, node):
         return Call(self.agent_directory(node), Status()).wait()
+
+    @contextmanager
+    def agent_kept_ignorant(self, node):
+        """Like a watch that lags: the lab's news stops at a stand-in socket, until the function given is called."""
+        directory, pid = self.agent_directory(node), self.agent_pid(node)
+        real, aside = directory / "agent.sock", directory / "aside.sock"
+
+        class Nod(socketserver.StreamRequestHandler):
+            def handle(self):
+                self.rfile.readline()
+                with suppress(BrokenPipeError):
+                    self.wfile.write(b"{}\n")
+
+        real.rename(aside)
+        with socketserver.UnixStreamServer(str(real), Nod) as stand_in:
+            threading.Thread(target=stand_in.serve_forever, args=(0.02,)).start()
+            try:
+                yield lambda: os.kill(pid, signal.SIGHUP)
+            finally:
+                stand_in.shutdown()
+                aside.replace(real)
 
     def agent_pid(self, node):
         with socket.socket(socket.AF_UNIX) as sock:

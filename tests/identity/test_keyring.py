@@ -1,0 +1,83 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+import trio
+
+from identity.authority import CertificateAuthority
+from identity.keyring import Keyring
+from identity.spiffe import SpiffeID
+from identity.svid import CertificateError
+
+WEB, API = (SpiffeID.of_service_account("cluster.local", "shop", name) for name in ("web", "api"))
+
+
+class Issuer:
+    """The real CA, behind a wall clock and an outage that the test controls."""
+
+    def __init__(self):
+        self.authority = CertificateAuthority.generate("cluster.local")
+        self.bundle = self.authority.bundle
+        self.now = datetime.now(UTC)
+        self.down = False
+        self.signs_for = None
+
+    async def sign(self, identity, request):
+        if self.down:
+            raise CertificateError("down")
+        return [self.authority.issue(self.signs_for or identity, request.public_key(), now=self.now)]
+
+    async def pass_hours(self, hours):
+        self.now += timedelta(hours=hours)
+        await trio.sleep(2)
+
+
+@pytest.fixture
+def issuer():
+    return Issuer()
+
+
+@pytest.fixture
+async def keyring(issuer, nursery, autojump_clock):
+    keyring = Keyring(issuer, lambda: issuer.now)
+    await keyring.hold({WEB})
+    nursery.start_soon(keyring.keep_fresh)
+    return keyring
+
+
+async def test_renewal_comes_near_half_life_with_a_new_key(issuer, keyring):
+    first = keyring.credentials(WEB)
+    await issuer.pass_hours(10.5)
+    assert keyring.credentials(WEB) is first
+    await issuer.pass_hours(3)
+    assert keyring.credentials(WEB).leaf.public_key() != first.leaf.public_key()
+
+
+async def test_a_jump_of_the_wall_clock_past_expiry_renews_at_once(issuer, keyring):
+    await issuer.pass_hours(100)
+    assert keyring.credentials(WEB).leaf.not_valid_after_utc > issuer.now
+
+
+async def test_in_an_outage_the_old_certificate_serves_until_it_expires(issuer, keyring):
+    first, issuer.down = keyring.credentials(WEB), True
+    await issuer.pass_hours(23)
+    assert keyring.credentials(WEB) is first
+    await issuer.pass_hours(2)
+    with pytest.raises(CertificateError, match="no valid certificate"):
+        keyring.credentials(WEB)
+    issuer.down = False
+    await issuer.pass_hours(0)
+    assert keyring.credentials(WEB).identity == WEB
+
+
+async def test_an_identity_that_has_left_the_node_is_forgotten(keyring):
+    await keyring.hold({API})
+    assert keyring.credentials(API).identity == API
+    with pytest.raises(CertificateError):
+        keyring.credentials(WEB)
+
+
+async def test_a_certificate_for_another_identity_is_not_used(issuer, keyring):
+    issuer.signs_for = WEB
+    await keyring.hold({API})
+    with pytest.raises(CertificateError):
+        keyring.credentials(API)

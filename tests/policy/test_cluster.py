@@ -1,0 +1,81 @@
+import random
+from ipaddress import ip_address
+
+import pytest
+
+from policy.cluster import Cluster
+from policy.decide import decide_both
+from policy.events import Change, Deleted
+from policy.nftables.compiler import Compiler
+from policy.nftables.host import Host
+from policy.ports import Protocol
+from tests import manifests as m
+from tests.random_clusters import RandomCluster
+from watchword.ends import flow_between
+from watchword.placement import manifest_of
+
+ADDRESS = ip_address("10.244.1.5")
+
+
+def read(document, **metadata):
+    return manifest_of(document | {"metadata": document["metadata"] | metadata}).object
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_view_built_from_events_in_any_order_decides_like_a_fresh_one(seed):
+    world, rng, cluster, before = RandomCluster(seed), random.Random(seed), Cluster(), {}
+    for _ in range(6):
+        world.change(8)
+        now = {each.ref: each for each in map(read, world.documents)}
+        events = [*now.values(), *(Deleted(ref) for ref in before if ref not in now)]
+        for event in rng.sample(events, len(events)):
+            cluster.apply(event)
+        before, fresh = now, Cluster(now.values())
+        assert cluster.pod_networks == fresh.pod_networks
+        for source, destination, protocol, port in world.connections(60):
+            flow = flow_between(cluster, source, destination, Protocol(protocol), port)
+            assert flow == flow_between(fresh, source, destination, Protocol(protocol), port)
+            assert decide_both(cluster, flow) == decide_both(fresh, flow)
+
+
+def test_an_address_belongs_to_its_newest_live_pod():
+    old = read(m.pod("a/old", "n", str(ADDRESS)), creationTimestamp="2026-01-01T00:00:00Z")
+    new = read(m.pod("a/new", "n", str(ADDRESS)), creationTimestamp="2026-01-02T00:00:00Z")
+    cluster = Cluster([read(m.node("n", networks=["10.244.1.0/24"]))])
+    assert cluster.apply(old).vacated == set()
+    assert cluster.apply(new).vacated == {ADDRESS}
+    assert cluster.apply(Deleted(old.ref)).vacated == set()
+    assert cluster.endpoint(ADDRESS).pod == new
+    assert cluster.apply(read(m.pod("a/new", "n", str(ADDRESS), tier="x"))).vacated == set()
+    assert cluster.apply(read(m.pod("a/new", "n", str(ADDRESS), phase="Failed"))).vacated == {ADDRESS}
+    assert cluster.endpoint(ADDRESS).unowned
+
+
+def test_a_pod_outside_every_declared_network_still_counts_as_in_the_pod_networks():
+    stray = read(m.pod("a/stray", "n", str(ADDRESS)))
+    cluster = Cluster([read(m.pod("a/host", "n", "172.18.0.2", host=True))])
+    assert ADDRESS not in cluster.pod_networks
+    cluster.apply(stray)
+    assert cluster.pod_networks.ranges(4) == [(ADDRESS, ADDRESS)]
+    cluster.apply(Deleted(stray.ref))
+    assert ADDRESS not in cluster.pod_networks
+
+
+def test_the_kernel_hears_only_of_the_difference():
+    policies = [
+        m.identity_policy("a/p", ingress=[m.ingress("Deny", {"namespace": "b"})]),
+        m.network_policy("a/p", ingress=[{"from": [{"namespaceSelector": {}, "podSelector": m.apps("web")}]}]),
+    ]
+    cluster = Cluster(map(read, [*policies, m.pod("a/db", "here", "10.0.0.1"), m.pod("b/web", "there", "10.0.1.1")]))
+    compiler, host = Compiler(cluster), Host("here")
+    assert compiler.update(host, Change())
+
+    def commands(document):
+        return compiler.update(host, cluster.apply(read(document)))
+
+    assert commands(m.pod("b/web", "there", "10.0.1.1", version="2")) == []
+    assert commands(m.pod("a/db", "here", "10.0.0.1", version="2")) == []
+    assert commands(m.network_policy("elsewhere/p")) == []
+    [command] = commands(m.pod("b/web", "there", "10.0.1.1", app="other"))
+    assert command.startswith("delete element inet watchword peers4_")
+    assert command.endswith("{ 10.0.1.1 }")
