@@ -60,7 +60,8 @@ class Shop:
 
     def last_ingress(self, source: str, destination: str) -> dict[str, Any]:
         """What the receiver's agent logged."""
-        lines = (json.loads(line) for node in NODES for line in self.lab.log_path(node).read_text().splitlines())
+        logs = (self.lab.log_path(node).read_text() for node in NODES)
+        lines: list[dict[str, Any]] = [json.loads(line) for log in logs for line in log.split("\n")[:-1]]
         ingress = (line for line in lines if line["event"] == "connection" and line["direction"] == "ingress")
         return [x for x in ingress if (x["source"]["pod"], x["destination"]["pod"]) == (source, destination)][-1]
 

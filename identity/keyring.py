@@ -59,7 +59,9 @@ class Keyring:
         async with self._renewing, trio.open_nursery() as nursery:
             now = self._clock()
             for identity in self._wanted:
-                if identity not in self._held or self._held[identity].renew_at <= now:
+                held = self._held.get(identity)
+                # The clock may also have been set back, to before the certificate began.
+                if held is None or not held.credentials.leaf.not_valid_before_utc <= now < held.renew_at:
                     nursery.start_soon(self._renew, identity)
 
     async def _renew(self, identity: SpiffeID) -> None:

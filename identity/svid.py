@@ -28,11 +28,11 @@ def leaf_identity(leaf: x509.Certificate) -> SpiffeID:
 def named_identity(certificate: x509.Certificate) -> SpiffeID:
     try:
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        uris = names.get_values_for_type(x509.UniformResourceIdentifier)
     except x509.ExtensionNotFound:
-        names = x509.SubjectAlternativeName([])
+        uris = []
     except (ValueError, x509.DuplicateExtension, x509.UnsupportedGeneralNameType) as error:
         raise CertificateError(f"the certificate's extensions are malformed: {error}") from None
-    uris = names.get_values_for_type(x509.UniformResourceIdentifier)
     if len(uris) != 1:
         raise CertificateError(f"the certificate has {len(uris)} URI names, and an SVID has exactly one")
     try:

@@ -3,13 +3,14 @@
 import socket
 import struct
 import sys
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import closing, suppress
 from enum import IntEnum
 from ipaddress import ip_address
 from typing import NamedTuple
 
 from kernel import netlink
-from kernel.inet import FourTuple
+from kernel.inet import Address, FourTuple
 
 _UPDATE, _GET, _DELETE = 0x100, 0x101, 0x102
 _ORIGINAL, _REPLY, _PROTOCOL_INFO, _ID, _ZONE, _LABELS, _LABELS_MASK = 1, 2, 4, 12, 18, 22, 23
@@ -17,6 +18,7 @@ _TUPLE_ADDRESSES, _TUPLE_PROTOCOL = 1, 2
 _PROTOCOL_NUMBER, _SOURCE_PORT, _DESTINATION_PORT = 1, 2, 3
 _TCP_INFO = _TCP_STATE = 1
 _LABEL_BYTES = 16
+_MOST_SEARCHES = 100
 
 
 class TcpState(IntEnum):
@@ -41,8 +43,14 @@ class Conntrack:
     def __init__(self) -> None:
         self._link = netlink.Netlink(netlink.NETFILTER)
 
-    def entries(self) -> list[Entry]:
-        return [_parse(reply) for reply in self._link.dump(_GET, netlink.netfilter_header(socket.AF_UNSPEC))]
+    def entries(self, involving: Collection[Address] | None = None) -> Iterator[Entry]:
+        """All of them, or at least those with one of these addresses. They may be changed as they come."""
+        # Searching a message's bytes is far cheaper than parsing it, up to a point.
+        wanted = [b""] if involving is None or len(involving) > _MOST_SEARCHES else [each.packed for each in involving]
+        with closing(netlink.Netlink(netlink.NETFILTER)) as link:
+            for message in link.dump(_GET, netlink.netfilter_header(socket.AF_UNSPEC)):
+                if any(packed in message for packed in wanted):
+                    yield _parse(message)
 
     def label(self, entry: Entry, bit: int) -> None:
         """Raises ENOSPC for an entry that is older than the namespace's first rule about labels."""

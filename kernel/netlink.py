@@ -60,24 +60,24 @@ class Netlink:
 
     def call(self, kind: int, body: bytes, flags: int = 0) -> list[bytes]:
         """The bodies of the replies. A refusal raises OSError."""
-        return self._exchange(kind, body, flags | _ACKNOWLEDGE)
+        return list(self._exchange(kind, body, flags | _ACKNOWLEDGE))
 
-    def dump(self, kind: int, body: bytes) -> list[bytes]:
+    def dump(self, kind: int, body: bytes) -> Iterator[bytes]:
+        """Read it to its end before the socket's next request."""
         return self._exchange(kind, body, _DUMP)
 
     def close(self) -> None:
         self.socket.close()
 
-    def _exchange(self, kind: int, body: bytes, flags: int) -> list[bytes]:
+    def _exchange(self, kind: int, body: bytes, flags: int) -> Iterator[bytes]:
         self.socket.send(_HEADER.pack(_HEADER.size + len(body), kind, flags | _REQUEST, 0, 0) + body)
-        replies: list[bytes] = []
         while True:
             for reply_kind, reply in messages(self.socket.recv(LARGEST_DATAGRAM)):
                 if reply_kind in (_ERROR, _DONE):
                     if code := -struct.unpack_from("=i", reply)[0]:
                         raise OSError(code, os.strerror(code))
-                    return replies
-                replies.append(reply)
+                    return
+                yield reply
 
 
 def _aligned(length: int) -> int:

@@ -39,13 +39,21 @@ def run(script: str) -> None:
 
 def declarations(*kinds: str) -> list[Declaration]:
     """The objects of these kinds, in every table."""
-    found = []
-    for kind in kinds:
-        listing: list[dict[str, Any]] = json.loads(_execute(f"list {kind}s", _OUTPUT_JSON | _OUTPUT_TERSE))["nftables"]
-        for item in listing:
-            if each := item.get(kind):
-                found.append(Declaration(kind, f"{each['family']} {each['table']}", each["name"]))
-    return found
+    return [
+        Declaration(kind, f"{each['family']} {each['table']}", each["name"])
+        for kind in kinds
+        for each in _list(f"list {kind}s", kind, _OUTPUT_TERSE)
+    ]
+
+
+def concatenations(declared: Declaration) -> list[list[Any]]:
+    """The elements of a set whose type has several parts."""
+    [listed] = _list(f"list set {declared.table} {declared.name}", "set")
+    return [element["concat"] for element in listed.get("elem", ())]
+
+
+def _list(command: str, kind: str, flags: int = 0) -> list[dict[str, Any]]:
+    return [item[kind] for item in json.loads(_execute(command, _OUTPUT_JSON | flags))["nftables"] if kind in item]
 
 
 @functools.cache

@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernel import netlink
-from kernel.inet import Address
+from kernel.inet import FAMILIES, Address
 
 _GET_LINK, _GET_ADDRESS, _NEW_ROUTE, _DELETE_ROUTE, _NEW_RULE, _DELETE_RULE = 18, 22, 24, 25, 32, 33
 _LINK_NAME, _LINK_MASTER, _LINK_INFO, _INFO_KIND, _INFO_DATA = 3, 10, 18, 1, 2
 _BRIDGE_CALLS_NETFILTER = {4: (36, "bridge-nf-call-iptables"), 6: (37, "bridge-nf-call-ip6tables")}
 _ADDRESS, _LOCAL_ADDRESS = 1, 2
-_ROUTE_INTERFACE, _RULE_PRIORITY, _RULE_MARK, _TABLE, _RULE_MASK = 4, 6, 10, 15, 16
+_ROUTE_INTERFACE, _ROUTE_METRIC, _TABLE = 4, 6, 15
+_RULE_PRIORITY, _RULE_MARK, _RULE_MASK = 6, 10, 16
 _STATIC, _SCOPE_HOST, _LOCAL_ROUTE, _LOOK_UP_TABLE = 4, 254, 2, 1
 _LOOPBACK_INDEX = 1
 
 _LINK = struct.Struct("=BxHiII")
-_ADDRESS_HEADER_BYTES = 8
+_ADDRESS_HEADER = struct.Struct("=B3xI")
 _ROUTE_OR_RULE = struct.Struct("=B4xBBB4x")
 _u32 = struct.Struct("=I").pack
 
@@ -41,22 +42,27 @@ class LoopbackRoute(NamedTuple):
 
     def add(self) -> None:
         with closing(netlink.Netlink(netlink.ROUTE)) as link:
-            link.call(_NEW_ROUTE, self._route(), netlink.CREATE | netlink.REPLACE)
+            for route in self._routes():
+                link.call(_NEW_ROUTE, route, netlink.CREATE | netlink.REPLACE)
             with suppress(FileExistsError):
                 link.call(_NEW_RULE, self._rule(), netlink.CREATE | netlink.EXCLUSIVE)
 
     def remove(self) -> None:
         with closing(netlink.Netlink(netlink.ROUTE)) as link:
-            for kind, body in ((_DELETE_RULE, self._rule()), (_DELETE_ROUTE, self._route())):
+            for kind, body in ((_DELETE_RULE, self._rule()), *((_DELETE_ROUTE, each) for each in self._routes())):
                 with suppress(FileNotFoundError, ProcessLookupError):
                     link.call(kind, body)
 
-    def _route(self) -> bytes:
-        return (
+    def _routes(self) -> list[bytes]:
+        # A socket that is bound to an interface sees only the routes through it.
+        own = (index for address, index in local_addresses().items() if FAMILIES[address.version] == self.family)
+        return [
             _ROUTE_OR_RULE.pack(self.family, _STATIC, _SCOPE_HOST, _LOCAL_ROUTE)
             + netlink.attribute(_TABLE, _u32(self.table))
-            + netlink.attribute(_ROUTE_INTERFACE, _u32(_LOOPBACK_INDEX))
-        )
+            + netlink.attribute(_ROUTE_INTERFACE, _u32(interface))
+            + netlink.attribute(_ROUTE_METRIC, _u32(interface))
+            for interface in {_LOOPBACK_INDEX, *own}
+        ]
 
     def _rule(self) -> bytes:
         values = {_RULE_PRIORITY: self.priority, _RULE_MARK: self.mark, _RULE_MASK: self.mask, _TABLE: self.table}
@@ -65,15 +71,17 @@ class LoopbackRoute(NamedTuple):
         )
 
 
-def local_addresses() -> frozenset[Address]:
+def local_addresses() -> dict[Address, int]:
+    """Each with the index of its interface."""
     with closing(netlink.Netlink(netlink.ROUTE)) as link:
-        replies = link.dump(_GET_ADDRESS, bytes(_ADDRESS_HEADER_BYTES))
-    found = (
-        netlink.attributes(reply, _ADDRESS_HEADER_BYTES)
-        for reply in replies
-        if reply[0] in (socket.AF_INET, socket.AF_INET6)
-    )
-    return frozenset(ip_address(each.get(_LOCAL_ADDRESS) or each[_ADDRESS]) for each in found)
+        replies = list(link.dump(_GET_ADDRESS, bytes(_ADDRESS_HEADER.size)))
+    addresses = {}
+    for reply in replies:
+        family, interface = _ADDRESS_HEADER.unpack_from(reply)
+        if family in (socket.AF_INET, socket.AF_INET6):
+            found = netlink.attributes(reply, _ADDRESS_HEADER.size)
+            addresses[ip_address(found.get(_LOCAL_ADDRESS) or found[_ADDRESS])] = interface
+    return addresses
 
 
 def bridge_of(interface: str) -> Bridge | None:

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from kernel import netlink
 from kernel.inet import FAMILIES, Address, FourTuple
+from kernel.routing import local_addresses
 
 _BY_FAMILY, _DESTROY = 20, 21
 _MARK = 15
 _ALL_STATES = 0xFFFF_FFFF
 _ANY_COOKIE = b"\xff" * 8
 _REQUEST = struct.Struct("=BBxxI")
-_SOCKET_ID = struct.Struct("!HH16s16s4x8s")
+_SOCKET_ID = struct.Struct("!HH16s16s4s8s")
 _UNSENT_AT, _ATTRIBUTES_AT = 60, 72
 
 
@@ -40,12 +41,14 @@ class TcpSocket(NamedTuple):
     state: int
     unacknowledged_bytes: int
     mark: int
+    cookie: bytes
 
 
 class TcpSockets:
     """The sockets of the calling thread's network namespace."""
 
     def __init__(self) -> None:
+        self._interfaces = local_addresses()
         self._link = netlink.Netlink(netlink.SOCK_DIAG)
 
     def connected(self) -> list[TcpSocket]:
@@ -62,42 +65,34 @@ class TcpSockets:
     def find(self, ends: FourTuple) -> TcpSocket | None:
         """The socket whose local end is `ends.source`. A TIME_WAIT remnant is no socket."""
         try:
-            [reply] = self._link.call(_BY_FAMILY, _exact(ends))
+            [reply] = self._link.call(_BY_FAMILY, self._exact(ends))
         except FileNotFoundError:
             return None
         return None if reply[1] in _NO_CONNECTION else _parse(reply)
 
-    def destroy(self, ends: FourTuple) -> bool:
-        """Abort a connection, with a reset to its peer. Returns whether there was one."""
-        try:
-            request = _exact(ends)
-            [reply] = self._link.call(_BY_FAMILY, request)
-            if reply[1] in _NO_CONNECTION:
-                return False
-            # A lookup falls back to the port's listener. The cookie keeps that alive if the connection ends now.
-            cookie = _SOCKET_ID.unpack_from(reply, 4)[-1]
-            self._link.call(_DESTROY, request.removesuffix(_ANY_COOKIE) + cookie)
-        except FileNotFoundError:
-            return False
-        return True
+    def destroy(self, found: TcpSocket) -> None:
+        """Abort a connection, with a reset to its peer."""
+        # A lookup falls back to the port's listener. The cookie keeps that alive if the connection has ended.
+        self._link.call(_DESTROY, self._exact(found.ends, found.cookie))
 
     def close(self) -> None:
         self._link.close()
 
-
-def _exact(ends: FourTuple) -> bytes:
-    return _REQUEST.pack(FAMILIES[ends.source.version], socket.IPPROTO_TCP, _ALL_STATES) + _SOCKET_ID.pack(
-        ends.source_port, ends.destination_port, ends.source.packed, ends.destination.packed, _ANY_COOKIE
-    )
+    def _exact(self, ends: FourTuple, cookie: bytes = _ANY_COOKIE) -> bytes:
+        # With an interface, a lookup finds the sockets that are bound to it as well as those that are not.
+        interface = struct.pack("=I", self._interfaces.get(ends.source, 0))
+        return _REQUEST.pack(FAMILIES[ends.source.version], socket.IPPROTO_TCP, _ALL_STATES) + _SOCKET_ID.pack(
+            ends.source_port, ends.destination_port, ends.source.packed, ends.destination.packed, interface, cookie
+        )
 
 
 def _parse(reply: bytes) -> TcpSocket:
     family, state = reply[:2]
-    local_port, remote_port, local, remote, _ = _SOCKET_ID.unpack_from(reply, 4)
+    local_port, remote_port, local, remote, _, cookie = _SOCKET_ID.unpack_from(reply, 4)
     [unacknowledged] = struct.unpack_from("=I", reply, _UNSENT_AT)
     [mark] = struct.unpack("=I", netlink.attributes(reply, _ATTRIBUTES_AT).get(_MARK, bytes(4)))
     ends = FourTuple(_address(family, local), local_port, _address(family, remote), remote_port)
-    return TcpSocket(ends, state, unacknowledged, mark)
+    return TcpSocket(ends, state, unacknowledged, mark, cookie)
 
 
 def _address(family: int, packed: bytes) -> Address:

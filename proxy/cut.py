@@ -6,16 +6,18 @@ and the local pod's socket is destroyed, so that both applications hear of it ev
 """
 
 import errno
-from collections.abc import Collection, Iterator, Set
-from contextlib import closing
+import functools
+from collections.abc import Collection, Iterator
+from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
 from kernel.conntrack import Conntrack, Entry, TcpState
-from kernel.inet import Address, FourTuple
+from kernel.inet import FourTuple
 from kernel.routing import local_addresses
-from kernel.sockdiag import TcpSockets
+from kernel.sockdiag import State, TcpSockets
 from policy.decide import Answer, decide
+from policy.events import Change
 from policy.flow import Direction, Flow
 from policy.nftables.hooks import CUT_LABEL
 from policy.nftables.syntax import PROTOCOL_NUMBERS
@@ -27,12 +29,12 @@ from proxy.view import View
 _PROTOCOLS = {number: protocol for protocol, number in PROTOCOL_NUMBERS.items()}
 
 
-def cut_denied_flows(view: View, sandboxes: Collection[Sandbox], vacated: Set[Address]) -> None:
+def cut_denied_flows(view: View, sandboxes: Collection[Sandbox], change: Change) -> None:
     """Call once the node table is current. Blocks, and reads the cluster meanwhile."""
     with closing(Conntrack()) as conntrack:
         sweep = _Sweep(view, sandboxes, conntrack)
-        for entry in conntrack.entries():
-            if entry.original.source in vacated or entry.reply.source in vacated:
+        for entry in conntrack.entries(None if change.policies else change.addresses):
+            if entry.original.source in change.vacated or entry.reply.source in change.vacated:
                 sweep.destroy_sockets(entry)
                 conntrack.delete(entry)
             elif entry.tcp_state not in (TcpState.TIME_WAIT, TcpState.CLOSED):
@@ -45,16 +47,18 @@ class _Sweep:
         self._conntrack = conntrack
         self._namespaces = {address: sandbox.namespace for sandbox in sandboxes for address in sandbox.addresses}
         self._own_addresses = local_addresses()
+        self._endpoint = functools.cache(view.cluster.endpoint)
 
     def review(self, entry: Entry) -> None:
         if entry.original.source in self._own_addresses:
             return  # the table does not judge what the node sends
-        source, destination = map(self._view.cluster.endpoint, (entry.original.source, entry.reply.source))
+        source, destination = map(self._endpoint, (entry.original.source, entry.reply.source))
         flow = Flow.new(source, destination, _PROTOCOLS.get(entry.protocol), entry.reply.source_port)
         labelled = entry.labels >> CUT_LABEL & 1
         if entry.tcp_state == TcpState.SYN_SENT:
             if labelled or self._denial(flow):
                 self._conntrack.delete(entry)  # the retransmission is judged afresh, and denied in the right manner
+                self.destroy_sockets(entry, spared=State.SYN_SENT)  # in case it has got through since it was listed
             return
 
         flow = replace(flow, mtls=False, predates_enrolment=flow.mtls)
@@ -70,9 +74,17 @@ class _Sweep:
             if not (flow.mtls or over_already):  # the proxy logs its own
                 log_connection(self._view.cluster, flow, entry.original.source_port, *denial, "cut")
 
-    def destroy_sockets(self, entry: Entry) -> set[bool]:
+    def destroy_sockets(self, entry: Entry, spared: State | None = None) -> set[bool]:
         """For each end in a local pod, whether it still had a socket."""
-        return {sockets.destroy(ends) for sockets, ends in self._local_ends(entry)}
+        had_socket = set()
+        for sockets, ends in self._local_ends(entry):
+            found = sockets.find(ends)
+            had_socket.add(found is not None)
+            if found and found.state != spared:
+                # Some kernels are built without this. The application then hears when it next sends.
+                with suppress(OSError):
+                    sockets.destroy(found)
+        return had_socket
 
     def _denial(self, flow: Flow) -> tuple[Direction, Answer] | None:
         for direction in (Direction.EGRESS, Direction.INGRESS):

@@ -26,6 +26,9 @@ MOST_IDLE_TUNNELS = 64  # for each peer and port
 # Below the few minutes after which cloud firewalls and load balancers forget an idle flow.
 KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES = 60, 15, 8
 
+# In each of the proxy's sockets. What a sender has handed over is lost if its pod goes before the reader catches up.
+MOST_UNSENT_BYTES = 128 << 10
+
 # For each pod and direction. A SYN beyond it is not lost: its sender retransmits.
 MOST_HELD_SYNS = 1024
 # What one pod may start before the others get a turn.

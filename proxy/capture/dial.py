@@ -14,8 +14,9 @@ from proxy.capture.marks import Mark
 from proxy.capture.pod import Capture
 from proxy.sockets import Socket
 
-_INNER_PORTS = range(32768, 65536, 2)
-_MOST_TRIES = 64
+# First above Linux's ephemeral ports, which a client that is un-enrolled later will use for direct connections.
+_INNER_PORTS = (range(61000, 65536, 2), range(32768, 61000, 2))
+_TRIES = 64  # in each range
 
 
 def is_tunnel_port(port: int) -> bool:
@@ -27,22 +28,23 @@ class Dialler:
         self._capture = capture
         ephemeral = capture.ephemeral_ports
         self._tunnel_ports = _round(range(ephemeral.start | 1, max(ephemeral.stop, ephemeral.start + 2), 2))
-        self._inner_ports = _round(_INNER_PORTS)
+        self._inner_ports = [_round(ports) for ports in _INNER_PORTS]
 
     async def tunnel(self, source: Address, destination: Address, port: int) -> Socket:
-        return await self._dial(Mark.PROXY, self._tunnel_ports, source, destination, port)
+        return await self._dial(Mark.PROXY, itertools.islice(self._tunnel_ports, _TRIES), source, destination, port)
 
     async def application(self, client: Address, destination: Address, port: int) -> Socket:
         # A direct connection from before the client's enrolment may be on any port.
         free = (
             each
-            for each in itertools.islice(self._inner_ports, _MOST_TRIES)
+            for ports in self._inner_ports
+            for each in itertools.islice(ports, _TRIES)
             if self._capture.sockets.find(FourTuple(destination, port, client, each)) is None
         )
         return await self._dial(Mark.INNER, free, client, destination, port)
 
     async def _dial(self, mark: Mark, ports: Iterator[int], source: Address, destination: Address, port: int) -> Socket:
-        for source_port in itertools.islice(ports, _MOST_TRIES):
+        for source_port in ports:
             sock = Socket(self._capture.new_socket(source.version, mark))
             try:
                 await sock.connect(source, source_port, destination, port)

@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import ExitStack, closing, suppress
+from ipaddress import ip_address
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -86,16 +87,20 @@ class Capture:
         """Prepare the pod for its first rules from this process, and return the flows that they must spare."""
         for version in self.listeners:
             loopback_route(version).add()
-        tables = _tables()
-        self.foreign_tables = sorted(tables - {TABLE})
-        # After an earlier agent the rules still know the old flows, and a new list would take in proxied ones.
-        if TABLE not in tables:
+        self.foreign_tables = sorted(_tables() - {TABLE})
+        if lists := [each for each in nftables.declarations("set") if each.table == TABLE]:
+            # An earlier agent listed them, and a new list could take in connections that it proxied.
+            self._old_flows = frozenset(
+                FourTuple(ip_address(own), own_port, ip_address(far), far_port)
+                for each in lists
+                for own, own_port, far, far_port in nftables.concatenations(each)
+            )
+        else:
             # Hold new connections first, so that none can begin between the listing and the rules.
             nftables.run(replace(rules, knows_old_flows=False).script())
             with closing(TcpSockets()) as sockets:
-                self._old_flows = frozenset(
-                    each.ends for each in sockets.connected() if each.ends.source in self.addresses
-                )
+                connected = (each.ends for each in sockets.connected())
+                self._old_flows = frozenset(ends for ends in connected if ends.source in self.addresses)
         return self._old_flows
 
 

@@ -24,6 +24,7 @@ _MOST_OLD_FLOWS = 1 << 20
 _HOOKS = {
     "outgoing": "type route hook output priority -150;",
     "translated": "type filter hook output priority 300;",
+    "leaving": "type filter hook postrouting priority 300;",
     "incoming": "type filter hook prerouting priority -150;",
 }
 
@@ -40,11 +41,11 @@ class Rules(Struct, frozen=True):
         chains = dict(self._chains())
         lines = [f"add table {TABLE}", f"flush table {TABLE}"]
         for family in self._families():
-            pair = f"{family.address_type} . inet_service"
-            lines += [
-                f"add ct timeout {TABLE} half_close{family.version} {syntax.half_close_timeouts(family)}",
-                f"add set {TABLE} old{family.version} {{ type {pair} . {pair}; flags dynamic; size {_MOST_OLD_FLOWS}; }}",
-            ]
+            lines.append(f"add ct timeout {TABLE} half_close{family.version} {syntax.half_close_timeouts(family)}")
+            if self.knows_old_flows:  # so that the sets' presence shows that the listing was completed
+                key = " . ".join([family.address_type, "inet_service"] * 2)
+                definition = f"type {key}; flags dynamic; size {_MOST_OLD_FLOWS};"
+                lines.append(f"add set {TABLE} old{family.version} {{ {definition} }}")
         lines += (
             f"add element {TABLE} old{ends.source.version} {{ {' . '.join(map(str, ends))} }}" for ends in old_flows
         )
@@ -73,6 +74,9 @@ class Rules(Struct, frozen=True):
         yield "translated", [
             f"{SYN} ct status dnat {match} reject with tcp reset" for _, match in self._held("s", "d") if self.holding
         ]  # fmt: skip
+        plaintext = _any_of(Mark.OUTBOUND, Mark.INNER)
+        # Only a routing rule keeps these legs in the pod, and the pod may put one of its own ahead of it.
+        yield "leaving", [f"oif != lo {mark} {plaintext} drop" for mark in ("meta mark", "ct mark")]
         proxied = _any_of(Mark.OUTBOUND, Mark.INBOUND)
         yield "incoming", [
             "meta l4proto != tcp accept",
@@ -80,7 +84,7 @@ class Rules(Struct, frozen=True):
             f"iif lo ct mark {proxied} ct direction original goto to_listener",
             "iif lo accept",
             # Nothing from the network belongs to a plaintext leg, even if it has the same addresses and ports.
-            f"ct mark {_any_of(Mark.OUTBOUND, Mark.INNER)} drop",
+            f"ct mark {plaintext} drop",
             f"{SYN} goto incoming_syn",
             f"ct mark {Mark.INBOUND} goto to_listener",
             *self._only_decided("d", "s"),
@@ -99,10 +103,10 @@ class Rules(Struct, frozen=True):
     def _hold(self, own: str, far: str) -> list[str]:
         forget = [f"delete @old{family.version} {{ {_ends(family, own, far)} }}" for family in self._families()]
         hold = [f"{match} log group {LOG_GROUP} drop" for _, match in self._held(own, far) if self.holding]
-        return [*forget, *hold, f"ct mark set {Mark.DIRECT} goto admit"]
+        return [*(forget if self.knows_old_flows else ()), *hold, f"ct mark set {Mark.DIRECT} goto admit"]
 
     def _only_decided(self, own: str, far: str) -> list[str]:
-        rules = ["ct mark != 0 accept"]
+        rules = [f"ct mark {_any_of(*Mark)} accept"]
         if not self.knows_old_flows:
             # A handshake that completed just after the listing would be missed. It starts over, and is held.
             return [*rules, *(f"{match} tcp flags & syn == syn drop" for _, match in self._held(own, far))]

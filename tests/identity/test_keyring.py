@@ -52,9 +52,11 @@ async def test_renewal_comes_near_half_life_with_a_new_key(issuer, keyring):
     assert keyring.credentials(WEB).leaf.public_key() != first.leaf.public_key()
 
 
-async def test_a_jump_of_the_wall_clock_past_expiry_renews_at_once(issuer, keyring):
-    await issuer.pass_hours(100)
-    assert keyring.credentials(WEB).leaf.not_valid_after_utc > issuer.now
+@pytest.mark.parametrize("hours", [100, -3])
+async def test_a_jump_of_the_wall_clock_renews_at_once(issuer, keyring, hours):
+    await issuer.pass_hours(hours)
+    leaf = keyring.credentials(WEB).leaf
+    assert leaf.not_valid_before_utc < issuer.now < leaf.not_valid_after_utc
 
 
 async def test_in_an_outage_the_old_certificate_serves_until_it_expires(issuer, keyring):

@@ -33,9 +33,11 @@ def test_a_connection_is_found_and_a_listener_is_never_taken_for_one():
         port = listener.getsockname()[1]
         with socket.create_connection(("127.0.0.1", port)) as client:
             ends = FourTuple(LOOPBACK, port, LOOPBACK, client.getsockname()[1])
-            assert sockets.find(ends).state == State.ESTABLISHED
+            found = sockets.find(ends)
+            assert found.state == State.ESTABLISHED
             assert ends in [each.ends for each in sockets.connected()]
         nobody = ends._replace(destination_port=1)
         assert sockets.find(nobody) is None
-        assert not sockets.destroy(nobody)
+        with pytest.raises(OSError, match=r"No such file|Stale|not permitted"):
+            sockets.destroy(found._replace(ends=nobody))
         socket.create_connection(("127.0.0.1", port)).close()

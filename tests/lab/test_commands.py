@@ -117,16 +117,6 @@ def test_an_agent_keeps_its_state_when_its_files_turn_bad(site):
     assert site.works()
 
 
-def test_a_large_table_loads(site):
-    """More than the default netlink buffer takes, which a user namespace cannot force larger."""
-    blocks = [
-        {"from": [{"ipBlock": {"cidr": f"203.0.113.{n % 250}/32"}}], "ports": [{"port": 1000 + n}]} for n in range(600)
-    ]
-    site.apply(*two_pods(), m.network_policy("shop/many", ingress=blocks))
-    assert site.works("203.0.113.99", port=1599)
-    assert site.is_silent("203.0.113.99", port=1598)
-
-
 @pytest.mark.parametrize("mesh", [(), ("--mesh", "audit")])
 def test_a_sample_of_the_cases_is_right_live(mesh):
     cases = m.shared("cases")

@@ -67,6 +67,7 @@ def test_a_connection_from_before_enrolment_survives_a_restart_and_yields_to_a_d
         site.lab.stop_agent(node)
         site.lab.start_agent(node)
     assert talks(*old)
+    assert site.status("node-b").captured[0].plaintext_connections == 1
     new = site.connect()
     site.apply(*two_pods(), m.cluster_identity_policy("mtls", ingress=[m.ingress("Deny", {"group": "Plaintext"})]))
     with pytest.raises(ConnectionResetError):
@@ -187,3 +188,24 @@ def test_the_agent_refuses_bad_requests_and_carries_on(site):
             sock.sendall(line)
             assert b"malformed" in sock.recv(1000)
     assert site.works()
+
+
+@pytest.mark.parametrize("pod", [CLIENT, SERVER])
+def test_a_pods_own_routing_rule_cannot_lead_plaintext_out(site, pod):
+    site.apply(*two_pods())
+    ends, tap = site.connect(), site.tap("node-a" if pod == CLIENT else "node-b")
+    rule = ("priority", "1", "to", "10.244.0.0/16", "lookup", "main")
+    site.run(pod, "ip", "rule", "add", *rule)
+    for end in ends:
+        end.sendall(b"a secret")
+    site.run(pod, "ip", "rule", "delete", *rule)
+    assert [end.recv(100) for end in ends] == [b"a secret"] * 2
+    assert not leaked(tap)
+
+
+def test_direct_connections_do_not_collide_with_proxied_ones_that_are_draining(site):
+    site.apply(*two_pods())
+    proxied = [site.connect() for _ in range(200)]
+    site.apply(*two_pods(None))
+    assert all(site.works() for _ in range(500))
+    assert all(talks(*ends) for ends in proxied)

@@ -390,3 +390,30 @@ def test_a_silent_denial_is_logged_once_however_often_the_syn_comes(site):
     site.apply(*two_pods(), m.network_policy("shop/deny", policyTypes=["Egress"]))
     assert site.dial(CLIENT, SERVER, 8080, 3.5) == "silent"
     assert [line["outcome"] for line in site.logs("connection")] == ["silent"]
+
+
+@pytest.mark.parametrize("group", ["255.255.255.255", "224.0.0.1", "ff02::1"])
+def test_a_broadcast_on_a_bridge_does_not_reach_an_isolated_pod(new_site, group):
+    site, version = new_site(bridged=True), 6 if ":" in group else 4
+    pods = [m.node("node-a", networks=["10.244.1.0/24", "fd00:1::/64"]), m.pod(CLIENT), m.pod(SERVER)]
+    site.apply(*pods)
+    sender, receiver = (site.socket(pod, version, socket.SOCK_DGRAM) for pod in (CLIENT, SERVER))
+    sender.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+    sender.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"eth0")
+    sender.bind((str(site.address(CLIENT, version)), 0))
+    receiver.bind(("", 5353))
+    eventually(lambda: arrives(receiver, sender, (group, 5353)))
+    site.apply(*pods, m.network_policy("shop/server", "server"))
+    assert not arrives(receiver, sender, (group, 5353))
+
+
+@pytest.mark.parametrize("version", [4, 6])
+def test_a_pod_on_a_bridge_cannot_answer_for_an_address_that_is_not_its_own(new_site, version):
+    site, stolen = new_site(bridged=True), {4: "10.244.1.99", 6: "fd00:1::99"}[version]
+    site.apply(m.node("node-a", networks=["10.244.1.0/24", "fd00:1::/64"]), m.pod(CLIENT), m.pod("shop/forger"))
+    site.run("shop/forger", "ip", "address", "add", stolen, "dev", "eth0")
+    sender, receiver = (site.socket(pod, version, socket.SOCK_DGRAM) for pod in (CLIENT, "shop/forger"))
+    receiver.bind(("", 53))
+    assert not any(arrives(receiver, sender, (stolen, 53)) for _ in range(3))
+    site.run("node-a", "nft", "flush", "ruleset")
+    eventually(lambda: arrives(receiver, sender, (stolen, 53)))

@@ -301,3 +301,17 @@ def test_a_killed_agent_shows_as_a_reset_and_connects_wait_for_the_next(mesh, no
         connecting.result()
     assert talks(waiting, mesh.accept(SERVER, 8080), b"a secret")
     assert not any(b"a secret" in packet.payload for packet in tap.packets())
+
+
+@pytest.mark.parametrize("version", [4, 6])
+def test_sockets_may_be_bound_to_the_pods_interface(site, version):
+    site.apply(m.namespace("shop", "audit"), m.pod(CLIENT, "node-a", "10.1.0.5", "fd01::5"), m.pod(SERVER, "node-b"))
+    tap, listener, client = site.tap(), site.socket(SERVER, version), site.socket(CLIENT, version)
+    for sock in (listener, client):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"eth0")
+    listener.bind(("", 8080))
+    listener.listen()
+    client.connect((str(site.address(SERVER, version)), 8080))
+    with listener.accept()[0] as server:
+        assert talks(client, server, b"a secret")
+    assert not any(b"a secret" in packet.payload for packet in tap.packets())

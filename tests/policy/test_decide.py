@@ -34,7 +34,7 @@ def ingress(*documents, source="a/web", port=80, protocol="TCP"):
     return answer.verdict, answer.step, answer.policy and str(answer.policy)
 
 
-@pytest.mark.parametrize(("earlier", "later"), itertools.combinations_with_replacement(range(1, 12), 2))
+@pytest.mark.parametrize(("earlier", "later"), list(itertools.combinations_with_replacement(range(1, 12), 2)))
 def test_the_earlier_step_answers(earlier, later):
     # Step 2 stands back by its own wording where the Admin tier allows, or a NetworkPolicy matches.
     answering = later if (earlier, later) in ((2, 4), (2, 8)) else earlier

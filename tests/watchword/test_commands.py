@@ -93,7 +93,8 @@ def test_explain_refuses_bad_arguments(watchword, arguments, message):
 
 def test_verify_reports_a_wrong_verdict_and_a_wrong_mtls_column(watchword):
     assert watchword("verify", SHOP).exit_code == 0
-    rows = "shop/web\tshop/api\tTCP\t8080\tallow\tno\nshop/web\tshop/db\tTCP\t5432\tallow\nshop/web\tshop/db\tUDP\t1\tdeny\n"
+    rows = "shop/web\tshop/api\tTCP\t8080\tallow\tno\n"
+    rows += "shop/web\tshop/db\tTCP\t5432\tallow\nshop/web\tshop/db\tUDP\t1\tdeny\n"
     result = watchword("verify", "-f", SHOP, "--expect", "-", "-o", "json", stdin=HEADER + rows)
     assert result.exit_code == 1
     assert [(each["line"], each["found"]) for each in json.loads(result.stdout)["mismatches"]] == [

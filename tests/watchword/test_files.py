@@ -102,7 +102,8 @@ metadata: {name: b}
     )
     assert list(map(str, manifests.errors)) == [
         "in.yaml:5: error: spec.podSelectr: unknown field; write podSelector",
-        'in.yaml:8: error: spec.ingress[0].from[0].ipBlock.cidr: is "10.0.0/8", which is no CIDR; write one such as 10.0.0.0/8 or fd00::/64',
+        'in.yaml:8: error: spec.ingress[0].from[0].ipBlock.cidr: is "10.0.0/8", which is no CIDR;'
+        " write one such as 10.0.0.0/8 or fd00::/64",
         "in.yaml:10: error: spec.ingress[0].ports[0].port: is 70000; write a port from 1 to 65535",
         "in.yaml:12: error: spec.ingress[0].ports[0].protocol: duplicate key, first at line 11; write it once",
         "in.yaml:14: error: this is not a manifest: it has no apiVersion and no kind; write apiVersion and kind",
@@ -154,7 +155,8 @@ def test_a_message_holds_no_control_character_of_the_file(load):
 
 
 def test_a_tie_in_priority_is_a_warning(load):
-    policy = "apiVersion: policy.networking.k8s.io/v1alpha1\nkind: AdminNetworkPolicy\nmetadata: {name: %s}\nspec: {priority: 1, subject: {namespaces: {}}}\n"
+    policy = "apiVersion: policy.networking.k8s.io/v1alpha1\nkind: AdminNetworkPolicy\n"
+    policy += "metadata: {name: %s}\nspec: {priority: 1, subject: {namespaces: {}}}\n"
     [warning] = load(policy % "b" + "---\n" + policy % "a").findings
     assert (warning.line, warning.warning) == (4, True)
     assert "ties with AdminNetworkPolicy a" in warning.message

@@ -1,4 +1,4 @@
-"""The pod networks that the agent has been told of. They are kept on disk, since a restarted agent is not told again."""
+"""The pod networks that the agent has been told of. They are kept in a file: a restarted agent is not told again."""
 
 from collections.abc import Iterator
 from pathlib import Path

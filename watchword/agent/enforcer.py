@@ -36,7 +36,7 @@ class Enforcer:
         self._events: list[Event] = []
         self._local_pods: dict[Ref, Pod] = {}  # as the source gave them
         self._removed: list[Attachment] = []
-        self._unenforced = Change()
+        self._unenforced = Change(policies=True)  # anything may have changed while no agent was running
         self._wanted = trio.Event()
         self._next_pass = trio.Event()
         self.fault: str | None = "the agent is starting"
@@ -99,8 +99,8 @@ class Enforcer:
             await trio.to_thread.run_sync(self._programmer.program, host, change)
         finally:
             self._proxy.serve()
-        if change != Change() or self.fault:
-            await trio.to_thread.run_sync(cut_denied_flows, self._view, sandboxes.values(), change.vacated)
+        if change.addresses or change.policies:
+            await trio.to_thread.run_sync(cut_denied_flows, self._view, sandboxes.values(), change)
         self._unenforced = Change()
         await self._proxy.narrow(sandboxes.values(), held)
         while self._removed:

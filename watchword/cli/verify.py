@@ -73,9 +73,8 @@ def verify(
                 (_row(*each) for each in mismatches),
             )
         how = "with real packets" if live else "offline"
-        click.echo(
-            f"{count(rows, 'row')} in {count(len(cases), 'case')} checked {how}: {count(len(mismatches), 'mismatch', 'mismatches')}"
-        )
+        found = count(len(mismatches), "mismatch", "mismatches")
+        click.echo(f"{count(rows, 'row')} in {count(len(cases), 'case')} checked {how}: {found}")
     sys.exit(1 if mismatches else 0)
 
 

@@ -12,7 +12,7 @@ from watchword.errors import WatchwordError
 
 
 def leave_the_machine() -> bool:
-    """Move this process, which must have one thread, into an empty network. Returns whether that took a user namespace."""
+    """Move this single-threaded process into an empty network. Returns whether that took a user namespace."""
     with suppress(PermissionError):
         libc.unshare(libc.CLONE_NEWNET)
         return False
@@ -23,14 +23,14 @@ def leave_the_machine() -> bool:
             Path("/proc/self", name).write_text(text)
     except OSError as error:
         raise WatchwordError(
-            f"the lab needs root or user namespaces, and this machine refuses them ({error.strerror}). Run it with sudo,"
-            " or allow them: on Ubuntu, sysctl kernel.apparmor_restrict_unprivileged_userns=0"
+            f"the lab needs root or user namespaces, and this machine refuses them ({error.strerror})."
+            " Run it with sudo, or allow them: on Ubuntu, sysctl kernel.apparmor_restrict_unprivileged_userns=0"
         ) from None
     return True
 
 
 def end_processes_in(namespaces: Collection[NetworkNamespace], spared: Collection[int]) -> None:
-    """Only `lab exec` puts processes there. An agent steps into its pods for moments, so it must be among the spared."""
+    """Only `lab exec` puts processes there. An agent steps into its pods for moments, and must be spared."""
     inodes = {namespace.inode for namespace in namespaces}
 
     def is_inside(process: Path) -> bool:

@@ -18,6 +18,7 @@ DEEPEST_NESTING = 64
 MOST_VALUES = 2_000_000
 MOST_ALIASED_VALUES = 100_000
 
+_TOO_DEEP = f"is nested more than {DEEPEST_NESTING} levels deep"
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _MERGE_KEY = "<<"
@@ -83,6 +84,8 @@ def parse(text: str) -> Iterator[Document]:
             yield from builder.documents(part, first_line)
         except yaml.MarkedYAMLError as error:
             line = first_line + error.problem_mark.line if error.problem_mark else None
+            if "nesting depth" in str(error.problem):  # the scanner looks ahead, and can meet its own limit first
+                raise UnreadableError(_TOO_DEEP, line) from None
             raise UnreadableError(f"is not valid YAML or JSON: {error.problem}{_hint(text, line)}", line) from None
         except yaml.reader.ReaderError as error:
             line = first_line + part.encode()[: error.position].count(b"\n")
@@ -183,7 +186,7 @@ class _Builder:
         if self._values > MOST_VALUES:
             raise UnreadableError(f"holds more than {MOST_VALUES:,} values; split it", self._line(event))
         if depth > DEEPEST_NESTING:
-            raise UnreadableError(f"is nested more than {DEEPEST_NESTING} levels deep", self._line(event))
+            raise UnreadableError(_TOO_DEEP, self._line(event))
 
     def _scalar(self, event: yaml.ScalarEvent) -> object:
         text, tag = event.value, event.tag

@@ -1,0 +1,92 @@
+"""Policy goes by address, so a pod's link must carry that pod's addresses and no others."""
+
+from collections.abc import Mapping, Sequence
+
+from policy.cluster import Cluster
+from policy.flow import Direction
+from policy.nftables.host import Link
+from policy.nftables.layout import BRIDGE_TABLE, TABLE, Layout
+from policy.nftables.syntax import FAMILIES, interface
+from policy.objects import Mesh
+
+# A hop limit of 255 shows that the packet was not routed here.
+NEIGHBOUR_DISCOVERY = "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } ip6 hoplimit 255 accept"
+# Policy knows a neighbour by its pod address, not its link-local one.
+_NO_LINK_LOCAL = "ip6 daddr fe80::/10 drop"
+# Before conntrack, so that a forged packet cannot disturb a real flow's entry.
+_ON_ARRIVAL = "prerouting priority -350"
+
+
+def guard_links(layout: Layout, cluster: Cluster, links: Sequence[Link], local: Mapping[int, str]) -> None:
+    """`local` names the set of the node's pods' addresses, for each IP version."""
+    routed = [link for link in links if not link.bridged]
+    own = _own_addresses(layout, TABLE, routed)
+    checks = [NEIGHBOUR_DISCOVERY, _NO_LINK_LOCAL, *_accept_own("iifname", "saddr", own)]
+    misrouted = [
+        f"{FAMILIES[version].header} saddr {name} fib saddr . iif oif missing drop" for version, name in local.items()
+    ]
+    from_pods = _only(layout, TABLE, "iifname", "links", routed, checks)
+    layout.fixed_chain("sources", [from_pods, NEIGHBOUR_DISCOVERY, *misrouted], _ON_ARRIVAL)
+    if ports := [link for link in links if link.bridged]:
+        _guard_bridge_ports(layout, cluster, ports)
+
+
+def _guard_bridge_ports(layout: Layout, cluster: Cluster, ports: list[Link]) -> None:
+    """An inet table sees the bridge as the interface, never the port. And here pods can reach each other's caches."""
+    own = _own_addresses(layout, BRIDGE_TABLE, ports)
+    # Older versions of nftables have no name for an advertisement's target, and cannot look raw bits up in a set.
+    own_targets = [
+        f"iifname {interface(port.interface)} @th,64,128 {int(address):#x} accept"
+        for port in ports
+        for address in sorted(each for each in port.addresses if each.version == 6 and port.owned)
+    ]
+    advertisements = layout.fixed_chain("advertisements", [*own_targets, "drop"], table=BRIDGE_TABLE)
+    sent = [
+        "ether type vlan drop",
+        f"iifname . arp saddr ip {own[4]} accept",
+        f"icmpv6 type nd-neighbor-advert goto {advertisements}",
+        "icmpv6 type { nd-neighbor-solicit, mld-listener-report, mld2-listener-report }"
+        " ip6 saddr { ::, fe80::/10 } accept",
+        f"icmpv6 type nd-neighbor-solicit iifname . ip6 saddr {own[6]} accept",
+        _NO_LINK_LOCAL,
+        *_accept_own("iifname", "saddr", own),
+    ]
+    from_pods = _only(layout, BRIDGE_TABLE, "iifname", "links", ports, sent)
+    layout.fixed_chain("sources", [from_pods], _ON_ARRIVAL, BRIDGE_TABLE)
+
+    # A broadcast or multicast has no pod's address, so it would pass by every pod's ingress chain.
+    guarded = [port for port in ports if _restricts_ingress(cluster, port)]
+    received = ["ether type arp accept", NEIGHBOUR_DISCOVERY, *_accept_own("oifname", "daddr", own)]
+    to_pods = _only(layout, BRIDGE_TABLE, "oifname", "guarded", guarded, received)
+    layout.fixed_chain("destinations", [to_pods], "forward priority -200", BRIDGE_TABLE)
+
+
+def _restricts_ingress(cluster: Cluster, link: Link) -> bool:
+    end = cluster.endpoint(next(iter(link.addresses)))
+    if not (link.owned and end.pod) or end.mesh is Mesh.ENFORCE:
+        return True
+    policies = (policy for tier in cluster.policies_for(end).values() for policy in tier if not policy.audit_only)
+    return any(policy.ingress or Direction.INGRESS in policy.isolates for policy in policies)
+
+
+def _own_addresses(layout: Layout, table: str, links: list[Link]) -> dict[int, str]:
+    pairs = [(interface(link.interface), address) for link in links if link.owned for address in link.addresses]
+    return {
+        version: layout.listed_set(
+            f"own{version}",
+            f"ifname . {family.address_type}",
+            [f"{name} . {address}" for name, address in pairs if address.version == version],
+            table,
+        )
+        for version, family in FAMILIES.items()
+    }
+
+
+def _accept_own(side: str, field: str, own: dict[int, str]) -> list[str]:
+    return [f"{side} . {FAMILIES[version].header} {field} {name} accept" for version, name in own.items()]
+
+
+def _only(layout: Layout, table: str, side: str, name: str, links: list[Link], rules: list[str]) -> str:
+    """A rule by which, on these links, only what the rules accept gets through."""
+    members = layout.listed_set(name, "ifname", [interface(link.interface) for link in links], table)
+    return f"{side} {members} goto {layout.fixed_chain(f'on_{name}', [*rules, 'drop'], table=table)}"
