@@ -2,9 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from functools import reduce
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
-from operator import or_
 from typing import Self
 
 from msgspec import Struct
@@ -40,7 +38,9 @@ class AddressSet(Struct, frozen=True):
 
     @classmethod
     def union(cls, sets: Iterable[Self]) -> Self:
-        return reduce(or_, sets, cls())
+        sets = list(sets)
+        v4, v6 = (span for each in sets for span in each.v4), (span for each in sets for span in each.v6)
+        return cls(spans.merge(v4), spans.merge(v6))
 
     def ranges(self, version: int) -> list[tuple[Address, Address]]:
         if version == 4:
@@ -53,7 +53,7 @@ class AddressSet(Struct, frozen=True):
         return after > 0 and int(address) <= own[after - 1][1]
 
     def __or__(self, other: Self) -> Self:
-        return type(self)(spans.merge(self.v4 + other.v4), spans.merge(self.v6 + other.v6))
+        return self.union([self, other])
 
     def __sub__(self, other: Self) -> Self:
         return type(self)(spans.subtract(self.v4, other.v4), spans.subtract(self.v6, other.v6))

@@ -133,10 +133,14 @@ class _Placement:
             earlier = self._earlier_nodes[name].pod_networks if name in self._earlier_nodes else ()
             self.pod_networks[name] = earlier if all(map(self._is_free, earlier)) else ()
         for name in names:
-            self.pod_networks[name] = self.pod_networks[name] or tuple(map(self._free_network, self._versions))
+            size = _FIRST_POD + sum(node == name for node in self.node_of.values())
+            self.pod_networks[name] = self.pod_networks[name] or tuple(
+                self._free_network(v, size) for v in self._versions
+            )
 
-    def _free_network(self, version: int) -> Network:
+    def _free_network(self, version: int, size: int) -> Network:
         space, length = _POD_NETWORKS[version]
+        length = max(space.prefixlen, min(length, space.max_prefixlen - size.bit_length()))
         candidates: Iterator[Network] = space.subnets(new_prefix=length)
         for network in itertools.islice(candidates, 1, 1024):
             if self._is_free(network):

@@ -56,6 +56,8 @@ def read_pod(ref: Ref, document: Field) -> Pod:
     labels = read_labels(metadata["labels"])
     if MESH_LABEL in labels:
         metadata["labels"][MESH_LABEL].warn("has no effect on a pod; label its Namespace or ServiceAccount")
+    for key in ("serviceAccountName", "hostNetwork", "nodeName"):
+        _own_key(spec, key, besides="serviceAccount")
     account = spec["serviceAccountName"] if spec["serviceAccountName"].value else spec["serviceAccount"]
     # An init container that restarts is a sidecar, and serves for the pod's whole life.
     sidecars = [each for each in spec["initContainers"].items() if each["restartPolicy"].value == "Always"]
@@ -110,14 +112,14 @@ def _read_service_port(field: Field) -> ServicePort:
 
 
 def _read_mesh(document: Field) -> Mesh:
-    label = _own_key(document["metadata"]["labels"], MESH_LABEL)
+    label = _own_key(document["metadata"]["labels"].mapping(), MESH_LABEL)
     if label.null:
         label.error("has no value; write disabled, audit or enforce")
     return label.choice(_MESH, Mesh.ENFORCE) if label.present or label.null else Mesh.DISABLED
 
 
 def _read_access(document: Field, *, inherits: bool) -> Access | None:
-    annotation = _own_key(document["metadata"]["annotations"], ACCESS_ANNOTATION)
+    annotation = _own_key(document["metadata"]["annotations"].mapping(), ACCESS_ANNOTATION)
     if not (annotation.present or annotation.null):
         return None
     value = annotation.text().title()
@@ -129,9 +131,9 @@ def _read_access(document: Field, *, inherits: bool) -> Access | None:
     return Access.OPEN if value == Access.OPEN else Access.CLOSED
 
 
-def _own_key(field: Field, key: str) -> Field:
-    """Any key is legal among labels and annotations, so a slip in one of ours would go unnoticed."""
-    for other, entry in field.entries().items():
-        if other != key and closest(other, [key], _NEAR_MISS):
-            entry.warn(f"means nothing to Watchword; did you mean {key}?")
+def _own_key(field: Field, key: str, besides: str = "") -> Field:
+    """Where unknown keys are let be, a slip in one that matters would go unnoticed."""
+    for other in field.value if isinstance(field.value, dict) else ():
+        if other not in (key, besides) and closest(other, [key], _NEAR_MISS):
+            field[other].warn(f"means nothing to Watchword; did you mean {key}?")
     return field[key]

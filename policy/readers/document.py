@@ -1,5 +1,6 @@
 """Telling what kind of object a document is, and handing it to that kind's reader."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ _METADATA = (
     *("ownerReferences", "finalizers", "managedFields", "clusterName"),
 )
 _NEAR_MISS = 0.9
+_PLAIN = re.compile(r"[A-Za-z0-9./-]+")
 
 
 class _Kind(NamedTuple):
@@ -86,6 +88,9 @@ def _identify(document: Field) -> str | None:
         document.error(f"this is not a manifest: it has no {' and no '.join(missing)}; write {' and '.join(missing)}")
         return None
     version, name = document["apiVersion"].text(), document["kind"].text()
+    for key, text in (("apiVersion", version), ("kind", name)):
+        if text and not _PLAIN.fullmatch(text):
+            document[key].error(f"is {quote(text)}; write it in plain ASCII, with no spaces")
     if document.failed:
         return None
     group = version.rpartition("/")[0] or ("" if version.startswith("v") else version)

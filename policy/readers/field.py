@@ -15,6 +15,7 @@ FieldPath = tuple[str | int, ...]
 Choice = TypeVar("Choice")
 
 _LONGEST_QUOTE = 60
+_MOST_SUGGESTIONS = 100  # for each document, since each is slow to find
 
 
 class Problem(Struct, frozen=True):
@@ -87,7 +88,7 @@ class Field:
         elif known:
             for key in self.value:
                 if key not in known:
-                    meant = closest(key, known)
+                    meant = closest(key, known) if len(self.problems) < _MOST_SUGGESTIONS else None
                     self._misspelt.update([meant] if meant else [])
                     self[key].error(f"unknown field; write {meant or one_of(known)}")
         return self

@@ -59,10 +59,11 @@ def _read_peer(field: Field, namespace: str) -> Peer:
 def _read_block(field: Field) -> Networks:
     field.mapping("cidr", "except")
     network = read_network(field["cidr"].required("a CIDR, such as 10.0.0.0/8"))
-    block = addresses = AddressSet.of([network] if network else [])
+    block = AddressSet.of([network] if network else [])
+    exceptions = []
     for item in field["except"].items():
         if excepted := read_network(item):
             if network and not (excepted[0] in block and excepted[-1] in block):
                 item.error(f"lies outside {network}; write a part of it")
-            addresses -= AddressSet.of([excepted])
-    return Networks(addresses)
+            exceptions.append(excepted)
+    return Networks(block - AddressSet.of(exceptions))

@@ -103,6 +103,7 @@ ERRORS = [
     (m.namespace("a") | {"metadata": {"name": "a", "lables": {}}}, "lables", "write labels"),
     (m.pod("a/p", "n", "10.0.0.256"), "ip", "write an IP address"),
     (m.pod("a/p", account="../x"), "serviceAccountName", "no name"),
+    (np() | {"kind": "\uff2e\uff45\uff54"}, "kind", "plain ASCII"),
     (np() | {"kind": "Networkpolicy"}, "kind", "write NetworkPolicy"),
     (ip() | {"kind": "IdentityPolicies"}, "kind", "write IdentityPolicy"),
     (np() | {"apiVersion": "extensions/v1beta1"}, "apiVersion", "write networking.k8s.io/v1"),
@@ -126,6 +127,7 @@ def test_one_mistake_gives_one_error_that_says_what_to_write(document, field, ad
         (m.namespace("a", access="Ajar"), "counts as Closed"),
         (m.namespace("a", **{"watchword.io/mesh": "enforce"}), "did you mean watchword.dev/mesh"),
         (m.pod("a/p", **{"watchword.dev/mesh": "enforce"}), "no effect on a pod"),
+        (m.pod("a/p") | {"spec": {"serviceAcountName": "db"}}, "did you mean serviceAccountName"),
         (np() | {"apiVersion": "projectcalico.org/v3"}, "another project's"),
     ],
 )

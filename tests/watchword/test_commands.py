@@ -109,7 +109,11 @@ def test_verify_reports_a_wrong_verdict_and_a_wrong_mtls_column(watchword):
 
 @pytest.mark.parametrize("separator", ["\t", ",", ";", "  "])
 def test_a_table_saved_by_a_spreadsheet_reads_the_same(watchword, separator):
-    table = "# ours\n" + (SHOP / "expect.tsv").read_text().replace("allow", "Allow").replace("from", "From") + "\t\t\n"
+    table = (
+        "# ours\n"
+        + (SHOP / "expect.tsv").read_text().replace("allow", "Allow").replace("mtls", "MTLS\tnote")
+        + "\t\t\n"
+    )
     Path("expect.csv").write_bytes(table.replace("\t", separator).replace("\n", "\r\n").encode("utf-16"))
     assert (
         watchword("verify", "-f", SHOP, "--expect", "expect.csv").stdout
@@ -121,6 +125,7 @@ def test_a_table_saved_by_a_spreadsheet_reads_the_same(watchword, separator):
     ("table", "messages"),
     [
         (HEADER, ["no rows"]),
+        (HEADER.replace("mtls", "mlts"), ["may name mtls"]),
         ("shop/web\tshop/db\tTCP\t80\tdeny\n", [":1: error: the header must name"]),
         (HEADER + "shop/x\tshop/db\tTCP\t0\tmaybe\n", [":2: error: port:", ":2: error: verdict:", ":2: error: from:"]),
         (HEADER + "shop/web\tshop/db\tTCP\t80\tdeny\t\tstray\n", ['"stray" is in no column']),
@@ -141,6 +146,7 @@ def test_verify_refuses_a_bad_table(watchword, table, messages):
         ("check",),
         ("lab", "logs", "--name", "../x", "node-a"),
         ("lab", "exec", "--name", "never-started", "node-a", "true"),
+        ("lab", "up", "-f", "/dev/null"),
         ("lab", "up", "-f", SHOP, "--certificate-lifetime", "1s"),
         ("agent", "--node", "n", "-f", SHOP, "--ca", "absent.pem"),
     ],

@@ -49,6 +49,10 @@ def test_pods_keep_their_places_when_others_come_and_go():
     assert by_name(second, Node) == by_name(first, Node)
 
 
+def test_a_made_up_network_has_room_for_its_pods():
+    assert len(set(spots(placed(*(m.pod(f"a/p{number}") for number in range(700)))).values())) == 700
+
+
 def test_a_full_network_is_an_error():
     with pytest.raises(WatchwordError, match="no address left"):
         placed(m.node("x", networks=["10.1.0.0/30"]), *(m.pod(f"a/p{number}") for number in range(5)))

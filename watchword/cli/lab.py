@@ -122,7 +122,7 @@ def down(chosen: Lab) -> None:
 
 def _read(files: tuple[str, ...], namespace: str) -> list[dict[str, Any]]:
     manifests = Manifests(files, namespace)
-    documents = [with_namespace(manifest).document for manifest in manifests.checked()]
+    documents = [with_namespace(manifest).document for manifest in manifests.whole_state()]
     print_findings(manifests.warnings)
     return documents
 

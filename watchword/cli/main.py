@@ -29,6 +29,8 @@ class _Commands(click.Group):
             for line in error.lines():
                 click.echo(printable(line), err=True)
             ctx.exit(2)
+        except KeyboardInterrupt:
+            ctx.exit(130)  # click would say 1, which here means a denial
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

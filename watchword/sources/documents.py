@@ -94,6 +94,10 @@ def parse(text: str) -> Iterator[Document]:
 
 def _hint(text: str, line: int | None) -> str:
     source = "".join(text.split("\n")[line - 1 : line]) if line else ""
+    if source.startswith("```"):
+        return "; remove the Markdown fence"
+    if "\u00a0" in source:
+        return "; replace the non-breaking space with a plain one"
     if "{{" in source:
         return "; render the template first"
     return "; indent with spaces, not tabs" if source.lstrip(" ").startswith("\t") else ""

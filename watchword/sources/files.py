@@ -81,6 +81,12 @@ class Manifests:
             raise BadFilesError(self.errors)
         return list(self._manifests.values())
 
+    def whole_state(self) -> list[Manifest]:
+        """For those who replace all that they enforce: a failed pipe or a truncated file must not mean "no policy"."""
+        if not self.checked():
+            raise WatchwordError("the manifests hold no object, so nothing was changed")
+        return self.checked()
+
     def _files_in(self, path: str) -> list[str]:
         if path == "-" or not os.path.isdir(path):  # noqa: PTH112 (Path would read "" as ".")
             return [path]

@@ -20,7 +20,7 @@ class FileSource:
     def read(self) -> list[Event]:
         """What has changed since the last reading. Files with an error raise, and count for nothing. Blocks."""
         manifests = Manifests(self._paths, self._default_namespace)
-        before, self._objects = self._objects, {each.ref: each for each in objects_of(manifests.checked())}
+        before, self._objects = self._objects, {each.ref: each for each in objects_of(manifests.whole_state())}
         for warning in manifests.warnings:
             log.warning("manifest warning", finding=str(warning))
         changed = [each for ref, each in self._objects.items() if before.get(ref) != each]

@@ -6,14 +6,13 @@ from typing import NamedTuple, TypeVar
 
 from policy.cluster import Cluster
 from policy.flow import Flow
-from policy.readers.field import one_of, quote
+from policy.readers.field import closest, one_of, quote
 from watchword.ends import addresses_of, flow_between, parse_port, parse_protocol
 from watchword.errors import WatchwordError
 from watchword.sources.files import BadFilesError, Finding
 from watchword.sources.text import UnreadableError, display_name, read_text
 
 _REQUIRED = ("from", "to", "protocol", "port", "verdict")
-_COLUMNS = (*_REQUIRED, "mtls")
 _VERDICTS = {"allow": True, "deny": False}
 _MTLS = {"yes": True, "no": False, "": None}
 
@@ -107,6 +106,8 @@ def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
 
 def _check_header(header: list[str], line: int) -> list[str]:
     named = [name for name in header if name]
-    if not set(_REQUIRED) <= set(named) <= set(_COLUMNS) or len(set(named)) < len(named):
+    # Other columns are the user's notes, unless one is a slip that would turn the check of mTLS off.
+    slip = "mtls" not in named and closest("mtls", named)
+    if slip or not set(_REQUIRED) <= set(named) or len(set(named)) < len(named):
         raise UnreadableError(f"the header must name the columns {', '.join(_REQUIRED)}, and may name mtls", line)
     return header

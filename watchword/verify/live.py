@@ -42,8 +42,10 @@ def probe(
     for start in range(0, len(expectations), _BATCH):
         try:
             results += trio.run(_probe_batch, lab, cluster, expectations[start : start + _BATCH], advance)
-        except* WatchwordError as group:
-            raise _first(group) from None
+        except BaseExceptionGroup as group:
+            if isinstance(first := _first(group), WatchwordError | KeyboardInterrupt):
+                raise first from None
+            raise
     return results
 
 
