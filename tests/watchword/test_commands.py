@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -163,3 +164,10 @@ def test_help_has_an_example(watchword, command):
 
 def test_the_checksum_of_sctp_probes_is_crc32c():
     assert crc32c(b"123456789") == 0xE3069283
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/policy.md"])
+def test_the_policies_in_the_docs_are_valid(watchword, page):
+    blocks = re.findall(r"```yaml\n(.*?)```", (m.ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    assert [watchword("check", "-", stdin=block).stderr for block in blocks] == [""] * len(blocks)

@@ -145,6 +145,7 @@ def test_a_bad_file_is_refused_with_its_line(load, content, line, message):
 def test_the_limits_on_size(load, monkeypatch):
     assert not load(NAMESPACE + "#" * (text.LARGEST_FILE - len(NAMESPACE))).errors
     assert "larger than 32 MiB" in Manifests(["/dev/zero"]).errors[0].message
+    assert "2,000,000 lines and commas" in load("[" + "1," * 2_000_001 + "]").errors[0].message
     monkeypatch.setattr(documents, "MOST_VALUES", 8)
     assert "more than 8 values" in load(NAMESPACE).errors[0].message
 

@@ -78,6 +78,9 @@ class Document(NamedTuple):
 
 def parse(text: str) -> Iterator[Document]:
     """The documents that are not empty. Raises UnreadableError at the first that cannot be parsed."""
+    # Counting values takes as long as building them, so the usual way to have too many is caught beforehand.
+    if text.count("\n") + text.count(",") > MOST_VALUES:
+        raise UnreadableError(f"has more than {MOST_VALUES:,} lines and commas; split it")
     builder = _Builder()
     for first_line, part in _split_json(text) or [(1, text)]:
         try:
