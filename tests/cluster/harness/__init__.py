@@ -1,0 +1,1 @@
+"""A real Kubernetes cluster on one machine, each of its hosts in namespaces of its own."""
