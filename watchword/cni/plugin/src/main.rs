@@ -1,0 +1,103 @@
+//! A chained CNI plugin that holds a pod's start until Watchword's agent covers the pod.
+//!
+//! A pod runs before its address is in the API, so the agent must hear of it from the runtime. The plugin changes
+//! nothing in the network itself. It fails closed for a pod that starts, and open for one that goes.
+
+mod agent;
+mod config;
+mod failure;
+mod link;
+mod pod;
+
+use std::env;
+use std::io::{self, Read, Write};
+use std::process::ExitCode;
+
+use serde_json::json;
+
+use agent::Request;
+use config::{Config, NEWEST, VERSIONS};
+use failure::{Code, Failure};
+use link::Link;
+use pod::Pod;
+
+fn main() -> ExitCode {
+    let mut version = NEWEST.to_owned();
+    let (output, status) = match run(&mut version) {
+        Ok(output) => (output, ExitCode::SUCCESS),
+        Err(Failure { code, message }) => {
+            (json!({"cniVersion": version, "code": code as u8, "msg": message}).to_string(), ExitCode::FAILURE)
+        }
+    };
+    let mut stdout = io::stdout();
+    stdout.write_all(output.as_bytes()).and_then(|()| stdout.flush()).map_or(ExitCode::FAILURE, |()| status)
+}
+
+/// Returns what to print. `version` becomes the runtime's as soon as that is known, since errors must name it too.
+fn run(version: &mut String) -> Result<String, Failure> {
+    let command = variable("CNI_COMMAND")?;
+    let config = read_config();
+    if let Ok(Config { cni_version: Some(given), .. }) = &config {
+        version.clone_from(given);
+    }
+    match command.as_str() {
+        "ADD" => return add(&config?),
+        "VERSION" => return Ok(json!({"cniVersion": version, "supportedVersions": VERSIONS}).to_string()),
+        // A failure here would stop the chain before the network's own plugin has freed the pod's address.
+        "DEL" => drop(config.and_then(|config| delete(&config))),
+        "CHECK" => check(&config?)?,
+        "STATUS" => status(&config?)?,
+        // The plugin keeps no state to collect.
+        "GC" => config?.require("1.1.0")?,
+        _ => return Err(Code::InvalidEnvironment.because(format!("CNI_COMMAND {command:?} is not known"))),
+    }
+    Ok(String::new())
+}
+
+fn add(config: &Config) -> Result<String, Failure> {
+    config.require("0.3.0")?;
+    let result = config.previous_result()?;
+    if let Some(pod) = pod()? {
+        let (sandbox, netns) = (variable("CNI_CONTAINERID")?, variable("CNI_NETNS")?);
+        agent::ask(config.socket()?, &Request::Add { sandbox, pod, netns, link: Link::from_result(result)? })?;
+    }
+    Ok(result.to_owned())
+}
+
+fn delete(config: &Config) -> Result<(), Failure> {
+    agent::tell(config.socket()?, &Request::Delete { sandbox: variable("CNI_CONTAINERID")? });
+    Ok(())
+}
+
+fn check(config: &Config) -> Result<(), Failure> {
+    config.require("0.4.0")?;
+    match pod()? {
+        Some(pod) => agent::ask(config.socket()?, &Request::Check(pod)),
+        None => Ok(()),
+    }
+}
+
+fn status(config: &Config) -> Result<(), Failure> {
+    config.require("1.1.0")?;
+    agent::probe(config.socket()?)
+}
+
+fn read_config() -> Result<Config, Failure> {
+    let mut text = Vec::new();
+    io::stdin()
+        .read_to_end(&mut text)
+        .map_err(|error| Code::Io.because(format!("the network configuration cannot be read: {error}")))?;
+    Config::parse(&text)
+}
+
+fn pod() -> Result<Option<Pod>, Failure> {
+    // Lossy, so that a stray byte in another argument cannot make a pod look like no pod.
+    Pod::from_arguments(&env::var_os("CNI_ARGS").unwrap_or_default().to_string_lossy())
+}
+
+fn variable(name: &str) -> Result<String, Failure> {
+    env::var(name)
+        .ok()
+        .filter(|value| !value.is_empty())
+        .ok_or_else(|| Code::InvalidEnvironment.because(format!("{name} is not set, or is not UTF-8")))
+}
