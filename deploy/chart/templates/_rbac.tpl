@@ -1,0 +1,29 @@
+{{/* A component's ServiceAccount, and its bindings to the roles of the same name, of the kinds in `roles`. */}}
+{{- define "watchword.account" -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: watchword-{{ .component }}
+  namespace: {{ quote .namespace }}
+  labels: {{ include "watchword.labels" .component }}
+  {{- with .annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+{{- range .roles }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ . }}Binding
+metadata:
+  name: watchword-{{ $.component }}
+  {{- if eq . "Role" }}
+  namespace: {{ quote $.namespace }}
+  {{- end }}
+  labels: {{ include "watchword.labels" $.component }}
+  {{- with $.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ . }}, name: watchword-{{ $.component }}}
+subjects:
+- {kind: ServiceAccount, name: watchword-{{ $.component }}, namespace: {{ quote $.namespace }}}
+{{- end }}
+{{- end }}

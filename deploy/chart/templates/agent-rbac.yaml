@@ -1,0 +1,42 @@
+{{ include "watchword.account" (dict "component" "agent" "namespace" .Release.Namespace "roles" (list "ClusterRole" "Role")) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: watchword-agent
+  labels: {{ include "watchword.labels" "agent" }}
+rules:
+- apiGroups: [""]
+  resources: [namespaces, serviceaccounts, nodes, pods, services]
+  verbs: [list, watch]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [list, watch]
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies, servicecidrs]
+  verbs: [list, watch]
+- apiGroups: [policy.networking.k8s.io]
+  resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
+  verbs: [list, watch]
+- apiGroups: [watchword.dev]
+  resources: [identitypolicies, clusteridentitypolicies]
+  verbs: [list, watch]
+- apiGroups: [certificates.k8s.io]
+  resources: [certificatesigningrequests]
+  verbs: [create, get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: watchword-agent
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{ include "watchword.labels" "agent" }}
+rules:
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [watchword-trust-bundle]
+  verbs: [list, watch]
+- apiGroups: [apps]
+  resources: [daemonsets]
+  resourceNames: [watchword-agent]
+  verbs: [get]

@@ -1,0 +1,74 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: watchword-agent
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{ include "watchword.labels" "agent" }}
+spec:
+  selector:
+    matchLabels: {{ include "watchword.labels" "agent" }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 1}
+  template:
+    metadata:
+      labels: {{ include "watchword.labels" "agent" }}
+    spec:
+      {{- include "watchword.pod" . | nindent 6 }}
+      serviceAccountName: watchword-agent
+      priorityClassName: system-node-critical
+      tolerations:
+      - operator: Exists
+      terminationGracePeriodSeconds: {{ include "watchword.seconds" .Values.drainTimeout | add 30 }}
+      containers:
+      - name: agent
+        {{- include "watchword.container" . | nindent 8 }}
+        args:
+        - agent
+        - --node=$(NODE_NAME)
+        - --system-namespace={{ .Release.Namespace }}
+        - --trust-domain={{ .Values.trustDomain }}
+        {{- range .Values.podNetworks }}
+        - --pod-network={{ . }}
+        {{- end }}
+        {{- range .Values.serviceNetworks }}
+        - --service-network={{ . }}
+        {{- end }}
+        - --node-table={{ .Values.nodeTable }}
+        - {{ print "--netns-dir=" .Values.netnsDir | quote }}
+        - --cni-bin-dir=/host/cni/bin
+        - --cni-conf-dir=/host/cni/conf
+        - --health-dir=/health
+        - --drain-timeout={{ .Values.drainTimeout }}
+        env:
+        - name: NODE_NAME
+          valueFrom:
+            fieldRef: {fieldPath: spec.nodeName}
+        securityContext:
+          runAsUser: 0
+          runAsGroup: 0
+          privileged: false
+          # SYS_ADMIN is for entering the pods' network namespaces.
+          capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW, SYS_ADMIN]}
+          {{- include "watchword.confined" . | nindent 10 }}
+        resources: {{ .Values.agent.resources | default dict | toJson }}
+        {{- include "watchword.probes" . | nindent 8 }}
+        volumeMounts:
+        - {name: run, mountPath: /run/watchword}
+        # At its own path, which is what the runtime tells the CNI plugin. Propagation brings in later pods.
+        - {name: netns, mountPath: {{ quote .Values.netnsDir }}, readOnly: true, mountPropagation: HostToContainer}
+        - {name: cni-bin, mountPath: /host/cni/bin}
+        - {name: cni-conf, mountPath: /host/cni/conf}
+        - {name: health, mountPath: /health}
+      volumes:
+      - name: run
+        hostPath: {path: /run/watchword, type: DirectoryOrCreate}
+      - name: netns
+        hostPath: {path: {{ quote .Values.netnsDir }}, type: DirectoryOrCreate}
+      # These two must exist: a plugin put where the runtime does not look would leave new pods unguarded.
+      - name: cni-bin
+        hostPath: {path: {{ quote .Values.cni.binDir }}, type: Directory}
+      - name: cni-conf
+        hostPath: {path: {{ quote .Values.cni.confDir }}, type: Directory}
+      - name: health
+        emptyDir: {medium: Memory, sizeLimit: 1Mi}

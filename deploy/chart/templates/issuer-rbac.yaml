@@ -1,0 +1,69 @@
+{{ include "watchword.account" (dict "component" "issuer" "namespace" .Release.Namespace "roles" (list "ClusterRole" "Role")) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: watchword-issuer
+  labels: {{ include "watchword.labels" "issuer" }}
+rules:
+- apiGroups: [certificates.k8s.io]
+  resources: [certificatesigningrequests]
+  verbs: [list, watch]
+- apiGroups: [certificates.k8s.io]
+  resources: [certificatesigningrequests/approval, certificatesigningrequests/status]
+  verbs: [update]
+- apiGroups: [certificates.k8s.io]
+  resources: [signers]
+  resourceNames: [watchword.dev/workload]
+  verbs: [approve, sign]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list]
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [serviceaccounts]
+  verbs: [get, list, watch]
+- apiGroups: [""]
+  resources: [services]
+  verbs: [list, watch]
+- apiGroups: [policy.networking.k8s.io]
+  resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
+  verbs: [list, watch]
+- apiGroups: [policy.networking.k8s.io]
+  resources: [adminnetworkpolicies/status, baselineadminnetworkpolicies/status, clusternetworkpolicies/status]
+  verbs: [patch]
+- apiGroups: [watchword.dev]
+  resources: [identitypolicies, clusteridentitypolicies]
+  verbs: [list, watch]
+- apiGroups: [watchword.dev]
+  resources: [identitypolicies/status, clusteridentitypolicies/status]
+  verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: watchword-issuer
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{ include "watchword.labels" "issuer" }}
+rules:
+# RBAC cannot limit create to a name.
+- apiGroups: [""]
+  resources: [configmaps{{ if not .Values.caSecret }}, secrets{{ end }}]
+  verbs: [create]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create]
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ .Values.caSecret | default "watchword-ca" | quote }}]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [watchword-trust-bundle]
+  verbs: [get, update]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [watchword-issuer]
+  verbs: [get, update]

@@ -1,0 +1,52 @@
+{{- $lifetime := include "watchword.seconds" .Values.certificateLifetime | atoi }}
+{{- if or (lt $lifetime 3) (ge $lifetime (mul 366 24 3600 | int)) }}
+{{- fail "certificateLifetime: write a time from 3s to a year, such as 30s, 10m or 24h" }}
+{{- end -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: watchword-issuer
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{ include "watchword.labels" "issuer" }}
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {{ include "watchword.labels" "issuer" }}
+  template:
+    metadata:
+      labels: {{ include "watchword.labels" "issuer" }}
+    spec:
+      {{- include "watchword.pod" . | nindent 6 }}
+      serviceAccountName: watchword-issuer
+      priorityClassName: system-cluster-critical
+      tolerations:
+      {{- include "watchword.tolerations" . | nindent 6 }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+          - weight: 100
+            podAffinityTerm:
+              topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: {{ include "watchword.labels" "issuer" }}
+      containers:
+      - name: issuer
+        {{- include "watchword.container" . | nindent 8 }}
+        args:
+        - issuer
+        - --system-namespace={{ .Release.Namespace }}
+        - --trust-domain={{ .Values.trustDomain }}
+        - --certificate-lifetime={{ .Values.certificateLifetime }}
+        - --health-dir=/health
+        {{- with .Values.caSecret }}
+        - --ca-secret={{ . }}
+        {{- end }}
+        securityContext:
+          {{- include "watchword.unprivileged" . | nindent 10 }}
+        resources: {{ .Values.issuer.resources | default dict | toJson }}
+        {{- include "watchword.probes" . | nindent 8 }}
+        volumeMounts:
+        - {name: health, mountPath: /health}
+      volumes:
+      - name: health
+        emptyDir: {medium: Memory, sizeLimit: 1Mi}

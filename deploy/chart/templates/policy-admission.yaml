@@ -1,0 +1,34 @@
+{{- range include "watchword.kinds" . | fromYamlArray }}
+{{- $schema := include (print "watchword.schema." .kind) . | fromYaml }}
+---
+# What the CRD's own rules cannot see, or cannot afford.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: watchword-{{ .plural }}
+  labels: {{ include "watchword.labels" "api" }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - {apiGroups: [watchword.dev], apiVersions: [v1alpha1], resources: [{{ .plural }}], operations: [CREATE, UPDATE]}
+  matchConditions:
+  # A bad policy that is already stored must still be able to lose a finalizer.
+  - name: more-than-metadata-changes
+    expression: oldObject == null || object.metadata.generation != oldObject.metadata.generation
+  variables:
+  - {name: policy, expression: dyn(object)}
+  validations:
+  {{- include "watchword.strictness" (dict "schema" $schema "path" "" "value" "variables.policy" "every" "@" "gather" "@") | trim | nindent 2 }}
+  {{- range list "ingress" "egress" }}
+  # A port is left if the range is longer than the list, or starts with one, or has one just after an exception.
+  - expression: >-
+      variables.policy.spec.?{{ . }}.orValue([]).all(rule, !has(rule.ports) || rule.ports == null ||
+      rule.ports.all(entry, !has(entry.except) || entry.except == null || !has(entry.port) || entry.port == null ||
+      entry.?endPort.orValue(entry.port) - entry.port >= size(entry.except) || !(entry.port in entry.except) ||
+      entry.except.exists(port, port < entry.?endPort.orValue(entry.port) && !(port + 1 in entry.except))))
+    message: spec.{{ . }}[].ports[].except leaves no port; remove the whole entry
+  {{- end }}
+---
+{{ include "watchword.binding" (print "watchword-" .plural) }}
+{{- end }}

@@ -1,0 +1,1734 @@
+# Made from deploy/chart by scripts/manifest. Do not edit.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: watchword
+  labels:
+    pod-security.kubernetes.io/enforce: privileged  # for the host's network and folders
+---
+# Source: watchword/templates/agent-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: watchword-agent
+  namespace: "watchword"
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: agent}
+---
+# Source: watchword/templates/issuer-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: watchword-issuer
+  namespace: "watchword"
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: issuer}
+---
+# Source: watchword/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: identitypolicies.watchword.dev
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+  annotations:
+    helm.sh/resource-policy: keep  # deleting a CRD deletes every policy of its kind
+spec:
+  group: watchword.dev
+  scope: Namespaced
+  names:
+    kind: IdentityPolicy
+    singular: identitypolicy
+    plural: identitypolicies
+    shortNames: [idp]
+    categories: [watchword]
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - {name: Mode, type: string, jsonPath: .spec.mode}
+    - {name: Accepted, type: string, jsonPath: '.status.conditions[?(@.type=="Accepted")].status'}
+    - {name: ReferencesResolved, type: string, jsonPath: '.status.conditions[?(@.type=="ReferencesResolved")].status'}
+    - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+    schema:
+      openAPIV3Schema:
+        description: Allows or denies connections of this namespace's pods, by the identity of the peer.
+        type: object
+        x-kubernetes-preserve-unknown-fields: true
+        required: [spec]
+        properties:
+          apiVersion: {type: string}
+          kind: {type: string}
+          metadata: {type: object}
+          status:
+            description: What Watchword made of the policy.
+            type: object
+            properties:
+              conditions:
+                description: Accepted says whether the policy could be read, ReferencesResolved whether what it names exists.
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys: [type]
+                items:
+                  type: object
+                  required: [type, status, reason, message, lastTransitionTime]
+                  properties:
+                    type: {description: What the condition is about., type: string, maxLength: 316}
+                    status: {description: Whether it holds., type: string, enum: ["True", "False", Unknown]}
+                    reason: {description: The cause in one word., type: string, minLength: 1, maxLength: 1024}
+                    message: {description: The cause in full., type: string, maxLength: 32768}
+                    lastTransitionTime: {description: When the status last changed., type: string, format: date-time}
+                    observedGeneration: {description: The generation that was judged., type: integer, format: int64, minimum: 0}
+          spec:
+            description: The pods that the policy is for, and its rules.
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+            properties:
+              subject:
+                description: The pods that the policy is for. Left out, the whole namespace.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                nullable: true
+                properties:
+                  serviceAccounts:
+                    description: The pods that run as these ServiceAccounts of this namespace.
+                    nullable: true
+                    type: array
+                    minItems: 1
+                    maxItems: 1000
+                    items:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+              isolate:
+                description: In these directions, only identity rules admit anyone.
+                type: array
+                items: {type: string, enum: [Ingress, Egress]}
+              mode:
+                description: Audit reports what the policy would change, and changes nothing.
+                type: string
+                enum: [Enforce, Audit]
+                default: Enforce
+              ingress:
+                description: Rules for connections to the subject. Their order does not matter.
+                type: array
+                maxItems: 100
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                  required: [action, from]
+                  x-kubernetes-validations:
+                  - rule: "!has(self.allowPlaintext) || !self.allowPlaintext || self.action == 'Allow'"
+                    message: allowPlaintext goes only with an ingress Allow rule; remove it
+                  properties:
+                    name:
+                      description: Shown in logs, metrics and explanations.
+                      type: string
+                      maxLength: 100
+                    action:
+                      description: Adding an Allow never blocks anything, and adding a Deny never opens anything.
+                      type: string
+                      enum: [Allow, Deny]
+                    from:
+                      description: The peers, any of which may match. Each has exactly one field.
+                      type: array
+                      minItems: 1
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: >-
+                            [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
+                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                        - rule: "!has(self.service)"
+                          message: service is a peer for egress rules only; name the callers by serviceAccount or namespace
+                        properties:
+                          serviceAccount:
+                            description: That identity of the local trust domain.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          namespace:
+                            description: Every local identity in that namespace.
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          spiffeID:
+                            description: That identity, such as spiffe://cluster.local/ns/shop/sa/api.
+                            type: string
+                            maxLength: 2048
+                            pattern: ^spiffe://[a-z0-9._-]{1,255}(/(\.{0,2}[A-Za-z0-9_-]|\.{3})[A-Za-z0-9._-]*)+$
+                          trustDomain:
+                            description: Every identity in that trust domain.
+                            type: string
+                            pattern: ^[a-z0-9._-]{1,255}$
+                          service:
+                            description: >-
+                              In egress rules only: the Service's endpoints, ready or not, on their target ports. This trusts whoever may
+                              edit that Service.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          cidr:
+                            description: A peer with no identity at such an address; never a pod.
+                            type: string
+                            maxLength: 49
+                            x-kubernetes-validations:
+                            - rule: isCIDR(self)
+                              message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          group:
+                            description: >-
+                              Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
+                              connection that is not under mesh mTLS. Anyone is every peer.
+                            type: string
+                            enum: [Nodes, Anonymous, Plaintext, Anyone]
+                    exceptFrom:
+                      description: Peers that are left out of this rule only.
+                      nullable: true
+                      type: array
+                      minItems: 1
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: >-
+                            [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
+                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                        - rule: "!has(self.service)"
+                          message: service is a peer for egress rules only; name the callers by serviceAccount or namespace
+                        properties:
+                          serviceAccount:
+                            description: That identity of the local trust domain.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          namespace:
+                            description: Every local identity in that namespace.
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          spiffeID:
+                            description: That identity, such as spiffe://cluster.local/ns/shop/sa/api.
+                            type: string
+                            maxLength: 2048
+                            pattern: ^spiffe://[a-z0-9._-]{1,255}(/(\.{0,2}[A-Za-z0-9_-]|\.{3})[A-Za-z0-9._-]*)+$
+                          trustDomain:
+                            description: Every identity in that trust domain.
+                            type: string
+                            pattern: ^[a-z0-9._-]{1,255}$
+                          service:
+                            description: >-
+                              In egress rules only: the Service's endpoints, ready or not, on their target ports. This trusts whoever may
+                              edit that Service.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          cidr:
+                            description: A peer with no identity at such an address; never a pod.
+                            type: string
+                            maxLength: 49
+                            x-kubernetes-validations:
+                            - rule: isCIDR(self)
+                              message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          group:
+                            description: >-
+                              Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
+                              connection that is not under mesh mTLS. Anyone is every peer.
+                            type: string
+                            enum: [Nodes, Anonymous, Plaintext, Anyone]
+                    ports:
+                      description: The destination's ports. Left out, every port of every protocol.
+                      type: array
+                      nullable: true
+                      minItems: 1
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: "!has(self.endPort) || has(self.port) && type(self.port) == int && self.port <= self.endPort"
+                          message: endPort needs a numeric port to start from, and cannot be below it
+                        - rule: >-
+                            !has(self.except) || !has(self.port) || type(self.port) == int && self.except.min() >= self.port &&
+                            self.except.max() <= (has(self.endPort) ? self.endPort : self.port)
+                          message: except takes only ports from port to endPort, and cannot go with a named port
+                        properties:
+                          protocol:
+                            description: TCP if left out.
+                            type: string
+                            enum: [TCP, UDP, SCTP]
+                          port:
+                            description: A number, or the name of a port of the destination pod. Left out, every port of the protocol.
+                            x-kubernetes-int-or-string: true
+                            nullable: true
+                            minimum: 1
+                            maximum: 65535
+                            maxLength: 63
+                            pattern: ^([0-9][0-9_-]*)?[A-Za-z][A-Za-z0-9_-]*$
+                          endPort:
+                            description: The last port of a range that starts at port.
+                            type: integer
+                            minimum: 1
+                            maximum: 65535
+                          except:
+                            description: Ports to leave out of the range.
+                            type: array
+                            nullable: true
+                            minItems: 1
+                            maxItems: 100
+                            items: {type: integer, minimum: 1, maximum: 65535}
+                    allowPlaintext:
+                      description: >-
+                        In ingress Allow rules only. On TCP into an enrolled pod, a peer that is named by identity must show a
+                        certificate; with this, its address is proof enough.
+                      type: boolean
+              egress:
+                description: Rules for connections from the subject. Their order does not matter.
+                type: array
+                maxItems: 100
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                  required: [action, to]
+                  x-kubernetes-validations:
+                  - rule: "!has(self.allowPlaintext) || !self.allowPlaintext"
+                    message: allowPlaintext goes only with an ingress Allow rule; remove it
+                  properties:
+                    name:
+                      description: Shown in logs, metrics and explanations.
+                      type: string
+                      maxLength: 100
+                    action:
+                      description: Adding an Allow never blocks anything, and adding a Deny never opens anything.
+                      type: string
+                      enum: [Allow, Deny]
+                    to:
+                      description: The peers, any of which may match. Each has exactly one field.
+                      type: array
+                      minItems: 1
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: >-
+                            [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
+                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                        properties:
+                          serviceAccount:
+                            description: That identity of the local trust domain.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          namespace:
+                            description: Every local identity in that namespace.
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          spiffeID:
+                            description: That identity, such as spiffe://cluster.local/ns/shop/sa/api.
+                            type: string
+                            maxLength: 2048
+                            pattern: ^spiffe://[a-z0-9._-]{1,255}(/(\.{0,2}[A-Za-z0-9_-]|\.{3})[A-Za-z0-9._-]*)+$
+                          trustDomain:
+                            description: Every identity in that trust domain.
+                            type: string
+                            pattern: ^[a-z0-9._-]{1,255}$
+                          service:
+                            description: >-
+                              In egress rules only: the Service's endpoints, ready or not, on their target ports. This trusts whoever may
+                              edit that Service.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          cidr:
+                            description: A peer with no identity at such an address; never a pod.
+                            type: string
+                            maxLength: 49
+                            x-kubernetes-validations:
+                            - rule: isCIDR(self)
+                              message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          group:
+                            description: >-
+                              Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
+                              connection that is not under mesh mTLS. Anyone is every peer.
+                            type: string
+                            enum: [Nodes, Anonymous, Plaintext, Anyone]
+                    exceptTo:
+                      description: Peers that are left out of this rule only.
+                      nullable: true
+                      type: array
+                      minItems: 1
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: >-
+                            [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
+                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                        properties:
+                          serviceAccount:
+                            description: That identity of the local trust domain.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          namespace:
+                            description: Every local identity in that namespace.
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          spiffeID:
+                            description: That identity, such as spiffe://cluster.local/ns/shop/sa/api.
+                            type: string
+                            maxLength: 2048
+                            pattern: ^spiffe://[a-z0-9._-]{1,255}(/(\.{0,2}[A-Za-z0-9_-]|\.{3})[A-Za-z0-9._-]*)+$
+                          trustDomain:
+                            description: Every identity in that trust domain.
+                            type: string
+                            pattern: ^[a-z0-9._-]{1,255}$
+                          service:
+                            description: >-
+                              In egress rules only: the Service's endpoints, ready or not, on their target ports. This trusts whoever may
+                              edit that Service.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          cidr:
+                            description: A peer with no identity at such an address; never a pod.
+                            type: string
+                            maxLength: 49
+                            x-kubernetes-validations:
+                            - rule: isCIDR(self)
+                              message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          group:
+                            description: >-
+                              Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
+                              connection that is not under mesh mTLS. Anyone is every peer.
+                            type: string
+                            enum: [Nodes, Anonymous, Plaintext, Anyone]
+                    ports:
+                      description: The destination's ports. Left out, every port of every protocol.
+                      type: array
+                      nullable: true
+                      minItems: 1
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: "!has(self.endPort) || has(self.port) && type(self.port) == int && self.port <= self.endPort"
+                          message: endPort needs a numeric port to start from, and cannot be below it
+                        - rule: >-
+                            !has(self.except) || !has(self.port) || type(self.port) == int && self.except.min() >= self.port &&
+                            self.except.max() <= (has(self.endPort) ? self.endPort : self.port)
+                          message: except takes only ports from port to endPort, and cannot go with a named port
+                        properties:
+                          protocol:
+                            description: TCP if left out.
+                            type: string
+                            enum: [TCP, UDP, SCTP]
+                          port:
+                            description: A number, or the name of a port of the destination pod. Left out, every port of the protocol.
+                            x-kubernetes-int-or-string: true
+                            nullable: true
+                            minimum: 1
+                            maximum: 65535
+                            maxLength: 63
+                            pattern: ^([0-9][0-9_-]*)?[A-Za-z][A-Za-z0-9_-]*$
+                          endPort:
+                            description: The last port of a range that starts at port.
+                            type: integer
+                            minimum: 1
+                            maximum: 65535
+                          except:
+                            description: Ports to leave out of the range.
+                            type: array
+                            nullable: true
+                            minItems: 1
+                            maxItems: 100
+                            items: {type: integer, minimum: 1, maximum: 65535}
+                    allowPlaintext:
+                      description: >-
+                        In ingress Allow rules only. On TCP into an enrolled pod, a peer that is named by identity must show a
+                        certificate; with this, its address is proof enough.
+                      type: boolean
+---
+# Source: watchword/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: clusteridentitypolicies.watchword.dev
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+  annotations:
+    helm.sh/resource-policy: keep  # deleting a CRD deletes every policy of its kind
+spec:
+  group: watchword.dev
+  scope: Cluster
+  names:
+    kind: ClusterIdentityPolicy
+    singular: clusteridentitypolicy
+    plural: clusteridentitypolicies
+    shortNames: [cidp]
+    categories: [watchword]
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - {name: Mode, type: string, jsonPath: .spec.mode}
+    - {name: Accepted, type: string, jsonPath: '.status.conditions[?(@.type=="Accepted")].status'}
+    - {name: ReferencesResolved, type: string, jsonPath: '.status.conditions[?(@.type=="ReferencesResolved")].status'}
+    - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+    schema:
+      openAPIV3Schema:
+        description: Allows or denies connections of pods in any namespace, by the identity of the peer.
+        type: object
+        x-kubernetes-preserve-unknown-fields: true
+        required: [spec]
+        properties:
+          apiVersion: {type: string}
+          kind: {type: string}
+          metadata: {type: object}
+          status:
+            description: What Watchword made of the policy.
+            type: object
+            properties:
+              conditions:
+                description: Accepted says whether the policy could be read, ReferencesResolved whether what it names exists.
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys: [type]
+                items:
+                  type: object
+                  required: [type, status, reason, message, lastTransitionTime]
+                  properties:
+                    type: {description: What the condition is about., type: string, maxLength: 316}
+                    status: {description: Whether it holds., type: string, enum: ["True", "False", Unknown]}
+                    reason: {description: The cause in one word., type: string, minLength: 1, maxLength: 1024}
+                    message: {description: The cause in full., type: string, maxLength: 32768}
+                    lastTransitionTime: {description: When the status last changed., type: string, format: date-time}
+                    observedGeneration: {description: The generation that was judged., type: integer, format: int64, minimum: 0}
+          spec:
+            description: The pods that the policy is for, and its rules.
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+            required: [subject]
+            properties:
+              subject:
+                description: The pods that the policy is for. It has one of namespaces, serviceAccounts and allNamespaces.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: "[has(self.namespaces), has(self.serviceAccounts), has(self.allNamespaces)].exists_one(given, given)"
+                  message: write exactly one of namespaces, serviceAccounts or allNamespaces
+                - rule: "!has(self.allNamespaces) || self.allNamespaces"
+                  message: allNamespaces is false; write true, or name namespaces instead
+                - rule: "!has(self.exceptNamespaces) || has(self.allNamespaces)"
+                  message: exceptNamespaces goes only with allNamespaces; remove it
+                properties:
+                  namespaces:
+                    description: Every pod of these namespaces.
+                    type: array
+                    minItems: 1
+                    maxItems: 1000
+                    items:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                  serviceAccounts:
+                    description: The pods that run as these ServiceAccounts.
+                    type: array
+                    minItems: 1
+                    maxItems: 1000
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                      required: [namespace, name]
+                      properties:
+                        namespace:
+                          description: The namespace of the ServiceAccount.
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                        name:
+                          description: The name of the ServiceAccount.
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                  allNamespaces:
+                    description: Every pod, but for those of exceptNamespaces. It can only be true.
+                    type: boolean
+                  exceptNamespaces:
+                    description: The namespaces to leave out of allNamespaces.
+                    nullable: true
+                    type: array
+                    minItems: 1
+                    maxItems: 1000
+                    items:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+              defaultDeny:
+                description: In these directions, what nothing allows is denied. A namespace cannot switch this off.
+                type: array
+                items: {type: string, enum: [Ingress, Egress]}
+              mode:
+                description: Audit reports what the policy would change, and changes nothing.
+                type: string
+                enum: [Enforce, Audit]
+                default: Enforce
+              ingress:
+                description: Rules for connections to the subject. Their order does not matter.
+                type: array
+                maxItems: 100
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                  required: [action, from]
+                  x-kubernetes-validations:
+                  - rule: "!has(self.allowPlaintext) || !self.allowPlaintext || self.action == 'Allow'"
+                    message: allowPlaintext goes only with an ingress Allow rule; remove it
+                  properties:
+                    name:
+                      description: Shown in logs, metrics and explanations.
+                      type: string
+                      maxLength: 100
+                    action:
+                      description: Adding an Allow never blocks anything, and adding a Deny never opens anything.
+                      type: string
+                      enum: [Allow, Deny]
+                    from:
+                      description: The peers, any of which may match. Each has exactly one field.
+                      type: array
+                      minItems: 1
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: >-
+                            [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
+                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                        - rule: "!has(self.service)"
+                          message: service is a peer for egress rules only; name the callers by serviceAccount or namespace
+                        properties:
+                          serviceAccount:
+                            description: That identity of the local trust domain.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          namespace:
+                            description: Every local identity in that namespace.
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          spiffeID:
+                            description: That identity, such as spiffe://cluster.local/ns/shop/sa/api.
+                            type: string
+                            maxLength: 2048
+                            pattern: ^spiffe://[a-z0-9._-]{1,255}(/(\.{0,2}[A-Za-z0-9_-]|\.{3})[A-Za-z0-9._-]*)+$
+                          trustDomain:
+                            description: Every identity in that trust domain.
+                            type: string
+                            pattern: ^[a-z0-9._-]{1,255}$
+                          service:
+                            description: >-
+                              In egress rules only: the Service's endpoints, ready or not, on their target ports. This trusts whoever may
+                              edit that Service.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          cidr:
+                            description: A peer with no identity at such an address; never a pod.
+                            type: string
+                            maxLength: 49
+                            x-kubernetes-validations:
+                            - rule: isCIDR(self)
+                              message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          group:
+                            description: >-
+                              Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
+                              connection that is not under mesh mTLS. Anyone is every peer.
+                            type: string
+                            enum: [Nodes, Anonymous, Plaintext, Anyone]
+                    exceptFrom:
+                      description: Peers that are left out of this rule only.
+                      nullable: true
+                      type: array
+                      minItems: 1
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: >-
+                            [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
+                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                        - rule: "!has(self.service)"
+                          message: service is a peer for egress rules only; name the callers by serviceAccount or namespace
+                        properties:
+                          serviceAccount:
+                            description: That identity of the local trust domain.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          namespace:
+                            description: Every local identity in that namespace.
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          spiffeID:
+                            description: That identity, such as spiffe://cluster.local/ns/shop/sa/api.
+                            type: string
+                            maxLength: 2048
+                            pattern: ^spiffe://[a-z0-9._-]{1,255}(/(\.{0,2}[A-Za-z0-9_-]|\.{3})[A-Za-z0-9._-]*)+$
+                          trustDomain:
+                            description: Every identity in that trust domain.
+                            type: string
+                            pattern: ^[a-z0-9._-]{1,255}$
+                          service:
+                            description: >-
+                              In egress rules only: the Service's endpoints, ready or not, on their target ports. This trusts whoever may
+                              edit that Service.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          cidr:
+                            description: A peer with no identity at such an address; never a pod.
+                            type: string
+                            maxLength: 49
+                            x-kubernetes-validations:
+                            - rule: isCIDR(self)
+                              message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          group:
+                            description: >-
+                              Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
+                              connection that is not under mesh mTLS. Anyone is every peer.
+                            type: string
+                            enum: [Nodes, Anonymous, Plaintext, Anyone]
+                    ports:
+                      description: The destination's ports. Left out, every port of every protocol.
+                      type: array
+                      nullable: true
+                      minItems: 1
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: "!has(self.endPort) || has(self.port) && type(self.port) == int && self.port <= self.endPort"
+                          message: endPort needs a numeric port to start from, and cannot be below it
+                        - rule: >-
+                            !has(self.except) || !has(self.port) || type(self.port) == int && self.except.min() >= self.port &&
+                            self.except.max() <= (has(self.endPort) ? self.endPort : self.port)
+                          message: except takes only ports from port to endPort, and cannot go with a named port
+                        properties:
+                          protocol:
+                            description: TCP if left out.
+                            type: string
+                            enum: [TCP, UDP, SCTP]
+                          port:
+                            description: A number, or the name of a port of the destination pod. Left out, every port of the protocol.
+                            x-kubernetes-int-or-string: true
+                            nullable: true
+                            minimum: 1
+                            maximum: 65535
+                            maxLength: 63
+                            pattern: ^([0-9][0-9_-]*)?[A-Za-z][A-Za-z0-9_-]*$
+                          endPort:
+                            description: The last port of a range that starts at port.
+                            type: integer
+                            minimum: 1
+                            maximum: 65535
+                          except:
+                            description: Ports to leave out of the range.
+                            type: array
+                            nullable: true
+                            minItems: 1
+                            maxItems: 100
+                            items: {type: integer, minimum: 1, maximum: 65535}
+                    allowPlaintext:
+                      description: >-
+                        In ingress Allow rules only. On TCP into an enrolled pod, a peer that is named by identity must show a
+                        certificate; with this, its address is proof enough.
+                      type: boolean
+              egress:
+                description: Rules for connections from the subject. Their order does not matter.
+                type: array
+                maxItems: 100
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                  required: [action, to]
+                  x-kubernetes-validations:
+                  - rule: "!has(self.allowPlaintext) || !self.allowPlaintext"
+                    message: allowPlaintext goes only with an ingress Allow rule; remove it
+                  properties:
+                    name:
+                      description: Shown in logs, metrics and explanations.
+                      type: string
+                      maxLength: 100
+                    action:
+                      description: Adding an Allow never blocks anything, and adding a Deny never opens anything.
+                      type: string
+                      enum: [Allow, Deny]
+                    to:
+                      description: The peers, any of which may match. Each has exactly one field.
+                      type: array
+                      minItems: 1
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: >-
+                            [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
+                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                        properties:
+                          serviceAccount:
+                            description: That identity of the local trust domain.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          namespace:
+                            description: Every local identity in that namespace.
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          spiffeID:
+                            description: That identity, such as spiffe://cluster.local/ns/shop/sa/api.
+                            type: string
+                            maxLength: 2048
+                            pattern: ^spiffe://[a-z0-9._-]{1,255}(/(\.{0,2}[A-Za-z0-9_-]|\.{3})[A-Za-z0-9._-]*)+$
+                          trustDomain:
+                            description: Every identity in that trust domain.
+                            type: string
+                            pattern: ^[a-z0-9._-]{1,255}$
+                          service:
+                            description: >-
+                              In egress rules only: the Service's endpoints, ready or not, on their target ports. This trusts whoever may
+                              edit that Service.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          cidr:
+                            description: A peer with no identity at such an address; never a pod.
+                            type: string
+                            maxLength: 49
+                            x-kubernetes-validations:
+                            - rule: isCIDR(self)
+                              message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          group:
+                            description: >-
+                              Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
+                              connection that is not under mesh mTLS. Anyone is every peer.
+                            type: string
+                            enum: [Nodes, Anonymous, Plaintext, Anyone]
+                    exceptTo:
+                      description: Peers that are left out of this rule only.
+                      nullable: true
+                      type: array
+                      minItems: 1
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: >-
+                            [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
+                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                        properties:
+                          serviceAccount:
+                            description: That identity of the local trust domain.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the ServiceAccount.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          namespace:
+                            description: Every local identity in that namespace.
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          spiffeID:
+                            description: That identity, such as spiffe://cluster.local/ns/shop/sa/api.
+                            type: string
+                            maxLength: 2048
+                            pattern: ^spiffe://[a-z0-9._-]{1,255}(/(\.{0,2}[A-Za-z0-9_-]|\.{3})[A-Za-z0-9._-]*)+$
+                          trustDomain:
+                            description: Every identity in that trust domain.
+                            type: string
+                            pattern: ^[a-z0-9._-]{1,255}$
+                          service:
+                            description: >-
+                              In egress rules only: the Service's endpoints, ready or not, on their target ports. This trusts whoever may
+                              edit that Service.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [namespace, name]
+                            properties:
+                              namespace:
+                                description: The namespace of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              name:
+                                description: The name of the Service.
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          cidr:
+                            description: A peer with no identity at such an address; never a pod.
+                            type: string
+                            maxLength: 49
+                            x-kubernetes-validations:
+                            - rule: isCIDR(self)
+                              message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          group:
+                            description: >-
+                              Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
+                              connection that is not under mesh mTLS. Anyone is every peer.
+                            type: string
+                            enum: [Nodes, Anonymous, Plaintext, Anyone]
+                    ports:
+                      description: The destination's ports. Left out, every port of every protocol.
+                      type: array
+                      nullable: true
+                      minItems: 1
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: "!has(self.endPort) || has(self.port) && type(self.port) == int && self.port <= self.endPort"
+                          message: endPort needs a numeric port to start from, and cannot be below it
+                        - rule: >-
+                            !has(self.except) || !has(self.port) || type(self.port) == int && self.except.min() >= self.port &&
+                            self.except.max() <= (has(self.endPort) ? self.endPort : self.port)
+                          message: except takes only ports from port to endPort, and cannot go with a named port
+                        properties:
+                          protocol:
+                            description: TCP if left out.
+                            type: string
+                            enum: [TCP, UDP, SCTP]
+                          port:
+                            description: A number, or the name of a port of the destination pod. Left out, every port of the protocol.
+                            x-kubernetes-int-or-string: true
+                            nullable: true
+                            minimum: 1
+                            maximum: 65535
+                            maxLength: 63
+                            pattern: ^([0-9][0-9_-]*)?[A-Za-z][A-Za-z0-9_-]*$
+                          endPort:
+                            description: The last port of a range that starts at port.
+                            type: integer
+                            minimum: 1
+                            maximum: 65535
+                          except:
+                            description: Ports to leave out of the range.
+                            type: array
+                            nullable: true
+                            minItems: 1
+                            maxItems: 100
+                            items: {type: integer, minimum: 1, maximum: 65535}
+                    allowPlaintext:
+                      description: >-
+                        In ingress Allow rules only. On TCP into an enrolled pod, a peer that is named by identity must show a
+                        certificate; with this, its address is proof enough.
+                      type: boolean
+---
+# Source: watchword/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: watchword-agent
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: agent}
+rules:
+- apiGroups: [""]
+  resources: [namespaces, serviceaccounts, nodes, pods, services]
+  verbs: [list, watch]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [list, watch]
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies, servicecidrs]
+  verbs: [list, watch]
+- apiGroups: [policy.networking.k8s.io]
+  resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
+  verbs: [list, watch]
+- apiGroups: [watchword.dev]
+  resources: [identitypolicies, clusteridentitypolicies]
+  verbs: [list, watch]
+- apiGroups: [certificates.k8s.io]
+  resources: [certificatesigningrequests]
+  verbs: [create, get]
+---
+# Source: watchword/templates/issuer-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: watchword-issuer
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: issuer}
+rules:
+- apiGroups: [certificates.k8s.io]
+  resources: [certificatesigningrequests]
+  verbs: [list, watch]
+- apiGroups: [certificates.k8s.io]
+  resources: [certificatesigningrequests/approval, certificatesigningrequests/status]
+  verbs: [update]
+- apiGroups: [certificates.k8s.io]
+  resources: [signers]
+  resourceNames: [watchword.dev/workload]
+  verbs: [approve, sign]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list]
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [serviceaccounts]
+  verbs: [get, list, watch]
+- apiGroups: [""]
+  resources: [services]
+  verbs: [list, watch]
+- apiGroups: [policy.networking.k8s.io]
+  resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
+  verbs: [list, watch]
+- apiGroups: [policy.networking.k8s.io]
+  resources: [adminnetworkpolicies/status, baselineadminnetworkpolicies/status, clusternetworkpolicies/status]
+  verbs: [patch]
+- apiGroups: [watchword.dev]
+  resources: [identitypolicies, clusteridentitypolicies]
+  verbs: [list, watch]
+- apiGroups: [watchword.dev]
+  resources: [identitypolicies/status, clusteridentitypolicies/status]
+  verbs: [patch]
+---
+# Source: watchword/templates/user-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: watchword-edit
+  labels:
+    app.kubernetes.io/name: watchword
+    rbac.authorization.k8s.io/aggregate-to-admin: "true"
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+- apiGroups: [watchword.dev]
+  resources: [identitypolicies]
+  verbs: [create, update, patch, delete, deletecollection]
+---
+# Source: watchword/templates/user-rbac.yaml
+# Kubernetes gives admin and edit all that view has.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: watchword-view
+  labels:
+    app.kubernetes.io/name: watchword
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+- apiGroups: [watchword.dev]
+  resources: [identitypolicies, clusteridentitypolicies]
+  verbs: [get, list, watch]
+---
+# Source: watchword/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: watchword-agent
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: watchword-agent}
+subjects:
+- {kind: ServiceAccount, name: watchword-agent, namespace: "watchword"}
+---
+# Source: watchword/templates/issuer-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: watchword-issuer
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: issuer}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: watchword-issuer}
+subjects:
+- {kind: ServiceAccount, name: watchword-issuer, namespace: "watchword"}
+---
+# Source: watchword/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: watchword-agent
+  namespace: "watchword"
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: agent}
+rules:
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [watchword-trust-bundle]
+  verbs: [list, watch]
+- apiGroups: [apps]
+  resources: [daemonsets]
+  resourceNames: [watchword-agent]
+  verbs: [get]
+---
+# Source: watchword/templates/issuer-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: watchword-issuer
+  namespace: "watchword"
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: issuer}
+rules:
+# RBAC cannot limit create to a name.
+- apiGroups: [""]
+  resources: [configmaps, secrets]
+  verbs: [create]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create]
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: ["watchword-ca"]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [watchword-trust-bundle]
+  verbs: [get, update]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [watchword-issuer]
+  verbs: [get, update]
+---
+# Source: watchword/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: watchword-agent
+  namespace: "watchword"
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: watchword-agent}
+subjects:
+- {kind: ServiceAccount, name: watchword-agent, namespace: "watchword"}
+---
+# Source: watchword/templates/issuer-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: watchword-issuer
+  namespace: "watchword"
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: issuer}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: watchword-issuer}
+subjects:
+- {kind: ServiceAccount, name: watchword-issuer, namespace: "watchword"}
+---
+# Source: watchword/templates/agent.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: watchword-agent
+  namespace: "watchword"
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: agent}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: agent}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 1}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: agent}
+    spec:
+      hostNetwork: true
+      enableServiceLinks: false
+      nodeSelector: {kubernetes.io/os: linux}
+      serviceAccountName: watchword-agent
+      priorityClassName: system-node-critical
+      tolerations:
+      - operator: Exists
+      terminationGracePeriodSeconds: 60
+      containers:
+      - name: agent
+        image: "localhost/watchword:dev"
+        imagePullPolicy: IfNotPresent
+        terminationMessagePolicy: FallbackToLogsOnError
+        args:
+        - agent
+        - --node=$(NODE_NAME)
+        - --system-namespace=watchword
+        - --trust-domain=cluster.local
+        - --node-table=enforce
+        - "--netns-dir=/var/run/netns"
+        - --cni-bin-dir=/host/cni/bin
+        - --cni-conf-dir=/host/cni/conf
+        - --health-dir=/health
+        - --drain-timeout=30s
+        env:
+        - name: NODE_NAME
+          valueFrom:
+            fieldRef: {fieldPath: spec.nodeName}
+        securityContext:
+          runAsUser: 0
+          runAsGroup: 0
+          privileged: false
+          # SYS_ADMIN is for entering the pods' network namespaces.
+          capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW, SYS_ADMIN]}
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          seccompProfile: {type: RuntimeDefault}
+        resources: {"requests":{"cpu":"100m","memory":"192Mi"}}
+        readinessProbe:
+          exec:
+            command: [sh, -c, test -e /health/ready]
+          periodSeconds: 2
+          timeoutSeconds: 5
+        livenessProbe:
+          exec:
+            command: [sh, -c, 'test -n "$(find /health/alive -mmin -1)"']
+          initialDelaySeconds: 30
+          periodSeconds: 10
+          timeoutSeconds: 5
+        volumeMounts:
+        - {name: run, mountPath: /run/watchword}
+        # At its own path, which is what the runtime tells the CNI plugin. Propagation brings in later pods.
+        - {name: netns, mountPath: "/var/run/netns", readOnly: true, mountPropagation: HostToContainer}
+        - {name: cni-bin, mountPath: /host/cni/bin}
+        - {name: cni-conf, mountPath: /host/cni/conf}
+        - {name: health, mountPath: /health}
+      volumes:
+      - name: run
+        hostPath: {path: /run/watchword, type: DirectoryOrCreate}
+      - name: netns
+        hostPath: {path: "/var/run/netns", type: DirectoryOrCreate}
+      # These two must exist: a plugin put where the runtime does not look would leave new pods unguarded.
+      - name: cni-bin
+        hostPath: {path: "/opt/cni/bin", type: Directory}
+      - name: cni-conf
+        hostPath: {path: "/etc/cni/net.d", type: Directory}
+      - name: health
+        emptyDir: {medium: Memory, sizeLimit: 1Mi}
+---
+# Source: watchword/templates/issuer.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: watchword-issuer
+  namespace: "watchword"
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: issuer}
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: issuer}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: issuer}
+    spec:
+      hostNetwork: true
+      enableServiceLinks: false
+      nodeSelector: {kubernetes.io/os: linux}
+      serviceAccountName: watchword-issuer
+      priorityClassName: system-cluster-critical
+      tolerations:
+      - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
+      - {key: node.kubernetes.io/network-unavailable, operator: Exists, effect: NoSchedule}
+      - {key: CriticalAddonsOnly, operator: Exists}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+          - weight: 100
+            podAffinityTerm:
+              topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: issuer}
+      containers:
+      - name: issuer
+        image: "localhost/watchword:dev"
+        imagePullPolicy: IfNotPresent
+        terminationMessagePolicy: FallbackToLogsOnError
+        args:
+        - issuer
+        - --system-namespace=watchword
+        - --trust-domain=cluster.local
+        - --certificate-lifetime=24h
+        - --health-dir=/health
+        securityContext:
+          runAsNonRoot: true
+          runAsUser: 65532
+          runAsGroup: 65532
+          capabilities: {drop: [ALL]}
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          seccompProfile: {type: RuntimeDefault}
+        resources: {"requests":{"cpu":"20m","memory":"128Mi"}}
+        readinessProbe:
+          exec:
+            command: [sh, -c, test -e /health/ready]
+          periodSeconds: 2
+          timeoutSeconds: 5
+        livenessProbe:
+          exec:
+            command: [sh, -c, 'test -n "$(find /health/alive -mmin -1)"']
+          initialDelaySeconds: 30
+          periodSeconds: 10
+          timeoutSeconds: 5
+        volumeMounts:
+        - {name: health, mountPath: /health}
+      volumes:
+      - name: health
+        emptyDir: {medium: Memory, sizeLimit: 1Mi}
+---
+# Source: watchword/templates/label-admission.yaml
+# The agent takes a value that it does not know to mean enforce, so a slip would cut a namespace off.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: watchword-mesh-label
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    objectSelector:
+      matchExpressions:
+      - {key: watchword.dev/mesh, operator: Exists}
+    resourceRules:
+    - apiGroups: [""]
+      apiVersions: [v1]
+      resources: [namespaces, namespaces/status, namespaces/finalize, serviceaccounts]
+      operations: [CREATE, UPDATE]
+  variables:
+  - name: mesh
+    expression: object.metadata.?labels[?'watchword.dev/mesh'].orValue('disabled')
+  # An old bad value may stay, or its namespace could never finish being deleted.
+  - name: unchanged
+    expression: >-
+      oldObject != null && oldObject.metadata.?labels[?'watchword.dev/mesh'].orValue('disabled') == variables.mesh
+  validations:
+  - expression: variables.mesh in ['disabled', 'audit', 'enforce'] || variables.unchanged
+    message: the label watchword.dev/mesh has an unknown value; write disabled, audit or enforce
+---
+# Source: watchword/templates/policy-admission.yaml
+# What the CRD's own rules cannot see, or cannot afford.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: watchword-identitypolicies
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - {apiGroups: [watchword.dev], apiVersions: [v1alpha1], resources: [identitypolicies], operations: [CREATE, UPDATE]}
+  matchConditions:
+  # A bad policy that is already stored must still be able to lose a finalizer.
+  - name: more-than-metadata-changes
+    expression: oldObject == null || object.metadata.generation != oldObject.metadata.generation
+  variables:
+  - {name: policy, expression: dyn(object)}
+  validations:
+  - expression: "variables.policy.all(key, key in ['apiVersion', 'kind', 'metadata', 'spec', 'status'])"
+    message: "unknown field in the policy; write one of apiVersion, kind, metadata, spec, status"
+    messageExpression: "'unknown field' + variables.policy.map(key, !(key in ['apiVersion', 'kind', 'metadata', 'spec', 'status']), ' ' + key).join('') + ' in the policy; write one of apiVersion, kind, metadata, spec, status'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || variables.policy.spec.all(key, key in ['egress', 'ingress', 'isolate', 'mode', 'subject'])"
+    message: "unknown field in spec; write one of egress, ingress, isolate, mode, subject"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : variables.policy.spec.map(key, !(key in ['egress', 'ingress', 'isolate', 'mode', 'subject']), ' ' + key).join('')) + ' in spec; write one of egress, ingress, isolate, mode, subject'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, item1.all(key, key in ['action', 'allowPlaintext', 'exceptTo', 'name', 'ports', 'to']))"
+    message: "unknown field in spec.egress[]; write one of action, allowPlaintext, exceptTo, name, ports, to"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, item1.map(key, !(key in ['action', 'allowPlaintext', 'exceptTo', 'name', 'ports', 'to']), ' ' + key).join('')).join(''))) + ' in spec.egress[]; write one of action, allowPlaintext, exceptTo, name, ports, to'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo != null)"
+    message: "spec.egress[].exceptTo has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo == null || item1.exceptTo.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.egress[].exceptTo[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.exceptTo) || item1.exceptTo == null ? '' : item1.exceptTo.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].exceptTo[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo == null || item1.exceptTo.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.egress[].exceptTo[].service; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.exceptTo) || item1.exceptTo == null ? '' : item1.exceptTo.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.egress[].exceptTo[].service; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo == null || item1.exceptTo.all(item2, !has(item2.serviceAccount) || item2.serviceAccount == null || item2.serviceAccount.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.egress[].exceptTo[].serviceAccount; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.exceptTo) || item1.exceptTo == null ? '' : item1.exceptTo.map(item2, (!has(item2.serviceAccount) || item2.serviceAccount == null ? '' : item2.serviceAccount.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.egress[].exceptTo[].serviceAccount; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.ports) || item1.ports != null)"
+    message: "spec.egress[].ports has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, item2.all(key, key in ['endPort', 'except', 'port', 'protocol'])))"
+    message: "unknown field in spec.egress[].ports[]; write one of endPort, except, port, protocol"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.ports) || item1.ports == null ? '' : item1.ports.map(item2, item2.map(key, !(key in ['endPort', 'except', 'port', 'protocol']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].ports[]; write one of endPort, except, port, protocol'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, !has(item2.except) || item2.except != null))"
+    message: "spec.egress[].ports[].except has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, !has(item2.port) || item2.port != null))"
+    message: "spec.egress[].ports[].port has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.to) || item1.to == null || item1.to.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.egress[].to[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.to) || item1.to == null ? '' : item1.to.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].to[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.to) || item1.to == null || item1.to.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.egress[].to[].service; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.to) || item1.to == null ? '' : item1.to.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.egress[].to[].service; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.to) || item1.to == null || item1.to.all(item2, !has(item2.serviceAccount) || item2.serviceAccount == null || item2.serviceAccount.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.egress[].to[].serviceAccount; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.to) || item1.to == null ? '' : item1.to.map(item2, (!has(item2.serviceAccount) || item2.serviceAccount == null ? '' : item2.serviceAccount.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.egress[].to[].serviceAccount; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, item1.all(key, key in ['action', 'allowPlaintext', 'exceptFrom', 'from', 'name', 'ports']))"
+    message: "unknown field in spec.ingress[]; write one of action, allowPlaintext, exceptFrom, from, name, ports"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, item1.map(key, !(key in ['action', 'allowPlaintext', 'exceptFrom', 'from', 'name', 'ports']), ' ' + key).join('')).join(''))) + ' in spec.ingress[]; write one of action, allowPlaintext, exceptFrom, from, name, ports'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom != null)"
+    message: "spec.ingress[].exceptFrom has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.ingress[].exceptFrom[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.ingress[].exceptFrom[].service; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[].service; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, !has(item2.serviceAccount) || item2.serviceAccount == null || item2.serviceAccount.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.ingress[].exceptFrom[].serviceAccount; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, (!has(item2.serviceAccount) || item2.serviceAccount == null ? '' : item2.serviceAccount.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[].serviceAccount; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.from) || item1.from == null || item1.from.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.ingress[].from[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.from) || item1.from == null ? '' : item1.from.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].from[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.from) || item1.from == null || item1.from.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.ingress[].from[].service; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.from) || item1.from == null ? '' : item1.from.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].from[].service; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.from) || item1.from == null || item1.from.all(item2, !has(item2.serviceAccount) || item2.serviceAccount == null || item2.serviceAccount.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.ingress[].from[].serviceAccount; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.from) || item1.from == null ? '' : item1.from.map(item2, (!has(item2.serviceAccount) || item2.serviceAccount == null ? '' : item2.serviceAccount.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].from[].serviceAccount; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.ports) || item1.ports != null)"
+    message: "spec.ingress[].ports has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, item2.all(key, key in ['endPort', 'except', 'port', 'protocol'])))"
+    message: "unknown field in spec.ingress[].ports[]; write one of endPort, except, port, protocol"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.ports) || item1.ports == null ? '' : item1.ports.map(item2, item2.map(key, !(key in ['endPort', 'except', 'port', 'protocol']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].ports[]; write one of endPort, except, port, protocol'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, !has(item2.except) || item2.except != null))"
+    message: "spec.ingress[].ports[].except has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, !has(item2.port) || item2.port != null))"
+    message: "spec.ingress[].ports[].port has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.subject) || variables.policy.spec.subject != null"
+    message: "spec.subject has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.subject) || variables.policy.spec.subject == null || variables.policy.spec.subject.all(key, key in ['serviceAccounts'])"
+    message: "unknown field in spec.subject; write one of serviceAccounts"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.subject) || variables.policy.spec.subject == null ? '' : variables.policy.spec.subject.map(key, !(key in ['serviceAccounts']), ' ' + key).join(''))) + ' in spec.subject; write one of serviceAccounts'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.subject) || variables.policy.spec.subject == null || !has(variables.policy.spec.subject.serviceAccounts) || variables.policy.spec.subject.serviceAccounts != null"
+    message: "spec.subject.serviceAccounts has no value; fill it in or leave it out"
+  # A port is left if the range is longer than the list, or starts with one, or has one just after an exception.
+  - expression: >-
+      variables.policy.spec.?ingress.orValue([]).all(rule, !has(rule.ports) || rule.ports == null ||
+      rule.ports.all(entry, !has(entry.except) || entry.except == null || !has(entry.port) || entry.port == null ||
+      entry.?endPort.orValue(entry.port) - entry.port >= size(entry.except) || !(entry.port in entry.except) ||
+      entry.except.exists(port, port < entry.?endPort.orValue(entry.port) && !(port + 1 in entry.except))))
+    message: spec.ingress[].ports[].except leaves no port; remove the whole entry
+  # A port is left if the range is longer than the list, or starts with one, or has one just after an exception.
+  - expression: >-
+      variables.policy.spec.?egress.orValue([]).all(rule, !has(rule.ports) || rule.ports == null ||
+      rule.ports.all(entry, !has(entry.except) || entry.except == null || !has(entry.port) || entry.port == null ||
+      entry.?endPort.orValue(entry.port) - entry.port >= size(entry.except) || !(entry.port in entry.except) ||
+      entry.except.exists(port, port < entry.?endPort.orValue(entry.port) && !(port + 1 in entry.except))))
+    message: spec.egress[].ports[].except leaves no port; remove the whole entry
+---
+# Source: watchword/templates/policy-admission.yaml
+# What the CRD's own rules cannot see, or cannot afford.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: watchword-clusteridentitypolicies
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - {apiGroups: [watchword.dev], apiVersions: [v1alpha1], resources: [clusteridentitypolicies], operations: [CREATE, UPDATE]}
+  matchConditions:
+  # A bad policy that is already stored must still be able to lose a finalizer.
+  - name: more-than-metadata-changes
+    expression: oldObject == null || object.metadata.generation != oldObject.metadata.generation
+  variables:
+  - {name: policy, expression: dyn(object)}
+  validations:
+  - expression: "variables.policy.all(key, key in ['apiVersion', 'kind', 'metadata', 'spec', 'status'])"
+    message: "unknown field in the policy; write one of apiVersion, kind, metadata, spec, status"
+    messageExpression: "'unknown field' + variables.policy.map(key, !(key in ['apiVersion', 'kind', 'metadata', 'spec', 'status']), ' ' + key).join('') + ' in the policy; write one of apiVersion, kind, metadata, spec, status'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || variables.policy.spec.all(key, key in ['defaultDeny', 'egress', 'ingress', 'mode', 'subject'])"
+    message: "unknown field in spec; write one of defaultDeny, egress, ingress, mode, subject"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : variables.policy.spec.map(key, !(key in ['defaultDeny', 'egress', 'ingress', 'mode', 'subject']), ' ' + key).join('')) + ' in spec; write one of defaultDeny, egress, ingress, mode, subject'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, item1.all(key, key in ['action', 'allowPlaintext', 'exceptTo', 'name', 'ports', 'to']))"
+    message: "unknown field in spec.egress[]; write one of action, allowPlaintext, exceptTo, name, ports, to"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, item1.map(key, !(key in ['action', 'allowPlaintext', 'exceptTo', 'name', 'ports', 'to']), ' ' + key).join('')).join(''))) + ' in spec.egress[]; write one of action, allowPlaintext, exceptTo, name, ports, to'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo != null)"
+    message: "spec.egress[].exceptTo has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo == null || item1.exceptTo.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.egress[].exceptTo[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.exceptTo) || item1.exceptTo == null ? '' : item1.exceptTo.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].exceptTo[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo == null || item1.exceptTo.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.egress[].exceptTo[].service; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.exceptTo) || item1.exceptTo == null ? '' : item1.exceptTo.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.egress[].exceptTo[].service; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo == null || item1.exceptTo.all(item2, !has(item2.serviceAccount) || item2.serviceAccount == null || item2.serviceAccount.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.egress[].exceptTo[].serviceAccount; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.exceptTo) || item1.exceptTo == null ? '' : item1.exceptTo.map(item2, (!has(item2.serviceAccount) || item2.serviceAccount == null ? '' : item2.serviceAccount.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.egress[].exceptTo[].serviceAccount; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.ports) || item1.ports != null)"
+    message: "spec.egress[].ports has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, item2.all(key, key in ['endPort', 'except', 'port', 'protocol'])))"
+    message: "unknown field in spec.egress[].ports[]; write one of endPort, except, port, protocol"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.ports) || item1.ports == null ? '' : item1.ports.map(item2, item2.map(key, !(key in ['endPort', 'except', 'port', 'protocol']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].ports[]; write one of endPort, except, port, protocol'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, !has(item2.except) || item2.except != null))"
+    message: "spec.egress[].ports[].except has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, !has(item2.port) || item2.port != null))"
+    message: "spec.egress[].ports[].port has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.to) || item1.to == null || item1.to.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.egress[].to[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.to) || item1.to == null ? '' : item1.to.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].to[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.to) || item1.to == null || item1.to.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.egress[].to[].service; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.to) || item1.to == null ? '' : item1.to.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.egress[].to[].service; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.to) || item1.to == null || item1.to.all(item2, !has(item2.serviceAccount) || item2.serviceAccount == null || item2.serviceAccount.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.egress[].to[].serviceAccount; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.to) || item1.to == null ? '' : item1.to.map(item2, (!has(item2.serviceAccount) || item2.serviceAccount == null ? '' : item2.serviceAccount.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.egress[].to[].serviceAccount; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, item1.all(key, key in ['action', 'allowPlaintext', 'exceptFrom', 'from', 'name', 'ports']))"
+    message: "unknown field in spec.ingress[]; write one of action, allowPlaintext, exceptFrom, from, name, ports"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, item1.map(key, !(key in ['action', 'allowPlaintext', 'exceptFrom', 'from', 'name', 'ports']), ' ' + key).join('')).join(''))) + ' in spec.ingress[]; write one of action, allowPlaintext, exceptFrom, from, name, ports'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom != null)"
+    message: "spec.ingress[].exceptFrom has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.ingress[].exceptFrom[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.ingress[].exceptFrom[].service; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[].service; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, !has(item2.serviceAccount) || item2.serviceAccount == null || item2.serviceAccount.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.ingress[].exceptFrom[].serviceAccount; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, (!has(item2.serviceAccount) || item2.serviceAccount == null ? '' : item2.serviceAccount.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[].serviceAccount; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.from) || item1.from == null || item1.from.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.ingress[].from[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.from) || item1.from == null ? '' : item1.from.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].from[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.from) || item1.from == null || item1.from.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.ingress[].from[].service; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.from) || item1.from == null ? '' : item1.from.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].from[].service; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.from) || item1.from == null || item1.from.all(item2, !has(item2.serviceAccount) || item2.serviceAccount == null || item2.serviceAccount.all(key, key in ['name', 'namespace'])))"
+    message: "unknown field in spec.ingress[].from[].serviceAccount; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.from) || item1.from == null ? '' : item1.from.map(item2, (!has(item2.serviceAccount) || item2.serviceAccount == null ? '' : item2.serviceAccount.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].from[].serviceAccount; write one of name, namespace'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.ports) || item1.ports != null)"
+    message: "spec.ingress[].ports has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, item2.all(key, key in ['endPort', 'except', 'port', 'protocol'])))"
+    message: "unknown field in spec.ingress[].ports[]; write one of endPort, except, port, protocol"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.ports) || item1.ports == null ? '' : item1.ports.map(item2, item2.map(key, !(key in ['endPort', 'except', 'port', 'protocol']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].ports[]; write one of endPort, except, port, protocol'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, !has(item2.except) || item2.except != null))"
+    message: "spec.ingress[].ports[].except has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, !has(item2.port) || item2.port != null))"
+    message: "spec.ingress[].ports[].port has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.subject) || variables.policy.spec.subject == null || variables.policy.spec.subject.all(key, key in ['allNamespaces', 'exceptNamespaces', 'namespaces', 'serviceAccounts'])"
+    message: "unknown field in spec.subject; write one of allNamespaces, exceptNamespaces, namespaces, serviceAccounts"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.subject) || variables.policy.spec.subject == null ? '' : variables.policy.spec.subject.map(key, !(key in ['allNamespaces', 'exceptNamespaces', 'namespaces', 'serviceAccounts']), ' ' + key).join(''))) + ' in spec.subject; write one of allNamespaces, exceptNamespaces, namespaces, serviceAccounts'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.subject) || variables.policy.spec.subject == null || !has(variables.policy.spec.subject.exceptNamespaces) || variables.policy.spec.subject.exceptNamespaces != null"
+    message: "spec.subject.exceptNamespaces has no value; fill it in or leave it out"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.subject) || variables.policy.spec.subject == null || !has(variables.policy.spec.subject.serviceAccounts) || variables.policy.spec.subject.serviceAccounts == null || variables.policy.spec.subject.serviceAccounts.all(item1, item1.all(key, key in ['name', 'namespace']))"
+    message: "unknown field in spec.subject.serviceAccounts[]; write one of name, namespace"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.subject) || variables.policy.spec.subject == null ? '' : (!has(variables.policy.spec.subject.serviceAccounts) || variables.policy.spec.subject.serviceAccounts == null ? '' : variables.policy.spec.subject.serviceAccounts.map(item1, item1.map(key, !(key in ['name', 'namespace']), ' ' + key).join('')).join('')))) + ' in spec.subject.serviceAccounts[]; write one of name, namespace'"
+  # A port is left if the range is longer than the list, or starts with one, or has one just after an exception.
+  - expression: >-
+      variables.policy.spec.?ingress.orValue([]).all(rule, !has(rule.ports) || rule.ports == null ||
+      rule.ports.all(entry, !has(entry.except) || entry.except == null || !has(entry.port) || entry.port == null ||
+      entry.?endPort.orValue(entry.port) - entry.port >= size(entry.except) || !(entry.port in entry.except) ||
+      entry.except.exists(port, port < entry.?endPort.orValue(entry.port) && !(port + 1 in entry.except))))
+    message: spec.ingress[].ports[].except leaves no port; remove the whole entry
+  # A port is left if the range is longer than the list, or starts with one, or has one just after an exception.
+  - expression: >-
+      variables.policy.spec.?egress.orValue([]).all(rule, !has(rule.ports) || rule.ports == null ||
+      rule.ports.all(entry, !has(entry.except) || entry.except == null || !has(entry.port) || entry.port == null ||
+      entry.?endPort.orValue(entry.port) - entry.port >= size(entry.except) || !(entry.port in entry.except) ||
+      entry.except.exists(port, port < entry.?endPort.orValue(entry.port) && !(port + 1 in entry.except))))
+    message: spec.egress[].ports[].except leaves no port; remove the whole entry
+---
+# Source: watchword/templates/label-admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: watchword-mesh-label
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  policyName: watchword-mesh-label
+  validationActions: [Deny]
+---
+# Source: watchword/templates/policy-admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: watchword-identitypolicies
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  policyName: watchword-identitypolicies
+  validationActions: [Deny]
+---
+# Source: watchword/templates/policy-admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: watchword-clusteridentitypolicies
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  policyName: watchword-clusteridentitypolicies
+  validationActions: [Deny]
