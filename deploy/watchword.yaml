@@ -1498,6 +1498,12 @@ spec:
     expression: oldObject == null || object.metadata.generation != oldObject.metadata.generation
   variables:
   - {name: policy, expression: dyn(object)}
+  - name: applied
+    expression: variables.policy.metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')
+  - name: appliedBefore
+    expression: >-
+      oldObject == null ? '' :
+      dyn(oldObject).metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')
   validations:
   - expression: "variables.policy.all(key, key in ['apiVersion', 'kind', 'metadata', 'spec', 'status'])"
     message: "unknown field in the policy; write one of apiVersion, kind, metadata, spec, status"
@@ -1576,6 +1582,11 @@ spec:
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.subject) || variables.policy.spec.subject == null ? '' : variables.policy.spec.subject.map(key, !(key in ['serviceAccounts']), ' ' + key).join(''))) + ' in spec.subject; write one of serviceAccounts'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.subject) || variables.policy.spec.subject == null || !has(variables.policy.spec.subject.serviceAccounts) || variables.policy.spec.subject.serviceAccounts != null"
     message: "spec.subject.serviceAccounts has no value; fill it in or leave it out"
+  # kubectl apply removes a field with no value before it sends the policy, but shows it in an annotation.
+  - expression: >-
+      variables.applied == variables.appliedBefore ||
+      !variables.applied.matches('"(except|exceptFrom|exceptTo|port|ports|serviceAccounts|subject)":null')
+    message: one of except, exceptFrom, exceptTo, port, ports, serviceAccounts, subject has no value; fill it in or leave it out
   # A port is left if the range is longer than the list, or starts with one, or has one just after an exception.
   - expression: >-
       variables.policy.spec.?ingress.orValue([]).all(rule, !has(rule.ports) || rule.ports == null ||
@@ -1609,6 +1620,12 @@ spec:
     expression: oldObject == null || object.metadata.generation != oldObject.metadata.generation
   variables:
   - {name: policy, expression: dyn(object)}
+  - name: applied
+    expression: variables.policy.metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')
+  - name: appliedBefore
+    expression: >-
+      oldObject == null ? '' :
+      dyn(oldObject).metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')
   validations:
   - expression: "variables.policy.all(key, key in ['apiVersion', 'kind', 'metadata', 'spec', 'status'])"
     message: "unknown field in the policy; write one of apiVersion, kind, metadata, spec, status"
@@ -1688,6 +1705,11 @@ spec:
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.subject) || variables.policy.spec.subject == null || !has(variables.policy.spec.subject.serviceAccounts) || variables.policy.spec.subject.serviceAccounts == null || variables.policy.spec.subject.serviceAccounts.all(item1, item1.all(key, key in ['name', 'namespace']))"
     message: "unknown field in spec.subject.serviceAccounts[]; write one of name, namespace"
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.subject) || variables.policy.spec.subject == null ? '' : (!has(variables.policy.spec.subject.serviceAccounts) || variables.policy.spec.subject.serviceAccounts == null ? '' : variables.policy.spec.subject.serviceAccounts.map(item1, item1.map(key, !(key in ['name', 'namespace']), ' ' + key).join('')).join('')))) + ' in spec.subject.serviceAccounts[]; write one of name, namespace'"
+  # kubectl apply removes a field with no value before it sends the policy, but shows it in an annotation.
+  - expression: >-
+      variables.applied == variables.appliedBefore ||
+      !variables.applied.matches('"(except|exceptFrom|exceptNamespaces|exceptTo|port|ports)":null')
+    message: one of except, exceptFrom, exceptNamespaces, exceptTo, port, ports has no value; fill it in or leave it out
   # A port is left if the range is longer than the list, or starts with one, or has one just after an exception.
   - expression: >-
       variables.policy.spec.?ingress.orValue([]).all(rule, !has(rule.ports) || rule.ports == null ||

@@ -2,18 +2,19 @@
 The validations that refuse unknown fields and fields with no value, made by walking a schema so that they cannot
 fall behind it.
 
-  schema  the part being walked
-  path    its name in messages
-  value   its name in CEL
-  every   CEL that is true if @ is true wherever this part occurs
-  gather  CEL that joins the text @ from wherever this part occurs
+  schema    the part being walked
+  path      its name in messages
+  value     its name in CEL
+  every     CEL that is true if @ is true wherever this part occurs
+  gather    CEL that joins the text @ from wherever this part occurs
+  nullable  a dict that receives the names of the fields that must have a value
 */}}
 {{- define "watchword.strictness" -}}
 {{- if eq (.schema.type | default "") "array" }}
   {{- $item := print "item" (len (splitList "[]" .path)) }}
   {{- $every := replace "@" (printf "%s.all(%s, @)" .value $item) .every }}
   {{- $gather := replace "@" (printf "%s.map(%s, @).join('')" .value $item) .gather }}
-  {{- include "watchword.strictness" (dict "schema" .schema.items "path" (print .path "[]") "value" $item "every" $every "gather" $gather) }}
+  {{- include "watchword.strictness" (dict "schema" .schema.items "path" (print .path "[]") "value" $item "every" $every "gather" $gather "nullable" $.nullable) }}
 {{- else if get .schema "x-kubernetes-preserve-unknown-fields" }}
   {{- $names := keys .schema.properties | sortAlpha }}
   {{- $known := printf "key in ['%s']" (join "', '" $names) }}
@@ -26,13 +27,14 @@ fall behind it.
     {{- $path := print $.path "." $name }}
     {{- $value := print $.value "." $name }}
     {{- if $schema.nullable }}
+    {{- $_ := set $.nullable $name true }}
 - expression: {{ replace "@" (printf "!has(%s) || %s != null" $value $value) $.every | quote }}
   message: {{ printf "%s has no value; fill it in or leave it out" (trimPrefix "." $path) | quote }}
     {{- end }}
     {{- $absent := printf "!has(%s) || %s == null" $value $value }}
     {{- $every := replace "@" (printf "%s || @" $absent) $.every }}
     {{- $gather := replace "@" (printf "(%s ? '' : @)" $absent) $.gather }}
-    {{- include "watchword.strictness" (dict "schema" $schema "path" $path "value" $value "every" $every "gather" $gather) }}
+    {{- include "watchword.strictness" (dict "schema" $schema "path" $path "value" $value "every" $every "gather" $gather "nullable" $.nullable) }}
   {{- end }}
 {{- end }}
 {{- end }}

@@ -1,7 +1,3 @@
-{{- $lifetime := include "watchword.seconds" .Values.certificateLifetime | atoi }}
-{{- if or (lt $lifetime 3) (ge $lifetime (mul 366 24 3600 | int)) }}
-{{- fail "certificateLifetime: write a time from 3s to a year, such as 30s, 10m or 24h" }}
-{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

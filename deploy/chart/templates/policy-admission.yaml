@@ -1,5 +1,6 @@
 {{- range include "watchword.kinds" . | fromYamlArray }}
 {{- $schema := include (print "watchword.schema." .kind) . | fromYaml }}
+{{- $nullable := dict }}
 ---
 # What the CRD's own rules cannot see, or cannot afford.
 apiVersion: admissionregistration.k8s.io/v1
@@ -18,8 +19,19 @@ spec:
     expression: oldObject == null || object.metadata.generation != oldObject.metadata.generation
   variables:
   - {name: policy, expression: dyn(object)}
+  - name: applied
+    expression: variables.policy.metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')
+  - name: appliedBefore
+    expression: >-
+      oldObject == null ? '' :
+      dyn(oldObject).metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')
   validations:
-  {{- include "watchword.strictness" (dict "schema" $schema "path" "" "value" "variables.policy" "every" "@" "gather" "@") | trim | nindent 2 }}
+  {{- include "watchword.strictness" (dict "schema" $schema "path" "" "value" "variables.policy" "every" "@" "gather" "@" "nullable" $nullable) | trim | nindent 2 }}
+  # kubectl apply removes a field with no value before it sends the policy, but shows it in an annotation.
+  - expression: >-
+      variables.applied == variables.appliedBefore ||
+      !variables.applied.matches('"({{ keys $nullable | sortAlpha | join "|" }})":null')
+    message: one of {{ keys $nullable | sortAlpha | join ", " }} has no value; fill it in or leave it out
   {{- range list "ingress" "egress" }}
   # A port is left if the range is longer than the list, or starts with one, or has one just after an exception.
   - expression: >-
