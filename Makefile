@@ -2,19 +2,35 @@ VENV := .venv
 BIN := $(VENV)/bin
 CASES ?= ../shared/cases
 
-.PHONY: demo test lint cases lock setup
+CARGO := CARGO_TARGET_DIR=build/cargo PATH="$$PATH:$$HOME/.cargo/bin" cargo
+PLUGIN := --manifest-path watchword/cni/plugin/Cargo.toml
+
+.PHONY: demo test image manifest lint cases lock setup
 
 demo: setup  ## Start the example shop in a lab, and show what happens on real packets
 	@$(BIN)/python examples/demo.py
 
+# The lab's tests mostly wait, so they run side by side. A real cluster needs the machine to itself.
 test: setup  ## Every test, with a sample of the cases on real packets
-	$(BIN)/pytest
+	@scripts/setup $(VENV) rust
+	$(CARGO) test --quiet --locked $(PLUGIN)
+	$(BIN)/pytest --ignore tests/cluster --numprocesses 3
+	$(BIN)/pytest tests/cluster
+
+image: setup  ## dist/watchword-image.tar, tagged localhost/watchword:dev
+	scripts/image
+
+manifest:  ## deploy/watchword.yaml, from the chart; needs helm
+	scripts/manifest
 
 lint: setup  ## Style, types, and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	@scripts/setup $(VENV) rust
+	$(CARGO) fmt --check $(PLUGIN)
+	$(CARGO) clippy --quiet --locked --all-targets $(PLUGIN) -- -D warnings
 
 cases: setup  ## Every case in CASES: offline, live, and upstream's once more under mTLS
 	$(BIN)/watchword verify $(CASES)

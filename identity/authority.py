@@ -1,17 +1,22 @@
 """A certificate authority that issues X.509-SVIDs."""
 
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from identity.bundle import TrustBundle
 from identity.spiffe import SpiffeID
 from identity.svid import CertificateError, is_authority, named_identity
+
+SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey | ed25519.Ed25519PrivateKey
 
 ROOT_LIFETIME = timedelta(days=3650)
 LEAF_LIFETIME = timedelta(hours=24)
@@ -24,15 +29,17 @@ def generate_key() -> ec.EllipticCurvePrivateKey:
 
 
 class CertificateAuthority:
-    def __init__(self, root: x509.Certificate, key: ec.EllipticCurvePrivateKey) -> None:
-        identity = named_identity(root)
-        if identity.path or not is_authority(root):
-            raise CertificateError(f"the certificate of {identity} is not the root of a trust domain")
-        if root.public_key() != key.public_key():
-            raise CertificateError("the CA's key does not belong to its certificate")
-        self._root = root
+    def __init__(self, chain: Sequence[x509.Certificate], key: SigningKey, bundle: TrustBundle) -> None:
+        """The chain starts with the signing certificate, and leads to a root of the bundle."""
+        self._certificate = chain[0]
         self._key = key
-        self.bundle = TrustBundle(identity.trust_domain, (root,))
+        self.bundle = bundle
+        self.intermediates = tuple(each for each in chain if each not in bundle.roots)
+        if self._certificate.public_key() != key.public_key():
+            raise CertificateError("the CA's key does not belong to its certificate")
+        path = [*self.intermediates, _root_above(self.intermediates, bundle) if self.intermediates else chain[0]]
+        _check_path(path, bundle.trust_domain)
+        self._expiry = min(each.not_valid_after_utc for each in path)
 
     @classmethod
     def generate(cls, trust_domain: str) -> Self:
@@ -46,24 +53,37 @@ class CertificateAuthority:
             .add_extension(_alternative_name(SpiffeID(trust_domain)), critical=False)
             .sign(key, hashes.SHA256())
         )
-        return cls(root, key)
+        return cls([root], key, TrustBundle(trust_domain, (root,)))
 
     @classmethod
     def from_pem(cls, pem: bytes) -> Self:
-        try:
-            root = x509.load_pem_x509_certificate(pem)
-            key = serialization.load_pem_private_key(pem, password=None)
-        except (ValueError, TypeError, UnsupportedAlgorithm):
-            raise CertificateError("a CA is a PEM certificate and its unencrypted PEM key, in one file") from None
-        if not isinstance(key, ec.EllipticCurvePrivateKey):
-            raise CertificateError("the CA's key must be an elliptic-curve key")
-        return cls(root, key)
+        """A root that names its trust domain, and its key."""
+        [root, *_] = _load_certificates(pem, "a CA is a PEM certificate and its unencrypted PEM key, in one file")
+        return cls([root], _load_key(pem), TrustBundle(named_identity(root).trust_domain, (root,)))
+
+    @classmethod
+    def from_parts(cls, trust_domain: str, chain_pem: bytes, key_pem: bytes, roots_pem: bytes) -> Self:
+        """With no roots given, the chain must end in one."""
+        chain = _load_certificates(chain_pem, "its certificate is missing, or is not PEM")
+        roots = _load_certificates(roots_pem, "its root is not PEM") if roots_pem else chain[-1:]
+        return cls(chain, _load_key(key_pem), TrustBundle(trust_domain, tuple(roots)))
+
+    def to_parts(self) -> tuple[bytes, bytes, bytes]:
+        """The chain, the private key and the roots, as PEM."""
+        pem = serialization.Encoding.PEM
+        chain, roots = (
+            b"".join(each.public_bytes(pem) for each in certificates)
+            for certificates in (self.intermediates or [self._certificate], self.bundle.roots)
+        )
+        return (
+            chain,
+            self._key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
+            roots,
+        )
 
     def to_pem(self) -> bytes:
-        """The root and its private key."""
-        return self._root.public_bytes(serialization.Encoding.PEM) + self._key.private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        )
+        """The certificate and its private key."""
+        return b"".join(self.to_parts()[:2])
 
     def issue(
         self,
@@ -73,27 +93,68 @@ class CertificateAuthority:
         now: datetime | None = None,
     ) -> x509.Certificate:
         now = now or datetime.now(UTC)
-        root_expiry = self._root.not_valid_after_utc
         if identity.trust_domain != self.bundle.trust_domain or not identity.path:
             raise CertificateError(f"{identity} is not a workload of {self.bundle.trust_domain}")
-        if root_expiry <= now:
-            raise CertificateError(f"the CA's root expired at {root_expiry.isoformat()}")
+        if self._expiry <= now:
+            raise CertificateError(f"the CA expired at {self._expiry.isoformat()}")
         usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         return (
-            _certificate(key, now, min(now + lifetime, root_expiry), signs_certificates=False)
+            _certificate(key, now, min(now + lifetime, self._expiry), signs_certificates=False)
             .subject_name(x509.Name([]))
-            .issuer_name(self._root.subject)
+            .issuer_name(self._certificate.subject)
             .add_extension(_alternative_name(identity), critical=True)  # critical, as there is no subject
             .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
             .add_extension(self._key_identifier(), critical=False)
-            .sign(self._key, hashes.SHA256())
+            .sign(self._key, None if isinstance(self._key, ed25519.Ed25519PrivateKey) else hashes.SHA256())
         )
 
     def _key_identifier(self) -> x509.AuthorityKeyIdentifier:
-        for extension in self._root.extensions:
+        for extension in self._certificate.extensions:
             if isinstance(extension.value, x509.SubjectKeyIdentifier):
                 return x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(extension.value)
         return x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+
+
+def _load_certificates(pem: bytes, complaint: str) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(pem)
+    except ValueError:
+        raise CertificateError(complaint) from None
+
+
+def _load_key(pem: bytes) -> SigningKey:
+    with suppress(ValueError, TypeError, UnsupportedAlgorithm):
+        if isinstance(key := serialization.load_pem_private_key(pem, password=None), SigningKey):
+            return key
+    raise CertificateError("the CA's key must be an unencrypted PEM key: ECDSA, RSA or Ed25519")
+
+
+def _root_above(chain: Sequence[x509.Certificate], bundle: TrustBundle) -> x509.Certificate:
+    for root in bundle.roots:
+        if _is_issued_by(chain[-1], root):
+            return root
+    raise CertificateError("the CA's chain does not lead to its root")
+
+
+def _check_path(path: Sequence[x509.Certificate], trust_domain: str) -> None:
+    """Refuse now a CA whose leaves every peer would refuse later."""
+    if not all(map(is_authority, path)):
+        raise CertificateError("a certificate of the CA is not allowed to sign others")
+    if not all(_is_issued_by(each, issuer) for each, issuer in itertools.pairwise([*path, path[-1]])):
+        raise CertificateError("the CA's chain does not lead to a self-signed root")
+    with suppress(x509.ExtensionNotFound):
+        names = path[0].extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        for uri in names.get_values_for_type(x509.UniformResourceIdentifier):
+            if uri.startswith("spiffe:") and uri != str(SpiffeID(trust_domain)):
+                raise CertificateError(f"the CA is for {uri}, and the trust domain is {trust_domain}")
+
+
+def _is_issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(issuer)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True
 
 
 def _alternative_name(identity: SpiffeID) -> x509.SubjectAlternativeName:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Set
 from datetime import UTC, datetime
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import structlog
 import trio
@@ -17,6 +17,8 @@ from identity.tls import Credentials
 # Renewal follows the wall clock, which jumps when a machine is suspended. So look often, and never sleep until then.
 _CHECK_INTERVAL = 0.5
 _SIGNING_TIMEOUT = 10
+_SLOWEST_RETRY = 8.0
+_FIRST_CERTIFICATE_WAIT = 0.3
 # Spread around half life, so that nodes that started together do not renew together.
 _RENEWAL_POINT = (0.45, 0.55)
 
@@ -28,14 +30,21 @@ class _Held(NamedTuple):
     renew_at: datetime
 
 
+class _Failure(NamedTuple):
+    delay: float
+    retry_at: float
+
+
 class Keyring:
     def __init__(self, signer: Signer, clock: Callable[[], datetime] = lambda: datetime.now(UTC)) -> None:
         self._signer = signer
         self._clock = clock
         self._wanted: Set[SpiffeID] = frozenset()
         self._held: dict[SpiffeID, _Held] = {}
-        self._failing: set[SpiffeID] = set()
-        self._renewing = trio.Lock()
+        self._in_flight: set[SpiffeID] = set()
+        self._progress = trio.Event()
+        self._failures: dict[SpiffeID, _Failure] = {}
+        self._wanted_more = trio.Event()
 
     def credentials(self, identity: SpiffeID) -> Credentials:
         held = self._held.get(identity)
@@ -44,36 +53,50 @@ class Keyring:
         return held.credentials
 
     async def hold(self, identities: Set[SpiffeID]) -> None:
-        """Forget every other identity, and try once to obtain those that are new."""
-        self._wanted = identities
+        """Forget every other identity. Waits a moment for those that are new, but never long for a slow signer."""
+        new, self._wanted = identities - self._wanted, identities
         self._held = {identity: held for identity, held in self._held.items() if identity in identities}
-        self._failing &= identities
-        await self._renew_due()
+        self._failures = {identity: failure for identity, failure in self._failures.items() if identity in identities}
+        if new:
+            self._wanted_more.set()
+            with trio.move_on_after(_FIRST_CERTIFICATE_WAIT):
+                while not all(identity in self._held or identity in self._failures for identity in new):
+                    await self._progress.wait()
 
-    async def keep_fresh(self) -> NoReturn:
-        while True:
-            await trio.sleep(_CHECK_INTERVAL)
-            await self._renew_due()
-
-    async def _renew_due(self) -> None:
-        async with self._renewing, trio.open_nursery() as nursery:
-            now = self._clock()
-            for identity in self._wanted:
-                held = self._held.get(identity)
-                # The clock may also have been set back, to before the certificate began.
-                if held is None or not held.credentials.leaf.not_valid_before_utc <= now < held.renew_at:
+    async def keep_fresh(self) -> None:
+        async with trio.open_nursery() as nursery:
+            while True:
+                self._wanted_more = trio.Event()
+                for identity in filter(self._is_due, self._wanted - self._in_flight):
+                    self._in_flight.add(identity)
                     nursery.start_soon(self._renew, identity)
+                with trio.move_on_after(_CHECK_INTERVAL):
+                    await self._wanted_more.wait()
+
+    def _is_due(self, identity: SpiffeID) -> bool:
+        held, failure = self._held.get(identity), self._failures.get(identity)
+        if failure and trio.current_time() < failure.retry_at:
+            return False
+        if held is None or held.credentials.bundle != self._signer.bundle:
+            return True
+        # The clock may also have been set back, to before the certificate began.
+        return not held.credentials.leaf.not_valid_before_utc <= self._clock() < held.renew_at
 
     async def _renew(self, identity: SpiffeID) -> None:
         try:
-            credentials = await self._obtain(identity)
+            self._keep(identity, await self._obtain(identity))
         except CertificateError as error:
-            # The old certificate serves until it expires, and the next check tries again.
-            if identity not in self._failing:
+            # The old certificate serves until it expires.
+            if (earlier := self._failures.get(identity)) is None:
                 log.error("certificate not issued", identity=str(identity), reason=str(error))
-            self._failing.add(identity)
-            return
-        self._failing.discard(identity)
+            delay = min(2 * earlier.delay, _SLOWEST_RETRY) if earlier else _CHECK_INTERVAL
+            self._failures[identity] = _Failure(delay, trio.current_time() + delay)
+        self._in_flight.remove(identity)
+        self._progress.set()
+        self._progress = trio.Event()
+
+    def _keep(self, identity: SpiffeID, credentials: Credentials) -> None:
+        self._failures.pop(identity, None)
         if identity in self._wanted:
             now, expiry = self._clock(), credentials.leaf.not_valid_after_utc
             self._held[identity] = _Held(credentials, now + (expiry - now) * random.uniform(*_RENEWAL_POINT))

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from kernel import netlink
 from kernel.inet import FAMILIES, Address
+from kernel.netns import NetworkNamespace
 
 _GET_LINK, _GET_ADDRESS, _NEW_ROUTE, _DELETE_ROUTE, _NEW_RULE, _DELETE_RULE = 18, 22, 24, 25, 32, 33
-_LINK_NAME, _LINK_MASTER, _LINK_INFO, _INFO_KIND, _INFO_DATA = 3, 10, 18, 1, 2
+_LINK_NAME, _LINK_PEER, _LINK_MASTER, _LINK_INFO, _INFO_KIND, _INFO_DATA = 3, 5, 10, 18, 1, 2
 _BRIDGE_CALLS_NETFILTER = {4: (36, "bridge-nf-call-iptables"), 6: (37, "bridge-nf-call-ip6tables")}
 _ADDRESS, _LOCAL_ADDRESS = 1, 2
 _ROUTE_INTERFACE, _ROUTE_METRIC, _TABLE = 4, 6, 15
@@ -89,7 +90,7 @@ def bridge_of(interface: str) -> Bridge | None:
     by_name = bytes(_LINK.size) + netlink.attribute(_LINK_NAME, interface.encode() + b"\0")
     if (master := _link(by_name).get(_LINK_MASTER)) is None:
         return None
-    bridge = _link(_LINK.pack(socket.AF_UNSPEC, 0, *struct.unpack("=i", master), 0, 0))
+    bridge = _link_at(master)
     info = netlink.attributes(bridge.get(_LINK_INFO, b""))
     if info.get(_INFO_KIND) != b"bridge\0":
         return None
@@ -100,6 +101,20 @@ def bridge_of(interface: str) -> Bridge | None:
         if sysctl.exists() and (options.get(option) == b"\1" or sysctl.read_text().strip() == "1"):
             filtered.add(version)
     return Bridge(bridge[_LINK_NAME].rstrip(b"\0").decode(), frozenset(filtered))
+
+
+def far_end(namespace: NetworkNamespace, address: Address) -> str | None:
+    """The name here of the veth whose other end has this address in that namespace."""
+    with namespace.entered():
+        index = local_addresses().get(address)
+        peer = _link_at(_u32(index)).get(_LINK_PEER) if index else None
+    here = _link_at(peer) if peer else {}
+    # Interfaces in different namespaces can have the same number, so the link must also point back.
+    return here[_LINK_NAME].rstrip(b"\0").decode() if index and here.get(_LINK_PEER) == _u32(index) else None
+
+
+def _link_at(index: bytes) -> dict[int, bytes]:
+    return _link(_LINK.pack(socket.AF_UNSPEC, 0, *struct.unpack("=i", index), 0, 0))
 
 
 def _link(request: bytes) -> dict[int, bytes]:

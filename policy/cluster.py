@@ -8,6 +8,7 @@ from policy.access import access_policy
 from policy.addresses import Address, AddressSet, Network
 from policy.events import Change, Deleted, Event, Object
 from policy.flow import Endpoint
+from policy.frontends import Frontends
 from policy.index import Index
 from policy.objects import (
     NAMESPACE_NAME_LABEL,
@@ -19,6 +20,7 @@ from policy.objects import (
     Ref,
     Service,
     ServiceAccount,
+    ServiceCIDR,
 )
 from policy.ports import PortRange, resolve
 from policy.rules import Policy, Tier
@@ -35,9 +37,11 @@ class Cluster:
         objects: Iterable[Object] = (),
         trust_domain: str = DEFAULT_TRUST_DOMAIN,
         pod_networks: Iterable[Network] = (),
+        service_networks: Iterable[Network] = (),
     ) -> None:
-        """`pod_networks` add to those that the Nodes declare."""
+        """The networks add to those that Nodes and ServiceCIDRs declare."""
         self.trust_domain = trust_domain
+        self.frontends = Frontends(service_networks)
         self._objects: dict[Ref, Object] = {}
         self._pods_at = Index[Address, Pod]()
         self._pods_in = Index[str, Pod]()
@@ -83,6 +87,12 @@ class Cluster:
     def pods_on(self, node: str) -> Collection[Pod]:
         """The node's pods that have not finished."""
         return self._pods_on[node]
+
+    def slices_of(self, service: Ref) -> Collection[EndpointSlice]:
+        return self._slices_of[service]
+
+    def node_addresses(self) -> frozenset[Address]:
+        return frozenset(self._nodes_at.keys())
 
     def addresses(self) -> set[Address]:
         """Every address that some object names."""
@@ -158,7 +168,7 @@ class Cluster:
             case Service(ref=ref, selector=selector):
                 selected = (pod for pod in self._pods_in[ref.namespace] if selector and selector.matches(pod.labels))
                 return _addresses_of([*selected, *self._slices_of[ref]])
-            case Policy():
+            case Policy() | ServiceCIDR():
                 return ()
 
     def _file(self, each: Object, *, present: bool) -> None:
@@ -181,6 +191,8 @@ class Cluster:
             case EndpointSlice():
                 self._slices_at.file(each.addresses, ref, each if present else None)
                 self._slices_of.file([each.service], ref, each if present else None)
+        if isinstance(each, Pod | Service | ServiceCIDR):
+            self.frontends.file(each, present=present)
         if policy := _policy_in(each):
             scope = ref.name if isinstance(each, Namespace) else ref.namespace
             self._policies_in.file([scope], ref, policy if present else None)

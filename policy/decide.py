@@ -78,8 +78,12 @@ def decide_both(cluster: Cluster, flow: Flow) -> Decision:
     return Decision(decide(cluster, flow, Direction.EGRESS), decide(cluster, flow, Direction.INGRESS))
 
 
-def decide(cluster: Cluster, flow: Flow, direction: Direction, *, audit: bool = False) -> Answer:
-    """Decide one direction. With `audit`, as if everything that is being audited were enforced."""
+def decide(cluster: Cluster, flow: Flow, direction: Direction, *, audit: bool = False, observe: bool = False) -> Answer:
+    """Decide one direction.
+
+    With `audit`, as if everything that is being audited were enforced. With `observe`, as if steps 1, 2 and 10 never
+    denied, which is what the proxy enforces while the node table only observes.
+    """
     subject, peer = flow.subject(direction), flow.peer(direction)
     ingress = direction is Direction.INGRESS
     if subject.pod is None:
@@ -93,6 +97,11 @@ def decide(cluster: Cluster, flow: Flow, direction: Direction, *, audit: bool = 
     admin = ask.first_match(Tier.ADMIN)
     network_isolation = ask.isolation(Tier.NETWORK)
     network_allow = ask.any_match(Tier.NETWORK, Action.ALLOW)
+    baseline = ask.first_match(Tier.BASELINE)
+    if observe:
+        admin, network_isolation, baseline = (
+            each if each and each.allowed else None for each in (admin, network_isolation, baseline)
+        )
 
     if admin and not admin.allowed:  # 1
         return admin
@@ -108,7 +117,7 @@ def decide(cluster: Cluster, flow: Flow, direction: Direction, *, audit: bool = 
         or ask.isolation(Tier.IDENTITY)  # 7
         or network_allow  # 8
         or ask.first_match(Tier.ANNOTATION)  # 9
-        or ask.first_match(Tier.BASELINE)  # 10
+        or baseline  # 10
         or ask.isolation(Tier.CLUSTER_IDENTITY, Step.DEFAULT)  # 11
         or Answer(not denied_by_default, Step.DEFAULT)  # 11
     )

@@ -4,8 +4,8 @@ from enum import IntEnum, StrEnum
 
 from msgspec import Struct
 
-from policy.addresses import Address, Network
-from policy.ports import DeclaredPort, Port
+from policy.addresses import Address, AddressSet, Network
+from policy.ports import DeclaredPort, Port, Protocol
 from policy.selectors import Labels, Selector
 
 MESH_LABEL = "watchword.dev/mesh"
@@ -54,6 +54,13 @@ class Node(Struct, frozen=True):
     pod_networks: tuple[Network, ...]
 
 
+class HostPort(Struct, frozen=True):
+    address: Address | None  # None: every address of the pod's node
+    protocol: Protocol
+    number: int
+    container_port: int
+
+
 class Pod(Struct, frozen=True):
     ref: Ref
     uid: str
@@ -62,6 +69,7 @@ class Pod(Struct, frozen=True):
     node: str  # empty until it is scheduled
     addresses: tuple[Address, ...]
     ports: tuple[DeclaredPort, ...] = ()
+    host_ports: tuple[HostPort, ...] = ()
     host_network: bool = False
     finished: bool = False
     terminating: bool = False
@@ -75,7 +83,9 @@ class Pod(Struct, frozen=True):
 
 class ServicePort(Struct, frozen=True):
     name: str
+    number: int
     target: Port
+    node_port: int | None = None
 
 
 class Service(Struct, frozen=True):
@@ -83,14 +93,42 @@ class Service(Struct, frozen=True):
     selector: Selector | None
     ports: tuple[ServicePort, ...]
     access: Access | None = None
+    cluster_addresses: tuple[Address, ...] = ()
+    external_addresses: tuple[Address, ...] = ()
+    balancer_addresses: tuple[Address, ...] = ()
+    balancer_sources: AddressSet | None = None  # None: any
+    internally_local: bool = False
+    externally_local: bool = False
+    affinity_seconds: int | None = None
 
     @property
     def targets(self) -> tuple[Port, ...]:
         return tuple(port.target for port in self.ports)
 
 
+class Backend(Struct, frozen=True):
+    """One endpoint of an EndpointSlice."""
+
+    address: Address
+    ready: bool
+    serving: bool
+    terminating: bool
+    node: str
+    for_nodes: tuple[str, ...]
+    for_zones: tuple[str, ...]
+
+
 class EndpointSlice(Struct, frozen=True):
     ref: Ref
     service: Ref
-    addresses: frozenset[Address]
+    backends: tuple[Backend, ...]
     ports: tuple[DeclaredPort, ...]
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [backend.address for backend in self.backends]
+
+
+class ServiceCIDR(Struct, frozen=True):
+    ref: Ref
+    networks: tuple[Network, ...]

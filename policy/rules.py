@@ -1,5 +1,6 @@
 """The one rule model into which every policy API is read."""
 
+from collections.abc import Iterable
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -66,3 +67,11 @@ class Policy(Struct, frozen=True):
 
     def rules(self, direction: Direction) -> tuple[Rule, ...]:
         return self.ingress if direction is Direction.INGRESS else self.egress
+
+
+def ties(policies: Iterable[Policy]) -> dict[Ref, Ref]:
+    """Each policy that shares its tier and priority with one that goes before it, and that one."""
+    winners: dict[tuple[Tier, int], Ref] = {}
+    ordered = sorted((each for each in policies if each.tier in (Tier.ADMIN, Tier.BASELINE)), key=lambda p: p.rank)
+    firsts = {each.ref: winners.setdefault((each.tier, each.priority), each.ref) for each in ordered}
+    return {ref: first for ref, first in firsts.items() if first != ref}

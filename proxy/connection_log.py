@@ -2,26 +2,26 @@
 
 import structlog
 
-from policy.cluster import Cluster
 from policy.decide import Answer, decide
 from policy.flow import Direction, Flow
+from proxy.view import View
 
 log = structlog.get_logger()
 
 
 def log_connection(
-    cluster: Cluster,
-    flow: Flow,
-    source_port: int,
-    direction: Direction,
-    answer: Answer,
-    outcome: str,
-    **more: object,
+    view: View, flow: Flow, source_port: int, direction: Direction, answer: Answer, outcome: str, **more: object
 ) -> None:
-    audited = decide(cluster, flow, direction, audit=True)
+    audited = decide(view.cluster, flow, direction, audit=True, observe=view.observing)
     if audited.allowed != answer.allowed:
         more["audit"] = {"finding": f"would be {'allowed' if audited.allowed else 'denied'}", **audited.fields()}
+    if view.observing and answer.allowed and not (enforced := decide(view.cluster, flow, direction)).allowed:
+        log_observation(flow, source_port, direction, enforced)
     log.info("connection", **_describe(flow, source_port, direction), **answer.fields(), outcome=outcome, **more)
+
+
+def log_observation(flow: Flow, source_port: int, direction: Direction, denial: Answer) -> None:
+    log.info("would be denied", **_describe(flow, source_port, direction), **denial.fields())
 
 
 def log_owner_change(flow: Flow, source_port: int, direction: Direction) -> None:

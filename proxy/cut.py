@@ -20,13 +20,11 @@ from policy.decide import Answer, decide
 from policy.events import Change
 from policy.flow import Direction, Flow
 from policy.nftables.hooks import CUT_LABEL
-from policy.nftables.syntax import PROTOCOL_NUMBERS
+from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
 from proxy.capture.marks import Mark
 from proxy.connection_log import log_connection
 from proxy.sandbox import Sandbox
 from proxy.view import View
-
-_PROTOCOLS = {number: protocol for protocol, number in PROTOCOL_NUMBERS.items()}
 
 
 def cut_denied_flows(view: View, sandboxes: Collection[Sandbox], change: Change) -> None:
@@ -53,7 +51,7 @@ class _Sweep:
         if entry.original.source in self._own_addresses:
             return  # the table does not judge what the node sends
         source, destination = map(self._endpoint, (entry.original.source, entry.reply.source))
-        flow = Flow.new(source, destination, _PROTOCOLS.get(entry.protocol), entry.reply.source_port)
+        flow = Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(entry.protocol), entry.reply.source_port)
         labelled = entry.labels >> CUT_LABEL & 1
         if entry.tcp_state == TcpState.SYN_SENT:
             if labelled or self._denial(flow):
@@ -72,7 +70,7 @@ class _Sweep:
             self._label(entry)
             over_already = self.destroy_sockets(entry) == {False}
             if not (flow.mtls or over_already):  # the proxy logs its own
-                log_connection(self._view.cluster, flow, entry.original.source_port, *denial, "cut")
+                log_connection(self._view, flow, entry.original.source_port, *denial, "cut")
 
     def destroy_sockets(self, entry: Entry, spared: State | None = None) -> set[bool]:
         """For each end in a local pod, whether it still had a socket."""
@@ -88,7 +86,7 @@ class _Sweep:
 
     def _denial(self, flow: Flow) -> tuple[Direction, Answer] | None:
         for direction in (Direction.EGRESS, Direction.INGRESS):
-            if self._view.is_local(flow.subject(direction)):
+            if self._view.is_local(flow.subject(direction)) and not self._view.observing:
                 answer = decide(self._view.cluster, flow, direction)
                 if not answer.allowed:
                     return direction, answer

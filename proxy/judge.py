@@ -48,12 +48,12 @@ class Judge:
         return pod is not None and pod.instance == self._pod.instance
 
     def decide(self, flow: Flow) -> Answer:
-        return decide(self._view.cluster, flow, self._direction)
+        return decide(self._view.cluster, flow, self._direction, observe=self._view.observing)
 
     def log(self, flow: Flow, source_port: int, answer: Answer, outcome: Outcome | str, **more: object) -> None:
         if outcome is not Outcome.SILENT or self.is_first_silence(flow, source_port):
             name = outcome.name.lower() if isinstance(outcome, Outcome) else outcome
-            log_connection(self._view.cluster, flow, source_port, self._direction, answer, name, **more)
+            log_connection(self._view, flow, source_port, self._direction, answer, name, **more)
 
     def deny(self, flow: Flow, source_port: int, denial: Answer) -> Outcome:
         outcome = Outcome.SILENT if is_silent(denial, flow, self._direction) else Outcome.REFUSED

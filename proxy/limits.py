@@ -2,6 +2,7 @@
 
 # How long an address in the pod networks may stay unowned before it counts as Anonymous.
 OWNER_WAIT = 2.0
+STALE_OWNER_WAIT = 120.0  # while the view is known to be behind. By then its sender has all but given up
 # A proxy accepts a tunnel on every port, so a refused dial means that the far agent has yet to hear of an enrolment.
 # After this long it is taken to be a firewall, and the application is told.
 DISAGREEMENT_WAIT = 3.0

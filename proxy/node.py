@@ -9,15 +9,16 @@ from functools import partial
 
 import structlog
 import trio
+from msgspec.structs import replace
 
 from identity.keyring import Keyring
 from kernel.inet import Address
 from kernel.netns import NetworkNamespace
 from kernel.nftables import NftablesError
-from policy.addresses import AddressSet
 from policy.flow import Endpoint
 from policy.objects import Ref
 from proxy.capture.pod import Capture, remove_rules
+from proxy.capture.rules import Held
 from proxy.sandbox import Sandbox
 from proxy.view import View
 from proxy.workload import Workload
@@ -26,10 +27,10 @@ log = structlog.get_logger()
 
 
 class NodeProxy:
-    def __init__(self, view: View, keyring: Keyring, nursery: trio.Nursery) -> None:
+    def __init__(self, view: View, keyring: Keyring) -> None:
         self._view = view
         self._keyring = keyring
-        self._nursery = nursery
+        self._nursery: trio.Nursery | None = None
         self._inspected: set[NetworkNamespace] = set()  # known to hold no rules of an earlier agent
         self.workloads: dict[NetworkNamespace, Workload] = {}
         self.failures: dict[Ref, str] = {}
@@ -39,13 +40,19 @@ class NodeProxy:
         """Whether there is work left that no event will prompt."""
         return bool(self.failures) or any(workload.draining for workload in self.workloads.values())
 
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        """Hosts the pods' proxies. Cancelling it resets their connections, and leaves their rules."""
+        async with trio.open_nursery() as self._nursery:
+            task_status.started()
+            await trio.sleep_forever()
+
     def review(self) -> None:
         """Call at once after a change in the cluster, with no await in between."""
         for workload in self.workloads.values():
             workload.review()
         self._view.announce_change()
 
-    async def widen(self, sandboxes: Collection[Sandbox], held: AddressSet) -> None:
+    async def widen(self, sandboxes: Collection[Sandbox], held: Held) -> None:
         """Capture every enrolled pod, and set the view's `captured`."""
         enrolled = [(sandbox, end) for sandbox in sandboxes if (end := self._enrolled(sandbox))]
         await self._keyring.hold({end.identity for _, end in enrolled if end.identity})
@@ -66,12 +73,13 @@ class NodeProxy:
 
     def serve(self) -> None:
         """Start on the SYNs of newly captured pods. They have waited, so that no tunnel meets an older table."""
+        assert self._nursery is not None
         for workload in self.workloads.values():
             if workload.capture.rules:
                 workload.start(self._nursery)
         self._view.announce_change()
 
-    async def narrow(self, sandboxes: Collection[Sandbox], held: AddressSet) -> None:
+    async def narrow(self, sandboxes: Collection[Sandbox], held: Held) -> None:
         """Drain the pods that are no longer enrolled, and drop those that are gone."""
         live = {sandbox.namespace: sandbox for sandbox in sandboxes if sandbox.pod}
         self._inspected &= live.keys()
@@ -84,7 +92,7 @@ class NodeProxy:
             except (OSError, NftablesError) as error:
                 self.failures.setdefault(sandbox.pod.ref, str(error))
 
-    async def _capture(self, sandbox: Sandbox, held: AddressSet) -> None:
+    async def _capture(self, sandbox: Sandbox, held: Held) -> None:
         assert sandbox.pod is not None
         workload = self.workloads.get(sandbox.namespace)
         if workload and workload.pod.instance != sandbox.pod.instance:
@@ -94,11 +102,11 @@ class NodeProxy:
             capture = Capture(sandbox.namespace, sandbox.addresses)
             workload = self.workloads[sandbox.namespace] = Workload(sandbox.pod, capture, self._view, self._keyring)
         rules = workload.capture.rules
-        await _apply(workload.capture, held | rules.held if rules else held, holding=True)
+        await _apply(workload.capture, replace(held, pods=held.pods | rules.held.pods) if rules else held, holding=True)
         if rules is None or not rules.holding:
             _log_enrolment(workload)
 
-    async def _settle(self, sandbox: Sandbox, held: AddressSet) -> None:
+    async def _settle(self, sandbox: Sandbox, held: Held) -> None:
         workload = self.workloads.get(sandbox.namespace)
         enrolled = self._enrolled(sandbox) is not None
         if workload and workload.capture.rules:
@@ -106,7 +114,7 @@ class NodeProxy:
         if enrolled or (workload and workload.capture.rules and not workload.drained):
             return
         if workload or sandbox.namespace not in self._inspected:
-            await trio.to_thread.run_sync(remove_rules, sandbox.namespace, sandbox.addresses)
+            await trio.to_thread.run_sync(remove_rules, sandbox.namespace)
             self._inspected.add(sandbox.namespace)
         if workload:
             await self.workloads.pop(sandbox.namespace).stop()
@@ -117,7 +125,7 @@ class NodeProxy:
         return end if sandbox.pod and end.pod == sandbox.pod and end.enrolled else None
 
 
-async def _apply(capture: Capture, held: AddressSet, *, holding: bool) -> None:
+async def _apply(capture: Capture, held: Held, *, holding: bool) -> None:
     if capture.rules is None or (capture.rules.held, capture.rules.holding) != (held, holding):
         await trio.to_thread.run_sync(partial(capture.apply, held, holding=holding))
 

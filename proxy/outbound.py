@@ -1,4 +1,4 @@
-"""A pod's connection to a cluster address: decide, get a tunnel, open, answer the application, relay."""
+"""A pod's connection to a cluster address: pick, decide, get a tunnel, open, answer the application, relay."""
 
 import errno
 from contextlib import suppress
@@ -9,6 +9,7 @@ from identity.keyring import Keyring
 from policy.decide import Answer
 from policy.flow import Direction, Flow
 from proxy import limits
+from proxy.balancer import Balancer
 from proxy.capture.dial import Dialler
 from proxy.capture.hold import HeldSyn
 from proxy.capture.marks import Mark
@@ -16,6 +17,7 @@ from proxy.connection_log import log_tunnel_failure
 from proxy.frames import Outcome, TunnelError
 from proxy.judge import Judge, Watch
 from proxy.pool import Pool
+from proxy.relay.plain import join
 from proxy.relay.python import Ending
 from proxy.tunnel import ClientTunnel, new_session
 from proxy.view import View
@@ -31,12 +33,15 @@ class _DialError(TunnelError):
 
 
 class Outbound:
-    def __init__(self, view: View, keyring: Keyring, judge: Judge, dialler: Dialler, pool: Pool) -> None:
+    def __init__(
+        self, view: View, keyring: Keyring, judge: Judge, dialler: Dialler, pool: Pool, balancer: Balancer
+    ) -> None:
         self._view = view
         self._keyring = keyring
         self._judge = judge
         self._dialler = dialler
         self._pool = pool
+        self._balancer = balancer
 
     async def handle(self, syn: HeldSyn) -> None:
         """The SYN stays held through every failure, until there is an outcome or the application gives up."""
@@ -46,12 +51,19 @@ class Outbound:
         delay = limits.FIRST_RETRY
         reported = None
 
-        while self._judge.is_own(flow := self._view.new_flow(syn.ends)):
+        while ends := self._balancer.route(syn.ends):
+            picked = ends != syn.ends
+            if picked:
+                await self._view.wait_for_owner(ends.destination)
+            if not self._judge.is_own(flow := self._view.new_flow(ends)):
+                return None
             answer = self._judge.decide(flow)
-            if not (answer.allowed and flow.mtls):
+            if not (answer.allowed and (flow.mtls or (picked and flow.source.enrolled))):
                 return self._judge.settle_at_syn(syn, flow, answer)
             if syn.abandoned():
                 return None
+            if not flow.mtls:
+                return await self._in_plaintext(syn, flow, answer)
             try:
                 if await self._through_tunnel(syn, flow, answer):
                     return None
@@ -64,6 +76,25 @@ class Outbound:
                     log_tunnel_failure(flow, port, Direction.EGRESS, error)
                 await self._view.wait_for_change(delay)
                 delay = min(2 * delay, limits.SLOWEST_RETRY)
+        return syn.release(Mark.DIRECT)
+
+    async def _in_plaintext(self, syn: HeldSyn, flow: Flow, answer: Answer) -> None:
+        """If the SYN were released, the node would pick again, and perhaps an enrolled endpoint.
+
+        The node table judges and cuts the far leg, like any connection that has no tunnel.
+        """
+        try:
+            endpoint = await self._dialler.plain(flow.source.address, flow.destination.address, flow.port)
+        except TimeoutError:
+            return self._fail(syn, flow, answer, Outcome.SILENT)
+        except OSError as error:
+            refused = isinstance(error, ConnectionError)
+            return self._fail(syn, flow, answer, Outcome.REFUSED if refused else Outcome.UNREACHABLE)
+        with endpoint:
+            self._judge.log(flow, syn.ends.source_port, answer, Outcome.CONNECTED)
+            if application := await syn.accept(Mark.OUTBOUND):
+                with application:
+                    await join(application, endpoint)
         return None
 
     async def _through_tunnel(self, syn: HeldSyn, flow: Flow, answer: Answer) -> bool:

@@ -1,5 +1,7 @@
 """The cluster as this node's proxy sees it, and a way to wait for news."""
 
+from collections.abc import Callable
+
 import trio
 
 from kernel.inet import Address, FourTuple
@@ -10,9 +12,11 @@ from proxy import limits
 
 
 class View:
-    def __init__(self, cluster: Cluster, node: str) -> None:
+    def __init__(self, cluster: Cluster, node: str, *, observing: bool, is_stale: Callable[[], bool]) -> None:
         self.cluster = cluster
         self.node = node
+        self.observing = observing  # the node table only logs, so the upstream tiers deny nothing
+        self._is_stale = is_stale
         self.captured: frozenset[Address] = frozenset()
         self._changed = trio.Event()
 
@@ -26,9 +30,14 @@ class View:
 
     async def wait_for_owner(self, address: Address) -> None:
         """A pod runs before its address is in the API, so give its event a moment to arrive."""
-        deadline = trio.current_time() + limits.OWNER_WAIT
-        while self.cluster.endpoint(address).unowned and (remaining := deadline - trio.current_time()) > 0:
-            await self.wait_for_change(remaining)
+        deadline, last_chance = (trio.current_time() + wait for wait in (limits.OWNER_WAIT, limits.STALE_OWNER_WAIT))
+        while self.cluster.endpoint(address).unowned or self.cluster.frontends.is_unowned(address):
+            now = trio.current_time()
+            if self._is_stale() and now < last_chance:
+                deadline = now + limits.OWNER_WAIT
+            if now >= deadline:
+                return
+            await self.wait_for_change(deadline - now)
 
     def new_flow(self, ends: FourTuple) -> Flow:
         source, destination = self.cluster.endpoint(ends.source), self.cluster.endpoint(ends.destination)

@@ -5,6 +5,7 @@ import trio
 from identity.keyring import Keyring
 from policy.flow import Direction, Endpoint
 from policy.objects import Pod
+from proxy.balancer import Balancer
 from proxy.capture.dial import Dialler
 from proxy.capture.hold import Holder
 from proxy.capture.pod import Capture
@@ -24,8 +25,9 @@ class Workload:
         self._view = view
         self._pool = Pool()
         self._judges = {direction: Judge(view, pod, direction) for direction in Direction}
+        self._balancer = Balancer(view)
         dialler = Dialler(capture)
-        outbound = Outbound(view, keyring, self._judges[Direction.EGRESS], dialler, self._pool)
+        outbound = Outbound(view, keyring, self._judges[Direction.EGRESS], dialler, self._pool, self._balancer)
         inbound = Inbound(view, keyring, self._judges[Direction.INGRESS], dialler)
         self._holder = Holder(capture, outbound.handle, inbound.handle)
         self._scope = trio.CancelScope()
@@ -45,6 +47,7 @@ class Workload:
             nursery.start_soon(self._run, self._stopped)
 
     def review(self) -> None:
+        self._balancer.forget()
         for judge in self._judges.values():
             judge.review()
 

@@ -54,9 +54,9 @@ def pod(name, node=None, *addresses, account=None, ports=(), phase="Running", ho
     return document("v1", "Pod", name, {"app": short, **labels}, spec=spec, status=status)
 
 
-def service(name, selector, ports, access=None):
+def service(name, selector, ports, access=None, **spec):
     return document(
-        "v1", "Service", name, None, access and {ACCESS: access}, spec={"selector": selector, "ports": ports}
+        "v1", "Service", name, None, access and {ACCESS: access}, spec={"selector": selector, "ports": ports, **spec}
     )
 
 

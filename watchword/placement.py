@@ -42,7 +42,7 @@ def enrol_every_namespace(manifests: Sequence[Manifest], mesh: Mesh) -> list[Man
         by_ref[ref] = _blank(ref)
     for ref, (found, document) in by_ref.items():
         if isinstance(found, Namespace) and found.mesh < mesh:
-            by_ref[ref] = _edited(document, metadata={"labels": {**found.labels, MESH_LABEL: mesh.name.lower()}})
+            by_ref[ref] = edited(document, metadata={"labels": {**found.labels, MESH_LABEL: mesh.name.lower()}})
     return list(by_ref.values())
 
 
@@ -55,13 +55,13 @@ def place(manifests: Sequence[Manifest], previous: Sequence[Manifest] = ()) -> l
         listed = [{"type": "InternalIP", "address": str(address)} for address in addresses]
         networks = [str(network) for network in placement.pod_networks[name]]
         document = (placed.get(ref) or _blank(ref, {"kubernetes.io/hostname": name})).document
-        placed[ref] = _edited(document, spec={"podCIDRs": networks}, status={"addresses": listed})
+        placed[ref] = edited(document, spec={"podCIDRs": networks}, status={"addresses": listed})
 
     for pod in placement.pods:
         node, addresses = placement.node_of[pod.ref], placement.addresses_of[pod.ref]
         uid = pod.uid or str(uuid.uuid5(uuid.NAMESPACE_URL, f"{pod.ref} {pod.service_account} {node} {addresses}"))
         status = {"podIPs": [{"ip": str(address)} for address in addresses]}
-        placed[pod.ref] = _edited(
+        placed[pod.ref] = edited(
             placed[pod.ref].document, metadata={"uid": uid}, spec={"nodeName": node}, status=status
         )
     return list(placed.values())
@@ -170,7 +170,7 @@ def _blank(ref: Ref, labels: dict[str, str] | None = None) -> Manifest:
     return manifest_of({"apiVersion": "v1", "kind": ref.kind, "metadata": {"name": ref.name, "labels": labels}})
 
 
-def _edited(document: dict[str, Any], **sections: dict[str, Any]) -> Manifest:
+def edited(document: dict[str, Any], **sections: dict[str, Any]) -> Manifest:
     return manifest_of(_merged(document, **sections))
 
 

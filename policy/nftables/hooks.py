@@ -4,6 +4,8 @@ Forward and input come after DNAT and before SNAT. Egress and ingress each have 
 sender's leaves the receiver's still to pass. What the node itself sends takes the output hook, and is not judged.
 """
 
+from collections.abc import Iterable
+
 from policy.cluster import Cluster
 from policy.flow import Direction
 from policy.nftables import syntax
@@ -33,7 +35,8 @@ def lay_out(cluster: Cluster, host: Host) -> Layout:
     cut = layout.fixed_chain("cut", ["tcp flags & rst == rst accept", "meta l4proto tcp reject with tcp reset", DROP])
     established = [f"ct label {CUT_LABEL} goto {cut}", "ct state established,related accept", NEIGHBOUR_DISCOVERY]
 
-    judge: dict[Direction, list[str]] = {direction: [*established] for direction in Direction}
+    to_itself = [_to_itself(layout, FAMILIES[version], verdicts[Direction.EGRESS, version]) for version in FAMILIES]
+    judge = {direction: [*established, *to_itself] for direction in Direction}
     for (direction, version), by_address in verdicts.items():
         family = FAMILIES[version]
         address = f"{family.header} {_SIDE[direction]}"
@@ -48,8 +51,15 @@ def lay_out(cluster: Cluster, host: Host) -> Layout:
     layout.fixed_chain("to_pod", judge[Direction.INGRESS], "forward priority -1")
     layout.fixed_chain("to_node", ["iif lo accept", *judge[Direction.EGRESS]], "input priority -2")
     layout.fixed_chain("from_node", established[:1], "output priority -2")
-    guard_links(layout, cluster, host.links, local)
+    guard_links(layout, cluster, host, local)
     return layout
+
+
+def _to_itself(layout: Layout, family: syntax.Family, addresses: Iterable[str]) -> str:
+    """A pod's packets to its own address cross the node when they go by way of a Service."""
+    pairs = [f"{address} . {address}" for address in addresses]
+    name = layout.listed_set(f"itself{family.version}", f"{family.address_type} . {family.address_type}", pairs)
+    return f"{family.header} saddr . {family.header} daddr {name} accept"
 
 
 def _verdicts(layout: Layout, cluster: Cluster, host: Host) -> dict[tuple[Direction, int], dict[str, str]]:
@@ -65,8 +75,6 @@ def _verdicts(layout: Layout, cluster: Cluster, host: Host) -> dict[tuple[Direct
             continue
         for direction in Direction:
             verdicts[direction, address.version][str(address)] = (
-                DROP
-                if address in abandoned
-                else Order(layout, cluster, host.held, end, direction, address in host.captured).verdict()
+                DROP if address in abandoned else Order(layout, cluster, host, end, direction).verdict()
             )
     return verdicts

@@ -19,3 +19,4 @@ class Host(Struct, frozen=True):
     links: tuple[Link, ...] = ()
     captured: frozenset[Address] = frozenset()  # the addresses of the pods whose capture is confirmed
     held: AddressSet = AddressSet()  # the peers whose SYNs every such capture holds
+    observing: bool = False  # log what policy denies, and let it pass

@@ -1,10 +1,10 @@
 """Policy goes by address, so a pod's link must carry that pod's addresses and no others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from policy.cluster import Cluster
 from policy.flow import Direction
-from policy.nftables.host import Link
+from policy.nftables.host import Host, Link
 from policy.nftables.layout import BRIDGE_TABLE, TABLE, Layout
 from policy.nftables.syntax import FAMILIES, interface
 from policy.objects import Mesh
@@ -17,9 +17,9 @@ _NO_LINK_LOCAL = "ip6 daddr fe80::/10 drop"
 _ON_ARRIVAL = "prerouting priority -350"
 
 
-def guard_links(layout: Layout, cluster: Cluster, links: Sequence[Link], local: Mapping[int, str]) -> None:
+def guard_links(layout: Layout, cluster: Cluster, host: Host, local: Mapping[int, str]) -> None:
     """`local` names the set of the node's pods' addresses, for each IP version."""
-    routed = [link for link in links if not link.bridged]
+    routed = [link for link in host.links if not link.bridged]
     own = _own_addresses(layout, TABLE, routed)
     checks = [NEIGHBOUR_DISCOVERY, _NO_LINK_LOCAL, *_accept_own("iifname", "saddr", own)]
     misrouted = [
@@ -27,11 +27,11 @@ def guard_links(layout: Layout, cluster: Cluster, links: Sequence[Link], local: 
     ]
     from_pods = _only(layout, TABLE, "iifname", "links", routed, checks)
     layout.fixed_chain("sources", [from_pods, NEIGHBOUR_DISCOVERY, *misrouted], _ON_ARRIVAL)
-    if ports := [link for link in links if link.bridged]:
-        _guard_bridge_ports(layout, cluster, ports)
+    if ports := [link for link in host.links if link.bridged]:
+        _guard_bridge_ports(layout, cluster, ports, host.observing)
 
 
-def _guard_bridge_ports(layout: Layout, cluster: Cluster, ports: list[Link]) -> None:
+def _guard_bridge_ports(layout: Layout, cluster: Cluster, ports: list[Link], observing: bool) -> None:
     """An inet table sees the bridge as the interface, never the port. And here pods can reach each other's caches."""
     own = _own_addresses(layout, BRIDGE_TABLE, ports)
     # Older versions of nftables have no name for an advertisement's target, and cannot look raw bits up in a set.
@@ -55,7 +55,7 @@ def _guard_bridge_ports(layout: Layout, cluster: Cluster, ports: list[Link]) -> 
     layout.fixed_chain("sources", [from_pods], _ON_ARRIVAL, BRIDGE_TABLE)
 
     # A broadcast or multicast has no pod's address, so it would pass by every pod's ingress chain.
-    guarded = [port for port in ports if _restricts_ingress(cluster, port)]
+    guarded = [port for port in ports if not observing and _restricts_ingress(cluster, port)]
     received = ["ether type arp accept", NEIGHBOUR_DISCOVERY, *_accept_own("oifname", "daddr", own)]
     to_pods = _only(layout, BRIDGE_TABLE, "oifname", "guarded", guarded, received)
     layout.fixed_chain("destinations", [to_pods], "forward priority -200", BRIDGE_TABLE)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from policy.addresses import AddressSet
 from policy.cluster import Cluster
 from policy.flow import Direction, Endpoint
 from policy.nftables import syntax
+from policy.nftables.host import Host
 from policy.nftables.layout import Layout
 from policy.nftables.matches import Matcher
 from policy.nftables.members import Standing
@@ -13,24 +13,19 @@ from policy.objects import Mesh
 from policy.rules import Action, Tier
 
 ACCEPT, DROP = "accept", "drop"
+OBSERVED_GROUP = 5758  # of NFLOG
+_MOST_OBSERVATIONS = 200
 
 
 class Order:
-    def __init__(
-        self,
-        layout: Layout,
-        cluster: Cluster,
-        held: AddressSet,
-        subject: Endpoint,
-        direction: Direction,
-        captured: bool,
-    ) -> None:
+    def __init__(self, layout: Layout, cluster: Cluster, host: Host, subject: Endpoint, direction: Direction) -> None:
         self._layout = layout
         self._subject = subject
         self._direction = direction
-        self._captured = captured
+        self._captured = subject.address in host.captured
+        self._observing = host.observing
         self._match = Matcher(layout, subject, direction)
-        self._held = syntax.addresses(held, self._match.family)
+        self._held = syntax.addresses(host.held, self._match.family)
         self._tiers = {
             tier: [policy for policy in policies if not policy.audit_only]
             for tier, policies in cluster.policies_for(subject).items()
@@ -39,9 +34,10 @@ class Order:
     def verdict(self) -> str:
         """Where the pod's entry in the verdict map leads."""
         rules = self._admin()
-        if self._subject.enrolled and not self._captured:
-            # With no proxy at this end, a connection to another enrolled pod could only be plaintext.
-            rules = [f"meta l4proto tcp {self._match.peer_in(Standing.ENROLLED)} drop", *rules]
+        if self._subject.enrolled:
+            # Between enrolled pods, TCP can only be plaintext if it has been translated or there is no proxy here.
+            plaintext = "meta l4proto tcp ct status dnat" if self._captured else "meta l4proto tcp"
+            rules = [f"{plaintext} {self._match.peer_in(Standing.ENROLLED)} drop", *rules]
         return self._goto(self._direction, rules)
 
     def _admin(self) -> list[str]:
@@ -50,13 +46,13 @@ class Order:
             return self._network()
         allowed = self._goto("allowed", [*self._past_the_ip_tiers(), ACCEPT])
         onward = self._goto("network", self._network())
-        return [*self._first_match(Tier.ADMIN, allowed, DROP, onward), onward]
+        return [*self._first_match(Tier.ADMIN, allowed, self._drop(), onward), onward]
 
     def _network(self) -> list[str]:
         """Step 2."""
         if not self._isolated(Tier.NETWORK):
             return self._identity()
-        return [*self._any_match(Tier.NETWORK, Action.ALLOW, self._goto("identity", self._identity())), DROP]
+        return [*self._any_match(Tier.NETWORK, Action.ALLOW, self._goto("identity", self._identity())), self._drop()]
 
     def _past_the_ip_tiers(self) -> list[str]:
         """The proxy's exception, and step 3."""
@@ -82,7 +78,7 @@ class Order:
         """Steps 9 to 11, built from the last to the first."""
         enforced = self._direction is Direction.INGRESS and self._subject.mesh is Mesh.ENFORCE
         onward = self._refuse() if enforced or self._isolated(Tier.CLUSTER_IDENTITY) else ACCEPT
-        for tier, denied in ((Tier.BASELINE, DROP), (Tier.ANNOTATION, self._refuse())):
+        for tier, denied in ((Tier.BASELINE, self._drop()), (Tier.ANNOTATION, self._refuse())):
             onward = self._goto(tier.name.lower(), [*self._first_match(tier, ACCEPT, denied, onward), onward])
         return onward
 
@@ -95,7 +91,17 @@ class Order:
         ]
         return f"jump {self._layout.fixed_chain(f'to_proxy{self._match.family.version}', rules)}"
 
+    def _drop(self) -> str:
+        if self._observing:
+            note = (
+                f"limit rate {_MOST_OBSERVATIONS}/second burst {_MOST_OBSERVATIONS} packets log group {OBSERVED_GROUP}"
+            )
+            return f"goto {self._layout.fixed_chain('observe', [note, ACCEPT])}"
+        return DROP
+
     def _refuse(self) -> str:
+        if self._observing:
+            return self._drop()
         unowned = [f"{self._match.peer_address} {self._held} {self._has_no_owner()} drop"] if self._held else []
         rules = [*unowned, "meta l4proto tcp reject with tcp reset", DROP]
         return f"goto {self._layout.fixed_chain(f'refuse_{self._direction}{self._match.family.version}', rules)}"

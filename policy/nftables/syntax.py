@@ -11,6 +11,7 @@ from policy.addresses import AddressSet
 from policy.ports import PortRange, Protocol
 
 PROTOCOL_NUMBERS = {Protocol.TCP: 6, Protocol.UDP: 17, Protocol.SCTP: 132}
+PROTOCOLS_BY_NUMBER = {number: protocol for protocol, number in PROTOCOL_NUMBERS.items()}
 SYN = "tcp flags & (syn | ack) == syn"
 
 _LONGEST_COMMENT = 120

@@ -1,41 +1,38 @@
-"""Namespaces, ServiceAccounts, Nodes, Pods, Services and EndpointSlices. Fields that policy ignores go unchecked."""
+"""Namespaces, ServiceAccounts, Nodes and Pods. Fields that policy ignores go unchecked."""
 
 from policy.objects import (
     ACCESS_ANNOTATION,
     MESH_LABEL,
     NAMESPACE_NAME_LABEL,
     Access,
-    EndpointSlice,
+    HostPort,
     Mesh,
     Namespace,
     Node,
     Pod,
     Ref,
-    Service,
     ServiceAccount,
-    ServicePort,
 )
-from policy.ports import DeclaredPort, NamedPort, PortRange
+from policy.ports import DeclaredPort
 from policy.readers.field import Field, closest, quote
 from policy.readers.values import (
     read_addresses,
     read_labels,
     read_name,
     read_networks,
-    read_port_name,
     read_port_number,
     read_protocol,
 )
-from policy.selectors import Selector
 
 _MESH = {mesh.name.lower(): mesh for mesh in Mesh}
-_SERVICE_NAME_LABEL = "kubernetes.io/service-name"
+# A static pod's object is only a mirror. The runtime knows the pod by the UID in this annotation.
+_MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 _NEAR_MISS = 0.85
 
 
 def read_namespace(ref: Ref, document: Field) -> Namespace:
     labels = read_labels(document["metadata"]["labels"]) | {NAMESPACE_NAME_LABEL: ref.name}
-    return Namespace(ref, labels, _read_mesh(document), _read_access(document, inherits=False))
+    return Namespace(ref, labels, _read_mesh(document), read_access(document, inherits=False))
 
 
 def read_service_account(ref: Ref, document: Field) -> ServiceAccount:
@@ -64,12 +61,13 @@ def read_pod(ref: Ref, document: Field) -> Pod:
     ports = [port for each in (*spec["containers"].items(), *sidecars) for port in each.mapping()["ports"].items()]
     return Pod(
         ref=ref,
-        uid=metadata["uid"].text(),
+        uid=metadata["annotations"][_MIRROR_ANNOTATION].text() or metadata["uid"].text(),
         labels=labels,
         service_account=read_name(account) if account.value not in (None, "") else "default",
         node=read_name(spec["nodeName"]) if spec["nodeName"].value not in (None, "") else "",
         addresses=read_addresses([entry.mapping()["ip"] for entry in status["podIPs"].items()] or [status["podIP"]]),
-        ports=tuple(_read_declared_port(port, "containerPort") for port in ports if port.mapping()["name"].value),
+        ports=tuple(read_declared_port(port, "containerPort") for port in ports if port.mapping()["name"].value),
+        host_ports=tuple(_read_host_port(port) for port in ports if port["hostPort"].value),
         host_network=spec["hostNetwork"].boolean(),
         finished=status["phase"].text() in ("Succeeded", "Failed"),
         terminating=metadata["deletionTimestamp"].present,
@@ -77,38 +75,15 @@ def read_pod(ref: Ref, document: Field) -> Pod:
     )
 
 
-def read_service(ref: Ref, document: Field) -> Service:
-    spec = document["spec"].mapping()
-    labels = read_labels(spec["selector"])
-    selects = bool(labels) and spec["type"].text() != "ExternalName"
-    access = _read_access(document, inherits=True)
-    if access and not selects:
-        document["metadata"]["annotations"][ACCESS_ANNOTATION].warn("has no effect on a Service with no selector")
-    ports = tuple(_read_service_port(port.mapping()) for port in spec["ports"].items())
-    return Service(ref, Selector.of_labels(labels) if selects else None, ports, access)
-
-
-def read_endpoint_slice(ref: Ref, document: Field) -> EndpointSlice:
-    service = Ref("Service", ref.namespace, document["metadata"]["labels"].mapping()[_SERVICE_NAME_LABEL].text())
-    endpoints = [] if document["addressType"].text() == "FQDN" else document["endpoints"].items()
-    addresses = read_addresses([address for each in endpoints for address in each.mapping()["addresses"].items()])
-    ports = [_read_declared_port(port, "port") for port in document["ports"].items() if port.mapping()["port"].present]
-    return EndpointSlice(ref, service, frozenset(addresses), tuple(ports))
-
-
-def _read_declared_port(field: Field, number_key: str) -> DeclaredPort:
+def read_declared_port(field: Field, number_key: str) -> DeclaredPort:
     number = read_port_number(field[number_key].required("a port"))
     return DeclaredPort(field["name"].text(), read_protocol(field["protocol"]), number)
 
 
-def _read_service_port(field: Field) -> ServicePort:
-    name, protocol, target = field["name"].text(), read_protocol(field["protocol"]), field["targetPort"]
-    number = read_port_number(field["port"].required("a port"))
-    if target.value not in (None, 0, ""):
-        if isinstance(target.value, str):
-            return ServicePort(name, NamedPort(read_port_name(target), protocol))
-        number = read_port_number(target)
-    return ServicePort(name, PortRange(protocol, number, number))
+def _read_host_port(field: Field) -> HostPort:
+    address = next((each for each in read_addresses([field["hostIP"]]) if not each.is_unspecified), None)
+    numbers = (read_port_number(field[key].required("a port")) for key in ("hostPort", "containerPort"))
+    return HostPort(address, read_protocol(field["protocol"]), *numbers)
 
 
 def _read_mesh(document: Field) -> Mesh:
@@ -118,7 +93,7 @@ def _read_mesh(document: Field) -> Mesh:
     return label.choice(_MESH, Mesh.ENFORCE) if label.present or label.null else Mesh.DISABLED
 
 
-def _read_access(document: Field, *, inherits: bool) -> Access | None:
+def read_access(document: Field, *, inherits: bool) -> Access | None:
     annotation = _own_key(document["metadata"]["annotations"].mapping(), ACCESS_ANNOTATION)
     if not (annotation.present or annotation.null):
         return None

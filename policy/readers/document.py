@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from policy.events import Object
 from policy.objects import MESH_LABEL, Ref
-from policy.readers import admin, core, identity_policy, network_policy
+from policy.readers import admin, core, identity_policy, network_policy, services
 from policy.readers.field import Field, Problem, closest, one_of, quote
 from policy.readers.values import read_name
 
@@ -39,8 +39,9 @@ _KINDS = _POLICIES | {
     "ServiceAccount": _Kind("v1", core.read_service_account, True),
     "Node": _Kind("v1", core.read_node, False),
     "Pod": _Kind("v1", core.read_pod, True),
-    "Service": _Kind("v1", core.read_service, True),
-    "EndpointSlice": _Kind("discovery.k8s.io/v1", core.read_endpoint_slice, True),
+    "Service": _Kind("v1", services.read_service, True),
+    "EndpointSlice": _Kind("discovery.k8s.io/v1", services.read_endpoint_slice, True),
+    "ServiceCIDR": _Kind("networking.k8s.io/v1", services.read_service_cidr, False),
 }
 
 

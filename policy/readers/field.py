@@ -6,6 +6,7 @@ builds an object from the values checks `failed` before trusting it. As in the A
 
 import difflib
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Self, TypeVar
 
@@ -14,6 +15,7 @@ from msgspec import Struct
 FieldPath = tuple[str | int, ...]
 Choice = TypeVar("Choice")
 
+_PLAIN_KEY = re.compile(r"[\w-]{1,60}")
 _LONGEST_QUOTE = 60
 _MOST_SUGGESTIONS = 100  # for each document, since each is slow to find
 
@@ -30,6 +32,11 @@ def quote(value: object) -> str:
         return "a mapping" if isinstance(value, dict) else "a list"
     text = json.dumps(value)
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+
+
+def spell(path: FieldPath) -> str:
+    parts = (f".{key}" if isinstance(key, str) and _PLAIN_KEY.fullmatch(key) else f"[{quote(key)}]" for key in path)
+    return "".join(parts).removeprefix(".")
 
 
 def closest(word: str, candidates: Collection[str], cutoff: float = 0.6) -> str | None:

@@ -33,6 +33,10 @@ class Dialler:
     async def tunnel(self, source: Address, destination: Address, port: int) -> Socket:
         return await self._dial(Mark.PROXY, itertools.islice(self._tunnel_ports, _TRIES), source, destination, port)
 
+    async def plain(self, source: Address, destination: Address, port: int) -> Socket:
+        """As the application itself would dial."""
+        return await self._dial(Mark.DIRECT, iter([0]), source, destination, port)
+
     async def application(self, client: Address, destination: Address, port: int) -> Socket:
         # A direct connection from before the client's enrolment may be on any port.
         free = (

@@ -11,10 +11,11 @@ from kernel import nftables
 from kernel.inet import FAMILIES, Address, FourTuple
 from kernel.netns import NetworkNamespace
 from kernel.nflog import PacketLog
+from kernel.routing import local_addresses
 from kernel.sockdiag import TcpSockets
 from policy.addresses import AddressSet
 from proxy.capture.marks import Mark, loopback_route
-from proxy.capture.rules import LOG_GROUP, LOOPBACK, TABLE, Rules
+from proxy.capture.rules import LOG_GROUP, LOOPBACK, TABLE, Held, Rules
 from proxy.capture.syn import COPIED_BYTES, Syn
 
 _SYN_BUFFER_BYTES = 4 << 20  # a burst of a few thousand connects
@@ -49,7 +50,7 @@ class Capture:
             self.ephemeral_ports = range(low, high + 1)
             self._resources = stack.pop_all()
 
-    def apply(self, held: AddressSet, *, holding: bool = True) -> None:
+    def apply(self, held: Held, *, holding: bool = True) -> None:
         ports = {version: listener.getsockname()[1] for version, listener in self.listeners.items()}
         rules = Rules(self.addresses, ports, held, holding)
         with self._namespace.entered():
@@ -73,8 +74,9 @@ class Capture:
 
     def plaintext_connections(self) -> int:
         """How many connections with cluster addresses are still open from before capture."""
-        held = self.rules.held if self.rules else AddressSet()
-        return sum(ends.destination in held and self.sockets.find(ends) is not None for ends in self._old_flows)
+        held = self.rules.held if self.rules else Held()
+        cluster = AddressSet.union([held.pods, *(region.addresses for region in held.services if not region.ports)])
+        return sum(ends.destination in cluster and self.sockets.find(ends) is not None for ends in self._old_flows)
 
     def has_undelivered_bytes(self) -> bool:
         """Whether a socket that the proxy has closed still needs the rules to get its last bytes out."""
@@ -104,12 +106,12 @@ class Capture:
         return self._old_flows
 
 
-def remove_rules(namespace: NetworkNamespace, addresses: tuple[Address, ...]) -> None:
+def remove_rules(namespace: NetworkNamespace) -> None:
     """Leave the pod as if it had never been captured. Blocks."""
     with namespace.entered():
         if TABLE in _tables():
             nftables.run(f"delete table {TABLE}")
-            for version in {address.version for address in addresses}:
+            for version in {address.version for address in local_addresses()}:
                 loopback_route(version).remove()
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from kernel.inet import Address, FourTuple
 from policy.addresses import AddressSet
+from policy.frontends import Region
 from policy.nftables import syntax
 from policy.nftables.syntax import FAMILIES, SYN, Family
 from proxy.capture.marks import Mark
@@ -29,10 +30,17 @@ _HOOKS = {
 }
 
 
+class Held(Struct, frozen=True):
+    """Whose SYNs are held: pods' in both directions, and outgoing ones to Services."""
+
+    pods: AddressSet = AddressSet()
+    services: tuple[Region, ...] = ()
+
+
 class Rules(Struct, frozen=True):
     addresses: tuple[Address, ...]
     listener_ports: Mapping[int, int]  # by IP version
-    held: AddressSet
+    held: Held
     holding: bool = True  # False while draining: new connections go direct, and proxied ones live on
     knows_old_flows: bool = True  # False for the moment in which the flows from before capture are being listed
 
@@ -117,9 +125,11 @@ class Rules(Struct, frozen=True):
     def _held(self, own: str, far: str) -> Iterator[tuple[Family, str]]:
         """Matches for packets between this pod and a held address. `own` and `far` are "s" or "d"."""
         for family in self._families():
-            if held := syntax.addresses(self.held, family):
-                mine = syntax.addresses(AddressSet.of(self.addresses), family)
-                yield family, f"{family.header} {own}addr {mine} {family.header} {far}addr {held}"
+            mine = f"{family.header} {own}addr {syntax.addresses(AddressSet.of(self.addresses), family)}"
+            for addresses, ports in (Region(self.held.pods, None), *(self.held.services if own == "s" else ())):
+                if theirs := syntax.addresses(addresses, family):
+                    on_ports = f" tcp dport {syntax.any_of(ports)}" if ports else ""
+                    yield family, f"{mine} {family.header} {far}addr {theirs}{on_ports}"
 
     def _listener(self, family: Family) -> str:
         host = LOOPBACK[family.version] if family.version == 4 else f"[{LOOPBACK[family.version]}]"

@@ -7,6 +7,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from identity.authority import ROOT_LIFETIME, CertificateAuthority, generate_key
 from identity.spiffe import SpiffeID
 from identity.svid import CertificateError, leaf_identity
+from tests.identity.intermediate import users_intermediate
 
 WEB = SpiffeID.parse("spiffe://cluster.local/ns/shop/sa/web")
 
@@ -53,7 +54,7 @@ def test_it_signs_only_for_its_own_workloads(authority, uri):
 def test_no_leaf_outlives_the_root(authority):
     key, [root] = generate_key().public_key(), authority.bundle.roots
     assert authority.issue(WEB, key, 2 * ROOT_LIFETIME).not_valid_after_utc == root.not_valid_after_utc
-    with pytest.raises(CertificateError, match="root expired"):
+    with pytest.raises(CertificateError, match="CA expired"):
         authority.issue(WEB, key, now=root.not_valid_after_utc)
 
 
@@ -65,3 +66,29 @@ def test_it_is_read_back_from_pem_only_whole_and_matching(authority):
     for damaged in (b"", root, authority.to_pem()[:-60], root + marker + other_key):
         with pytest.raises(CertificateError):
             CertificateAuthority.from_pem(damaged)
+
+
+def test_an_intermediate_signs_and_is_sent_along():
+    chain, key, root = users_intermediate()
+    for parts in ((chain, key, root), (chain + root, key, b"")):
+        authority = CertificateAuthority.from_parts("cluster.local", *parts)
+        [intermediate] = authority.intermediates
+        leaf = authority.issue(WEB, generate_key().public_key(), ROOT_LIFETIME)
+        leaf.verify_directly_issued_by(intermediate)
+        assert leaf.not_valid_after_utc == intermediate.not_valid_after_utc
+        assert authority.to_parts()[2] == root
+
+
+def test_ca_material_that_cannot_work_is_refused_with_the_reason(authority):
+    chain, key, root = users_intermediate()
+    not_a_ca = users_intermediate(ca=False)
+    for parts, reason in [
+        ((chain, key, not_a_ca[2]), "does not lead to its root"),
+        ((chain, key, b""), "self-signed root"),
+        ((chain, not_a_ca[1], root), "does not belong"),
+        (not_a_ca, "not allowed to sign"),
+        ((b"", key, root), "missing"),
+        (authority.to_parts(), "is for spiffe://cluster.local"),
+    ]:
+        with pytest.raises(CertificateError, match=reason):
+            CertificateAuthority.from_parts("other.example", *parts)

@@ -28,7 +28,7 @@ class Issuer:
 
     async def pass_hours(self, hours):
         self.now += timedelta(hours=hours)
-        await trio.sleep(2)
+        await trio.sleep(10)
 
 
 @pytest.fixture
@@ -39,8 +39,8 @@ def issuer():
 @pytest.fixture
 async def keyring(issuer, nursery, autojump_clock):
     keyring = Keyring(issuer, lambda: issuer.now)
-    await keyring.hold({WEB})
     nursery.start_soon(keyring.keep_fresh)
+    await keyring.hold({WEB})
     return keyring
 
 

@@ -13,8 +13,9 @@ def new_site():
     sites = []
     with ExitStack() as stack:
 
-        def start(*, bridged=False, certificate_seconds=3600):
-            site = Site(stack.enter_context(Lab.temporary(Options("cluster.local", certificate_seconds, bridged))))
+        def start(*, bridged=False, certificate_seconds=3600, observing=False):
+            options = Options("cluster.local", certificate_seconds, bridged, observing)
+            site = Site(stack.enter_context(Lab.temporary(options)))
             stack.enter_context(site.resources)
             sites.append(site)
             return site

@@ -171,12 +171,12 @@ def test_an_enrolled_pod_that_is_not_captured_has_no_tcp_with_other_enrolled_pod
 def test_the_agent_refuses_bad_requests_and_carries_on(site):
     site.apply(*two_pods())
     directory = site.agent_directory("node-a")
-    good = {"sandbox": "s", "namespace": "shop", "name": "x", "uid": "", "interface": "v0", "addresses": ("10.0.0.1",)}
+    good = {"sandbox": "s", "namespace": "shop", "name": "x", "uid": "", "addresses": ("10.0.0.1",)}
     for changes, complaint in [
         ({"netns": "/nonexistent"}, "No such file"),
         ({"netns": "/dev/null"}, "Invalid argument"),
         ({"netns": "/proc/self/ns/net"}, "the node's own"),
-        ({"netns": "/dev/null", "interface": 'v" accept'}, "not an interface name"),
+        ({"netns": f"/proc/{site.agent_pid('node-b')}/ns/net"}, "not on a veth pair with the node"),
         ({"netns": "/dev/null", "addresses": ("fe80::1%x }",)}, "has a zone"),
         ({"netns": "/dev/null", "addresses": ()}, "no address"),
     ]:

@@ -345,18 +345,36 @@ def test_the_agent_is_not_ready_while_bridged_traffic_would_bypass_it(new_site):
 
 
 def test_a_translated_connection_gets_the_whole_order_from_the_table(site):
-    """Through a node port, say. The table does not leave it to the proxy, and sees no certificate."""
-    by_identity = m.identity_policy("shop/server", ingress=[m.ingress("Allow", {"namespace": "shop"})])
+    """By a rule that the proxy knows nothing of. The table does not leave it to the proxy, nor let it be plaintext."""
     anyone = m.identity_policy("shop/server", ingress=[m.ingress("Allow", m.ANYONE, ports=[{"port": 8080}])])
-    site.apply(*two_pods("enforce"), by_identity)
+    site.apply(*two_pods("enforce"))
     site.listen(SERVER, 8080)
     site.run("node-b", "nft", "-f", "-", stdin=f"""table ip port {{ chain p {{ type nat hook prerouting priority -100;
         tcp dport 30080 dnat to {site.address(SERVER)}:8080; }}; }}""")  # fmt: skip
-    assert site.works()
-    assert site.dial(CLIENT, "node-b", 30080) == site.dial("203.0.113.9", "node-b", 30080) == "refused"
+    assert site.dial("203.0.113.9", "node-b", 30080) == "refused"
     site.apply(*two_pods("enforce"), anyone)
     assert site.dial("203.0.113.9", "node-b", 30080) == "connected"
-    assert site.dial(CLIENT, "node-b", 30080, SILENCE) == "silent"  # plaintext from an enrolled pod
+    assert site.works()
+    assert site.dial(CLIENT, "node-b", 30080, SILENCE) == "silent"
+
+
+def test_an_observing_table_logs_what_it_would_drop_and_the_proxy_enforces_only_identity(new_site):
+    site = new_site(observing=True)
+    closed = m.identity_policy("shop/p", ingress=[m.ingress("Deny", m.ANYONE, ports=[{"port": 8081}])])
+    site.apply(*two_pods())
+    ends = site.connect("203.0.113.9")
+    site.apply(*two_pods(), m.network_policy("shop/deny"), closed)
+    assert talks(*ends)
+    assert site.works()
+    assert site.works("203.0.113.9")
+    assert arrives(udp(site, SERVER, 53), udp(site, CLIENT), (str(site.address(SERVER)), 53))
+    assert site.is_refused(port=8081)
+    lines = eventually(lambda: (found := site.logs("would be denied"))[2:] and found)
+    assert {(line["source"]["pod"], line["protocol"], line["policy"]) for line in lines} == {
+        (CLIENT, "TCP", "shop/deny"),
+        (None, "TCP", "shop/deny"),
+        (CLIENT, "UDP", "shop/deny"),
+    }
 
 
 def test_each_connection_and_denial_is_one_line_with_identities_step_and_rule(site):

@@ -110,7 +110,6 @@ def test_add_tells_the_agent_and_passes_the_result_on(start, agent, version):
     assert msgspec.convert(answer(agent), Request) == Add(
         sandbox="c-1",
         netns="/var/run/netns/cni-1",
-        interface="veth1",
         addresses=("10.244.1.3", "fd00::3"),
         gateways=("10.244.1.1",),
         **POD,
@@ -122,7 +121,7 @@ def test_what_is_not_known_is_sent_empty(start, agent):
     result = {"interfaces": [{"name": "cali1"}], "ips": [{"address": "10.0.0.2/32"}]}
     start("ADD", {"prevResult": result}, CNI_ARGS="K8S_POD_NAMESPACE=shop;K8S_POD_NAME=db")
     request = answer(agent)
-    assert (request["uid"], request["interface"], request["gateways"]) == ("", "", [])
+    assert (request["uid"], request["gateways"]) == ("", [])
 
 
 @pytest.mark.parametrize("command", ["ADD", "CHECK"])

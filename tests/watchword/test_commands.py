@@ -157,7 +157,9 @@ def test_bad_usage_is_exit_status_2(watchword, arguments):
     assert (result.exit_code, "rror" in result.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("command", [(), ("check",), ("explain",), ("verify",), ("lab",), ("agent",)])
+@pytest.mark.parametrize(
+    "command", [(), ("check",), ("explain",), ("verify",), ("lab",), ("agent",), ("issuer",), ("cleanup",)]
+)
 def test_help_has_an_example(watchword, command):
     assert "Example" in watchword(*command, "--help").stdout
 

@@ -9,12 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel.netns import NetworkNamespace
-from policy.addresses import parse_address
+from kernel.routing import far_end
+from policy.addresses import Address, parse_address
 from policy.nftables import syntax
 from policy.objects import Pod, Ref
 from watchword.agent.protocol import Add
 from watchword.errors import WatchwordError
 
+FILE_NAME = "attachments.json"
 _FORMAT = 1
 
 log = structlog.get_logger()
@@ -35,14 +37,21 @@ class Attachment:
         self.request = request
         self.ref = Ref("Pod", request.namespace, request.name)
         try:
-            syntax.interface(request.interface)
             self.addresses = tuple(map(parse_address, request.addresses))
             self.gateways = tuple(map(parse_address, request.gateways))
             if not self.addresses:
                 raise ValueError("it has no address")
-            self.namespace = _open_pod_namespace(request.netns)
+            self.namespace, self.interface = _open_pod_namespace(request.netns, self.addresses)
         except (OSError, ValueError) as error:
             raise WatchwordError(f"the network of pod {self.ref} cannot be used: {error}") from None
+
+    @property
+    def gone(self) -> bool:
+        """Whether the runtime has removed the sandbox. The agent is not always told."""
+        try:
+            return Path(self.request.netns).stat().st_ino != self.namespace.inode
+        except FileNotFoundError:
+            return True
 
     def belongs_to(self, pod: Pod) -> bool:
         same_uid = not (pod.uid and self.request.uid) or pod.uid == self.request.uid
@@ -76,7 +85,7 @@ class Attachments:
                 return other
             # A pod has one sandbox, and a link one pod. The runtime may never have said that the last one went.
             same_pod = (other.ref, other.request.uid) == (attachment.ref, request.uid)
-            if same_pod or other.request.sandbox == request.sandbox or other.request.interface == request.interface:
+            if same_pod or other.request.sandbox == request.sandbox or other.interface == attachment.interface:
                 self.remove(other.request.sandbox)
         self._by_sandbox[request.sandbox] = attachment
         self._save()
@@ -113,13 +122,16 @@ class Attachments:
         draft.replace(self._file)
 
 
-def _open_pod_namespace(path: str) -> NetworkNamespace:
+def _open_pod_namespace(path: str, addresses: tuple[Address, ...]) -> tuple[NetworkNamespace, str]:
+    """The namespace, and the node's end of its link. The kernel is asked, since what CNIs report varies."""
     namespace = NetworkNamespace(path)
     try:
         if namespace.inode == Path("/proc/thread-self/ns/net").stat().st_ino:
             raise ValueError("its namespace is the node's own")
-        with namespace.entered():
-            return namespace
+        if (interface := far_end(namespace, addresses[0])) is None:
+            raise ValueError(f"{addresses[0]} is not on a veth pair with the node, so the node cannot police it")
+        syntax.interface(interface)
     except BaseException:
         namespace.close()
         raise
+    return namespace, interface

@@ -2,23 +2,29 @@
 
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NoReturn
 
 import structlog
 import trio
 
 from kernel.nftables import NftablesError
-from kernel.routing import Bridge, bridge_of
+from kernel.routing import Bridge, bridge_of, local_addresses
 from policy.addresses import AddressSet
-from policy.events import Change, Event
+from policy.events import Change, Deleted, Event
 from policy.nftables.host import Host, Link
 from policy.nftables.programmer import Programmer
-from policy.objects import Node, Pod, Ref
+from policy.objects import Namespace, Node, Pod, Ref, Service, ServiceAccount
+from policy.rules import Policy
+from proxy.capture.rules import Held
 from proxy.cut import cut_denied_flows
 from proxy.node import NodeProxy
 from proxy.sandbox import Sandbox
 from proxy.view import View
 from watchword.agent.attachments import Attachment, Attachments
+from watchword.agent.discovery import discover
+from watchword.agent.protocol import STARTING
+from watchword.errors import WatchwordError
 
 _RETRY_INTERVAL = 1.0
 
@@ -28,10 +34,13 @@ log = structlog.get_logger()
 class Enforcer:
     """Only its own task changes the cluster view, so the worker threads that it waits for may read it."""
 
-    def __init__(self, view: View, proxy: NodeProxy, attachments: Attachments) -> None:
+    def __init__(self, view: View, proxy: NodeProxy, attachments: Attachments, netns_directory: Path | None) -> None:
         self._view = view
         self._proxy = proxy
         self._attachments = attachments
+        self._netns_directory = netns_directory
+        self._synced = trio.Event()
+        self._unfound: dict[Ref, str | None] = {}  # running pods with no attachment, and why if that is known
         self._programmer = Programmer(view.cluster)
         self._events: list[Event] = []
         self._local_pods: dict[Ref, Pod] = {}  # as the source gave them
@@ -39,13 +48,35 @@ class Enforcer:
         self._unenforced = Change(policies=True)  # anything may have changed while no agent was running
         self._wanted = trio.Event()
         self._next_pass = trio.Event()
-        self.fault: str | None = "the agent is starting"
+        self.fault: str | None = STARTING
 
-    async def enforce(self, events: Iterable[Event] = ()) -> None:
-        """Return after a pass that took in these events and the attachments as they are now. Then see `fault`."""
+    def submit(self, events: Iterable[Event]) -> None:
+        """The first call must bring the whole cluster. Until then the node is left alone."""
         self._events += events
+        self._synced.set()
+        self._wanted.set()
+
+    async def enforce(self) -> None:
+        """Return after a pass that took in the events and attachments so far. Then see `fault`."""
         self._wanted.set()
         await self._next_pass.wait()
+
+    async def drain(self) -> None:
+        """Forget every policy and enrolment, and return once no connection is proxied. No more events may come."""
+        if self._synced.is_set():
+            await self.enforce()
+            kinds = (Policy, Namespace, ServiceAccount, Service)
+            self.submit(Deleted(each.ref) for kind in kinds for each in self._view.cluster.every(kind))
+            await self.enforce()
+            while self._proxy.workloads:
+                await self.wait_for_pass()
+
+    def knows_all_of(self, pod: Pod) -> bool:
+        """Whether the two objects that can enrol a pod are in view."""
+        cluster, namespace = self._view.cluster, pod.ref.namespace
+        return bool(
+            cluster.get(Namespace, "", namespace) and cluster.get(ServiceAccount, namespace, pod.service_account)
+        )
 
     async def wait_for_pass(self) -> None:
         await self._next_pass.wait()
@@ -58,8 +89,7 @@ class Enforcer:
         return None
 
     async def run(self) -> NoReturn:
-        """Touches nothing before the first call of `enforce`, which must bring the whole cluster."""
-        await self._wanted.wait()
+        await self._synced.wait()
         while True:
             finished, self._next_pass, self._wanted = self._next_pass, trio.Event(), trio.Event()
             try:
@@ -72,29 +102,36 @@ class Enforcer:
                 log.info("ready")
             self.fault = fault
             finished.set()
-            with trio.move_on_after(_RETRY_INTERVAL if fault or self._proxy.unsettled else math.inf):
+            with trio.move_on_after(_RETRY_INTERVAL if fault or self._proxy.unsettled or self._unfound else math.inf):
                 await self._wanted.wait()
 
     async def _pass(self) -> str | None:
+        for attachment in [each for each in self._attachments if each.gone]:
+            self._attachments.remove(attachment.request.sandbox)
         self._take_in_events()
         self._proxy.review()
+        if self._netns_directory:
+            await self._find_running_pods(self._netns_directory)
         self._removed += self._attachments.take_removed()
         sandboxes = {each: Sandbox(each.namespace, each.addresses, self.pod_of(each)) for each in self._attachments}
-        bridges = {each: bridge_of(each.request.interface) for each in sandboxes}
+        bridges = {each: bridge_of(each.interface) for each in sandboxes}
         links = tuple(
             Link(
-                each.request.interface,
+                each.interface,
                 frozenset(each.addresses),
                 sandbox.pod is not None,
                 bridges[each] is not None,
             )
             for each, sandbox in sandboxes.items()
         )
-        held = self._view.cluster.pod_networks - self._own_addresses()
+        cluster = self._view.cluster
+        held = Held(
+            cluster.pod_networks - self._own_addresses(), cluster.frontends.tcp_regions(cluster.node_addresses())
+        )
         change = self._unenforced
 
         await self._proxy.widen(sandboxes.values(), held)
-        host = Host(self._view.node, links, self._view.captured, held)
+        host = Host(self._view.node, links, self._view.captured, held.pods, self._view.observing)
         try:
             await trio.to_thread.run_sync(self._programmer.program, host, change)
         finally:
@@ -118,11 +155,27 @@ class Enforcer:
         for pod in self._local_pods.values():
             self._unenforced.add(self._view.cluster.apply(self._attachments.with_true_addresses(pod)))
 
+    async def _find_running_pods(self, directory: Path) -> None:
+        attached = {each.ref for each in self._attachments}
+        running = (pod for pod in self._view.cluster.pods_on(self._view.node) if pod.addresses and not pod.host_network)
+        missing = [pod for pod in running if pod.ref not in attached and not pod.terminating]
+        self._unfound = {pod.ref: self._unfound.get(pod.ref) for pod in missing}
+        for request in await trio.to_thread.run_sync(list, discover(missing, directory)) if missing else ():
+            ref = Ref("Pod", request.namespace, request.name)
+            try:
+                # A sandbox that the plugin has reported meanwhile, or for another pod, is not up for guessing.
+                if not any(each.ref == ref or each.request.netns == request.netns for each in self._attachments):
+                    self._attachments.add(request)
+            except WatchwordError as error:
+                if self._unfound[ref] != str(error):
+                    log.warning("pod not covered", reason=str(error))
+                self._unfound[ref] = str(error)
+
     def _own_addresses(self) -> AddressSet:
         """What the node sends its pods comes from these, and must not wait for the agent: kubelet probes above all."""
         node = self._view.cluster.get(Node, "", self._view.node)
         gateways = (gateway for attachment in self._attachments for gateway in attachment.gateways)
-        return AddressSet.of([*(node.addresses if node else ()), *gateways])
+        return AddressSet.of([*(node.addresses if node else ()), *gateways, *local_addresses()])
 
 
 def _unfiltered_bridge(bridges: dict[Attachment, Bridge | None]) -> str | None:

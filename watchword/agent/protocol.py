@@ -9,6 +9,7 @@ from msgspec import Struct
 from watchword.errors import WatchwordError
 
 SOCKET_NAME = "agent.sock"
+STARTING = "the agent is starting"
 
 
 class _Request(Struct, frozen=True, tag_field="command", tag=str.lower, rename="camel"):
@@ -23,13 +24,24 @@ class Add(_Request, frozen=True):
     name: str
     uid: str
     netns: str
-    interface: str  # the node's end of the pod's link
     addresses: tuple[str, ...]
     gateways: tuple[str, ...] = ()
 
 
 class Delete(_Request, frozen=True):
     sandbox: str
+
+
+class Check(_Request, frozen=True):
+    """Whether a pod is still covered."""
+
+    namespace: str
+    name: str
+    uid: str
+
+
+class Leave(_Request, frozen=True):
+    """Drain, and take every rule and the CNI plugin off the node. The answer comes once that is done."""
 
 
 class Reload(_Request, frozen=True):
@@ -40,7 +52,7 @@ class Status(_Request, frozen=True):
     pass
 
 
-Request = Add | Delete | Reload | Status
+Request = Add | Delete | Check | Leave | Reload | Status
 
 
 class PodStatus(Struct, frozen=True, rename="camel"):
@@ -67,15 +79,15 @@ class Call:
             self._socket.close()
             raise WatchwordError(f"the agent is not running: {error.strerror or error}") from None
 
-    def cancel(self) -> None:
-        self._socket.close()
-
-    def wait(self) -> Reply:
+    def reply(self) -> Reply:
         try:
             with self._socket, self._socket.makefile("rb") as lines:
-                reply = msgspec.json.decode(lines.readline(), type=Reply)
+                return msgspec.json.decode(lines.readline(), type=Reply)
         except (OSError, msgspec.DecodeError) as error:
             raise WatchwordError(f"the agent did not answer: {error}") from None
-        if reply.error:
+
+    def wait(self) -> Reply:
+        """Raises if the reply is an error."""
+        if (reply := self.reply()).error:
             raise WatchwordError(reply.error)
         return reply

@@ -1,18 +1,20 @@
 """Answers the requests on the agent's socket."""
 
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import trio
 
+from policy.objects import Ref
 from proxy.node import NodeProxy
-from watchword.agent.attachments import Attachments
+from watchword.agent.attachments import Attachment, Attachments
 from watchword.agent.enforcer import Enforcer
-from watchword.agent.protocol import Add, Delete, PodStatus, Reload, Reply, Request, Status
+from watchword.agent.protocol import Add, Check, Delete, Leave, PodStatus, Reload, Reply, Request, Status
 from watchword.errors import WatchwordError
-from watchword.sources.reload import FileSource
+from watchword.sources.source import Source
 
 _LONGEST_REQUEST = 65536
 _REQUEST_TIMEOUT = 10
@@ -21,16 +23,24 @@ _POD_WAIT = 30
 
 
 class Server:
-    def __init__(self, source: FileSource, attachments: Attachments, enforcer: Enforcer, proxy: NodeProxy) -> None:
+    def __init__(
+        self,
+        source: Source,
+        attachments: Attachments,
+        enforcer: Enforcer,
+        proxy: NodeProxy,
+        leave: Callable[[], Awaitable[None]],
+    ) -> None:
         self._source = source
         self._attachments = attachments
         self._enforcer = enforcer
         self._proxy = proxy
-        self._reloading = trio.Lock()
+        self._leave = leave
+        self._leaving = False
 
-    async def reload(self) -> None:
-        async with self._reloading:
-            await self._enforcer.enforce(await trio.to_thread.run_sync(self._source.read))
+    async def leave(self) -> None:
+        self._leaving = True
+        await self._leave()
 
     async def serve(self, path: Path) -> None:
         listener = trio.socket.socket(socket.AF_UNIX)
@@ -49,7 +59,18 @@ class Server:
             await stream.send_all(msgspec.json.encode(reply) + b"\n")
 
     async def _answer(self, request: Request) -> Reply:
+        if self._leaving and not isinstance(request, Leave):
+            # A runtime may take a moment to notice that the plugin has been unchained, and its pods are free to go.
+            return Reply() if isinstance(request, Add | Delete | Check) else Reply("the agent has left the node")
         match request:
+            case Leave():
+                await self.leave()
+                return Reply()
+            case Check(namespace, name, uid):
+                ref = Ref("Pod", namespace, name)
+                covered = (each for each in self._attachments if each.ref == ref and uid in ("", each.request.uid))
+                known = any(self._enforcer.pod_of(each) for each in covered)
+                return Reply(self._proxy.failures.get(ref) if known else f"pod {ref} is not covered by this agent")
             case Add():
                 await self._add(request)
                 return Reply(self._enforcer.fault)
@@ -58,16 +79,17 @@ class Server:
                 await self._enforcer.enforce()
                 return Reply()  # a pod must be able to go, whatever else is wrong
             case Reload():
-                await self.reload()
+                await self._source.reload()
+                await self._enforcer.enforce()
                 return Reply(self._trouble())
             case Status():
                 return Reply(self._trouble(), self._captured())
 
     async def _add(self, request: Add) -> None:
         attachment = self._attachments.add(request)
-        await self._enforcer.enforce()
         with trio.move_on_after(_POD_WAIT) as wait:
-            while self._enforcer.pod_of(attachment) is None:
+            await self._enforcer.enforce()
+            while not self._is_known(attachment):
                 await self._enforcer.wait_for_pass()
             # The pod may have come into view in a pass that is not over yet.
             await self._enforcer.enforce()
@@ -75,6 +97,10 @@ class Server:
             raise WatchwordError(f"pod {attachment.ref} with UID {request.uid} is not known to run on this node")
         if reason := self._proxy.failures.get(attachment.ref):
             raise WatchwordError(f"pod {attachment.ref} could not be captured: {reason}")
+
+    def _is_known(self, attachment: Attachment) -> bool:
+        pod = self._enforcer.pod_of(attachment)
+        return pod is not None and (not self._source.complete or self._enforcer.knows_all_of(pod))
 
     def _trouble(self) -> str | None:
         failures = (f"pod {ref} could not be captured: {reason}" for ref, reason in self._proxy.failures.items())

@@ -7,49 +7,59 @@ from pathlib import Path
 import click
 
 from policy.addresses import Network
-from watchword.agent.main import Settings, run_agent
+from watchword.agent.main import run_agent
+from watchword.agent.protocol import SOCKET_NAME
+from watchword.agent.settings import FromFiles, FromKubernetes, Settings
 from watchword.cli import options
+from watchword.cni.installer import CniInstaller
 
 
 @click.command()
 @click.option("--node", type=options.name, required=True, help="The name of the node that this agent is on.")
-@options.files()
+@options.kubeconfig
+@options.system_namespace
+@options.trust_domain
+@options.files(required=False)
 @options.namespace
-@click.option(
-    "--ca",
-    type=click.Path(path_type=Path),
-    required=True,
-    help="A PEM file with the root certificate of the trust domain, and its key.",
-)
+@click.option("--ca", type=click.Path(path_type=Path), help="With -f: a PEM file with the root and its key.")
 @options.certificate_lifetime
+@click.option("--pod-network", type=ip_network, metavar="CIDR", multiple=True, help="Where pods live, beyond podCIDRs.")
 @click.option(
-    "--pod-network",
-    "pod_networks",
-    type=ip_network,
-    metavar="CIDR",
-    multiple=True,
-    help="Where pods live, if the Nodes' podCIDRs do not say. May be repeated.",
+    "--service-network", type=ip_network, metavar="CIDR", multiple=True, help="Likewise, beyond ServiceCIDRs."
 )
-@click.option(
-    "--run-dir",
-    type=click.Path(path_type=Path),
-    default="/run/watchword",
-    show_default=True,
-    help="For the agent's socket, and its list of the node's pods.",
-)
+@options.node_table
+@click.option("--drain-timeout", type=options.duration, default="30s", show_default=True, help="For leaving the node.")
+@options.run_directory
+@options.directory("--netns-dir", "Where to find the network namespaces of pods that already run.")
+@options.directory("--cni-bin-dir", "Install the CNI plugin here.")
+@options.directory("--cni-conf-dir", "Chain the CNI plugin in the configuration here.")
+@click.option("--cni-plugin", type=click.Path(path_type=Path), default=options.PLUGIN, help="The program to install.")
+@options.health_directory
 def agent(
     node: str,
+    kubeconfig: str | None,
+    system_namespace: str,
+    trust_domain: str,
     files: tuple[str, ...],
     namespace: str,
-    ca: Path,
+    ca: Path | None,
     certificate_lifetime: timedelta,
-    pod_networks: tuple[Network, ...],
+    pod_network: tuple[Network, ...],
+    service_network: tuple[Network, ...],
+    node_table: str,
+    drain_timeout: timedelta,
     run_dir: Path,
+    netns_dir: Path | None,
+    cni_bin_dir: Path | None,
+    cni_conf_dir: Path | None,
+    cni_plugin: Path,
+    health_dir: Path | None,
 ) -> None:
     """Enforce policy and run the proxy on this node.
 
-    It programs nftables in the network namespace that it is started in, and leaves its rules in force when it ends.
-    SIGHUP reads the manifests again. To try it out, use `watchword lab`, which runs one agent for each node.
+    It follows the API server and asks the issuer for certificates. With -f and --ca it reads files instead, again on
+    SIGHUP, and signs for itself. It programs nftables in the network namespace that it is started in, and leaves its
+    rules in force when it ends. The Helm chart and `watchword lab` each run one for every node.
 
     \b
     Example:
@@ -57,4 +67,24 @@ def agent(
     """
     if "-" in files:
         raise click.UsageError("The agent reads its manifests more than once, so they cannot come from standard input.")
-    run_agent(Settings(node, files, namespace, ca, certificate_lifetime, pod_networks, run_dir))
+    if bool(files) != bool(ca) or bool(cni_bin_dir) != bool(cni_conf_dir):
+        raise click.UsageError("-f goes with --ca, and --cni-bin-dir with --cni-conf-dir.")
+    socket = run_dir / SOCKET_NAME
+    run_agent(
+        Settings(
+            node=node,
+            origin=FromFiles(files, namespace, ca, certificate_lifetime)
+            if ca
+            else FromKubernetes(kubeconfig, system_namespace, trust_domain),
+            pod_networks=pod_network,
+            service_networks=service_network,
+            observing=node_table == "observe",
+            drain_timeout=drain_timeout,
+            run_directory=run_dir,
+            netns_directory=netns_dir,
+            health_directory=health_dir,
+            installer=CniInstaller(cni_bin_dir, cni_conf_dir, cni_plugin, socket)
+            if cni_bin_dir and cni_conf_dir
+            else None,
+        )
+    )

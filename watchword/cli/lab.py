@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from policy.cluster import Cluster
-from policy.objects import Node, Pod
+from policy.objects import Node, Pod, Service
 from watchword.cli import options
 from watchword.cli.output import print_findings, print_json, print_table
 from watchword.errors import printable
@@ -58,6 +58,7 @@ def lab(context: click.Context, name: str | None) -> None:
 @options.trust_domain
 @options.certificate_lifetime
 @click.option("--bridge", is_flag=True, help="Put each node's pods on a bridge, and not on routed links.")
+@options.node_table
 @options.output
 def up(
     chosen: Lab,
@@ -66,10 +67,12 @@ def up(
     trust_domain: str,
     certificate_lifetime: timedelta,
     bridge: bool,
+    node_table: str,
     output: str,
 ) -> None:
     """Start a lab. Nodes and addresses that the manifests lack are made up."""
-    chosen.up(Options(trust_domain, int(certificate_lifetime.total_seconds()), bridge), _read(files, namespace))
+    seconds = int(certificate_lifetime.total_seconds())
+    chosen.up(Options(trust_domain, seconds, bridge, node_table == "observe"), _read(files, namespace))
     _show(chosen, output)
 
 
@@ -141,11 +144,30 @@ def _show(chosen: Lab, output: str) -> None:
         for pod in cluster.every(Pod)
         if not pod.finished
     ]
+    services: list[dict[str, Any]] = [
+        {
+            "name": str(each.ref),
+            "addresses": list(map(str, (*each.cluster_addresses, *each.external_addresses, *each.balancer_addresses))),
+            "ports": [{"port": port.number, "nodePort": port.node_port} for port in each.ports],
+        }
+        for each in cluster.every(Service)
+    ]
     if output == "json":
-        print_json({"name": chosen.name, "nodes": nodes, "pods": pods})
+        print_json({"name": chosen.name, "nodes": nodes, "pods": pods, "services": services})
         return
     rows = (
         (each["name"], " ".join(each["addresses"]), each.get("node"), each.get("serviceAccount"), each.get("mesh"))
         for each in (*nodes, *pods)
     )
     print_table(("TARGET", "ADDRESSES", "NODE", "SERVICE ACCOUNT", "MESH"), rows)
+    if services:
+        click.echo()
+        ports = (
+            [f"{p.number}:{p.node_port}" if p.node_port else str(p.number) for p in s.ports]
+            for s in cluster.every(Service)
+        )
+        listed = (
+            (each["name"], " ".join(each["addresses"]) or None, " ".join(own))
+            for each, own in zip(services, ports, strict=True)
+        )
+        print_table(("SERVICE", "ADDRESSES", "PORTS"), listed)

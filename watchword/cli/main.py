@@ -7,7 +7,7 @@ import click
 
 from watchword.errors import WatchwordError, printable
 
-_COMMANDS = ("check", "explain", "verify", "lab", "agent")
+_COMMANDS = ("check", "explain", "verify", "lab", "agent", "issuer", "cleanup")
 
 
 class _Commands(click.Group):

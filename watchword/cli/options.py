@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -11,6 +12,8 @@ from identity.spiffe import DEFAULT_TRUST_DOMAIN, check_trust_domain
 from policy.readers.values import is_usable_name
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+PLUGIN = Path("/usr/lib/watchword/watchword-cni")  # in the image
 
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 # Certificates keep time in whole seconds, and must be renewed before they expire.
@@ -36,6 +39,11 @@ def files(*, required: bool = True) -> Callable[[Command], Command]:
     return click.option("-f", "--filename", "files", metavar="PATH", multiple=True, required=required, help=help_text)
 
 
+def directory(flag: str, help_text: str, default: str | None = None) -> Callable[[Any], Any]:
+    kind = click.Path(file_okay=False, path_type=Path)
+    return click.option(flag, type=kind, default=default, show_default=True, help=help_text)
+
+
 namespace = click.option(
     "-n", "--namespace", type=name, default="default", show_default=True, help="For objects that name none."
 )
@@ -55,3 +63,16 @@ certificate_lifetime = click.option(
     show_default=True,
     help="How long a workload's certificate lasts. It is renewed near half of that.",
 )
+node_table = click.option(
+    "--node-table",
+    type=click.Choice(["enforce", "observe"]),
+    default="enforce",
+    show_default=True,
+    help="With observe, the node table logs what it would drop, and lets it pass.",
+)
+kubeconfig = click.option("--kubeconfig", metavar="FILE", help="By default, the pod's own ServiceAccount.")
+system_namespace = click.option(
+    "--system-namespace", type=name, default="watchword", show_default=True, help="Where Watchword is installed."
+)
+run_directory = directory("--run-dir", "For the agent's socket, and its list of the node's pods.", "/run/watchword")
+health_directory = directory("--health-dir", "Keep the files alive and ready here, for probes.")

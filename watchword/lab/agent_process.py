@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kernel import libc
 from kernel.netns import NetworkNamespace
-from watchword.agent.protocol import SOCKET_NAME, Call, Status
+from watchword.agent.protocol import SOCKET_NAME, STARTING, Call, Status
 from watchword.errors import WatchwordError
 
 LOG_NAME = "agent.log"
@@ -54,13 +54,13 @@ class AgentProcess:
                     preexec_fn=libc.die_with_parent,
                 )
 
-    def wait_until_listening(self) -> None:
+    def wait_until_started(self) -> None:
         deadline = time.monotonic() + _START_TIMEOUT
         while self.pid and time.monotonic() < deadline:
-            try:
-                return Call(self.directory, Status()).cancel()
-            except WatchwordError:
-                time.sleep(_POLL_INTERVAL)
+            with suppress(WatchwordError):
+                if Call(self.directory, Status()).reply().error != STARTING:
+                    return
+            time.sleep(_POLL_INTERVAL)
         raise WatchwordError(self.explain("the agent did not start"))
 
     def explain(self, error: object) -> str:

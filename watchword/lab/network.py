@@ -23,6 +23,7 @@ _FABRIC_GATEWAYS = {4: ip_address("169.254.2.1"), 6: ip_address("fe80::2")}
 _BRIDGE = "bridge0"
 # Deleting links one by one costs a grace period of the kernel's each; a group costs one.
 _DOOMED_GROUP = 99
+_SERVICE_METRIC = 2000  # apart from the hosts' own routes
 
 _SYSCTLS = {
     # A new namespace copies the machine's IPv4 settings.
@@ -64,6 +65,7 @@ class Fabric:
     def __init__(self, *, bridged: bool) -> None:
         self._bridged = bridged
         self._numbers = itertools.count()
+        self._service_addresses: list[Address] = []
         self.namespace = _new_namespace((4, 6), forwards=True)
 
     def add_host(self, addresses: tuple[Address, ...], *, is_node: bool) -> Host:
@@ -87,6 +89,7 @@ class Fabric:
             on_node += _link(host)
             if self._bridged:
                 on_node.append(f"link set {host.uplink} master {_BRIDGE}")
+                on_node.append(f"link set {host.uplink} type bridge_slave hairpin on")
             else:
                 on_node += _addressed(host.uplink, host, POD_GATEWAYS)
             for address in host.addresses:
@@ -102,6 +105,15 @@ class Fabric:
                 [*_configured(host, POD_GATEWAYS), *(f"route replace {n} dev eth0" for n in neighbours)],
             )
         return hosts
+
+    def route_to_nodes(self, routes: dict[Address, Host]) -> None:
+        """Bring each of these addresses to a node, in place of those of the last call."""
+        commands = [f"route delete {address} metric {_SERVICE_METRIC}" for address in self._service_addresses]
+        for address, node in routes.items():
+            via = next(each for each in node.addresses if each.version == address.version)
+            commands.append(f"route replace {address} via {via} dev {node.uplink} onlink metric {_SERVICE_METRIC}")
+        _ip(self.namespace, commands)
+        self._service_addresses = list(routes)
 
     def unplug_hosts(self, hosts: Sequence[Host]) -> None:
         _unplug(self.namespace, hosts)

@@ -12,6 +12,7 @@ class Options(Struct, frozen=True):
     trust_domain: str
     certificate_seconds: int
     bridged: bool = False
+    observing: bool = False
 
 
 class _Request(Struct, frozen=True, tag=True):

@@ -60,7 +60,7 @@ class Supervisor:
             line = lines.readline()
             try:
                 answer = self._answer(msgspec.json.decode(line, type=protocol.Request))
-            except (WatchwordError, OSError, msgspec.DecodeError) as error:
+            except (WatchwordError, OSError, msgspec.DecodeError, nftables.NftablesError) as error:
                 answer = Reply(error=str(error))
             if isinstance(answer, Reply):
                 client.sendall(msgspec.json.encode(answer))
@@ -85,7 +85,7 @@ class Supervisor:
                 world.agent(node).stop(number)
             case protocol.StartAgent(node):
                 world.agent(node).start()
-                world.agent(node).wait_until_listening()
+                world.agent(node).wait_until_started()
             case protocol.Down():
                 self._end()
         return Reply()

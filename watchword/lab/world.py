@@ -1,4 +1,4 @@
-"""The lab's nodes, pods and outside hosts, kept in step with the manifests. It plays the runtime and the CNI."""
+"""The lab's hosts, kept in step with the manifests. It plays the runtime, the CNI and kube-proxy."""
 
 import itertools
 import json
@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from identity.authority import CertificateAuthority
+from kernel import nftables
+from kernel.netns import NetworkNamespace
 from policy.addresses import Address
 from policy.cluster import Cluster
 from policy.objects import Node, Pod, Ref
@@ -17,8 +19,10 @@ from watchword.ends import addresses_of
 from watchword.errors import WatchwordError
 from watchword.lab.agent_process import AgentProcess
 from watchword.lab.isolation import end_processes_in
+from watchword.lab.kube_proxy import balancer_routes, service_rules
 from watchword.lab.network import POD_GATEWAYS, Fabric, Host, check_usable
 from watchword.lab.protocol import Options
+from watchword.lab.services import complete_services
 from watchword.placement import place
 from watchword.sources.files import Manifest, objects_of
 
@@ -42,6 +46,7 @@ class World:
         self._cluster = Cluster()
         self._sandboxes: dict[Ref, _Sandbox] = {}
         self._outside: dict[Address, Host] = {}
+        self._service_rules: dict[NetworkNamespace, str] = {}
         self.nodes: dict[str, _Node] = {}
         self.manifests: list[Manifest] = []
         # In memory, so that the CA's key never touches a disk and goes when the lab does.
@@ -52,11 +57,12 @@ class World:
             f"--filename={self._manifests_file}",
             f"--ca={self.authority}",
             f"--certificate-lifetime={options.certificate_seconds}s",
+            f"--node-table={'observe' if options.observing else 'enforce'}",
         ]
 
     def apply(self, manifests: Sequence[Manifest]) -> None:
         """Return once this is the whole state, and enforced. A state that is refused leaves the old one standing."""
-        placed = place(manifests, self.manifests)
+        placed = complete_services(place(manifests, self.manifests), self.manifests)
         cluster = Cluster(objects_of(placed))
         pods = _pods_to_run(cluster)
         try:
@@ -75,11 +81,13 @@ class World:
         self._remove_pods(
             [ref for ref, (pod, _) in self._sandboxes.items() if pod.node in stale or not _is_same(pod, pods.get(ref))]
         )
+        self._fabric.route_to_nodes({})
         self._remove_nodes(stale)
         holders: list[Node | Pod] = [*nodes.values(), *pods.values()]
         self._remove_outside_hosts(self._outside.keys() & {address for each in holders for address in each.addresses})
         self._start_nodes(nodes.values())
         self._add_pods([pod for ref, pod in pods.items() if ref not in self._sandboxes], nodes)
+        self._translate_services(nodes)
         self._ask((name, protocol.Status()) for name in self.nodes)
 
     def locate(self, target: str) -> Host:
@@ -125,7 +133,7 @@ class World:
                 self.nodes[name] = _Node(host, AgentProcess(name, host.namespace, directory, self._agent_arguments))
             self.nodes[name].agent.start()
         for _, agent in self.nodes.values():
-            agent.wait_until_listening()
+            agent.wait_until_started()
 
     def _add_pods(self, pods: list[Pod], nodes: dict[str, Node]) -> None:
         for name, node in self.nodes.items():
@@ -133,6 +141,16 @@ class World:
             hosts = self._fabric.add_pods(node.host, nodes[name].pod_networks, [pod.addresses for pod in own])
             self._sandboxes |= {pod.ref: _Sandbox(pod, host) for pod, host in zip(own, hosts, strict=True)}
         self._ask((pod.node, _add_request(self._sandboxes[pod.ref])) for pod in pods)
+
+    def _translate_services(self, nodes: dict[str, Node]) -> None:
+        for name, node in nodes.items():
+            namespace, rules = self.nodes[name].host.namespace, service_rules(self._cluster, node)
+            if self._service_rules.get(namespace) != rules:
+                with namespace.entered():
+                    nftables.run(rules)
+                self._service_rules[namespace] = rules
+        routes = balancer_routes(self._cluster)
+        self._fabric.route_to_nodes({address: self.nodes[node.ref.name].host for address, node in routes.items()})
 
     def _remove_pods(self, refs: list[Ref]) -> None:
         gone = [self._sandboxes.pop(ref) for ref in refs]
@@ -208,7 +226,6 @@ def _add_request(sandbox: _Sandbox) -> protocol.Add:
         name=pod.ref.name,
         uid=pod.uid,
         netns=host.namespace.path,
-        interface=host.uplink,
         addresses=tuple(map(str, host.addresses)),
         gateways=tuple(str(POD_GATEWAYS[version]) for version in host.versions),
     )

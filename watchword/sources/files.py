@@ -1,7 +1,6 @@
 """Manifest files, read into objects, with every problem placed by file, line and field."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,8 +11,8 @@ from msgspec import Struct
 from policy.events import Object
 from policy.objects import Ref
 from policy.readers.document import read_document
-from policy.readers.field import FieldPath, quote
-from policy.rules import Policy, Tier
+from policy.readers.field import FieldPath, spell
+from policy.rules import Policy, ties
 from watchword.errors import WatchwordError, printable
 from watchword.sources.documents import Document, parse
 from watchword.sources.text import UnreadableError, display_name, read_text
@@ -21,7 +20,6 @@ from watchword.sources.text import UnreadableError, display_name, read_text
 _SUFFIXES = (".yaml", ".yml", ".json")
 # These live among manifests without being any.
 _TOOLS_FILES = ("kustomization.yaml", "kustomization.yml")
-_PLAIN_KEY = re.compile(r"[\w-]{1,60}")
 
 
 class Finding(Struct, frozen=True):
@@ -152,17 +150,13 @@ class Manifests:
 
     def _warn_of_ties(self) -> None:
         policies = (each.object for each in self._manifests.values() if isinstance(each.object, Policy))
-        winners: dict[tuple[Tier, int], Ref] = {}
-        for policy in sorted(policies, key=lambda each: each.rank):
-            if policy.tier in (Tier.ADMIN, Tier.BASELINE):
-                winner = winners.setdefault((policy.tier, policy.priority), policy.ref)
-                if winner != policy.ref:
-                    file, document = self._places[policy.ref]
-                    message = f"ties with {winner.kind} {winner}, which goes first by name; give each its own priority"
-                    self._report(file, document.line_of(("spec", "priority")), ("spec", "priority"), message, True)
+        for loser, winner in ties(policies).items():
+            file, document = self._places[loser]
+            message = f"ties with {winner.kind} {winner}, which goes first by name; give each its own priority"
+            self._report(file, document.line_of(("spec", "priority")), ("spec", "priority"), message, True)
 
     def _report(self, file: str, line: int, path: FieldPath, message: str, warning: bool = False) -> None:
-        self.findings.append(Finding(file, line, _spell(path) or None, message, warning))
+        self.findings.append(Finding(file, line, spell(path) or None, message, warning))
 
 
 def _may_be_manifest(name: str) -> bool:
@@ -187,11 +181,6 @@ def _items(document: Document) -> list[Document] | None:
             item.value.setdefault("apiVersion", value.get("apiVersion"))
             item.value.setdefault("kind", kind.removesuffix("List"))
     return items
-
-
-def _spell(path: FieldPath) -> str:
-    parts = (f".{key}" if isinstance(key, str) and _PLAIN_KEY.fullmatch(key) else f"[{quote(key)}]" for key in path)
-    return "".join(parts).removeprefix(".")
 
 
 def objects_of(manifests: Iterable[Manifest]) -> Iterator[Object]:

@@ -3,22 +3,39 @@
 from collections.abc import Sequence
 
 import structlog
+import trio
 
 from policy.events import Deleted, Event, Object
 from policy.objects import Ref
 from watchword.sources.files import Manifests, objects_of
+from watchword.sources.source import Sink
 
 log = structlog.get_logger()
 
 
 class FileSource:
+    """Reads its files when it is made, and on each reload. Files with an error raise, and count for nothing."""
+
+    complete = False
+    stale = False
+
     def __init__(self, paths: Sequence[str], default_namespace: str) -> None:
         self._paths = paths
         self._default_namespace = default_namespace
         self._objects: dict[Ref, Object] = {}
+        self._reading = trio.Lock()
+        self._early = self._read()
+        self._sink: Sink = self._early.extend
 
-    def read(self) -> list[Event]:
-        """What has changed since the last reading. Files with an error raise, and count for nothing. Blocks."""
+    async def run(self, sink: Sink) -> None:
+        self._sink = sink
+        sink(self._early)
+
+    async def reload(self) -> None:
+        async with self._reading:
+            self._sink(await trio.to_thread.run_sync(self._read))
+
+    def _read(self) -> list[Event]:
         manifests = Manifests(self._paths, self._default_namespace)
         before, self._objects = self._objects, {each.ref: each for each in objects_of(manifests.whole_state())}
         for warning in manifests.warnings:

@@ -8,8 +8,6 @@ use crate::failure::{Code, Failure};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Link {
-    /// The node's end. Empty if the result does not show it: the agent then finds it from inside the pod.
-    interface: String,
     addresses: Vec<IpAddr>,
     gateways: Vec<IpAddr>,
 }
@@ -17,14 +15,7 @@ pub struct Link {
 // Every field is an `Option`, since plugins written in Go say `null` or "" as readily as they leave a field out.
 #[derive(Deserialize)]
 struct PreviousResult {
-    interfaces: Option<Vec<Interface>>,
     ips: Option<Vec<Assignment>>,
-}
-
-#[derive(Deserialize)]
-struct Interface {
-    name: Option<String>,
-    sandbox: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -37,7 +28,7 @@ impl Link {
     pub fn from_result(text: &str) -> Result<Self, Failure> {
         let result: PreviousResult = serde_json::from_str(text)
             .map_err(|error| Code::Undecodable.because(format!("prevResult is malformed: {error}")))?;
-        let mut link = Link { interface: node_end(result.interfaces.unwrap_or_default()), ..Link::default() };
+        let mut link = Link::default();
         for assignment in result.ips.unwrap_or_default() {
             include(&mut link.addresses, &assignment.address.unwrap_or_default())?;
             if let Some(gateway) = assignment.gateway.filter(|gateway| !gateway.is_empty()) {
@@ -45,20 +36,6 @@ impl Link {
             }
         }
         Ok(link)
-    }
-}
-
-/// A result also lists bridges, traffic shapers and devices that do not exist, and does not say which is which. Only
-/// the reference plugins' name for a veth is trusted: a wrong guess would tie the pod's addresses to another link.
-fn node_end(interfaces: Vec<Interface>) -> String {
-    let mut veths = interfaces
-        .into_iter()
-        .filter(|each| each.sandbox.as_deref().unwrap_or_default().is_empty())
-        .filter_map(|each| each.name)
-        .filter(|name| name.starts_with("veth"));
-    match (veths.next(), veths.next()) {
-        (Some(only), None) => only,
-        _ => String::new(),
     }
 }
 
@@ -82,25 +59,6 @@ mod tests {
         Link::from_result(&result.to_string())
     }
 
-    fn chosen(on_node: &[&str]) -> String {
-        let mut interfaces: Vec<_> = on_node.iter().map(|name| json!({"name": name})).collect();
-        interfaces.push(json!({"name": "veth0", "sandbox": "/var/run/netns/a"}));
-        read(json!({"interfaces": interfaces})).unwrap().interface
-    }
-
-    #[test]
-    fn the_veth_is_told_from_the_bridge_and_the_shaper() {
-        assert_eq!(chosen(&["veth12"]), "veth12");
-        assert_eq!(chosen(&["cni0", "veth12", "bwp34"]), "veth12");
-    }
-
-    #[test]
-    fn a_doubtful_interface_is_left_to_the_agent() {
-        for names in [&[][..], &["eth0"], &["cali12"], &["eni12", "dummy12"], &["veth12", "veth34"]] {
-            assert_eq!(chosen(names), "");
-        }
-    }
-
     #[test]
     fn addresses_lose_their_prefix_and_are_named_once() {
         let link = read(json!({"interfaces": null, "ips": [
@@ -108,8 +66,7 @@ mod tests {
             {"address": "10.0.0.3/24", "gateway": "10.0.0.1"},
             {"address": "fd00:0::2/64", "gateway": ""},
         ]}));
-        let expected =
-            json!({"interface": "", "addresses": ["10.0.0.2", "10.0.0.3", "fd00::2"], "gateways": ["10.0.0.1"]});
+        let expected = json!({"addresses": ["10.0.0.2", "10.0.0.3", "fd00::2"], "gateways": ["10.0.0.1"]});
         assert_eq!(json!(link.unwrap()), expected);
     }
 

@@ -1,0 +1,35 @@
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+from tests import manifests as m
+from tests.cluster.harness.cluster import Cluster
+from tests.cluster.harness.tools import require_cluster
+from tests.cluster.mesh import Mesh
+
+
+@pytest.fixture(scope="session")
+def new_mesh():
+    """Starts a cluster that has the image, with Watchword not yet installed."""
+    require_cluster()
+    subprocess.run([m.ROOT / "scripts/image"], check=True)
+
+    @contextmanager
+    def start(**options):
+        with Cluster(**options) as kubernetes:
+            kubernetes.import_image(m.ROOT / "dist/watchword-image.tar")
+            mesh = Mesh(kubernetes)
+            with mesh.resources:
+                yield mesh
+
+    return start
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed and (mesh := getattr(item, "funcargs", {}).get("mesh")):
+        notable = [line for line in mesh.logs() if line.get("level") != "info"]
+        report.sections.append(("Watchword's warnings and errors", "\n".join(map(str, notable[-12:]))))
+    return report

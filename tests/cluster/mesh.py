@@ -1,0 +1,116 @@
+"""Watchword on a real cluster, with the lab tests' ways of opening sockets in pods."""
+
+import json
+import subprocess
+from contextlib import contextmanager
+from ipaddress import ip_address
+
+from tests import manifests as m
+from tests.cluster.harness.cluster import BUSYBOX
+from tests.lab.site import PROGRAMS, Site, eventually
+
+CHART = m.ROOT / "deploy/chart"
+RELEASE = ("watchword", CHART, "-n", "watchword")
+VALUES = ("--set", "image=localhost/watchword:dev", "--set", "podNetworks={10.244.0.0/16}")
+SLOW = 120  # for whatever waits on a kubelet or a controller
+
+
+def pod(name, node, command=None, app=None, **container):
+    """A pod with a ServiceAccount of its own name. Unless given a command, it does nothing."""
+    short = name.partition("/")[2]
+    container |= {"name": "main", "image": BUSYBOX} | ({"command": ["sh", "-c", command]} if command else {})
+    spec = {
+        "nodeName": node,
+        "serviceAccountName": short,
+        "terminationGracePeriodSeconds": 0,
+        "containers": [container],
+    }
+    return m.document("v1", "ServiceAccount", name), m.document("v1", "Pod", name, {"app": app or short}, spec=spec)
+
+
+class Mesh(Site):
+    def __init__(self, kubernetes):
+        super().__init__(self)
+        self.kubernetes = kubernetes
+        self.kubectl = kubernetes.kubectl
+        self._places = {
+            name: (kubernetes.namespace(name), ip_address(f"10.99.0.{11 + number}"))
+            for number, name in enumerate(kubernetes.nodes)
+        }
+
+    def install(self):
+        self.kubernetes.helm("install", *RELEASE, "--create-namespace", *VALUES, "--wait", "--timeout", f"{SLOW}s")
+
+    def open_socket(self, target, *arguments):
+        return self._place(target)[0].socket(*arguments)
+
+    def address(self, target, version=None):
+        return ip_address(target) if target[0].isdigit() else self._place(target)[1]
+
+    def is_open(self, source, destination, port):
+        """A quick look, to wait on. Its connections are never accepted, so use the port for nothing else."""
+        self.listen(destination, port)
+        return self.dial(source, destination, port, 0.3) == "connected"
+
+    def start(self, namespace, mesh, *documents):
+        """Make a namespace with these objects, and wait for its pods to run."""
+        self.kubernetes.apply(m.namespace(namespace, mesh), *documents)
+        self.wait_for_pods(namespace)
+
+    def wait_for_pods(self, namespace):
+        def running():
+            return all(each["status"]["phase"] == "Running" for each in self.pods(namespace))
+
+        eventually(running, SLOW)
+
+    def pods(self, namespace):
+        return self.kubernetes.get("pods", "-n", namespace)["items"]
+
+    def restarts(self, namespace):
+        return sum(each["restartCount"] for pod in self.pods(namespace) for each in pod["status"]["containerStatuses"])
+
+    def enrol(self, namespace, mesh):
+        self.kubectl("label", "--overwrite", "namespace", namespace, f"watchword.dev/mesh={mesh}")
+
+    def cluster_ip(self, service):
+        namespace, _, name = service.partition("/")
+        return self.kubernetes.get("service", "-n", namespace, name)["spec"]["clusterIP"]
+
+    def own_pod(self, node, program):
+        [name] = [
+            each["metadata"]["name"]
+            for each in self.pods("watchword")
+            if each["spec"]["nodeName"] == node and each["metadata"]["name"].startswith(f"watchword-{program}")
+        ]
+        return name
+
+    def logs(self, event=None, **fields):
+        """Of every agent and issuer."""
+        files = self.kubernetes.directory.glob("*/var/log/pods/watchword_*/*/*.log")
+        texts = (line.split(" ", 3)[3] for file in files for line in file.read_text().split("\n")[:-1])
+        lines = (json.loads(text) if text.startswith("{") else {"event": "not JSON", "text": text} for text in texts)
+        return [each for each in lines if event in (None, each["event"]) and fields.items() <= each.items()]
+
+    def signal(self, node, program, name):
+        """The node has its own process numbers, so only this cluster's processes can match."""
+        self.kubernetes.on(node, "pkill", f"-{name}", "-f", f"^[^ ]*python.*watchword {program} ")
+
+    @contextmanager
+    def agent_frozen(self, node):
+        self.signal(node, "agent", "STOP")
+        try:
+            yield
+        finally:
+            self.signal(node, "agent", "CONT")
+
+    def in_pod(self, name, *command):
+        namespace = self._place(name)[0]
+        with namespace.entered():
+            return subprocess.run(command, text=True, capture_output=True, check=True, env=PROGRAMS).stdout
+
+    def _place(self, target):
+        if target not in self._places:
+            namespace, _, name = target.partition("/")
+            address = self.kubernetes.get("pod", "-n", namespace, name)["status"]["podIP"]
+            self._places[target] = self.kubernetes.pod_namespace(target), ip_address(address)
+        return self._places[target]

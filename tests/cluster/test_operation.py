@@ -1,0 +1,353 @@
+"""One installation, through faults. P5 and the like are the scenarios' numbers. The last tests change the cluster."""
+
+import base64
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from identity.authority import generate_key
+from identity.svid import leaf_identity
+from proxy.capture.marks import Mark
+from tests import manifests as m
+from tests.cluster.mesh import RELEASE, SLOW, VALUES, pod
+from tests.identity.intermediate import users_intermediate
+from tests.lab.site import SILENCE, eventually, read, talks
+
+
+@pytest.fixture(scope="module")
+def mesh(new_mesh):
+    with new_mesh() as mesh:
+        mesh.install()
+        yield mesh
+        assert mesh.logs("not JSON") == mesh.logs("connection failed") == []
+
+
+def pair(mesh, namespace, enrolment, *more, **server):
+    client, server_name = f"{namespace}/client", f"{namespace}/server"
+    mesh.start(namespace, enrolment, *pod(client, "a"), *pod(server_name, "b", **server), *more)
+    return client, server_name
+
+
+def allow(namespace, *accounts, **rule):
+    peers = [m.account(f"{namespace}/{each}") for each in accounts]
+    return m.identity_policy(f"{namespace}/allow", ingress=[m.ingress("Allow", *peers, **rule)])
+
+
+def leaked(*taps):
+    return any(b"a secret" in packet.payload for tap in taps for packet in tap.packets())
+
+
+@contextmanager
+def traffic(mesh, source, destination, port=7000, patience=30):
+    """Calls without pause. Yields the list of outcomes so far."""
+    listener, target, stop, outcomes = (
+        mesh.listen(destination, port),
+        (str(mesh.address(destination)), port),
+        threading.Event(),
+        [],
+    )
+    mesh.address(source)
+
+    def echo():
+        listener.settimeout(0.2)
+        while not (stop.is_set() and calling.done()):
+            with suppress(OSError), listener.accept()[0] as server:
+                server.settimeout(1)
+                server.sendall(server.recv(8))
+
+    def call():
+        while not stop.wait(0.02) and len(outcomes) < 20_000:
+            try:
+                with mesh.open_socket(source, socket.AF_INET, socket.SOCK_STREAM) as client:
+                    client.settimeout(patience)
+                    client.connect(target)
+                    client.sendall(b"a secret")
+                    outcomes.append(read(client, 8) == b"a secret")
+            except OSError as error:
+                outcomes.append(error)
+
+    with ThreadPoolExecutor(2) as threads:
+        calling = threads.submit(call)
+        threads.submit(echo)
+        try:
+            yield outcomes
+        finally:
+            stop.set()
+
+
+def succeeds_again(outcomes):
+    start = len(outcomes)
+    return eventually(lambda: outcomes[start:][-5:] == [True] * 5, SLOW)
+
+
+def test_p5_a_new_pods_first_connect_waits_for_a_late_event_and_a_denied_one_never_passes(mesh):
+    mesh.start("p5", "enforce", *pod("p5/server", "b"), allow("p5", "welcome"))
+    listener, address = mesh.listen("p5/server", 8080), mesh.address("p5/server")
+    hold_up = (
+        "table ip late { chain in { type filter hook input priority 0; ip saddr 10.99.0.1 tcp sport 6443 drop; }; }"
+    )
+    mesh.kubernetes.on("b", "nft", "-f", "-", stdin=hold_up)
+    try:
+        once = "echo $HOSTNAME a secret | nc {} 8080; sleep 600".format
+        tap = mesh.tap("b")
+        mesh.start("p5", "enforce", *pod("p5/welcome", "a", once(address)), *pod("p5/stranger", "a", once(address)))
+        listener.settimeout(10)
+        with pytest.raises(TimeoutError):
+            listener.accept()
+    finally:
+        mesh.kubernetes.on("b", "nft", "delete", "table", "ip", "late")
+    listener.settimeout(SLOW)
+    assert read(mesh.accept("p5/server", 8080), 16) == b"welcome a secret"
+    eventually(
+        lambda: [x for x in mesh.logs("connection", verdict="deny") if x["source"]["pod"] == "p5/stranger"], SLOW
+    )
+    listener.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        listener.accept()
+    assert not leaked(tap)
+    assert mesh.restarts("p5") == 0
+
+
+def test_p9_probes_tell_the_truth_under_default_deny_and_with_no_agent(mesh):
+    probe = {"tcpSocket": {"port": 8080}, "periodSeconds": 1, "failureThreshold": 1}
+    only_mtls = m.cluster_identity_policy(
+        "p9", subject={"namespaces": ["p9"]}, ingress=[m.ingress("Deny", {"group": "Plaintext"})]
+    )
+    mesh.start("p9", "enforce", *pod("p9/server", "b", readinessProbe=probe), only_mtls)
+
+    def follows_the_port():
+        with mesh.listen("p9/server", 8080):
+            eventually(lambda: mesh.pods("p9")[0]["status"]["containerStatuses"][0]["ready"])
+            assert mesh.dial("a", "p9/server", 8080) == "refused"
+        return eventually(lambda: not mesh.pods("p9")[0]["status"]["containerStatuses"][0]["ready"])
+
+    assert follows_the_port()
+    with mesh.agent_frozen("b"):
+        assert follows_the_port()
+
+
+def test_p10_no_detour_reaches_a_denied_pod(mesh):
+    service = m.service(
+        "p10/web", {"app": "server"}, [{"port": 80, "targetPort": 8080, "nodePort": 30010}], type="NodePort"
+    )
+    udp_too = allow("p10", "friend", allowPlaintext=True)
+    ports = [{"containerPort": 8080, "hostPort": 9010}]
+    client, server = pair(mesh, "p10", "enforce", *pod("p10/friend", "a"), service, udp_too, ports=ports)
+    listener, tap = mesh.listen(server, 8080), mesh.tap("b")
+    detours = [(mesh.address("a"), 30010), (mesh.address("b"), 30010), (mesh.address("b"), 9010)]
+    detours += [(mesh.cluster_ip("p10/web"), 80), (mesh.address(server), 8080)]
+    eventually(lambda: mesh.dial("p10/friend", "b", 30010, 1) == "connected", SLOW)
+    mesh.accept(server, 8080)
+    for address, port in detours:
+        assert mesh.dial("p10/friend", str(address), port) == "connected"
+        mesh.accept(server, 8080)
+        assert mesh.dial(client, str(address), port) == "refused"
+
+    def with_mark(source, mark, address, port):
+        with mesh.socket(source) as sock, suppress(OSError):
+            sock.settimeout(SILENCE)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
+            sock.connect((str(address), port))
+
+    # Not even the friend gets in without its proxy.
+    attempts = [
+        (who, mark, *way) for who in (client, "p10/friend") for mark in (Mark.DIRECT, Mark.PROXY) for way in detours
+    ]
+    with ThreadPoolExecutor(len(attempts)) as threads:
+        list(threads.map(lambda attempt: with_mark(*attempt), attempts))
+    listener.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        listener.accept()
+
+    receiver = mesh.socket(server, kind=socket.SOCK_DGRAM)
+    receiver.bind(("", 53))
+    for source, message in ((client, b"a secret"), ("p10/friend", b"honest")):
+        sender = mesh.socket(source, kind=socket.SOCK_DGRAM)
+        sender.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
+        sender.bind((str(mesh.address("p10/friend")), 0))
+        sender.sendto(message, (str(mesh.address(server)), 53))
+    assert receiver.recv(100) == b"honest"
+    assert not leaked(tap)
+
+
+def test_l10_open_connections_survive_enrolment_and_its_end(mesh):
+    client, server = pair(mesh, "l10", None)
+    old = mesh.connect(client, server)
+    mesh.enrol("l10", "audit")
+    eventually(lambda: {client, server} <= {line["pod"] for line in mesh.logs("pod enrolled")})
+    proxied, tap = mesh.connect(client, server), mesh.tap("b")
+    assert talks(*old)
+    mesh.enrol("l10", "disabled")
+    eventually(lambda: talks(*mesh.connect(client, server, 8081), b"a secret") and leaked(tap))
+    assert talks(*proxied, b"a secret")
+    assert talks(*old)
+    assert not leaked(tap)
+
+
+def test_a_policys_status_says_what_is_wrong_with_it(mesh):
+    def conditions(name):
+        found = mesh.kubernetes.get("identitypolicy", "-n", "status", name).get("status", {}).get("conditions", ())
+        return {each["type"]: (each["status"], each["message"]) for each in found}
+
+    to_dns = [m.egress("Allow", {"service": {"namespace": "status", "name": "dns"}})]
+    policy = m.identity_policy("status/p", subject={"serviceAccounts": ["db"]}, egress=to_dns)
+    mesh.kubernetes.apply(m.namespace("status"), policy)
+    missing = ("False", "there is no Service status/dns. there is no ServiceAccount status/db")
+    assert eventually(lambda: conditions("p")) == {"Accepted": ("True", ""), "ReferencesResolved": missing}
+    mesh.kubernetes.apply(
+        m.document("v1", "ServiceAccount", "status/db"), m.service("status/dns", None, [{"port": 53}])
+    )
+    eventually(lambda: conditions("p")["ReferencesResolved"] == ("True", ""))
+
+
+def test_a_bad_policy_that_gets_past_admission_fails_closed_and_says_why(mesh):
+    client, server = pair(mesh, "bad", "enforce", allow("bad", "client"))
+    eventually(lambda: mesh.is_open(client, server, 8080))
+    mesh.kubectl("delete", "validatingadmissionpolicybindings", "--all")
+
+    def accepted():
+        conditions = mesh.kubernetes.get("identitypolicy", "-n", "bad", "allow").get("status", {}).get("conditions", ())
+        return next(
+            ((c["status"], c["reason"], c["message"]) for c in conditions if c["type"] == "Accepted"), ("",) * 3
+        )
+
+    def force(policy):
+        eventually(lambda: mesh.kubectl("apply", "-f", "-", stdin=json.dumps(policy), check=False).returncode == 0)
+
+    force(m.identity_policy("bad/allow", subject={"serviceAcounts": ["nobody"]}))
+    eventually(lambda: accepted()[:2] == ("False", "Unreadable"))
+    assert mesh.is_open(client, server, 8080)
+    force(allow("bad", "client", prots=[{"port": 1}]))
+    eventually(lambda: accepted()[:2] == ("False", "FailedClosed"))
+    assert "spec.ingress[0].prots: unknown field; write ports" in accepted()[2]
+    eventually(lambda: mesh.is_refused(client, server))
+
+
+def test_the_issuer_signs_only_for_the_agent_of_a_node_that_runs_the_identity(mesh):
+    pair(mesh, "csr", "enforce")
+    mesh.start("csr-plain", None, *pod("csr-plain/client", "a"))
+    create = ("create", "token", "-n", "watchword", "watchword-agent")
+    agent = mesh.kubectl(*create, "--bound-object-kind=Pod", f"--bound-object-name={mesh.own_pod('a', 'agent')}").stdout
+    unbound = mesh.kubectl(*create).stdout
+    own = x509.UniformResourceIdentifier("spiffe://cluster.local/ns/csr/sa/client")
+
+    def ask(*names, token=agent, ca=False, subject="", usages=("digital signature",)):
+        builder = x509.CertificateSigningRequestBuilder(x509.Name.from_rfc4514_string(subject))
+        builder = builder.add_extension(x509.SubjectAlternativeName(names), True)
+        builder = builder.add_extension(x509.BasicConstraints(True, None), True) if ca else builder
+        request = base64.b64encode(builder.sign(generate_key(), hashes.SHA256()).public_bytes(Encoding.PEM)).decode()
+        spec = {"signerName": "watchword.dev/workload", "request": request, "usages": usages}
+        body = {"apiVersion": "certificates.k8s.io/v1", "kind": "CertificateSigningRequest", "spec": spec}
+        server = ("--server=https://10.99.0.1:6443", f"--certificate-authority={mesh.kubernetes.directory}/pki/ca.crt")
+        who = ("--kubeconfig=/dev/null", *server, f"--token={token.strip()}") if token else ()
+        stdin = json.dumps(body | {"metadata": {"generateName": "test-"}})
+        name = mesh.kubectl(*who, "create", "--validate=false", "-o", "name", "-f", "-", stdin=stdin).stdout.strip()
+
+        def answer():
+            status = mesh.kubernetes.get(name).get("status", {})
+            denials = [each["message"] for each in status.get("conditions", ()) if each["type"] == "Denied"]
+            return status.get("certificate") or "".join(denials)
+
+        return eventually(answer)
+
+    leaf = x509.load_pem_x509_certificate(base64.b64decode(ask(own)))
+    assert str(leaf_identity(leaf)) == own.value
+    for path in ("csr/sa/server", "csr/sa/default", "csr-plain/sa/client", "watchword/sa/watchword-agent"):
+        assert "no live enrolled pod on node a" in ask(
+            x509.UniformResourceIdentifier(f"spiffe://cluster.local/ns/{path}")
+        )
+    assert "not a ServiceAccount of" in ask(x509.UniformResourceIdentifier("spiffe://other.example/ns/csr/sa/client"))
+    assert "may ask, and this is from admin" in ask(own, token=None)
+    assert "names no node" in ask(own, token=unbound)
+    assert "a CA certificate" in ask(own, ca=True)
+    assert "a CA certificate" in ask(own, usages=("cert sign",))
+    assert "one SPIFFE ID" in ask(own, x509.DNSName("kubernetes.default"))
+    assert "one SPIFFE ID" in ask(own, subject="CN=admin")
+
+
+def test_the_plugin_comes_back_when_the_primary_cni_rewrites_its_configuration(mesh):
+    [path] = mesh.kubernetes.on("a", "sh", "-c", "ls /etc/cni/net.d/*").stdout.split()
+    chained = json.loads(mesh.kubernetes.on("a", "cat", path).stdout)
+    assert chained["plugins"][-1]["type"] == "watchword-cni"
+    mesh.kubernetes.on("a", "tee", path, stdin=json.dumps(chained | {"plugins": chained["plugins"][:-1]}))
+    eventually(lambda: json.loads(mesh.kubernetes.on("a", "cat", path).stdout) == chained)
+
+
+def test_l1_a_node_that_has_lost_every_rule_recovers_in_place_and_starts_no_pod_meanwhile(mesh):
+    client, server = pair(mesh, "l1", "audit")
+    tap = mesh.tap("a")
+    with traffic(mesh, client, server, patience=1) as there, traffic(mesh, server, client, patience=1) as back:
+        assert succeeds_again(there)
+        mesh.signal("b", "agent", "STOP")
+        mesh.in_pod(server, "sh", "-c", "nft flush ruleset; ip rule delete priority 57")
+        mesh.kubernetes.on("b", "sh", "-c", "nft delete table inet watchword; rm /run/watchword/attachments.json")
+        mesh.kubernetes.apply(*pod("l1/newcomer", "b"))
+        eventually(lambda: all(sum(each is not True for each in outcomes) >= 3 for outcomes in (there, back)))
+        assert mesh.kubernetes.get("pod", "-n", "l1", "newcomer")["status"]["phase"] == "Pending"
+        mesh.signal("b", "agent", "KILL")
+        assert succeeds_again(there)
+        assert succeeds_again(back)
+    assert not leaked(tap)
+    mesh.wait_for_pods("l1")
+    assert mesh.works(client, "l1/newcomer")
+    assert mesh.restarts("l1") == 0
+
+
+def test_leaves_of_a_users_intermediate_rotate_under_load_while_the_leader_is_killed(mesh):
+    data = dict(zip(("tls.crt", "tls.key", "ca.crt"), (part.decode() for part in users_intermediate()), strict=True))
+    mesh.kubernetes.apply(m.document("v1", "Secret", "watchword/ours", type="kubernetes.io/tls", stringData=data))
+    mesh.kubernetes.helm("upgrade", *RELEASE, *VALUES, "--set", "certificateLifetime=8s,caSecret=ours", "--wait")
+    eventually(lambda: len(mesh.pods("watchword")) == 4, SLOW)
+    assert (
+        mesh.kubernetes.get("configmap", "-n", "watchword", "watchword-trust-bundle")["data"]["ca.crt"]
+        == data["ca.crt"]
+    )
+    client, server = pair(mesh, "rotation", "audit")
+
+    def serials():
+        lines = mesh.logs("connection", direction="ingress", outcome="connected")
+        return {line["peer_serial"] for line in lines if line["source"]["pod"] == client}
+
+    def leader():
+        return mesh.kubernetes.get("lease", "-n", "watchword", "watchword-issuer")["spec"]["holderIdentity"]
+
+    stream = mesh.connect(client, server)
+    with traffic(mesh, client, server) as outcomes:
+        eventually(lambda: len(serials()) >= 2, SLOW)
+        killed = leader()
+        mesh.signal(killed.partition("-")[0], "issuer", "KILL")  # a holder's name starts with its node's
+        eventually(lambda: len(serials()) >= 4, SLOW)
+    assert leader() != killed
+    assert set(outcomes) == {True}
+    assert talks(*stream)
+    mesh.kubernetes.helm("upgrade", *RELEASE, *VALUES, "--set", "caSecret=ours", "--wait")
+    eventually(lambda: len(mesh.pods("watchword")) == 4, SLOW)
+
+
+def test_l2_with_no_api_server_the_last_state_holds_and_a_restarted_agent_leaks_nothing(mesh):
+    client, server = pair(mesh, "l2", "enforce", allow("l2", "client", ports=[{"port": 7000}]))
+    taps = [mesh.tap(node) for node in ("a", "b")]
+    with traffic(mesh, client, server, patience=1) as outcomes:
+        assert succeeds_again(outcomes)
+        mesh.kubernetes.stop_api_server()
+        assert succeeds_again(outcomes)
+        assert mesh.is_refused(client, server, 7001)
+
+        table = mesh.kubernetes.on("a", "nft", "list", "table", "inet", "watchword").stdout
+        eventually(lambda: len(mesh.logs("watch interrupted", node="a", kind="Pod")) == 1)
+        mesh.signal("a", "agent", "KILL")
+        eventually(lambda: len(mesh.logs("watch interrupted", node="a", kind="Pod")) == 2, SLOW)
+        failed = sum(each is not True for each in outcomes)
+        eventually(lambda: sum(each is not True for each in outcomes) > failed)
+        assert mesh.kubernetes.on("a", "nft", "list", "table", "inet", "watchword").stdout == table
+        mesh.kubernetes.start_api_server()
+        assert succeeds_again(outcomes)
+    assert not leaked(*taps)
+    assert mesh.is_refused(client, server, 7001)

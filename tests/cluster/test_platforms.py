@@ -1,0 +1,167 @@
+"""From install to uninstall, with each mode of kube-proxy and each CNI. The tests of one cluster run in order."""
+
+import json
+import select
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests import manifests as m
+from tests.cluster.mesh import SLOW, pod
+from tests.lab.site import eventually, talks
+
+CLIENT, NEAR, FAR = "shop/client", "shop/near", "shop/far"
+PORTS = [{"name": "http", "containerPort": 8080}]
+EVERY_POD = {"namespaces": {}}
+
+
+@pytest.fixture(scope="module", params=["nftables-ptp", "iptables-bridge", "nftables-bridge", "iptables-ptp"])
+def mesh(request, new_mesh):
+    """The shop is running before Watchword is installed."""
+    proxy, cni = request.param.split("-")
+    with new_mesh(proxy=proxy, cni=cni) as mesh:
+        service = m.service(
+            "shop/web", {"app": "web"}, [{"port": 80, "targetPort": "http", "nodePort": 30080}], type="NodePort"
+        )
+        servers = [
+            *pod(NEAR, "a", app="web", ports=PORTS),
+            *pod(FAR, "b", app="web", ports=[PORTS[0] | {"hostPort": 9000}]),
+        ]
+        mesh.start("shop", None, *pod(CLIENT, "a"), *servers, service)
+        mesh.untouched = traces(mesh)
+        mesh.install()
+        yield mesh
+
+
+def traces(mesh):
+    """All that Watchword changes on the nodes and in the pods."""
+    found = {}
+    for node in mesh.kubernetes.nodes:
+        found[node, "tables"] = [
+            x for x in mesh.kubernetes.on(node, "nft", "list", "tables").stdout.split("\n") if "watchword" in x
+        ]
+        found[node, "files"] = mesh.kubernetes.on(node, "ls", "/opt/cni/bin", "/etc/cni/net.d").stdout
+        found[node, "config"] = json.loads(mesh.kubernetes.on(node, "sh", "-c", "cat /etc/cni/net.d/*").stdout)
+    for name in (CLIENT, FAR):
+        found[name] = mesh.in_pod(name, "sh", "-c", "nft list ruleset; ip rule; ip -4 route show table all")
+    return found
+
+
+def call(mesh, address, port):
+    """The pod that answered, and the connection's two ends."""
+    listeners = {mesh.listen(name, 8080): name for name in (NEAR, FAR)}
+    client = mesh.socket(CLIENT)
+    client.connect((str(address), port))
+    [listener], _, _ = select.select(listeners, [], [], 15)
+    return listeners[listener], (client, mesh.accept(listeners[listener], 8080))
+
+
+def spread(mesh, address, port, count):
+    answered = Counter()
+    for _ in range(count):
+        name, (client, server) = call(mesh, address, port)
+        with client, server:
+            assert talks(client, server, b"a secret")
+        answered[name] += 1
+    return answered
+
+
+def leaked(tap):
+    packets = list(tap.packets())
+    assert packets
+    return any(b"a secret" in packet.payload for packet in packets)
+
+
+def test_one_label_puts_running_pods_under_mtls_through_a_service(mesh):
+    service, tap = mesh.cluster_ip("shop/web"), mesh.tap("b")
+    assert spread(mesh, service, 80, 30).keys() == {NEAR, FAR}
+    assert leaked(tap)
+    _, before = call(mesh, service, 80)
+
+    mesh.enrol("shop", "audit")
+    eventually(lambda: len(mesh.logs("pod enrolled")) == len(mesh.logs("certificate issued")) == 3)
+    assert min(spread(mesh, service, 80, 200).values()) > 60  # a fair half is 100, give or take 7
+    for node in ("a", "b"):
+        assert spread(mesh, mesh.address(node), 30080, 30).keys() == {NEAR, FAR}
+    assert spread(mesh, mesh.address("b"), 9000, 3).keys() == {FAR}
+    assert not leaked(tap)
+    assert talks(*before)
+    assert mesh.restarts("shop") == mesh.restarts("watchword") == 0
+    assert (
+        mesh.logs("connection", direction="ingress")[-1]["source"]["identity"]
+        == "spiffe://cluster.local/ns/shop/sa/client"
+    )
+
+
+def test_each_kind_of_policy_takes_effect_within_a_second(mesh):
+    # The upstream kinds appear while the agents run.
+    mesh.kubectl("apply", "--server-side", "-f", m.shared("crds"))
+    mesh.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    upstream = [
+        m.admin_policy("p", ingress=[m.ingress("Deny", EVERY_POD)]),
+        m.baseline_policy(ingress=[m.ingress("Deny", EVERY_POD)]),
+        m.cluster_network_policy("p", "Admin", egress=[m.egress("Deny", EVERY_POD)]),
+    ]
+    others = [
+        m.network_policy("shop/p"),
+        m.identity_policy("shop/p", isolate=["Ingress"]),
+        m.cluster_identity_policy("p", subject={"namespaces": ["shop"]}, defaultDeny=["Egress"]),
+    ]
+    # An absent kind is looked for every two seconds, so the second is counted from when the agents have found it.
+    for policy, limit in [*((each, 15) for each in upstream), *((each, 1) for each in (*upstream, *others))]:
+        streams = [mesh.connect(CLIENT, server) for server in (NEAR, FAR)]
+        mesh.kubernetes.apply(policy)
+        deadline = time.monotonic() + limit
+        for client, _ in streams:
+            client.settimeout(max(deadline - time.monotonic(), 0.001))
+            with pytest.raises(ConnectionResetError):
+                client.recv(1)
+        assert {mesh.dial(CLIENT, server, 8080, 0.2) for server in (NEAR, FAR)} <= {"refused", "silent"}
+
+        mesh.kubectl("delete", "-f", "-", stdin=json.dumps(policy))
+        for server in (NEAR, FAR):
+            eventually(lambda server=server: mesh.is_open(CLIENT, server, 8081))
+
+
+def test_leaving_drains_and_leaves_no_trace(mesh):
+    """By helm uninstall; by cleanup beside a running agent; and by cleanup after the agents have gone."""
+    kubernetes, tap = mesh.kubernetes, mesh.tap("b")
+    kubernetes.apply(m.identity_policy("shop/p", ingress=[m.ingress("Deny", m.ANYONE, ports=[{"port": 9999}])]))
+    eventually(lambda: mesh.is_refused(CLIENT, FAR, 9999))
+    assert traces(mesh) != mesh.untouched
+
+    def clean_up(node):
+        kubernetes.on(node, sys.executable, "-m", "watchword", "cleanup")
+
+    if (kubernetes.proxy, kubernetes.cni) == ("iptables", "ptp"):
+        mesh.kubectl("delete", "daemonset", "-n", "watchword", "watchword-agent")
+        eventually(lambda: len(mesh.pods("watchword")) == 2, SLOW)
+        assert mesh.is_silent(CLIENT, FAR)  # with no word that it is uninstalled, an agent leaves its node closed
+        for node in kubernetes.nodes:
+            clean_up(node)
+    else:
+        stream = mesh.connect(CLIENT, FAR)
+        with ThreadPoolExecutor() as threads:
+            if kubernetes.cni == "bridge" and kubernetes.proxy == "nftables":
+                kubernetes.stop_api_server()
+                leaving = [threads.submit(clean_up, node) for node in kubernetes.nodes]
+            else:
+                leaving = [threads.submit(kubernetes.helm, "uninstall", "watchword", "-n", "watchword", "--wait")]
+            eventually(lambda: len(mesh.logs("leaving the node")) == 2, SLOW)
+            eventually(lambda: mesh.is_open(CLIENT, FAR, 9999))
+            assert talks(*stream, b"a secret")
+            assert not leaked(tap)
+            for end in stream:
+                end.close()
+        for each in leaving:
+            each.result()
+
+    assert traces(mesh) == mesh.untouched
+    assert mesh.works(CLIENT, FAR, 8082)
+    if kubernetes.kubectl("version", check=False).returncode == 0:
+        assert kubernetes.get("identitypolicies", "-n", "shop")["items"]
+        mesh.start("shop", "enforce", *pod("shop/later", "b"))
+        assert mesh.works(CLIENT, "shop/later")

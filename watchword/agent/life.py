@@ -1,0 +1,133 @@
+"""An agent's life: it starts, works, and then either stops with its rules in force or leaves the node clean."""
+
+import signal
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, NoReturn
+
+import structlog
+import trio
+
+from identity.keyring import Keyring
+from identity.signer import Signer
+from kernel.nftables import NftablesError
+from policy.cluster import Cluster
+from proxy.node import NodeProxy
+from proxy.observer import log_observations
+from proxy.view import View
+from watchword.agent.attachments import FILE_NAME, Attachments
+from watchword.agent.cleanup import clean_node
+from watchword.agent.enforcer import Enforcer
+from watchword.agent.protocol import SOCKET_NAME
+from watchword.agent.server import Server
+from watchword.agent.settings import Settings
+from watchword.cni.installer import CniInstaller
+from watchword.errors import WatchwordError
+from watchword.sources.source import Source
+from watchword.telemetry import report_health
+
+_PLUGIN_CHECK_INTERVAL = 0.5
+
+log = structlog.get_logger()
+
+
+class Origin(NamedTuple):
+    """Where objects and certificates come from."""
+
+    source: Source
+    signer: Signer
+    follow_bundle: Callable[[], Awaitable[object]] | None = None
+    is_being_uninstalled: Callable[[], Awaitable[bool]] | None = None
+
+
+class Agent:
+    def __init__(self, settings: Settings, origin: Origin) -> None:
+        self._settings = settings
+        self._origin = origin
+        cluster = Cluster((), origin.signer.bundle.trust_domain, settings.pod_networks, settings.service_networks)
+        self._view = View(cluster, settings.node, observing=settings.observing, is_stale=lambda: origin.source.stale)
+        self._keyring = Keyring(origin.signer)
+        self._proxy = NodeProxy(self._view, self._keyring)
+        attachments = Attachments(settings.run_directory / FILE_NAME)
+        self._enforcer = Enforcer(self._view, self._proxy, attachments, settings.netns_directory)
+        self._server = Server(origin.source, attachments, self._enforcer, self._proxy, self._leave)
+        self._plugin_trouble: str | None = "it is not installed yet" if settings.installer else None
+        self._following = trio.CancelScope()  # what brings news to the node
+        self._enforcing = trio.CancelScope()
+        self._still_following, self._still_enforcing, self._leaving = trio.Lock(), trio.Lock(), trio.Lock()
+
+    async def run(self) -> None:
+        with trio.open_signal_receiver(signal.SIGHUP, signal.SIGINT, signal.SIGTERM) as signals:
+            async with trio.open_nursery() as nursery:
+                if self._settings.health_directory:
+                    nursery.start_soon(report_health, self._settings.health_directory, self._is_ready)
+                await nursery.start(self._enforce)
+                await nursery.start(self._follow)
+                nursery.start_soon(self._server.serve, self._settings.run_directory / SOCKET_NAME)
+                while await anext(signals) == signal.SIGHUP:
+                    try:
+                        await self._origin.source.reload()
+                    except WatchwordError as error:
+                        log.error("manifests refused", reason=str(error))
+                if self._origin.is_being_uninstalled and await self._origin.is_being_uninstalled():
+                    await self._server.leave()
+                log.info("stopping")  # unless it has left, the table and every pod's rules stay, so nothing opens
+                nursery.cancel_scope.cancel()
+
+    def _is_ready(self) -> bool:
+        working = not self._following.cancel_called and bool(self._origin.signer.bundle.roots)
+        return working and not (self._enforcer.fault or self._plugin_trouble)
+
+    async def _enforce(self, task_status: trio.TaskStatus[None]) -> None:
+        with self._enforcing:
+            async with self._still_enforcing, trio.open_nursery() as nursery:
+                await nursery.start(self._proxy.run)
+                nursery.start_soon(self._keyring.keep_fresh)
+                nursery.start_soon(self._enforcer.run)
+                if self._settings.observing:
+                    nursery.start_soon(log_observations, self._view)
+                task_status.started()
+
+    async def _follow(self, task_status: trio.TaskStatus[None]) -> None:
+        with self._following:
+            async with self._still_following, trio.open_nursery() as nursery:
+                nursery.start_soon(self._origin.source.run, self._enforcer.submit)
+                if self._origin.follow_bundle:
+                    nursery.start_soon(self._origin.follow_bundle)
+                if self._settings.installer:
+                    nursery.start_soon(self._keep_plugin_installed, self._settings.installer)
+                task_status.started()
+
+    async def _keep_plugin_installed(self, installer: CniInstaller) -> NoReturn:
+        # Not before the first pass: an agent that cannot work must not be what stops the node's pods from starting.
+        await self._enforcer.enforce()
+        while True:
+            trouble = None
+            try:
+                await trio.to_thread.run_sync(installer.ensure)
+            except (WatchwordError, OSError) as error:
+                if (trouble := str(error)) != self._plugin_trouble:
+                    log.error("CNI plugin not installed", reason=trouble)
+            self._plugin_trouble = trouble
+            await trio.sleep(_PLUGIN_CHECK_INTERVAL)
+
+    async def _leave(self) -> None:
+        """Let new pods and connections go their own way, give proxied ones time to end, and remove every rule."""
+        settings = self._settings
+        async with self._leaving:
+            log.info("leaving the node")
+            self._following.cancel()
+            try:
+                async with self._still_following:
+                    if settings.installer:
+                        await trio.to_thread.run_sync(settings.installer.unchain)
+                if not self._enforcing.cancel_called:
+                    with trio.move_on_after(settings.drain_timeout.total_seconds()):
+                        await self._enforcer.drain()
+                self._enforcing.cancel()
+                async with self._still_enforcing:
+                    await trio.to_thread.run_sync(
+                        clean_node, settings.run_directory, settings.netns_directory, settings.installer
+                    )
+            except (OSError, NftablesError) as error:
+                raise WatchwordError(f"the node could not be cleaned: {error}") from None
+            log.info("left the node")

@@ -1,0 +1,34 @@
+"""How an agent is set up."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+from policy.addresses import Network
+from watchword.cni.installer import CniInstaller
+
+
+class FromFiles(NamedTuple):
+    paths: tuple[str, ...]
+    default_namespace: str
+    authority: Path
+    certificate_lifetime: timedelta
+
+
+class FromKubernetes(NamedTuple):
+    kubeconfig: str | None
+    system_namespace: str
+    trust_domain: str
+
+
+class Settings(NamedTuple):
+    node: str
+    origin: FromFiles | FromKubernetes
+    pod_networks: tuple[Network, ...]
+    service_networks: tuple[Network, ...]
+    observing: bool
+    drain_timeout: timedelta
+    run_directory: Path
+    netns_directory: Path | None
+    health_directory: Path | None
+    installer: CniInstaller | None

@@ -1,0 +1,70 @@
+"""Certificates from the issuer, through the CertificateSigningRequest API."""
+
+import base64
+from typing import NoReturn
+
+import structlog
+import trio
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from identity.bundle import TrustBundle
+from identity.spiffe import SpiffeID
+from identity.svid import CertificateError
+from policy.objects import Ref
+from watchword.kube import names
+from watchword.kube.api import Api, ApiError, Json
+from watchword.kube.resources import CONFIG_MAPS, SIGNING_REQUESTS
+from watchword.kube.watch import Watch
+
+_FIRST_LOOK, _SLOWEST_LOOK = 0.03, 0.5
+
+log = structlog.get_logger()
+
+
+class KubernetesSigner:
+    def __init__(self, api: Api, namespace: str, trust_domain: str) -> None:
+        self._api = api
+        self._watch = Watch(api, CONFIG_MAPS, dict, self._take_bundle, namespace, f"metadata.name={names.TRUST_BUNDLE}")
+        self.bundle = TrustBundle(trust_domain, ())
+
+    async def follow_bundle(self) -> NoReturn:
+        await self._watch.run()
+
+    async def sign(self, identity: SpiffeID, request: x509.CertificateSigningRequest) -> list[x509.Certificate]:
+        if not self.bundle.roots:
+            raise CertificateError("the issuer has not published a trust bundle yet")
+        spec = {
+            "signerName": names.SIGNER,
+            "request": base64.b64encode(request.public_bytes(Encoding.PEM)).decode(),
+            "usages": ["digital signature", "client auth", "server auth"],
+        }
+        try:
+            asked = await self._api.call(
+                "POST", SIGNING_REQUESTS.path(), {"metadata": {"generateName": "watchword-"}, "spec": spec}
+            )
+            return x509.load_pem_x509_certificates(await self._answer_to(asked["metadata"]["name"]))
+        except (ApiError, ValueError) as error:
+            raise CertificateError(str(error)) from None
+
+    async def _answer_to(self, name: str) -> bytes:
+        delay = _FIRST_LOOK
+        while True:
+            await trio.sleep(delay)
+            status = (await self._api.call("GET", SIGNING_REQUESTS.path(name=name))).get("status", {})
+            for condition in status.get("conditions", ()):
+                if condition["type"] in ("Denied", "Failed"):
+                    raise CertificateError(f"the issuer refused {name}: {condition.get('message')}")
+            if "certificate" in status:
+                return base64.b64decode(status["certificate"])
+            delay = min(2 * delay, _SLOWEST_LOOK)
+
+    def _take_bundle(self, changes: dict[Ref, Json | None]) -> None:
+        """A bundle that is deleted or damaged leaves the last one in use, until the issuer publishes it again."""
+        for published in filter(None, changes.values()):
+            try:
+                roots = x509.load_pem_x509_certificates(published["data"][names.TRUST_BUNDLE_KEY].encode())
+            except (KeyError, ValueError):
+                log.error("trust bundle refused", reason=f"{names.TRUST_BUNDLE_KEY} holds no PEM certificate")
+            else:
+                self.bundle = TrustBundle(self.bundle.trust_domain, tuple(roots))

@@ -1,0 +1,35 @@
+"""`watchword issuer`."""
+
+from datetime import timedelta
+from pathlib import Path
+
+import click
+
+from watchword.cli import options
+from watchword.issuer.main import Settings, run_issuer
+
+
+@click.command()
+@options.kubeconfig
+@options.system_namespace
+@options.trust_domain
+@options.certificate_lifetime
+@click.option("--ca-secret", type=options.name, help="Sign with this cert-manager-style Secret, and make no root.")
+@options.health_directory
+def issuer(
+    kubeconfig: str | None,
+    system_namespace: str,
+    trust_domain: str,
+    certificate_lifetime: timedelta,
+    ca_secret: str | None,
+    health_dir: Path | None,
+) -> None:
+    """Sign the agents' certificate requests, and write policies' status.
+
+    The Helm chart runs two, which take turns through a Lease.
+
+    \b
+    Example:
+      watchword issuer --system-namespace watchword --certificate-lifetime 1h
+    """
+    run_issuer(Settings(kubeconfig, system_namespace, trust_domain, certificate_lifetime, ca_secret, health_dir))

@@ -1,0 +1,57 @@
+"""Putting the issuer together and running it."""
+
+import secrets
+import signal
+import socket
+from datetime import timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+import trio
+
+from watchword.issuer.signing import Signing
+from watchword.issuer.status import StatusWriter
+from watchword.issuer.store import Store
+from watchword.kube import names
+from watchword.kube.api import Api
+from watchword.kube.lease import Lease
+from watchword.telemetry import log_as_json, report_health
+
+
+class Settings(NamedTuple):
+    kubeconfig: str | None
+    system_namespace: str
+    trust_domain: str
+    certificate_lifetime: timedelta
+    ca_secret: str | None
+    health_directory: Path | None
+
+
+def run_issuer(settings: Settings) -> None:
+    # On the node's own network, two replicas can have the same host name.
+    replica = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+    log_as_json(replica=replica)
+    trio.run(_serve, settings, Api(settings.kubeconfig), replica)
+
+
+async def _serve(settings: Settings, api: Api, replica: str) -> None:
+    namespace = settings.system_namespace
+    store = Store(api, namespace, settings.trust_domain, settings.ca_secret)
+    signing = Signing(api, store, namespace, settings.certificate_lifetime)
+    lease = Lease(api, namespace, names.ISSUER_LEASE, replica)
+
+    async def work_as_leader() -> None:
+        async with trio.open_nursery() as work:
+            work.start_soon(signing.answer_requests)
+            work.start_soon(StatusWriter(api).run)
+
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with trio.open_nursery() as nursery:
+            if settings.health_directory:
+                nursery.start_soon(
+                    report_health, settings.health_directory, lambda: lease.reachable and bool(signing.authority)
+                )
+            nursery.start_soon(signing.keep_authority)
+            nursery.start_soon(lease.lead, work_as_leader)
+            await anext(signals)
+            nursery.cancel_scope.cancel()

@@ -1,0 +1,115 @@
+"""Answering the certificate requests that name Watchword's signer."""
+
+import base64
+from datetime import timedelta
+from http import HTTPStatus
+
+import structlog
+import trio
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from identity.authority import CertificateAuthority
+from identity.svid import CertificateError
+from policy.objects import Ref
+from watchword.issuer.review import RefusalError, review
+from watchword.issuer.store import Store
+from watchword.kube import names
+from watchword.kube.api import Api, ApiError, Json
+from watchword.kube.resources import SIGNING_REQUESTS
+from watchword.kube.watch import Watch
+
+_AT_ONCE = 8
+_RETRY_INTERVAL = 1.0
+_RELOAD_INTERVAL = 5.0  # cert-manager renews an intermediate in place
+
+log = structlog.get_logger()
+
+
+class Signing:
+    def __init__(self, api: Api, store: Store, system_namespace: str, lifetime: timedelta) -> None:
+        self._api = api
+        self._store = store
+        self._system_namespace = system_namespace
+        self._lifetime = lifetime
+        self._turns = trio.CapacityLimiter(_AT_ONCE)
+        self.authority: CertificateAuthority | None = None
+
+    async def keep_authority(self) -> None:
+        """Every replica does this, so that each one's readiness says whether it could sign."""
+        complaint = None
+        while True:
+            try:
+                self.authority, complaint = await self._store.load(), None
+            except (ApiError, CertificateError) as error:
+                if isinstance(error, CertificateError):
+                    self.authority = None
+                raced = isinstance(error, ApiError) and error.is_conflict  # with the other replica
+                if not raced and complaint != (complaint := str(error)):
+                    log.error("the CA cannot be loaded", reason=complaint)
+            await trio.sleep(_RELOAD_INTERVAL if self.authority else _RETRY_INTERVAL)
+
+    async def answer_requests(self) -> None:
+        busy: set[Ref] = set()
+
+        async def see_to(ref: Ref) -> None:
+            await self._answer_in_the_end(ref.name)
+            busy.remove(ref)
+
+        def take(changes: dict[Ref, bool | None]) -> None:
+            for ref in [ref for ref, pending in changes.items() if pending and ref not in busy]:
+                busy.add(ref)
+                nursery.start_soon(see_to, ref)
+
+        async with trio.open_nursery() as nursery:
+            await Watch(
+                self._api, SIGNING_REQUESTS, _is_pending, take, selector=f"spec.signerName={names.SIGNER}"
+            ).run()
+
+    async def _answer_in_the_end(self, name: str) -> None:
+        while True:
+            try:
+                if self.authority:
+                    async with self._turns:
+                        return await self._answer(name, self.authority)
+            except (ApiError, CertificateError) as error:
+                if isinstance(error, ApiError) and error.status == HTTPStatus.NOT_FOUND:
+                    return None
+                log.warning("request not answered yet", request=name, reason=str(error))
+            await trio.sleep(_RETRY_INTERVAL)
+
+    async def _answer(self, name: str, authority: CertificateAuthority) -> None:
+        request = await self._api.call("GET", SIGNING_REQUESTS.path(name=name))
+        if not _is_pending(request):
+            return
+        # Someone else's approval counts for nothing. It only means that a refusal can no longer be called Denied.
+        approved = "Approved" in _conditions(request)
+        try:
+            grant = await review(self._api, request["spec"], self._system_namespace, authority.bundle.trust_domain)
+        except RefusalError as refusal:
+            await self._add_condition(request, "Failed" if approved else "Denied", refusal.reason, str(refusal))
+            log.warning("request refused", request=name, requester=request["spec"].get("username"), reason=str(refusal))
+            return
+        asked = timedelta(seconds=request["spec"].get("expirationSeconds") or self._lifetime.total_seconds())
+        leaf = authority.issue(grant.identity, grant.key, min(asked, self._lifetime))
+        if not approved:
+            request = await self._add_condition(
+                request, "Approved", "PodOnNode", f"{grant.identity} runs on {grant.node}"
+            )
+        chain = b"".join(each.public_bytes(Encoding.PEM) for each in (leaf, *authority.intermediates))
+        request["status"]["certificate"] = base64.b64encode(chain).decode()
+        await self._api.call("PUT", f"{SIGNING_REQUESTS.path(name=name)}/status", request)
+        log.info("certificate signed", identity=str(grant.identity), node=grant.node, serial=f"{leaf.serial_number:x}")
+
+    async def _add_condition(self, request: Json, kind: str, reason: str, message: str) -> Json:
+        condition = {"type": kind, "status": "True", "reason": reason, "message": message}
+        request.setdefault("status", {}).setdefault("conditions", []).append(condition)
+        path = SIGNING_REQUESTS.path(name=request["metadata"]["name"])
+        return await self._api.call("PUT", f"{path}/{'status' if kind == 'Failed' else 'approval'}", request)
+
+
+def _is_pending(request: Json) -> bool:
+    return "certificate" not in request.get("status", {}) and _conditions(request).isdisjoint({"Denied", "Failed"})
+
+
+def _conditions(request: Json) -> set[str]:
+    return {condition["type"] for condition in request.get("status", {}).get("conditions", ())}

@@ -1,0 +1,133 @@
+"""Requests to the API server. The `kubernetes` package brings credentials and transport; bodies stay plain JSON."""
+
+import math
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import msgspec
+import trio
+import urllib3
+from kubernetes import client, config
+
+from watchword.errors import WatchwordError
+
+Json = dict[str, Any]
+Result = TypeVar("Result")
+
+_CONNECT_TIMEOUT, _READ_TIMEOUT = 5, 30
+# A watch can be quiet for minutes, so only the kernel can tell soon that its server has gone without a word.
+_KEEPALIVE = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 3),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+]
+_MOST_CONNECTIONS = 32
+
+
+class ApiError(WatchwordError):
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status  # 0: there was no answer
+
+    @property
+    def is_conflict(self) -> bool:
+        return self.status == HTTPStatus.CONFLICT
+
+
+class Api:
+    """Uses the pod's own ServiceAccount, unless there is a kubeconfig or this is no pod."""
+
+    def __init__(self, kubeconfig: str | None = None) -> None:
+        self._kubeconfig = kubeconfig
+        self._client = self._connect()
+        # Each watch holds a thread, which must not count against those that program the node.
+        self._threads = trio.CapacityLimiter(math.inf)
+
+    async def read(self, path: str, **query: str) -> bytes:
+        return await self._in_thread(lambda: self._send("GET", path, query).data)
+
+    async def call(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
+        data = await self._in_thread(lambda: self._send(method, path, query, body).data)
+        try:
+            return msgspec.json.decode(data, type=Json)
+        except msgspec.DecodeError as error:
+            raise ApiError(f"{method} {path}: the answer is not JSON: {error}") from None
+
+    async def find(self, path: str) -> Json | None:
+        try:
+            return await self.call("GET", path)
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+    async def stream(self, path: str, take: Callable[[list[bytes]], None], patience: float, **query: str) -> None:
+        """Hand over an answer's lines as they come, starting with none, until it ends or is silent for too long."""
+        response = await self._in_thread(lambda: self._send("GET", path, query, read_timeout=patience))
+        chunks, partial = response.stream(None), b""
+        try:
+            take([])
+            while chunk := await self._in_thread(lambda: next(chunks, b"")):
+                *lines, partial = (partial + chunk).split(b"\n")
+                take(lines)
+        except BaseException:
+            # Unlike close, this wakes a thread that is reading.
+            with suppress(OSError, ValueError, RuntimeError):
+                response.shutdown()
+            raise
+
+    async def _in_thread(self, work: Callable[[], Result]) -> Result:
+        try:
+            return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
+        except (urllib3.exceptions.HTTPError, client.ApiException, config.ConfigException, OSError) as error:
+            raise ApiError(f"the API server cannot be reached: {error}") from None
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str],
+        body: Json | None = None,
+        read_timeout: float = _READ_TIMEOUT,
+    ) -> urllib3.HTTPResponse:
+        kind = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+        request = self._client.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Accept": "application/json", "Content-Type": kind},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        response: urllib3.HTTPResponse = self._client.call_api(*request, (_CONNECT_TIMEOUT, read_timeout)).response
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            self._client = self._connect()  # by itself, the client looks for a rotated token only once a minute
+        if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+            raise ApiError(f"{method} {path}: {response.status} {_message(response.data)}", response.status)
+        return response
+
+    def _connect(self) -> client.ApiClient:
+        settings = client.Configuration()
+        try:
+            if self._kubeconfig or "KUBERNETES_SERVICE_HOST" not in os.environ:
+                config.load_kube_config(self._kubeconfig, client_configuration=settings, persist_config=False)
+            else:
+                config.load_incluster_config(settings)
+        except (config.ConfigException, OSError) as error:
+            raise ApiError(f"there are no credentials for an API server: {error}") from None
+        settings.retries = False  # callers know better when to try again
+        settings.socket_options = _KEEPALIVE
+        settings.connection_pool_maxsize = _MOST_CONNECTIONS
+        return client.ApiClient(settings)
+
+
+def _message(data: bytes) -> str:
+    with suppress(msgspec.DecodeError):
+        return str(msgspec.json.decode(data, type=Json).get("message"))
+    return data[:200].decode(errors="replace").strip()

@@ -1,0 +1,49 @@
+"""The kinds that are watched."""
+
+from typing import NamedTuple
+
+from watchword.kube import shapes
+
+_UPSTREAM = "policy.networking.k8s.io"
+
+
+class Resource(NamedTuple):
+    api_version: str
+    kind: str
+    plural: str
+    shape: type[shapes.Bare] = shapes.Whole
+    optional: bool = False  # the server may not have the kind, and may gain or lose it at any time
+
+    def path(self, namespace: str = "", name: str = "") -> str:
+        root = f"/apis/{self.api_version}" if "/" in self.api_version else f"/api/{self.api_version}"
+        return "/".join(part for part in (root, namespace and f"namespaces/{namespace}", self.plural, name) if part)
+
+
+NAMESPACES = Resource("v1", "Namespace", "namespaces", shapes.Bare)
+SERVICE_ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts", shapes.Bare)
+PODS = Resource("v1", "Pod", "pods", shapes.Pod)
+SERVICES = Resource("v1", "Service", "services")
+CONFIG_MAPS = Resource("v1", "ConfigMap", "configmaps")
+SECRETS = Resource("v1", "Secret", "secrets")
+LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases")
+SIGNING_REQUESTS = Resource("certificates.k8s.io/v1", "CertificateSigningRequest", "certificatesigningrequests")
+DAEMON_SETS = Resource("apps/v1", "DaemonSet", "daemonsets")
+
+POLICIES_WITH_STATUS = (
+    Resource(f"{_UPSTREAM}/v1alpha1", "AdminNetworkPolicy", "adminnetworkpolicies", optional=True),
+    Resource(f"{_UPSTREAM}/v1alpha1", "BaselineAdminNetworkPolicy", "baselineadminnetworkpolicies", optional=True),
+    Resource(f"{_UPSTREAM}/v1alpha2", "ClusterNetworkPolicy", "clusternetworkpolicies", optional=True),
+    Resource("watchword.dev/v1alpha1", "IdentityPolicy", "identitypolicies", optional=True),
+    Resource("watchword.dev/v1alpha1", "ClusterIdentityPolicy", "clusteridentitypolicies", optional=True),
+)
+CLUSTER_VIEW = (
+    NAMESPACES,
+    SERVICE_ACCOUNTS,
+    PODS,
+    SERVICES,
+    Resource("v1", "Node", "nodes", shapes.Node),
+    Resource("discovery.k8s.io/v1", "EndpointSlice", "endpointslices", shapes.EndpointSlice),
+    Resource("networking.k8s.io/v1", "ServiceCIDR", "servicecidrs", optional=True),
+    Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"),
+    *POLICIES_WITH_STATUS,
+)

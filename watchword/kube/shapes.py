@@ -1,0 +1,76 @@
+"""The fields of each kind that the readers use. Decoding into these skips the rest without building it."""
+
+from typing import Any, TypedDict
+
+
+class Metadata(TypedDict, total=False):
+    name: str
+    namespace: str
+    uid: str
+    resourceVersion: str
+    generation: int
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    creationTimestamp: str | None
+    deletionTimestamp: str
+
+
+class Bare(TypedDict, total=False):
+    metadata: Metadata
+
+
+class Whole(Bare, total=False):
+    """For policies, whose every field counts, if only as an error; and for kinds that are small or few."""
+
+    spec: Any
+    status: Any
+    data: Any
+
+
+class _Container(TypedDict, total=False):
+    ports: Any
+    restartPolicy: str
+
+
+class _PodSpec(TypedDict, total=False):
+    serviceAccountName: str
+    nodeName: str
+    hostNetwork: bool
+    containers: list[_Container] | None
+    initContainers: list[_Container] | None
+
+
+class _PodStatus(TypedDict, total=False):
+    phase: str
+    podIPs: Any
+
+
+class Pod(Bare, total=False):
+    spec: _PodSpec
+    status: _PodStatus
+
+
+class _NodeSpec(TypedDict, total=False):
+    podCIDRs: Any
+
+
+class _NodeStatus(TypedDict, total=False):
+    addresses: Any
+
+
+class Node(Bare, total=False):
+    spec: _NodeSpec
+    status: _NodeStatus
+
+
+class _Endpoint(TypedDict, total=False):
+    addresses: Any
+    conditions: Any
+    hints: Any
+    nodeName: str
+
+
+class EndpointSlice(Bare, total=False):
+    addressType: str
+    endpoints: list[_Endpoint] | None
+    ports: Any

@@ -1,0 +1,26 @@
+"""What the agent needs of a source."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from policy.events import Event
+
+Sink = Callable[[list[Event]], None]
+
+
+class Source(Protocol):
+    # Whether every pod's Namespace and ServiceAccount are sure to come, so that a pod without them is early.
+    complete: bool
+
+    @property
+    def stale(self) -> bool:
+        """Whether news of pods is known to be held up."""
+        ...
+
+    async def run(self, sink: Sink) -> None:
+        """The first call of the sink brings the whole cluster."""
+        ...
+
+    async def reload(self) -> None:
+        """Bring the sink up to date now. Raises WatchwordError if that cannot be done."""
+        ...
