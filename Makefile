@@ -21,7 +21,7 @@ image: setup  ## dist/watchword-image.tar, tagged localhost/watchword:dev
 	scripts/image
 
 manifest:  ## deploy/watchword.yaml, from the chart; needs helm
-	scripts/manifest
+	scripts/manifest >deploy/watchword.yaml
 
 lint: setup  ## Style, types, and the direction of imports
 	$(BIN)/ruff check .

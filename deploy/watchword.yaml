@@ -1148,7 +1148,7 @@ metadata:
 rules:
 - apiGroups: [certificates.k8s.io]
   resources: [certificatesigningrequests]
-  verbs: [list, watch]
+  verbs: [get, list, watch]
 - apiGroups: [certificates.k8s.io]
   resources: [certificatesigningrequests/approval, certificatesigningrequests/status]
   verbs: [update]

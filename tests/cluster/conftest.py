@@ -26,6 +26,15 @@ def new_mesh():
     return start
 
 
+@pytest.fixture(autouse=True)
+def _close_sockets(request):
+    """A cluster outlasts each test, and its sockets must not."""
+    mesh = request.getfixturevalue("mesh") if "mesh" in request.fixturenames else None
+    yield
+    if mesh:
+        mesh.resources.close()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield

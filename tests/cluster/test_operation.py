@@ -41,7 +41,9 @@ def allow(namespace, *accounts, **rule):
 
 
 def leaked(*taps):
-    return any(b"a secret" in packet.payload for tap in taps for packet in tap.packets())
+    packets = [packet for tap in taps for packet in tap.packets()]
+    assert packets
+    return any(b"a secret" in packet.payload for packet in packets)
 
 
 @contextmanager

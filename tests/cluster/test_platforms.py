@@ -1,6 +1,7 @@
 """From install to uninstall, with each mode of kube-proxy and each CNI. The tests of one cluster run in order."""
 
 import json
+import re
 import select
 import sys
 import time
@@ -140,8 +141,9 @@ def test_leaving_drains_and_leaves_no_trace(mesh):
         mesh.kubectl("delete", "daemonset", "-n", "watchword", "watchword-agent")
         eventually(lambda: len(mesh.pods("watchword")) == 2, SLOW)
         assert mesh.is_silent(CLIENT, FAR)  # with no word that it is uninstalled, an agent leaves its node closed
-        for node in kubernetes.nodes:
-            clean_up(node)
+        clean_up("a")
+        [from_the_image] = re.findall(r"```sh\n(ctr .*?)```", (m.ROOT / "docs/install.md").read_text(), re.DOTALL)
+        kubernetes.on("b", "sh", "-c", from_the_image)
     else:
         stream = mesh.connect(CLIENT, FAR)
         with ThreadPoolExecutor() as threads:

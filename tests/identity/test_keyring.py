@@ -37,14 +37,14 @@ def issuer():
 
 
 @pytest.fixture
-async def keyring(issuer, nursery, autojump_clock):
+async def keyring(issuer, nursery):
     keyring = Keyring(issuer, lambda: issuer.now)
     nursery.start_soon(keyring.keep_fresh)
     await keyring.hold({WEB})
     return keyring
 
 
-async def test_renewal_comes_near_half_life_with_a_new_key(issuer, keyring):
+async def test_renewal_comes_near_half_life_with_a_new_key(autojump_clock, issuer, keyring):
     first = keyring.credentials(WEB)
     await issuer.pass_hours(10.5)
     assert keyring.credentials(WEB) is first
@@ -53,13 +53,13 @@ async def test_renewal_comes_near_half_life_with_a_new_key(issuer, keyring):
 
 
 @pytest.mark.parametrize("hours", [100, -3])
-async def test_a_jump_of_the_wall_clock_renews_at_once(issuer, keyring, hours):
+async def test_a_jump_of_the_wall_clock_renews_at_once(autojump_clock, issuer, keyring, hours):
     await issuer.pass_hours(hours)
     leaf = keyring.credentials(WEB).leaf
     assert leaf.not_valid_before_utc < issuer.now < leaf.not_valid_after_utc
 
 
-async def test_in_an_outage_the_old_certificate_serves_until_it_expires(issuer, keyring):
+async def test_in_an_outage_the_old_certificate_serves_until_it_expires(autojump_clock, issuer, keyring):
     first, issuer.down = keyring.credentials(WEB), True
     await issuer.pass_hours(23)
     assert keyring.credentials(WEB) is first
@@ -71,14 +71,14 @@ async def test_in_an_outage_the_old_certificate_serves_until_it_expires(issuer, 
     assert keyring.credentials(WEB).identity == WEB
 
 
-async def test_an_identity_that_has_left_the_node_is_forgotten(keyring):
+async def test_an_identity_that_has_left_the_node_is_forgotten(autojump_clock, keyring):
     await keyring.hold({API})
     assert keyring.credentials(API).identity == API
     with pytest.raises(CertificateError):
         keyring.credentials(WEB)
 
 
-async def test_a_certificate_for_another_identity_is_not_used(issuer, keyring):
+async def test_a_certificate_for_another_identity_is_not_used(autojump_clock, issuer, keyring):
     issuer.signs_for = WEB
     await keyring.hold({API})
     with pytest.raises(CertificateError):
