@@ -1399,7 +1399,7 @@ spec:
     spec:
       hostNetwork: true
       enableServiceLinks: false
-      nodeSelector: {kubernetes.io/os: linux}
+      nodeSelector: {"kubernetes.io/os":"linux"}
       serviceAccountName: watchword-issuer
       priorityClassName: system-cluster-critical
       tolerations:

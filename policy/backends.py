@@ -22,7 +22,7 @@ def eligible(
         Choice(backend.address, declared.number): backend
         for each in slices
         for declared in each.ports
-        if (declared.name, declared.protocol) == (port.name, port.target.protocol)
+        if (declared.name, declared.protocol) == (port.name, port.protocol)
         for backend in each.backends
         if backend.address.version == version and (not local or backend.node == node.ref.name)
     }

@@ -30,7 +30,7 @@ class Endpoint(Struct, frozen=True):
 
     @property
     def enrolled(self) -> bool:
-        return self.mesh is not Mesh.DISABLED
+        return self.mesh is not Mesh.DISABLED and not (self.pod and self.pod.static)
 
     def fields(self) -> dict[str, str | None]:
         """As logs and JSON output show it."""

@@ -12,12 +12,6 @@ from policy.ports import Protocol
 from policy.spans import Spans
 
 
-class Frontend(NamedTuple):
-    place: Address | str | None  # an address; or a node's name, for its addresses; or None, for every node's
-    protocol: Protocol
-    port: int
-
-
 class ServiceTarget(NamedTuple):
     service: Service
     port: ServicePort
@@ -38,54 +32,69 @@ class Region(NamedTuple):
 
 
 class Frontends:
+    """TCP only. A Service is filed by address and by port, never by their product, which a tenant could make huge."""
+
     def __init__(self, service_networks: Iterable[Network]) -> None:
         self._configured = tuple(service_networks)
         self._declared = Index[Network, ServiceCIDR]()
-        self._cluster_addresses = Index[Address, Service]()
-        self._targets = Index[Frontend, Target]()
+        self._services_at = Index[Address, Service]()
+        self._node_ports = Index[int, Service]()
+        self._host_ports = Index[tuple[str, int], Pod]()
         self._networks: AddressSet | None = None
         self._regions: tuple[frozenset[Address], tuple[Region, ...]] | None = None
 
     def file(self, each: Pod | Service | ServiceCIDR, *, present: bool) -> None:
-        if isinstance(each, ServiceCIDR):
-            self._declared.file(each.networks, each.ref, each if present else None)
-            self._networks = self._regions = None
-            return
-        if isinstance(each, Service):
-            self._cluster_addresses.file(each.cluster_addresses, each.ref, each if present else None)
-        for frontend, target in frontends_of(each):
-            self._targets.file([frontend], each.ref, target if present else None)
-            self._regions = None
+        match each:
+            case ServiceCIDR():
+                self._declared.file(each.networks, each.ref, each if present else None)
+                self._networks = None
+            case Service(cluster_addresses=[_, *_]):  # kube-proxy ignores the others, whatever else they say
+                self._services_at.file(each.addresses, each.ref, each if present else None)
+                node_ports = [port.node_port for port in _tcp_ports(each) if port.node_port]
+                self._node_ports.file(node_ports, each.ref, each if present else None)
+            case Pod(host_ports=[_, *_], host_network=False, finished=False):
+                host_ports = [(each.node, port.number) for port in each.host_ports if port.protocol is Protocol.TCP]
+                self._host_ports.file(host_ports, each.ref, each if present else None)
+            case _:
+                return
+        self._regions = None
 
-    def target(self, end: Endpoint, protocol: Protocol, port: int) -> Target | None:
-        places = (end.address, end.node.ref.name, None) if end.node else (end.address,)
-        for place in places:
-            if targets := self._targets[Frontend(place, protocol, port)]:
-                return min(targets, key=_precedence)
-        return None
+    def target(self, end: Endpoint, port: int) -> Target | None:
+        return next(self._targets(end, port), None)
 
     def is_unowned(self, address: Address) -> bool:
         """Whether an address is in the Service networks, and no known Service has it."""
-        return address in self._service_networks() and not self._cluster_addresses[address]
+        return address in self._service_networks() and not self._services_at[address]
 
-    def tcp_regions(self, node_addresses: frozenset[Address]) -> tuple[Region, ...]:
-        """A short description that covers every TCP frontend, and seldom changes. It may cover more."""
+    def regions(self, node_addresses: frozenset[Address]) -> tuple[Region, ...]:
+        """A short description that covers every frontend, and seldom changes. It may cover more."""
         if self._regions is None or self._regions[0] != node_addresses:
             networks = self._service_networks()
-            tcp = [each for each in self._targets.keys() if each.protocol is Protocol.TCP]  # noqa: SIM118
-            on_nodes = [each.port for each in tcp if not isinstance(each.place, Address)]
-            elsewhere = [
-                (each.place, each.port)
-                for each in tcp
-                if isinstance(each.place, Address) and each.place not in networks
-            ]
+            on_nodes = [*self._node_ports.keys(), *(port for _, port in self._host_ports.keys())]  # noqa: SIM118
+            elsewhere = [address for address in self._services_at.keys() if address not in networks]  # noqa: SIM118
+            services = {service.ref: service for address in elsewhere for service in self._services_at[address]}
+            ports = [port.number for service in services.values() for port in _tcp_ports(service)]
             regions = (
                 Region(networks, None),
                 Region(AddressSet.of(node_addresses), spans.merge((port, port) for port in on_nodes)),
-                Region(AddressSet.of(at for at, _ in elsewhere), spans.merge((port, port) for _, port in elsewhere)),
+                Region(AddressSet.of(elsewhere), spans.merge((port, port) for port in ports)),
             )
             self._regions = node_addresses, tuple(region for region in regions if region.ports != ())
         return self._regions[1]
+
+    def _targets(self, end: Endpoint, number: int) -> Iterator[Target]:
+        """From the best claim to the worst. Anyone can write another's address as a Service's or a host port's."""
+        claims = [(end.address not in each.cluster_addresses, each) for each in self._services_at[end.address]]
+        for external, service in sorted(claims, key=lambda claim: (claim[0], claim[1].ref)):
+            yield from (ServiceTarget(service, port, external) for port in _tcp_ports(service) if port.number == number)
+        if end.node is None:
+            return
+        for service in self._node_ports[number]:
+            yield from (ServiceTarget(service, port, True) for port in _tcp_ports(service) if port.node_port == number)
+        for pod in self._host_ports[end.node.ref.name, number]:
+            for port in pod.host_ports:
+                if (port.protocol, port.number) == (Protocol.TCP, number) and port.address in (None, end.address):
+                    yield PodTarget(pod, port.container_port)
 
     def _service_networks(self) -> AddressSet:
         if self._networks is None:
@@ -93,23 +102,5 @@ class Frontends:
         return self._networks
 
 
-def frontends_of(each: Pod | Service) -> Iterator[tuple[Frontend, Target]]:
-    if isinstance(each, Pod):
-        for host in () if each.host_network or each.finished else each.host_ports:
-            yield Frontend(host.address or each.node, host.protocol, host.number), PodTarget(each, host.container_port)
-        return
-    for port in each.ports:
-        protocol = port.target.protocol or Protocol.TCP
-        for address in each.cluster_addresses:
-            yield Frontend(address, protocol, port.number), ServiceTarget(each, port, external=False)
-        for address in (*each.external_addresses, *each.balancer_addresses):
-            yield Frontend(address, protocol, port.number), ServiceTarget(each, port, external=True)
-        if port.node_port:
-            yield Frontend(None, protocol, port.node_port), ServiceTarget(each, port, external=True)
-
-
-def _precedence(target: Target) -> tuple[bool, str]:
-    """Anyone can write another Service's cluster IP as an external address. Its true owner comes first."""
-    if isinstance(target, PodTarget):
-        return True, str(target.pod.ref)
-    return target.external, str(target.service.ref)
+def _tcp_ports(service: Service) -> Iterator[ServicePort]:
+    return (port for port in service.ports if port.protocol is Protocol.TCP)

@@ -11,6 +11,8 @@ from policy.selectors import Labels, Selector
 MESH_LABEL = "watchword.dev/mesh"
 NAMESPACE_NAME_LABEL = "kubernetes.io/metadata.name"
 ACCESS_ANNOTATION = "net.alpha.kubernetes.io/access-policy"
+# Any node may claim a static pod in any namespace, so one gets no certificate, and a name that no ServiceAccount has.
+STATIC_ACCOUNT = "_static"
 
 
 class Ref(Struct, frozen=True, order=True):
@@ -76,6 +78,10 @@ class Pod(Struct, frozen=True):
     created: str = ""  # RFC 3339 in UTC, so it sorts as text
 
     @property
+    def static(self) -> bool:
+        return self.service_account == STATIC_ACCOUNT
+
+    @property
     def instance(self) -> tuple[Ref, str, str]:
         """Tells this pod from an earlier or later one of the same name. Pods from files may have no UID."""
         return self.ref, self.uid, self.service_account
@@ -86,6 +92,10 @@ class ServicePort(Struct, frozen=True):
     number: int
     target: Port
     node_port: int | None = None
+
+    @property
+    def protocol(self) -> Protocol:
+        return self.target.protocol or Protocol.TCP
 
 
 class Service(Struct, frozen=True):
@@ -100,6 +110,10 @@ class Service(Struct, frozen=True):
     internally_local: bool = False
     externally_local: bool = False
     affinity_seconds: int | None = None
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        return *self.cluster_addresses, *self.external_addresses, *self.balancer_addresses
 
     @property
     def targets(self) -> tuple[Port, ...]:

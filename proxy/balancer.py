@@ -11,7 +11,6 @@ from kernel.inet import Address, FourTuple
 from policy.backends import Choice, eligible
 from policy.frontends import PodTarget, ServiceTarget, Target
 from policy.objects import Node, Ref
-from policy.ports import Protocol
 from proxy.view import View
 
 
@@ -32,7 +31,7 @@ class Balancer:
         cluster = self._view.cluster
         dialled = cluster.endpoint(ends.destination)
         # A pod's address is that pod, whatever some Service claims as its external address.
-        target = None if dialled.pod else cluster.frontends.target(dialled, Protocol.TCP, ends.destination_port)
+        target = None if dialled.pod else cluster.frontends.target(dialled, ends.destination_port)
         if target is None:
             return ends if dialled.pod or dialled.unowned else None
         key = ends.destination, ends.destination_port

@@ -9,13 +9,13 @@ certificateLifetime: 24h
 # A Secret of the release's namespace with your own CA, as cert-manager writes it. Empty: the issuer makes a CA.
 caSecret: ""
 
-# The CIDRs from which pods and Services get their addresses.
+# The CIDRs of pods and of Services, where Nodes' podCIDRs and ServiceCIDRs do not give them.
 podNetworks: []
 serviceNetworks: []
 
-# enforce or observe.
+# enforce, or observe to log what the node table would drop and let it pass.
 nodeTable: enforce
-# How long a stopping agent lets open connections finish.
+# How long proxied connections get to finish at uninstall.
 drainTimeout: 30s
 
 # Where the container runtime keeps these on each node.
@@ -29,5 +29,8 @@ agent:
   resources:
     requests: {cpu: 100m, memory: 192Mi}
 issuer:
+  # Its nodes can read the CA's key. Keep it to those that you trust most.
+  nodeSelector: {}
+  tolerations: []
   resources:
     requests: {cpu: 20m, memory: 128Mi}

@@ -1,9 +1,12 @@
 """Namespaces, ServiceAccounts, Nodes and Pods. Fields that policy ignores go unchecked."""
 
+import itertools
+
 from policy.objects import (
     ACCESS_ANNOTATION,
     MESH_LABEL,
     NAMESPACE_NAME_LABEL,
+    STATIC_ACCOUNT,
     Access,
     HostPort,
     Mesh,
@@ -28,6 +31,7 @@ _MESH = {mesh.name.lower(): mesh for mesh in Mesh}
 # A static pod's object is only a mirror. The runtime knows the pod by the UID in this annotation.
 _MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 _NEAR_MISS = 0.85
+_MOST_KEYS_COMPARED = 100
 
 
 def read_namespace(ref: Ref, document: Field) -> Namespace:
@@ -41,7 +45,7 @@ def read_service_account(ref: Ref, document: Field) -> ServiceAccount:
 
 def read_node(ref: Ref, document: Field) -> Node:
     spec = document["spec"].mapping()
-    listed = [entry.mapping() for entry in document["status"].mapping()["addresses"].items()]
+    listed = [entry.mapping() for entry in document["status"].mapping()["addresses"].leniently().items()]
     addresses = [entry["address"] for entry in listed if entry["type"].text() in ("InternalIP", "ExternalIP")]
     networks = spec["podCIDRs"].items() or ([spec["podCIDR"]] if spec["podCIDR"].value else [])
     labels = read_labels(document["metadata"]["labels"])
@@ -59,11 +63,13 @@ def read_pod(ref: Ref, document: Field) -> Pod:
     # An init container that restarts is a sidecar, and serves for the pod's whole life.
     sidecars = [each for each in spec["initContainers"].items() if each["restartPolicy"].value == "Always"]
     ports = [port for each in (*spec["containers"].items(), *sidecars) for port in each.mapping()["ports"].items()]
+    mirror = metadata["annotations"][_MIRROR_ANNOTATION]
+    account_name = read_name(account) if account.value not in (None, "") else "default"
     return Pod(
         ref=ref,
-        uid=metadata["annotations"][_MIRROR_ANNOTATION].text() or metadata["uid"].text(),
+        uid=mirror.text() or metadata["uid"].text(),
         labels=labels,
-        service_account=read_name(account) if account.value not in (None, "") else "default",
+        service_account=STATIC_ACCOUNT if mirror.present else account_name,
         node=read_name(spec["nodeName"]) if spec["nodeName"].value not in (None, "") else "",
         addresses=read_addresses([entry.mapping()["ip"] for entry in status["podIPs"].items()] or [status["podIP"]]),
         ports=tuple(read_declared_port(port, "containerPort") for port in ports if port.mapping()["name"].value),
@@ -81,7 +87,7 @@ def read_declared_port(field: Field, number_key: str) -> DeclaredPort:
 
 
 def _read_host_port(field: Field) -> HostPort:
-    address = next((each for each in read_addresses([field["hostIP"]]) if not each.is_unspecified), None)
+    address = next((each for each in read_addresses([field["hostIP"].leniently()]) if not each.is_unspecified), None)
     numbers = (read_port_number(field[key].required("a port")) for key in ("hostPort", "containerPort"))
     return HostPort(address, read_protocol(field["protocol"]), *numbers)
 
@@ -108,7 +114,7 @@ def read_access(document: Field, *, inherits: bool) -> Access | None:
 
 def _own_key(field: Field, key: str, besides: str = "") -> Field:
     """Where unknown keys are let be, a slip in one that matters would go unnoticed."""
-    for other in field.value if isinstance(field.value, dict) else ():
+    for other in itertools.islice(field.value, _MOST_KEYS_COMPARED) if isinstance(field.value, dict) else ():
         if other not in (key, besides) and closest(other, [key], _NEAR_MISS):
             field[other].warn(f"means nothing to Watchword; did you mean {key}?")
     return field[key]

@@ -57,6 +57,7 @@ class Field:
         self.problems: list[Problem] = parent.problems if parent else []
         self.failed = False  # there is an error here or below
         self._parent = parent
+        self._lenient: bool = parent._lenient if parent else False
         self._misspelt: set[str] = set()
 
     def __getitem__(self, key: str) -> Self:
@@ -73,8 +74,14 @@ class Field:
         return not self.present and isinstance(siblings, dict) and self.path[-1] in siblings
 
     def error(self, message: str) -> None:
-        self.problems.append(Problem(self.path, message))
-        self._fail()
+        self.problems.append(Problem(self.path, message, warning=self._lenient))
+        if not self._lenient:
+            self._fail()
+
+    def leniently(self) -> Self:
+        """For a field that the API server checks less than this reader does. A bad entry must not cost the object."""
+        self._lenient = True
+        return self
 
     def warn(self, message: str) -> None:
         self.problems.append(Problem(self.path, message, warning=True))

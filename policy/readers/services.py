@@ -2,7 +2,7 @@
 
 from policy.addresses import AddressSet
 from policy.objects import ACCESS_ANNOTATION, Backend, EndpointSlice, Ref, Service, ServiceCIDR, ServicePort
-from policy.ports import NamedPort, Port, PortRange
+from policy.ports import HIGHEST_PORT, NamedPort, Port, PortRange
 from policy.readers.core import read_access, read_declared_port
 from policy.readers.field import Field
 from policy.readers.values import (
@@ -31,9 +31,11 @@ def read_service(ref: Ref, document: Field) -> Service:
     cluster_ips = [each for each in spec["clusterIPs"].items() or [spec["clusterIP"]] if each.value != "None"]
     # In mode Proxy, connections must go to the load balancer itself.
     balancers = [
-        each for each in document["status"]["loadBalancer"]["ingress"].items() if each["ipMode"].value != "Proxy"
+        each
+        for each in document["status"]["loadBalancer"]["ingress"].leniently().items()
+        if each["ipMode"].value != "Proxy"
     ]
-    sources = spec["loadBalancerSourceRanges"].items()
+    sources = spec["loadBalancerSourceRanges"].leniently().items()
     for source in sources:
         source.value = source.text().strip()  # the API server allows spaces here
     return Service(
@@ -42,7 +44,7 @@ def read_service(ref: Ref, document: Field) -> Service:
         ports=tuple(_read_service_port(port.mapping()) for port in spec["ports"].items()),
         access=access,
         cluster_addresses=read_addresses(cluster_ips),
-        external_addresses=read_addresses(spec["externalIPs"].items()),
+        external_addresses=read_addresses(spec["externalIPs"].leniently().items()),
         balancer_addresses=read_addresses([each["ip"] for each in balancers]),
         balancer_sources=AddressSet.of(read_networks(sources)) if sources else None,
         internally_local=spec["internalTrafficPolicy"].choice(_IS_LOCAL, False),
@@ -55,7 +57,7 @@ def read_endpoint_slice(ref: Ref, document: Field) -> EndpointSlice:
     service = Ref("Service", ref.namespace, document["metadata"]["labels"].mapping()[SERVICE_NAME_LABEL].text())
     endpoints = [] if document["addressType"].text() == "FQDN" else document["endpoints"].items()
     backends = tuple(backend for each in endpoints for backend in _read_backends(each.mapping()))
-    ports = [read_declared_port(port, "port") for port in document["ports"].items() if port.mapping()["port"].present]
+    ports = [read_declared_port(port, "port") for port in document["ports"].items() if _has_number(port.mapping())]
     return EndpointSlice(ref, service, backends, tuple(ports))
 
 
@@ -76,6 +78,12 @@ def _read_service_port(field: Field) -> ServicePort:
     return ServicePort(field["name"].text(), number, target, node_port)
 
 
+def _has_number(port: Field) -> bool:
+    """A slice's port may be absent, and the API server takes any number for it."""
+    number = port["port"].value
+    return 1 <= number <= HIGHEST_PORT if isinstance(number, int) else number is not None
+
+
 def _read_affinity(spec: Field) -> int | None:
     if not spec["sessionAffinity"].choice({"None": False, "ClientIP": True}, False):
         return None
@@ -91,5 +99,5 @@ def _read_backends(field: Field) -> list[Backend]:
     )
     terminating, node = conditions["terminating"].boolean(), field["nodeName"].text()
     # An endpoint's addresses are one host's, and kube-proxy uses only the first.
-    addresses = read_addresses(field["addresses"].items())
+    addresses = read_addresses(field["addresses"].leniently().items())
     return [Backend(address, ready, serving, terminating, node, for_nodes, for_zones) for address in addresses[:1]]

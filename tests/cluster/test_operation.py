@@ -235,6 +235,10 @@ def test_a_bad_policy_that_gets_past_admission_fails_closed_and_says_why(mesh):
 def test_the_issuer_signs_only_for_the_agent_of_a_node_that_runs_the_identity(mesh):
     pair(mesh, "csr", "enforce")
     mesh.start("csr-plain", None, *pod("csr-plain/client", "a"))
+    # As a stolen node could claim.
+    [_, mirror] = pod("csr/mirror", "a")
+    mirror["metadata"] |= {"annotations": {"kubernetes.io/config.mirror": "hash"}, "finalizers": ["test.example/keep"]}
+    mesh.kubernetes.apply(mirror | {"spec": mirror["spec"] | {"serviceAccountName": ""}})
     create = ("create", "token", "-n", "watchword", "watchword-agent")
     agent = mesh.kubectl(*create, "--bound-object-kind=Pod", f"--bound-object-name={mesh.own_pod('a', 'agent')}").stdout
     unbound = mesh.kubectl(*create).stdout
@@ -265,6 +269,7 @@ def test_the_issuer_signs_only_for_the_agent_of_a_node_that_runs_the_identity(me
         assert "no live enrolled pod on node a" in ask(
             x509.UniformResourceIdentifier(f"spiffe://cluster.local/ns/{path}")
         )
+    assert "no live enrolled pod" in ask(x509.UniformResourceIdentifier("spiffe://cluster.local/ns/csr/sa/_static"))
     assert "not a ServiceAccount of" in ask(x509.UniformResourceIdentifier("spiffe://other.example/ns/csr/sa/client"))
     assert "may ask, and this is from admin" in ask(own, token=None)
     assert "names no node" in ask(own, token=unbound)
@@ -272,6 +277,18 @@ def test_the_issuer_signs_only_for_the_agent_of_a_node_that_runs_the_identity(me
     assert "a CA certificate" in ask(own, usages=("cert sign",))
     assert "one SPIFFE ID" in ask(own, x509.DNSName("kubernetes.default"))
     assert "one SPIFFE ID" in ask(own, subject="CN=admin")
+
+
+def test_a_deeply_nested_object_stops_no_one(mesh):
+    entry = {"manager": "m", "operation": "Update", "apiVersion": "v1", "fieldsType": "FieldsV1", "fieldsV1": "DEEP"}
+    account = m.document("v1", "ServiceAccount", "deep/odd")
+    account["metadata"]["managedFields"] = [entry]
+    mesh.kubernetes.apply(m.namespace("deep", "audit"))
+    text = json.dumps(account).replace('"DEEP"', '{"f:a":' * 2000 + "{}" + "}" * 2000)
+    stored = mesh.kubectl("create", "--raw", "/api/v1/namespaces/deep/serviceaccounts", "-f", "-", stdin=text).stdout
+    assert stored.count('"f:a"') == 2000
+    assert mesh.works(*pair(mesh, "deep", "audit"))
+    assert mesh.restarts("watchword") == 0
 
 
 def test_the_plugin_comes_back_when_the_primary_cni_rewrites_its_configuration(mesh):

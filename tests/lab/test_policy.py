@@ -435,3 +435,15 @@ def test_a_pod_on_a_bridge_cannot_answer_for_an_address_that_is_not_its_own(new_
     assert not any(arrives(receiver, sender, (stolen, 53)) for _ in range(3))
     site.run("node-a", "nft", "flush", "ruleset")
     eventually(lambda: arrives(receiver, sender, (stolen, 53)))
+
+
+def test_a_pod_that_changes_its_address_is_still_guarded_after_a_restart(site):
+    site.apply(*two_pods(None))
+    receiver, target = udp(site, SERVER, 53), (str(site.address(SERVER)), 53)
+    change = f"ip address add 10.244.1.200 dev eth0; ip address delete {site.address(CLIENT)}/32 dev eth0"
+    site.run(CLIENT, "sh", "-c", change)
+    site.lab.stop_agent("node-a")
+    site.lab.start_agent("node-a")
+    assert not arrives(receiver, udp(site, CLIENT), target)
+    site.run("node-a", "nft", "flush", "ruleset")
+    assert arrives(receiver, udp(site, CLIENT), target)

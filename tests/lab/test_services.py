@@ -222,3 +222,11 @@ def test_an_ipv6_service(site):
     assert spread(site, address=address).keys() == PORTS.keys()
     assert readers_of(tap) == set()
     assert spread(site, address=address, source="plain/client").keys() == PORTS.keys()
+
+
+def test_a_host_port_or_a_headless_service_cannot_claim_an_outside_address(site):
+    greedy = web("shop/web-b")
+    greedy["spec"]["containers"][0]["ports"][0] |= {"hostPort": 80, "hostIP": "203.0.113.9"}
+    site.apply(*BASE, greedy, service(clusterIP="None", externalIPs=["203.0.113.9"]))
+    site.listen("shop/web-b", 8081)
+    assert site.works(CLIENT, "203.0.113.9", 80)

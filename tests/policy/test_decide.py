@@ -187,3 +187,14 @@ def test_an_added_allow_never_blocks_and_an_added_deny_never_opens(action):
             assert after in (before, action == "Allow")
             changed += after != before
     assert changed > 20
+
+
+def test_a_static_pod_has_no_certificate_and_no_service_accounts_identity_but_is_still_denied_by_default():
+    static = m.pod("b/static", account="default")
+    ordinary = m.pod("b/ordinary", account="default")
+    static["metadata"]["annotations"] = {"kubernetes.io/config.mirror": "hash"}
+    allow = m.identity_policy("b/p", ingress=[m.ingress("Allow", m.account("b/default"), allowPlaintext=True)])
+    state = (m.namespace("b", "enforce"), static, ordinary, allow)
+    assert [ingress(*state, source=source)[0] for source in ("b/ordinary", "b/static")] == ["allow", "deny"]
+    assert not m.decision([*PODS, *state], "a/web", "b/static").allowed
+    assert not flow_between(m.cluster_of(*state), "b/ordinary", "b/static", Protocol.TCP, 80).mtls

@@ -195,3 +195,14 @@ def test_no_value_in_any_place_raises():
             place[key] = rng.choice(oddities)
             refused += any(not problem.warning for problem in read_document(damaged).problems)
     assert refused > 3000
+
+
+def test_what_the_api_server_lets_through_does_not_cost_the_object():
+    pod = m.pod("a/p", ports=[("http", 80, "TCP")])
+    pod["spec"]["containers"][0]["ports"][0] |= {"hostPort": 80, "hostIP": "localhost"}
+    service = m.service("a/s", {"app": "p"}, [{"port": 80}], "Closed", externalIPs=["198.51.100.010", "198.51.100.1"])
+    readings = [read_document(each) for each in (pod, service, m.endpoint_slice("a/s", ["10.0.0.1"], 0))]
+    assert all(problem.warning for reading in readings for problem in reading.problems)
+    assert readings[0].object.ports[0].number == 80
+    assert list(map(str, readings[1].object.external_addresses)) == ["198.51.100.1"]
+    assert (len(readings[2].object.backends), readings[2].object.ports) == (1, ())

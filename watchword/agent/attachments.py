@@ -1,5 +1,6 @@
 """The pod networks that the agent has been told of. They are kept in a file: a restarted agent is not told again."""
 
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +26,7 @@ log = structlog.get_logger()
 class _Record(Struct):
     request: Add
     inode: int
+    interface: str
 
 
 class _Stored(Struct):
@@ -33,7 +35,8 @@ class _Stored(Struct):
 
 
 class Attachment:
-    def __init__(self, request: Add) -> None:
+    def __init__(self, request: Add, interface: str | None = None) -> None:
+        """Give the interface if it is known: by now the pod may have changed the address by which it is found."""
         self.request = request
         self.ref = Ref("Pod", request.namespace, request.name)
         try:
@@ -41,7 +44,7 @@ class Attachment:
             self.gateways = tuple(map(parse_address, request.gateways))
             if not self.addresses:
                 raise ValueError("it has no address")
-            self.namespace, self.interface = _open_pod_namespace(request.netns, self.addresses)
+            self.namespace, self.interface = _open_pod_namespace(request.netns, self.addresses, interface)
         except (OSError, ValueError) as error:
             raise WatchwordError(f"the network of pod {self.ref} cannot be used: {error}") from None
 
@@ -65,7 +68,7 @@ class Attachments:
         self._removed: list[Attachment] = []
         for record in self._load():
             try:
-                attachment = Attachment(record.request)
+                attachment = Attachment(record.request, record.interface)
             except WatchwordError as error:
                 log.info("pod left while the agent was down", reason=str(error))
                 continue
@@ -118,19 +121,22 @@ class Attachments:
 
     def _save(self) -> None:
         draft = self._file.with_suffix(".new")
-        draft.write_bytes(msgspec.json.encode(_Stored(_FORMAT, [_Record(a.request, a.namespace.inode) for a in self])))
+        draft.write_bytes(
+            msgspec.json.encode(_Stored(_FORMAT, [_Record(a.request, a.namespace.inode, a.interface) for a in self]))
+        )
         draft.replace(self._file)
 
 
-def _open_pod_namespace(path: str, addresses: tuple[Address, ...]) -> tuple[NetworkNamespace, str]:
+def _open_pod_namespace(path: str, addresses: tuple[Address, ...], known: str | None) -> tuple[NetworkNamespace, str]:
     """The namespace, and the node's end of its link. The kernel is asked, since what CNIs report varies."""
     namespace = NetworkNamespace(path)
     try:
         if namespace.inode == Path("/proc/thread-self/ns/net").stat().st_ino:
             raise ValueError("its namespace is the node's own")
-        if (interface := far_end(namespace, addresses[0])) is None:
+        if (interface := known or far_end(namespace, addresses[0])) is None:
             raise ValueError(f"{addresses[0]} is not on a veth pair with the node, so the node cannot police it")
         syntax.interface(interface)
+        socket.if_nametoindex(interface)  # raises if it has gone
     except BaseException:
         namespace.close()
         raise

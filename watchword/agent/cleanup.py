@@ -24,7 +24,13 @@ def clean_node(run_directory: Path, netns_directory: Path | None, installer: Cni
     paths = {str(path) for path in namespace_paths(netns_directory)} if netns_directory else set()
     with suppress(WatchwordError):  # a list that cannot be read must not stand in the way of leaving
         paths |= {each.request.netns for each in Attachments(run_directory / FILE_NAME)}
+    errors = []
     for path in paths:
-        with suppress(OSError), closing(NetworkNamespace(path)) as namespace:  # it has gone, or is no namespace
-            remove_rules(namespace)
+        try:
+            with suppress(OSError), closing(NetworkNamespace(path)) as namespace:  # it has gone, or is no namespace
+                remove_rules(namespace)
+        except nftables.NftablesError as error:
+            errors.append(f"the rules in {path} could not be removed: {error}")
+    if errors:
+        raise WatchwordError("\n".join(errors))
     (run_directory / FILE_NAME).unlink(missing_ok=True)

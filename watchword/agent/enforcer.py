@@ -40,7 +40,7 @@ class Enforcer:
         self._attachments = attachments
         self._netns_directory = netns_directory
         self._synced = trio.Event()
-        self._unfound: dict[Ref, str | None] = {}  # running pods with no attachment, and why if that is known
+        self._unfound: set[Ref] = set()  # pods with an address and no attachment
         self._programmer = Programmer(view.cluster)
         self._events: list[Event] = []
         self._local_pods: dict[Ref, Pod] = {}  # as the source gave them
@@ -74,9 +74,8 @@ class Enforcer:
     def knows_all_of(self, pod: Pod) -> bool:
         """Whether the two objects that can enrol a pod are in view."""
         cluster, namespace = self._view.cluster, pod.ref.namespace
-        return bool(
-            cluster.get(Namespace, "", namespace) and cluster.get(ServiceAccount, namespace, pod.service_account)
-        )
+        account = pod.static or cluster.get(ServiceAccount, namespace, pod.service_account)
+        return bool(account and cluster.get(Namespace, "", namespace))
 
     async def wait_for_pass(self) -> None:
         await self._next_pass.wait()
@@ -125,9 +124,7 @@ class Enforcer:
             for each, sandbox in sandboxes.items()
         )
         cluster = self._view.cluster
-        held = Held(
-            cluster.pod_networks - self._own_addresses(), cluster.frontends.tcp_regions(cluster.node_addresses())
-        )
+        held = Held(cluster.pod_networks - self._own_addresses(), cluster.frontends.regions(cluster.node_addresses()))
         change = self._unenforced
 
         await self._proxy.widen(sandboxes.values(), held)
@@ -159,7 +156,7 @@ class Enforcer:
         attached = {each.ref for each in self._attachments}
         running = (pod for pod in self._view.cluster.pods_on(self._view.node) if pod.addresses and not pod.host_network)
         missing = [pod for pod in running if pod.ref not in attached and not pod.terminating]
-        self._unfound = {pod.ref: self._unfound.get(pod.ref) for pod in missing}
+        reasons = {pod.ref: f"no network namespace in {directory} has its address" for pod in missing}
         for request in await trio.to_thread.run_sync(list, discover(missing, directory)) if missing else ():
             ref = Ref("Pod", request.namespace, request.name)
             try:
@@ -167,9 +164,11 @@ class Enforcer:
                 if not any(each.ref == ref or each.request.netns == request.netns for each in self._attachments):
                     self._attachments.add(request)
             except WatchwordError as error:
-                if self._unfound[ref] != str(error):
-                    log.warning("pod not covered", reason=str(error))
-                self._unfound[ref] = str(error)
+                reasons[ref] = str(error)
+        unfound = reasons.keys() - {each.ref for each in self._attachments}
+        for ref in unfound - self._unfound:
+            log.warning("pod not covered", pod=str(ref), reason=reasons[ref])
+        self._unfound = unfound
 
     def _own_addresses(self) -> AddressSet:
         """What the node sends its pods comes from these, and must not wait for the agent: kubelet probes above all."""

@@ -16,7 +16,7 @@ from watchword.errors import WatchwordError
 from watchword.sources.reload import FileSource
 from watchword.telemetry import log_as_json
 
-_UNINSTALL_CHECK_TIMEOUT = 3
+_UNINSTALL_CHECK_TIMEOUT = 15  # the agent goes on serving meanwhile
 
 
 def run_agent(settings: Settings) -> None:
@@ -47,9 +47,12 @@ def _kubernetes(settings: FromKubernetes) -> Origin:
 
     async def is_being_uninstalled() -> bool:
         """In doubt it is a restart, and the rules stay."""
-        with trio.move_on_after(_UNINSTALL_CHECK_TIMEOUT), suppress(ApiError):
-            daemon_set = await api.find(DAEMON_SETS.path(settings.system_namespace, names.AGENT))
-            return daemon_set is not None and "deletionTimestamp" in daemon_set["metadata"]
+        with trio.move_on_after(_UNINSTALL_CHECK_TIMEOUT):
+            while True:
+                with suppress(ApiError):
+                    daemon_set = await api.find(DAEMON_SETS.path(settings.system_namespace, names.AGENT))
+                    return daemon_set is not None and "deletionTimestamp" in daemon_set["metadata"]
+                await trio.sleep(1)
         return False
 
     return Origin(KubernetesSource(api), signer, signer.follow_bundle, is_being_uninstalled)

@@ -71,8 +71,13 @@ async def _remove_agents(api: Api, namespace: str) -> None:
         return
     # In the foreground, the DaemonSet outlives its pods. That it is marked as deleted is what tells them to leave.
     await api.call("DELETE", path, {"propagationPolicy": "Foreground"})
-    with trio.move_on_after(agents["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] + _STRAGGLER_WAIT):
+    patience = agents["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] + _STRAGGLER_WAIT
+    with trio.move_on_after(patience) as wait:
         while await api.find(path):  # noqa: ASYNC110 (the hook may only get this one object, not watch it)
             await trio.sleep(0.5)
-        return
-    raise ApiError("some agents have not gone, probably on nodes that are down; run watchword cleanup on those")
+    unready = agents["status"]["currentNumberScheduled"] - agents["status"]["numberReady"]
+    if wait.cancelled_caught or unready:
+        trouble = "some agents have not gone" if wait.cancelled_caught else f"{unready} of the agents were not ready"
+        raise ApiError(
+            f"{trouble}, so their nodes may not be clean; run watchword cleanup on those, and uninstall again"
+        )

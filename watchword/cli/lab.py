@@ -147,7 +147,7 @@ def _show(chosen: Lab, output: str) -> None:
     services: list[dict[str, Any]] = [
         {
             "name": str(each.ref),
-            "addresses": list(map(str, (*each.cluster_addresses, *each.external_addresses, *each.balancer_addresses))),
+            "addresses": list(map(str, each.addresses)),
             "ports": [{"port": port.number, "nodePort": port.node_port} for port in each.ports],
         }
         for each in cluster.every(Service)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import msgspec
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from identity.spiffe import SpiffeID
@@ -72,13 +71,7 @@ def _read_request(spec: Json) -> tuple[SpiffeID, ec.EllipticCurvePublicKey]:
                 if isinstance(asked[0], x509.UniformResourceIdentifier):
                     return SpiffeID.parse(asked[0].value), key
         raise ValueError("it must ask for one SPIFFE ID, and no subject, other name or extension")
-    except (
-        ValueError,
-        UnsupportedAlgorithm,
-        x509.DuplicateExtension,
-        x509.UnsupportedGeneralNameType,
-        x509.InvalidVersion,
-    ) as error:
+    except Exception as error:  # the parser raises many kinds, and each means that the request is bad
         raise RefusalError("BadRequest", f"the request is refused: {error}") from None
 
 
@@ -86,11 +79,8 @@ async def _runs_enrolled(api: Api, node: str, namespace: str, account: str) -> b
     """Asked of the API server each time. A cache could lag behind the agent's, or remember a pod that has gone."""
     selector = f"spec.nodeName={node},spec.serviceAccountName={account}"
     listed = await api.call("GET", PODS.path(namespace), fieldSelector=selector)
-    if account == "default":  # which is also the identity of a static pod, whose field is empty
-        unnamed = await api.call("GET", PODS.path(namespace), fieldSelector=selector.removesuffix(account))
-        listed["items"] += unnamed["items"]
     pods = (_read(PODS, item) for item in listed["items"])
-    if not any(isinstance(pod, Pod) and not (pod.finished or pod.host_network) for pod in pods):
+    if not any(isinstance(pod, Pod) and not (pod.finished or pod.host_network or pod.static) for pod in pods):
         return False
     for resource, path in (
         (NAMESPACES, NAMESPACES.path(name=namespace)),

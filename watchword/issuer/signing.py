@@ -52,7 +52,10 @@ class Signing:
         busy: set[Ref] = set()
 
         async def see_to(ref: Ref) -> None:
-            await self._answer_in_the_end(ref.name)
+            try:
+                await self._answer_in_the_end(ref.name)
+            except Exception:  # one request must not stop every leader in turn
+                log.exception("request not answered", request=ref.name)
             busy.remove(ref)
 
         def take(changes: dict[Ref, bool | None]) -> None:

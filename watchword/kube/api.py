@@ -14,6 +14,7 @@ import urllib3
 from kubernetes import client, config
 
 from watchword.errors import WatchwordError
+from watchword.kube.decoding import decode
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
@@ -55,7 +56,7 @@ class Api:
     async def call(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
         data = await self._in_thread(lambda: self._send(method, path, query, body).data)
         try:
-            return msgspec.json.decode(data, type=Json)
+            return decode(data, Json)
         except msgspec.DecodeError as error:
             raise ApiError(f"{method} {path}: the answer is not JSON: {error}") from None
 
@@ -129,5 +130,5 @@ class Api:
 
 def _message(data: bytes) -> str:
     with suppress(msgspec.DecodeError):
-        return str(msgspec.json.decode(data, type=Json).get("message"))
+        return str(decode(data, Json).get("message"))
     return data[:200].decode(errors="replace").strip()

@@ -12,6 +12,7 @@ from msgspec import Raw, Struct
 
 from policy.objects import Ref
 from watchword.kube.api import Api, ApiError, Json
+from watchword.kube.decoding import decode
 from watchword.kube.resources import Resource
 
 Value = TypeVar("Value")
@@ -79,7 +80,7 @@ class Watch(Generic[Value]):
                 status = error.status if isinstance(error, ApiError) else HTTPStatus.GONE
                 if self.current:
                     delay, complaint = _FIRST_RETRY, None
-                if status == HTTPStatus.NOT_FOUND and self._resource.optional:
+                if status == HTTPStatus.NOT_FOUND and self._resource.optional and await self._is_absent():
                     self._replace({}, None)
                     delay = _ABSENT_KIND_CHECK
                 else:
@@ -90,11 +91,25 @@ class Watch(Generic[Value]):
             self.current = False
             await trio.sleep(delay * random.uniform(0.5, 1))
 
+    async def _is_absent(self) -> bool:
+        """A 404 alone must not drop what is enforced: the kind may only have moved to a version that is not read."""
+        if not self._known:
+            return True
+        root = f"/apis/{self._resource.api_version.partition('/')[0]}"
+        try:
+            for version in (await self._api.find(root) or {}).get("versions", ()):
+                served = (await self._api.find(f"{root}/{version['version']}") or {}).get("resources", ())
+                if any(each["name"] == self._resource.plural for each in served):
+                    return False
+        except ApiError:
+            return False
+        return True
+
     async def _list(self) -> None:
         found: dict[Ref, Value | None] = {}
         query = {**self._query, "limit": str(self._page_size)}
         while True:
-            page = msgspec.json.decode(await self._api.read(self._path, **query), type=_Page)
+            page = decode(await self._api.read(self._path, **query), _Page)
             for ref, document in map(self._decode, page.items or ()):
                 found[ref] = self._read(document)
             if not page.metadata.next_page:
@@ -116,9 +131,9 @@ class Watch(Generic[Value]):
     def _take(self, lines: list[bytes]) -> None:
         self.current = True
         for line in lines:
-            event = msgspec.json.decode(line, type=_Event)
+            event = decode(line, _Event)
             if event.type == "ERROR":
-                status = msgspec.json.decode(event.object, type=Json)
+                status = decode(event.object, Json)
                 self.current = False
                 raise ApiError(str(status.get("message")), status.get("code", 0))
             ref, document = self._decode(event.object)
@@ -132,6 +147,6 @@ class Watch(Generic[Value]):
 
     def _decode(self, raw: Raw) -> tuple[Ref, Json]:
         resource = self._resource
-        fields: Any = msgspec.json.decode(raw, type=resource.shape)
+        fields: Any = decode(raw, resource.shape)
         ref = Ref(resource.kind, fields["metadata"].get("namespace", ""), fields["metadata"].get("name", ""))
         return ref, {"apiVersion": resource.api_version, "kind": resource.kind, **fields}

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from policy.addresses import Address
 from policy.backends import Choice, eligible
 from policy.cluster import Cluster
-from policy.frontends import Frontend, PodTarget, ServiceTarget, frontends_of
+from policy.frontends import PodTarget, ServiceTarget, Target
 from policy.nftables import syntax
 from policy.nftables.syntax import FAMILIES
-from policy.objects import Node, Pod, Service
+from policy.objects import Node, Service
+from policy.ports import Protocol
 
 _TABLE = "inet lab_services"
 _MASQUERADE = "meta mark set 0x4000"
@@ -16,14 +17,7 @@ _MASQUERADE = "meta mark set 0x4000"
 
 def service_rules(cluster: Cluster, node: Node) -> str:
     """An nftables script that replaces the node's last one."""
-    holders: list[Service | Pod] = [*cluster.every(Service), *cluster.pods_on(node.ref.name)]
-    rules = [
-        rule
-        for holder in holders
-        for frontend, target in frontends_of(holder)
-        for address in ([frontend.place] if isinstance(frontend.place, Address) else node.addresses)
-        for rule in _translate(cluster, node, frontend, address, target)
-    ]
+    rules = [rule for frontend in _frontends(cluster, node) for rule in _translate(cluster, node, *frontend)]
     own = [address for pod in cluster.pods_on(node.ref.name) for address in pod.addresses]
     hairpins = [
         f"{FAMILIES[a.version].header} saddr {a} {FAMILIES[a.version].header} daddr {a} masquerade" for a in own
@@ -48,7 +42,7 @@ def service_rules(cluster: Cluster, node: Node) -> str:
 def balancer_routes(cluster: Cluster) -> dict[Address, Node]:
     """The node to which the network brings each external address: one with an endpoint, as a health check would."""
     routes = {}
-    for service in cluster.every(Service):
+    for service in (each for each in cluster.every(Service) if each.cluster_addresses):
         hosts = {backend.node for each in cluster.slices_of(service.ref) for backend in each.backends if backend.ready}
         for address in (*service.external_addresses, *service.balancer_addresses):
             end = cluster.endpoint(address)
@@ -60,11 +54,31 @@ def balancer_routes(cluster: Cluster) -> dict[Address, Node]:
     return routes
 
 
+def _frontends(cluster: Cluster, node: Node) -> Iterator[tuple[Address, Protocol, int, Target]]:
+    for service in (each for each in cluster.every(Service) if each.cluster_addresses):
+        for port in service.ports:
+            for address in service.addresses:
+                yield (
+                    address,
+                    port.protocol,
+                    port.number,
+                    ServiceTarget(service, port, address not in service.cluster_addresses),
+                )
+            if port.node_port:
+                yield from (
+                    (each, port.protocol, port.node_port, ServiceTarget(service, port, True)) for each in node.addresses
+                )
+    for pod in (each for each in cluster.pods_on(node.ref.name) if not each.host_network):
+        for host in pod.host_ports:
+            addresses = (each for each in node.addresses if host.address in (None, each))
+            yield from ((each, host.protocol, host.number, PodTarget(pod, host.container_port)) for each in addresses)
+
+
 def _translate(
-    cluster: Cluster, node: Node, frontend: Frontend, address: Address, target: ServiceTarget | PodTarget
+    cluster: Cluster, node: Node, address: Address, protocol: Protocol, port: int, target: Target
 ) -> Iterator[str]:
     family = FAMILIES[address.version]
-    match = f"{family.header} daddr {address} {frontend.protocol.lower()} dport {frontend.port}"
+    match = f"{family.header} daddr {address} {protocol.lower()} dport {port}"
     if isinstance(target, PodTarget):
         choices = [Choice(each, target.port) for each in target.pod.addresses if each.version == address.version]
         yield from _spread(match, choices, sticky=False)

@@ -16,7 +16,6 @@
 {{- define "watchword.pod" -}}
 hostNetwork: true
 enableServiceLinks: false
-nodeSelector: {kubernetes.io/os: linux}
 {{- with .Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}

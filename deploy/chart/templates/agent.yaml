@@ -15,6 +15,7 @@ spec:
       labels: {{ include "watchword.labels" "agent" }}
     spec:
       {{- include "watchword.pod" . | nindent 6 }}
+      nodeSelector: {kubernetes.io/os: linux}
       serviceAccountName: watchword-agent
       priorityClassName: system-node-critical
       tolerations:

@@ -29,6 +29,7 @@ spec:
       labels: {{ include "watchword.labels" "cleanup" }}
     spec:
       {{- include "watchword.pod" . | nindent 6 }}
+      nodeSelector: {kubernetes.io/os: linux}
       serviceAccountName: watchword-cleanup
       restartPolicy: Never
       tolerations:

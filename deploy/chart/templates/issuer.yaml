@@ -13,10 +13,14 @@ spec:
       labels: {{ include "watchword.labels" "issuer" }}
     spec:
       {{- include "watchword.pod" . | nindent 6 }}
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") (.Values.issuer.nodeSelector | default dict) | toJson }}
       serviceAccountName: watchword-issuer
       priorityClassName: system-cluster-critical
       tolerations:
       {{- include "watchword.tolerations" . | nindent 6 }}
+      {{- range .Values.issuer.tolerations }}
+      - {{ toJson . }}
+      {{- end }}
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:

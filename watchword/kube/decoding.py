@@ -1,0 +1,34 @@
+"""Decoding the API server's JSON, parts of which any tenant may have written."""
+
+import re
+from typing import TypeVar
+
+import msgspec
+
+Value = TypeVar("Value")
+
+# Far deeper than any field that is read.
+_DEEPEST = 64
+_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[\[\]{}]')
+
+
+def decode(data: bytes | msgspec.Raw, shape: type[Value]) -> Value:
+    """The server stores nesting up to 10,000 deep, as in managedFields. That is too deep even to skip over."""
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except RecursionError:
+        return msgspec.json.decode(_prune(bytes(data)), type=shape)
+
+
+def _prune(data: bytes) -> bytes:
+    kept, start, depth = [], 0, 0
+    for token in _TOKEN.finditer(data):
+        if token[0] in (b"[", b"{"):
+            depth += 1
+            if depth == _DEEPEST:
+                kept += [data[start : token.start()], b"null"]
+        elif token[0] in (b"]", b"}"):
+            if depth == _DEEPEST:
+                start = token.end()
+            depth -= 1
+    return b"".join([*kept, data[start:]])
