@@ -354,6 +354,7 @@ def test_a_translated_connection_gets_the_whole_order_from_the_table(site):
     assert site.dial("203.0.113.9", "node-b", 30080) == "refused"
     site.apply(*two_pods("enforce"), anyone)
     assert site.dial("203.0.113.9", "node-b", 30080) == "connected"
+    assert site.accept(SERVER, 8080).getpeername()[0] == "203.0.113.9"
     assert site.works()
     assert site.dial(CLIENT, "node-b", 30080, SILENCE) == "silent"
 

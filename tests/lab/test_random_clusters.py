@@ -21,6 +21,8 @@ def tables(site, node):
     found = {}
     for item in json.loads(site.run(node, "nft", "-j", "list", "ruleset"))["nftables"]:
         [(kind, body)] = item.items()
+        if body.get("table") != "watchword":
+            continue
         body.pop("handle", None)
         if "elem" in body:
             body["elem"].sort(key=json.dumps)
