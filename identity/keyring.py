@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import structlog
 import trio
+from cryptography import x509
 
 from identity.authority import generate_key
 from identity.signer import Signer, signing_request
@@ -50,7 +51,12 @@ class Keyring:
         held = self._held.get(identity)
         if held is None or held.credentials.leaf.not_valid_after_utc <= self._clock():
             raise CertificateError(f"this node has no valid certificate for {identity}")
+        if not all(map(self.trusts, held.credentials.bundle.roots)):
+            raise CertificateError(f"a root has been removed, and the certificate of {identity} is not renewed yet")
         return held.credentials
+
+    def trusts(self, root: x509.Certificate) -> bool:
+        return root in self._signer.bundle.roots
 
     async def hold(self, identities: Set[SpiffeID]) -> None:
         """Forget every other identity. Waits a moment for those that are new, but never long for a slow signer."""

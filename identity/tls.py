@@ -70,6 +70,7 @@ class _Expectation:
         self.peer = peer
         self.protocol = protocol
         self.leaf: x509.Certificate | None = None
+        self.root: x509.Certificate | None = None
         self.refusal: str | None = None
 
 
@@ -95,6 +96,12 @@ class Session:
         if not self._established or self._expected.leaf is None:
             raise TlsError("the peer has not been verified")
         return self._expected.leaf
+
+    @property
+    def peer_root(self) -> x509.Certificate:
+        if not self._established or self._expected.root is None:
+            raise TlsError("the peer has not been verified")
+        return self._expected.root
 
     @property
     def expiry(self) -> datetime:
@@ -160,6 +167,7 @@ def _verify(connection: SSL.Connection, certificate: crypto.X509, code: int, dep
         parsed = certificate.to_cryptography()
         if not path_valid:
             raise CertificateError(_describe_path_error(code, parsed))
+        expected.root = expected.root or parsed  # OpenSSL checks a path from its root down
         if depth == 0:
             if (identity := leaf_identity(parsed)) != expected.peer:
                 raise CertificateError(f"it names {identity}, and the peer's address belongs to {expected.peer}")

@@ -24,8 +24,8 @@ def log_observation(flow: Flow, source_port: int, direction: Direction, denial: 
     log.info("would be denied", **_describe(flow, source_port, direction), **denial.fields())
 
 
-def log_owner_change(flow: Flow, source_port: int, direction: Direction) -> None:
-    log.info("connection cut", **_describe(flow, source_port, direction), reason="an end's pod is gone")
+def log_cut(flow: Flow, source_port: int, direction: Direction, reason: str) -> None:
+    log.info("connection cut", **_describe(flow, source_port, direction), reason=reason)
 
 
 def log_tunnel_failure(flow: Flow, source_port: int, direction: Direction, reason: object) -> None:

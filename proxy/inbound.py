@@ -14,7 +14,7 @@ from proxy.capture.hold import HeldSyn
 from proxy.capture.marks import Mark
 from proxy.connection_log import log_tunnel_failure
 from proxy.frames import Outcome, TunnelError
-from proxy.judge import Judge
+from proxy.judge import Judge, Watch
 from proxy.sockets import Socket
 from proxy.tunnel import ServerTunnel, new_session
 from proxy.view import View
@@ -35,21 +35,23 @@ class Inbound:
         if not flow.mtls:
             self._judge.settle_at_syn(syn, flow, self._judge.decide(flow))
         elif is_tunnel_port(port):
-            with self._judge.watch(flow, port, needs_allow=False):
+            with self._judge.watch(flow, port, needs_allow=False) as watch:
                 if wire := await syn.accept(Mark.INBOUND):
                     with wire:
-                        await self._serve(wire, syn.ends, flow)
+                        await self._serve(wire, syn.ends, watch)
         elif self._judge.is_first_silence(flow, port):
             # Most likely the sender's agent has yet to capture its pod, and will catch the retransmission.
             log_tunnel_failure(flow, port, Direction.INGRESS, "an enrolled pod dialled without its proxy")
 
-    async def _serve(self, wire: Socket, ends: FourTuple, flow: Flow) -> None:
+    async def _serve(self, wire: Socket, ends: FourTuple, watch: Watch) -> None:
+        flow = watch.flow
         try:
             session = new_session(self._keyring, flow.destination, flow.source, server=True)
             tunnel = await ServerTunnel.establish(wire, session)
         except TunnelError as error:
             log_tunnel_failure(flow, ends.source_port, Direction.INGRESS, error)
             return
+        watch.peer_root = tunnel.peer_root
         with suppress(TunnelError):  # which is how every tunnel ends: the sender closes it
             while True:
                 source_port = await tunnel.next_open()

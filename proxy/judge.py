@@ -1,9 +1,10 @@
 """One pod's decisions in one direction: taken, logged, and kept for as long as their connections last."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import trio
+from cryptography import x509
 from msgspec.structs import replace
 
 from policy.decide import Answer, decide, is_silent
@@ -12,7 +13,7 @@ from policy.objects import Pod
 from proxy import limits
 from proxy.capture.hold import HeldSyn
 from proxy.capture.marks import Mark
-from proxy.connection_log import log_connection, log_owner_change
+from proxy.connection_log import log_connection, log_cut
 from proxy.frames import Outcome
 from proxy.view import View
 
@@ -24,6 +25,7 @@ class Watch:
         self.flow = flow
         self.source_port = source_port
         self.needs_allow = needs_allow
+        self.peer_root: x509.Certificate | None = None
         self.dialling = False
         self.established = False
         self.scope = trio.CancelScope()
@@ -96,12 +98,18 @@ class Judge:
             if not watch.scope.cancel_called and not self._still_stands(watch):
                 watch.scope.cancel()
 
+    def end_untrusted(self, trusts: Callable[[x509.Certificate], bool]) -> None:
+        for watch in self._watches:
+            if watch.peer_root and not trusts(watch.peer_root) and not watch.scope.cancel_called:
+                log_cut(watch.flow, watch.source_port, self._direction, "the peer's root is no longer trusted")
+                watch.scope.cancel()
+
     def _still_stands(self, watch: Watch) -> bool:
         then = watch.flow
         source, destination = (self._view.cluster.endpoint(end.address) for end in (then.source, then.destination))
         if not (source.has_owner_of(then.source) and destination.has_owner_of(then.destination)):
             if watch.established:
-                log_owner_change(then, watch.source_port, self._direction)
+                log_cut(then, watch.source_port, self._direction, "an end's pod is gone")
             return False
         if not watch.needs_allow:
             return True

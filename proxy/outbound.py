@@ -103,6 +103,7 @@ class Outbound:
         try:
             with self._judge.watch(flow, syn.ends.source_port, needs_allow=True) as watch:
                 tunnel, outcome = await self._open(watch)
+                watch.peer_root = tunnel.peer_root
                 await watch.establish()
                 if outcome is Outcome.CONNECTED:
                     self._judge.log(flow, syn.ends.source_port, answer, outcome, peer_serial=tunnel.peer_serial)

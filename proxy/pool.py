@@ -38,13 +38,13 @@ class Pool:
         if len(idle) > limits.MOST_IDLE_TUNNELS:
             idle.pop(0).tunnel.close()
 
-    def prune(self, wanted: Callable[[Endpoint], bool]) -> None:
-        """Close the tunnels that are old or dead, or whose destination is not wanted."""
+    def prune(self, wanted: Callable[[Endpoint, ClientTunnel], bool]) -> None:
+        """Close the tunnels that are old or dead, or no longer wanted."""
         oldest = trio.current_time() - limits.IDLE_TUNNEL_LIFETIME
         before, self._idle = self._idle, {}
         for key, idle in before.items():
             for each in idle:
-                if each.since > oldest and each.tunnel.reusable and wanted(each.destination):
+                if each.since > oldest and each.tunnel.reusable and wanted(each.destination, each.tunnel):
                     self._idle.setdefault(key, []).append(each)
                 else:
                     each.tunnel.close()

@@ -38,6 +38,7 @@ class _Tunnel(ABC):
         self._relay = Relay(wire, session)
         self._expiry = session.expiry
         self._connection = 0
+        self.peer_root = session.peer_root
         self.peer_serial = f"{session.peer_leaf.serial_number:x}"
 
     @classmethod

@@ -13,6 +13,7 @@ from proxy.inbound import Inbound
 from proxy.judge import Judge
 from proxy.outbound import Outbound
 from proxy.pool import Pool
+from proxy.tunnel import ClientTunnel
 from proxy.view import View
 
 _PRUNE_INTERVAL = 1.0
@@ -23,6 +24,7 @@ class Workload:
         self.pod = pod
         self.capture = capture
         self._view = view
+        self._keyring = keyring
         self._pool = Pool()
         self._judges = {direction: Judge(view, pod, direction) for direction in Direction}
         self._balancer = Balancer(view)
@@ -65,11 +67,14 @@ class Workload:
                     nursery.start_soon(self._holder.run)
                     while True:
                         await trio.sleep(_PRUNE_INTERVAL)
-                        self._pool.prune(self._still_tunnels_to)
+                        self._pool.prune(self._is_wanted)
+                        for judge in self._judges.values():
+                            judge.end_untrusted(self._keyring.trusts)
         finally:
-            self._pool.prune(lambda _: False)
+            self._pool.prune(lambda *_: False)
             stopped.set()
 
-    def _still_tunnels_to(self, destination: Endpoint) -> bool:
+    def _is_wanted(self, destination: Endpoint, tunnel: ClientTunnel) -> bool:
         now = self._view.cluster.endpoint(destination.address)
-        return not self.draining and now.enrolled and now.has_owner_of(destination)
+        same_peer = now.enrolled and now.has_owner_of(destination) and self._keyring.trusts(tunnel.peer_root)
+        return same_peer and not self.draining

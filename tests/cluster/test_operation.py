@@ -18,7 +18,7 @@ from proxy.capture.marks import Mark
 from tests import manifests as m
 from tests.cluster.mesh import RELEASE, SLOW, VALUES, pod
 from tests.identity.intermediate import users_intermediate
-from tests.lab.site import SILENCE, eventually, read, talks
+from tests.lab.site import SILENCE, eventually, leaked, read, talks
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +38,6 @@ def pair(mesh, namespace, enrolment, *more, **server):
 def allow(namespace, *accounts, **rule):
     peers = [m.account(f"{namespace}/{each}") for each in accounts]
     return m.identity_policy(f"{namespace}/allow", ingress=[m.ingress("Allow", *peers, **rule)])
-
-
-def leaked(*taps):
-    packets = [packet for tap in taps for packet in tap.packets()]
-    assert packets
-    return any(b"a secret" in packet.payload for packet in packets)
 
 
 @contextmanager
@@ -320,6 +314,8 @@ def test_l1_a_node_that_has_lost_every_rule_recovers_in_place_and_starts_no_pod_
 
 
 def test_leaves_of_a_users_intermediate_rotate_under_load_while_the_leader_is_killed(mesh):
+    old_pair = pair(mesh, "old-root", "audit")
+    under_old_root = mesh.connect(*old_pair)
     data = dict(zip(("tls.crt", "tls.key", "ca.crt"), (part.decode() for part in users_intermediate()), strict=True))
     mesh.kubernetes.apply(m.document("v1", "Secret", "watchword/ours", type="kubernetes.io/tls", stringData=data))
     mesh.kubernetes.helm("upgrade", *RELEASE, *VALUES, "--set", "certificateLifetime=8s,caSecret=ours", "--wait")
@@ -328,6 +324,9 @@ def test_leaves_of_a_users_intermediate_rotate_under_load_while_the_leader_is_ki
         mesh.kubernetes.get("configmap", "-n", "watchword", "watchword-trust-bundle")["data"]["ca.crt"]
         == data["ca.crt"]
     )
+    with pytest.raises(ConnectionResetError):
+        under_old_root[0].recv(1)
+    assert mesh.works(*old_pair)
     client, server = pair(mesh, "rotation", "audit")
 
     def serials():

@@ -12,7 +12,7 @@ import pytest
 
 from tests import manifests as m
 from tests.cluster.mesh import SLOW, pod
-from tests.lab.site import eventually, talks
+from tests.lab.site import eventually, leaked, talks
 
 CLIENT, NEAR, FAR = "shop/client", "shop/near", "shop/far"
 PORTS = [{"name": "http", "containerPort": 8080}]
@@ -68,12 +68,6 @@ def spread(mesh, address, port, count):
             assert talks(client, server, b"a secret")
         answered[name] += 1
     return answered
-
-
-def leaked(tap):
-    packets = list(tap.packets())
-    assert packets
-    return any(b"a secret" in packet.payload for packet in packets)
 
 
 def test_one_label_puts_running_pods_under_mtls_through_a_service(mesh):

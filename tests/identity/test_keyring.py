@@ -83,3 +83,13 @@ async def test_a_certificate_for_another_identity_is_not_used(autojump_clock, is
     await keyring.hold({API})
     with pytest.raises(CertificateError):
         keyring.credentials(API)
+
+
+async def test_credentials_that_trust_a_removed_root_are_not_used(autojump_clock, issuer, keyring):
+    issuer.authority, issuer.down = CertificateAuthority.generate("cluster.local"), True
+    issuer.bundle = issuer.authority.bundle
+    with pytest.raises(CertificateError, match="a root has been removed"):
+        keyring.credentials(WEB)
+    issuer.down = False
+    await issuer.pass_hours(0)
+    assert keyring.credentials(WEB).bundle == issuer.bundle

@@ -56,6 +56,7 @@ def test_two_identities_exchange_data_and_no_ticket():
     web, api = credentials(WEB), credentials(API)
     client, server = shake_hands(web, api)
     assert (client.peer_leaf, server.peer_leaf) == (api.leaf, web.leaf)
+    assert (client.peer_root,) == (server.peer_root,) == AUTHORITY.bundle.roots
     assert client.read() == b""
     client.write(b"a secret")
     wire = client.outgoing()

@@ -65,6 +65,12 @@ def talks(one, other, message=b"hello"):
     return read(other, len(message)) == read(one, len(message)) == message
 
 
+def leaked(*taps):
+    """Whether the words "a secret" have crossed a node in the clear since the last look."""
+    packets = [packet for tap in taps for packet in tap.packets()]
+    return any(b"a secret" in packet.payload for packet in packets)
+
+
 def abort(sock):
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     sock.close()

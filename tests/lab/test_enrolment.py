@@ -10,15 +10,11 @@ from contextlib import suppress
 import pytest
 
 from tests import manifests as m
-from tests.lab.site import CLIENT, SERVER, SILENCE, eventually, talks, two_pods
+from tests.lab.site import CLIENT, SERVER, SILENCE, eventually, leaked, talks, two_pods
 from watchword.agent.protocol import Add, Call, Delete, PodStatus
 from watchword.errors import WatchwordError
 
 ALLOW = m.identity_policy("shop/server", ingress=[m.ingress("Allow", m.account(CLIENT))])
-
-
-def leaked(tap):
-    return any(b"a secret" in packet.payload for packet in tap.packets())
 
 
 def test_open_connections_survive_both_and_no_proxied_byte_shows(site):

@@ -1,4 +1,4 @@
-//! The pod's link and addresses, from the result of the plugins that ran before this one.
+//! The pod's addresses and gateways, from the result of the plugins that ran before this one.
 
 use std::net::IpAddr;
 
