@@ -7,14 +7,14 @@ from datetime import UTC, datetime, timedelta
 from typing import Self
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from identity.bundle import TrustBundle
 from identity.spiffe import SpiffeID
-from identity.svid import CertificateError, is_authority, named_identity
+from identity.svid import CertificateError, is_authority, is_issued_by, named_identity
 
 SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey | ed25519.Ed25519PrivateKey
 
@@ -37,7 +37,7 @@ class CertificateAuthority:
         self.intermediates = tuple(each for each in chain if each not in bundle.roots)
         if self._certificate.public_key() != key.public_key():
             raise CertificateError("the CA's key does not belong to its certificate")
-        path = [*self.intermediates, _root_above(self.intermediates, bundle) if self.intermediates else chain[0]]
+        path = [*self.intermediates, bundle.root_above(self.intermediates[-1]) if self.intermediates else chain[0]]
         _check_path(path, bundle.trust_domain)
         self._expiry = min(each.not_valid_after_utc for each in path)
 
@@ -129,32 +129,17 @@ def _load_key(pem: bytes) -> SigningKey:
     raise CertificateError("the CA's key must be an unencrypted PEM key: ECDSA, RSA or Ed25519")
 
 
-def _root_above(chain: Sequence[x509.Certificate], bundle: TrustBundle) -> x509.Certificate:
-    for root in bundle.roots:
-        if _is_issued_by(chain[-1], root):
-            return root
-    raise CertificateError("the CA's chain does not lead to its root")
-
-
 def _check_path(path: Sequence[x509.Certificate], trust_domain: str) -> None:
     """Refuse now a CA whose leaves every peer would refuse later."""
     if not all(map(is_authority, path)):
         raise CertificateError("a certificate of the CA is not allowed to sign others")
-    if not all(_is_issued_by(each, issuer) for each, issuer in itertools.pairwise([*path, path[-1]])):
+    if not all(is_issued_by(each, issuer) for each, issuer in itertools.pairwise([*path, path[-1]])):
         raise CertificateError("the CA's chain does not lead to a self-signed root")
     with suppress(x509.ExtensionNotFound):
         names = path[0].extensions.get_extension_for_class(x509.SubjectAlternativeName).value
         for uri in names.get_values_for_type(x509.UniformResourceIdentifier):
             if uri.startswith("spiffe:") and uri != str(SpiffeID(trust_domain)):
                 raise CertificateError(f"the CA is for {uri}, and the trust domain is {trust_domain}")
-
-
-def _is_issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
-    try:
-        certificate.verify_directly_issued_by(issuer)
-    except (ValueError, TypeError, InvalidSignature):
-        return False
-    return True
 
 
 def _alternative_name(identity: SpiffeID) -> x509.SubjectAlternativeName:

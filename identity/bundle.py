@@ -3,9 +3,17 @@
 from cryptography import x509
 from msgspec import Struct
 
+from identity.svid import CertificateError, is_issued_by
+
 
 class TrustBundle(Struct, frozen=True):
     """The roots that vouch for one trust domain, and for no other."""
 
     trust_domain: str
     roots: tuple[x509.Certificate, ...]
+
+    def root_above(self, top_of_chain: x509.Certificate) -> x509.Certificate:
+        for root in self.roots:
+            if is_issued_by(top_of_chain, root):
+                return root
+        raise CertificateError("the chain does not lead to its root in the trust bundle")

@@ -1,6 +1,7 @@
 """What makes a certificate an X.509-SVID, apart from its path to a root."""
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 
 from identity.spiffe import SpiffeID
 
@@ -43,3 +44,11 @@ def named_identity(certificate: x509.Certificate) -> SpiffeID:
 
 def is_authority(certificate: x509.Certificate) -> bool:
     return any(isinstance(each.value, x509.BasicConstraints) and each.value.ca for each in certificate.extensions)
+
+
+def is_issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(issuer)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True

@@ -320,10 +320,8 @@ def test_leaves_of_a_users_intermediate_rotate_under_load_while_the_leader_is_ki
     mesh.kubernetes.apply(m.document("v1", "Secret", "watchword/ours", type="kubernetes.io/tls", stringData=data))
     mesh.kubernetes.helm("upgrade", *RELEASE, *VALUES, "--set", "certificateLifetime=8s,caSecret=ours", "--wait")
     eventually(lambda: len(mesh.pods("watchword")) == 4, SLOW)
-    assert (
-        mesh.kubernetes.get("configmap", "-n", "watchword", "watchword-trust-bundle")["data"]["ca.crt"]
-        == data["ca.crt"]
-    )
+    bundle = ("configmap", "-n", "watchword", "watchword-trust-bundle")
+    eventually(lambda: mesh.kubernetes.get(*bundle)["data"]["ca.crt"] == data["ca.crt"])
     with pytest.raises(ConnectionResetError):
         under_old_root[0].recv(1)
     assert mesh.works(*old_pair)

@@ -93,3 +93,14 @@ async def test_credentials_that_trust_a_removed_root_are_not_used(autojump_clock
     issuer.down = False
     await issuer.pass_hours(0)
     assert keyring.credentials(WEB).bundle == issuer.bundle
+
+
+async def test_a_certificate_from_a_root_outside_the_bundle_is_asked_for_again(autojump_clock, issuer, keyring):
+    successor = CertificateAuthority.generate("cluster.local")
+    issuer.bundle = successor.bundle
+    await issuer.pass_hours(0)
+    with pytest.raises(CertificateError):
+        keyring.credentials(WEB)
+    issuer.authority = successor
+    await issuer.pass_hours(0)
+    keyring.credentials(WEB).leaf.verify_directly_issued_by(successor.bundle.roots[0])
