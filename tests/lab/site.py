@@ -24,6 +24,7 @@ from watchword.verify.wire import Tap
 
 PATIENCE = 15  # for what should happen
 SILENCE = 1.3  # for what should not: longer than the first retransmission of a SYN
+FROM_CLIENT = [{"from": [{"podSelector": m.apps("client")}]}]
 CLIENT, SERVER = "shop/client", "shop/server"
 PROGRAMS = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
 
@@ -69,6 +70,32 @@ def leaked(*taps):
     """Whether the words "a secret" have crossed a node in the clear since the last look."""
     packets = [packet for tap in taps for packet in tap.packets()]
     return any(b"a secret" in packet.payload for packet in packets)
+
+
+def is_cut(end):
+    """Within a second, and with the application doing nothing but wait."""
+    end.settimeout(1)
+    try:
+        while end.recv(65536):
+            pass
+    except (ConnectionResetError, ConnectionAbortedError):
+        return True
+    return False
+
+
+def arrives(receiver, sender, destination):
+    receiver.settimeout(0.5)
+    sender.sendto(b"datagram", destination)
+    with suppress(TimeoutError):
+        return receiver.recv(100) == b"datagram"
+    return False
+
+
+def udp(site, target, port=0, address=""):
+    sock = site.socket(target, kind=socket.SOCK_DGRAM)
+    sock.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
+    sock.bind((address, port))
+    return sock
 
 
 def abort(sock):

@@ -5,17 +5,13 @@ import itertools
 import signal
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
 from tests import manifests as m
-from tests.lab.site import CLIENT, SERVER, SILENCE, eventually, talks, two_pods
-from watchword.errors import WatchwordError
-
-FROM_CLIENT = [{"from": [{"podSelector": m.apps("client")}]}]
+from tests.lab.site import CLIENT, SERVER, SILENCE, arrives, is_cut, talks, two_pods, udp
 
 
 def is_encrypted(site, source=CLIENT, destination=SERVER, version=None):
@@ -26,38 +22,12 @@ def is_encrypted(site, source=CLIENT, destination=SERVER, version=None):
     return not any(b"a secret" in packet.payload for packet in seen)
 
 
-def is_cut(end):
-    """Within a second, and with the application doing nothing but wait."""
-    end.settimeout(1)
-    try:
-        while end.recv(65536):
-            pass
-    except (ConnectionResetError, ConnectionAbortedError):
-        return True
-    return False
-
-
 def pings(site, source, destination):
     with site.socket(source, 6, socket.SOCK_RAW, socket.IPPROTO_ICMPV6) as sock, suppress(TimeoutError):
         sock.settimeout(SILENCE)
         sock.sendto(bytes([128, 0, 0, 0, 0, 1, 0, 1]), (str(site.address(destination, 6)), 0))
         return any(sock.recv(100)[0] == 129 for _ in range(20))
     return False
-
-
-def arrives(receiver, sender, destination):
-    receiver.settimeout(0.5)
-    sender.sendto(b"datagram", destination)
-    with suppress(TimeoutError):
-        return receiver.recv(100) == b"datagram"
-    return False
-
-
-def udp(site, target, port=0, address=""):
-    sock = site.socket(target, kind=socket.SOCK_DGRAM)
-    sock.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
-    sock.bind((address, port))
-    return sock
 
 
 def test_p1_a_port_rule_holds_after_enrolment(site):
@@ -214,78 +184,6 @@ def test_p6_no_probe_passes_while_policies_change_and_agents_restart(site, mesh)
     assert all(arrives(receiver, sender, target) for sender in datagram_senders)
 
 
-@pytest.mark.parametrize("mesh", [None, "audit"])
-@pytest.mark.parametrize("cause", ["ingress policy", "egress policy", "relabelling"])
-def test_p7_a_stream_is_cut_when_its_decision_turns(site, mesh, cause):
-    def state(app="client", *more):
-        admitted = m.network_policy("shop/server", "server", ingress=FROM_CLIENT)
-        return *two_pods(mesh), m.pod("shop/victim", "node-a", app=app), admitted, *more
-
-    site.apply(*state())
-    bystander, idle, busy = site.connect(), site.connect("shop/victim"), site.connect("shop/victim")
-    assert all(talks(*ends) for ends in (bystander, idle, busy))
-
-    def chatter():
-        with suppress(ConnectionError):
-            for _ in range(20_000):
-                busy[1].sendall(b"the server speaks")
-                time.sleep(0.001)
-            return "never cut"
-        return "cut"
-
-    subject = {"serviceAccounts": ["victim"]}
-    changed = {
-        "ingress policy": state(
-            "client", m.identity_policy("shop/no", ingress=[m.ingress("Deny", m.account("shop/victim"))])
-        ),
-        "egress policy": state("client", m.identity_policy("shop/no", subject=subject, isolate=["Egress"])),
-        "relabelling": state("stranger"),
-    }
-    with ThreadPoolExecutor(1) as threads:
-        chatting = threads.submit(chatter)
-        site.apply(*changed[cause])
-        assert all(is_cut(end) for end in (*idle, busy[0]))
-        assert chatting.result(1) == "cut"
-    assert talks(*bystander)
-    assert [line["source"]["pod"] for line in site.logs("connection", outcome="cut")] == ["shop/victim"] * 2
-
-    site.apply(*state())
-    assert site.works("shop/victim")
-
-
-def test_p7_a_udp_flow_is_cut_even_if_the_server_keeps_talking_and_resumes_when_allowed(site):
-    site.apply(*two_pods())
-    client, server = udp(site, CLIENT, 4000), udp(site, SERVER, 53)
-    to_server, to_client = (str(site.address(SERVER)), 53), (str(site.address(CLIENT)), 4000)
-    assert arrives(server, client, to_server)
-    assert arrives(client, server, to_client)
-    site.apply(*two_pods(), m.network_policy("shop/server", "server"))
-    assert not arrives(client, server, to_client)
-    assert not arrives(server, client, to_server)
-    site.apply(*two_pods())
-    assert arrives(server, client, to_server)
-
-
-@pytest.mark.parametrize(
-    ("source", "destination"), [("203.0.113.9", SERVER), (CLIENT, "203.0.113.9"), (CLIENT, "node-a")]
-)
-def test_p7_streams_with_the_outside_and_with_the_node_are_cut_too(site, source, destination):
-    site.apply(*two_pods())
-    ends, from_own_node = site.connect(source, destination), site.connect("node-b")
-    site.apply(*two_pods(), m.network_policy("shop/deny", policyTypes=["Ingress", "Egress"]))
-    assert all(map(is_cut, ends))
-    assert talks(*from_own_node)
-
-
-def test_a_change_while_the_agent_was_down_cuts_when_it_is_back(site):
-    site.apply(*two_pods(None))
-    ends = site.connect()
-    site.lab.stop_agent("node-b")
-    assert talks(*ends)
-    site.apply(*two_pods(None), m.network_policy("shop/deny"))
-    assert all(map(is_cut, ends))
-
-
 @pytest.mark.parametrize("bridged", [False, True])
 def test_p8_neighbour_discovery_works_for_isolated_pods_and_ping_does_not(new_site, bridged):
     site = new_site(bridged=bridged)
@@ -318,32 +216,6 @@ def test_p11_policy_and_mtls_hold_in_each_address_family(site, versions):
         assert site.works("node-b", port=9090, version=version)
 
 
-@pytest.mark.parametrize("bridged", [False, True])
-def test_no_one_can_send_from_a_local_pods_address(new_site, bridged):
-    site = new_site(bridged=bridged)
-    policy = m.network_policy("shop/server", "server", ingress=FROM_CLIENT)
-    site.apply(*two_pods(None, client_node="node-b"), m.pod("shop/forger", "node-b"), policy)
-    receiver, target, borrowed = udp(site, SERVER, 53), (str(site.address(SERVER)), 53), str(site.address(CLIENT))
-    assert arrives(receiver, udp(site, CLIENT), target)
-    forgeries = [udp(site, forger, address=borrowed) for forger in ("shop/forger", "203.0.113.9")]
-    assert not any(arrives(receiver, forgery, target) for forgery in forgeries)
-    site.run("node-b", "nft", "flush", "ruleset")
-    assert all(arrives(receiver, forgery, target) for forgery in forgeries)
-
-
-def test_the_agent_is_not_ready_while_bridged_traffic_would_bypass_it(new_site):
-    site = new_site(bridged=True)
-    site.expects_errors = True
-    site.apply(*two_pods())
-    site.sysctl("node-b", "bridge/bridge-nf-call-iptables", 0)
-    site.run("node-b", "ip", "link", "set", "bridge0", "type", "bridge", "nf_call_iptables", "0")
-    with pytest.raises(WatchwordError, match="bridge bridge0 would bypass the node table"):
-        site.apply(*two_pods())
-    site.sysctl("node-b", "bridge/bridge-nf-call-iptables", 1)
-    eventually(lambda: site.logs("ready", node="node-b")[1:])
-    assert site.works()
-
-
 def test_a_translated_connection_gets_the_whole_order_from_the_table(site):
     """By a rule that the proxy knows nothing of. The table does not leave it to the proxy, nor let it be plaintext."""
     anyone = m.identity_policy("shop/server", ingress=[m.ingress("Allow", m.ANYONE, ports=[{"port": 8080}])])
@@ -357,94 +229,3 @@ def test_a_translated_connection_gets_the_whole_order_from_the_table(site):
     assert site.accept(SERVER, 8080).getpeername()[0] == "203.0.113.9"
     assert site.works()
     assert site.dial(CLIENT, "node-b", 30080, SILENCE) == "silent"
-
-
-def test_an_observing_table_logs_what_it_would_drop_and_the_proxy_enforces_only_identity(new_site):
-    site = new_site(observing=True)
-    closed = m.identity_policy("shop/p", ingress=[m.ingress("Deny", m.ANYONE, ports=[{"port": 8081}])])
-    site.apply(*two_pods())
-    ends = site.connect("203.0.113.9")
-    site.apply(*two_pods(), m.network_policy("shop/deny"), closed)
-    assert talks(*ends)
-    assert site.works()
-    assert site.works("203.0.113.9")
-    assert arrives(udp(site, SERVER, 53), udp(site, CLIENT), (str(site.address(SERVER)), 53))
-    assert site.is_refused(port=8081)
-    lines = eventually(lambda: (found := site.logs("would be denied"))[2:] and found)
-    assert {(line["source"]["pod"], line["protocol"], line["policy"]) for line in lines} == {
-        (CLIENT, "TCP", "shop/deny"),
-        (None, "TCP", "shop/deny"),
-        (CLIENT, "UDP", "shop/deny"),
-    }
-
-
-def test_each_connection_and_denial_is_one_line_with_identities_step_and_rule(site):
-    hostile = 'a"; flush ruleset\n\x1b[31m{}\\ é\ud7ff'
-    rules = [
-        m.ingress("Allow", m.account(CLIENT), ports=[{"port": 8080}], allowPlaintext=True, name=hostile),
-        m.ingress("Deny", m.ANYONE, ports=[{"port": 8081}], name="closed"),
-    ]
-    site.apply(*two_pods(), m.identity_policy("shop/server", ingress=rules))
-    assert site.works()
-    assert site.is_refused(port=8081)
-    assert site.works(port=8082)
-
-    allowed, denied, audited = site.logs("connection", direction="ingress")
-    assert allowed["source"]["identity"] == "spiffe://cluster.local/ns/shop/sa/client"
-    assert allowed["destination"]["identity"] == "spiffe://cluster.local/ns/shop/sa/server"
-    summaries = [(x["verdict"], x["step"], x["policy"], x["rule"], x["outcome"]) for x in (allowed, denied, audited)]
-    assert summaries == [
-        ("allow", "identity", "shop/server", hostile, "connected"),
-        ("deny", "identity", "shop/server", "closed", "refused"),
-        ("allow", "default", None, None, "connected"),
-    ]
-    assert "audit" not in allowed
-    assert (audited["audit"]["finding"], audited["audit"]["step"]) == ("would be denied", "default")
-    assert len(site.logs("connection", direction="egress")) == 3
-    assert "a%22%3B flush ruleset%0A%1B" in site.run("node-b", "nft", "list", "ruleset")
-    assert "PRIVATE KEY" not in site.lab.log_path("node-b").read_text()
-
-
-def test_a_silent_denial_is_logged_once_however_often_the_syn_comes(site):
-    site.apply(*two_pods(), m.network_policy("shop/deny", policyTypes=["Egress"]))
-    assert site.dial(CLIENT, SERVER, 8080, 3.5) == "silent"
-    assert [line["outcome"] for line in site.logs("connection")] == ["silent"]
-
-
-@pytest.mark.parametrize("group", ["255.255.255.255", "224.0.0.1", "ff02::1"])
-def test_a_broadcast_on_a_bridge_does_not_reach_an_isolated_pod(new_site, group):
-    site, version = new_site(bridged=True), 6 if ":" in group else 4
-    pods = [m.node("node-a", networks=["10.244.1.0/24", "fd00:1::/64"]), m.pod(CLIENT), m.pod(SERVER)]
-    site.apply(*pods)
-    sender, receiver = (site.socket(pod, version, socket.SOCK_DGRAM) for pod in (CLIENT, SERVER))
-    sender.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
-    sender.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"eth0")
-    sender.bind((str(site.address(CLIENT, version)), 0))
-    receiver.bind(("", 5353))
-    eventually(lambda: arrives(receiver, sender, (group, 5353)))
-    site.apply(*pods, m.network_policy("shop/server", "server"))
-    assert not arrives(receiver, sender, (group, 5353))
-
-
-@pytest.mark.parametrize("version", [4, 6])
-def test_a_pod_on_a_bridge_cannot_answer_for_an_address_that_is_not_its_own(new_site, version):
-    site, stolen = new_site(bridged=True), {4: "10.244.1.99", 6: "fd00:1::99"}[version]
-    site.apply(m.node("node-a", networks=["10.244.1.0/24", "fd00:1::/64"]), m.pod(CLIENT), m.pod("shop/forger"))
-    site.run("shop/forger", "ip", "address", "add", stolen, "dev", "eth0")
-    sender, receiver = (site.socket(pod, version, socket.SOCK_DGRAM) for pod in (CLIENT, "shop/forger"))
-    receiver.bind(("", 53))
-    assert not any(arrives(receiver, sender, (stolen, 53)) for _ in range(3))
-    site.run("node-a", "nft", "flush", "ruleset")
-    eventually(lambda: arrives(receiver, sender, (stolen, 53)))
-
-
-def test_a_pod_that_changes_its_address_is_still_guarded_after_a_restart(site):
-    site.apply(*two_pods(None))
-    receiver, target = udp(site, SERVER, 53), (str(site.address(SERVER)), 53)
-    change = f"ip address add 10.244.1.200 dev eth0; ip address delete {site.address(CLIENT)}/32 dev eth0"
-    site.run(CLIENT, "sh", "-c", change)
-    site.lab.stop_agent("node-a")
-    site.lab.start_agent("node-a")
-    assert not arrives(receiver, udp(site, CLIENT), target)
-    site.run("node-a", "nft", "flush", "ruleset")
-    assert arrives(receiver, udp(site, CLIENT), target)

@@ -1,0 +1,82 @@
+"""Open connections whose decision turns to deny. P7 is the scenario's number."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from tests import manifests as m
+from tests.lab.site import CLIENT, FROM_CLIENT, SERVER, arrives, is_cut, talks, two_pods, udp
+
+
+@pytest.mark.parametrize("mesh", [None, "audit"])
+@pytest.mark.parametrize("cause", ["ingress policy", "egress policy", "relabelling"])
+def test_p7_a_stream_is_cut_when_its_decision_turns(site, mesh, cause):
+    def state(app="client", *more):
+        admitted = m.network_policy("shop/server", "server", ingress=FROM_CLIENT)
+        return *two_pods(mesh), m.pod("shop/victim", "node-a", app=app), admitted, *more
+
+    site.apply(*state())
+    bystander, idle, busy = site.connect(), site.connect("shop/victim"), site.connect("shop/victim")
+    assert all(talks(*ends) for ends in (bystander, idle, busy))
+
+    def chatter():
+        with suppress(ConnectionError):
+            for _ in range(20_000):
+                busy[1].sendall(b"the server speaks")
+                time.sleep(0.001)
+            return "never cut"
+        return "cut"
+
+    subject = {"serviceAccounts": ["victim"]}
+    changed = {
+        "ingress policy": state(
+            "client", m.identity_policy("shop/no", ingress=[m.ingress("Deny", m.account("shop/victim"))])
+        ),
+        "egress policy": state("client", m.identity_policy("shop/no", subject=subject, isolate=["Egress"])),
+        "relabelling": state("stranger"),
+    }
+    with ThreadPoolExecutor(1) as threads:
+        chatting = threads.submit(chatter)
+        site.apply(*changed[cause])
+        assert all(is_cut(end) for end in (*idle, busy[0]))
+        assert chatting.result(1) == "cut"
+    assert talks(*bystander)
+    assert [line["source"]["pod"] for line in site.logs("connection", outcome="cut")] == ["shop/victim"] * 2
+
+    site.apply(*state())
+    assert site.works("shop/victim")
+
+
+def test_p7_a_udp_flow_is_cut_even_if_the_server_keeps_talking_and_resumes_when_allowed(site):
+    site.apply(*two_pods())
+    client, server = udp(site, CLIENT, 4000), udp(site, SERVER, 53)
+    to_server, to_client = (str(site.address(SERVER)), 53), (str(site.address(CLIENT)), 4000)
+    assert arrives(server, client, to_server)
+    assert arrives(client, server, to_client)
+    site.apply(*two_pods(), m.network_policy("shop/server", "server"))
+    assert not arrives(client, server, to_client)
+    assert not arrives(server, client, to_server)
+    site.apply(*two_pods())
+    assert arrives(server, client, to_server)
+
+
+@pytest.mark.parametrize(
+    ("source", "destination"), [("203.0.113.9", SERVER), (CLIENT, "203.0.113.9"), (CLIENT, "node-a")]
+)
+def test_p7_streams_with_the_outside_and_with_the_node_are_cut_too(site, source, destination):
+    site.apply(*two_pods())
+    ends, from_own_node = site.connect(source, destination), site.connect("node-b")
+    site.apply(*two_pods(), m.network_policy("shop/deny", policyTypes=["Ingress", "Egress"]))
+    assert all(map(is_cut, ends))
+    assert talks(*from_own_node)
+
+
+def test_a_change_while_the_agent_was_down_cuts_when_it_is_back(site):
+    site.apply(*two_pods(None))
+    ends = site.connect()
+    site.lab.stop_agent("node-b")
+    assert talks(*ends)
+    site.apply(*two_pods(None), m.network_policy("shop/deny"))
+    assert all(map(is_cut, ends))
