@@ -6,7 +6,7 @@ from policy.addresses import Address
 from policy.cluster import Cluster
 from policy.events import Change
 from policy.flow import Endpoint
-from policy.nftables.hooks import lay_out, timeouts_name
+from policy.nftables.hooks import lay_out
 from policy.nftables.host import Host
 from policy.nftables.layout import TABLE, Layout, Name
 from policy.nftables.syntax import FAMILIES, half_close_timeouts
@@ -67,7 +67,7 @@ def _declare(old: Layout, new: Layout) -> Iterator[str]:
         yield f"add table {table}"
     if TABLE not in old.tables:
         for family in FAMILIES.values():
-            yield f"add ct timeout {TABLE} {timeouts_name(family)} {half_close_timeouts(family)}"
+            yield f"add ct timeout {TABLE} {family.timeouts_name} {half_close_timeouts(family)}"
     for name, chain in new.chains.items():
         if name not in old.chains:
             yield f"add chain {name}" + (f" {{ type filter hook {chain.hook}; }}" if chain.hook else "")

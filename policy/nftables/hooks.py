@@ -21,10 +21,6 @@ CUT_LABEL = 119
 _SIDE = {Direction.EGRESS: "saddr", Direction.INGRESS: "daddr"}
 
 
-def timeouts_name(family: syntax.Family) -> str:
-    return f"half_close{family.version}"
-
-
 def lay_out(cluster: Cluster, host: Host) -> Layout:
     layout = Layout()
     verdicts = _verdicts(layout, cluster, host)
@@ -42,7 +38,7 @@ def lay_out(cluster: Cluster, host: Host) -> Layout:
         address = f"{family.header} {_SIDE[direction]}"
         judge[direction] += [
             f"{address} {local[version]} ct state invalid drop",
-            f'{address} {local[version]} {SYN} ct timeout set "{timeouts_name(family)}"',
+            f'{address} {local[version]} {SYN} ct timeout set "{family.timeouts_name}"',
             f"{address} vmap {layout.verdict_map(f'{direction}{version}', family.address_type, by_address)}",
             # Reached only by a packet that meets the map in the instant that its entry is replaced.
             f"{address} {local[version]} drop",

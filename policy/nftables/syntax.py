@@ -27,6 +27,11 @@ class Family(NamedTuple):
     def address_type(self) -> str:
         return f"{self.name}_addr"
 
+    @property
+    def timeouts_name(self) -> str:
+        """Of the object that holds `half_close_timeouts`."""
+        return f"half_close{self.version}"
+
 
 FAMILIES = {4: Family(4, "ip", "ipv4"), 6: Family(6, "ip6", "ipv6")}
 

@@ -49,7 +49,7 @@ class Rules(Struct, frozen=True):
         chains = dict(self._chains())
         lines = [f"add table {TABLE}", f"flush table {TABLE}"]
         for family in self._families():
-            lines.append(f"add ct timeout {TABLE} half_close{family.version} {syntax.half_close_timeouts(family)}")
+            lines.append(f"add ct timeout {TABLE} {family.timeouts_name} {syntax.half_close_timeouts(family)}")
             if self.knows_old_flows:  # so that the sets' presence shows that the listing was completed
                 key = " . ".join([family.address_type, "inet_service"] * 2)
                 definition = f"type {key}; flags dynamic; size {_MOST_OLD_FLOWS};"
@@ -99,7 +99,7 @@ class Rules(Struct, frozen=True):
         ]  # fmt: skip
         yield "incoming_syn", self._hold("d", "s")
         yield "admit", [
-            f'meta nfproto {family.name} ct timeout set "half_close{family.version}"' for family in self._families()
+            f'meta nfproto {family.name} ct timeout set "{family.timeouts_name}"' for family in self._families()
         ]  # fmt: skip
         yield "to_listener", [
             *(f"meta l4proto tcp tproxy {self._listener(family)} accept" for family in self._families()),
