@@ -15,6 +15,7 @@ from identity.keyring import Keyring
 from kernel.inet import Address
 from kernel.netns import NetworkNamespace
 from kernel.nftables import NftablesError
+from policy.events import Change
 from policy.flow import Endpoint
 from policy.objects import Ref
 from proxy.capture.pod import Capture, remove_rules
@@ -46,8 +47,8 @@ class NodeProxy:
             task_status.started()
             await trio.sleep_forever()
 
-    def review(self) -> None:
-        """Call at once after a change in the cluster, with no await in between."""
+    def review(self, change: Change) -> None:
+        """Call at once after any change in the cluster, with no await in between."""
         for workload in self.workloads.values():
             workload.review()
         self._view.announce_change()

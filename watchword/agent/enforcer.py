@@ -107,8 +107,9 @@ class Enforcer:
     async def _pass(self) -> str | None:
         for attachment in [each for each in self._attachments if each.gone]:
             self._attachments.remove(attachment.request.sandbox)
-        self._take_in_events()
-        self._proxy.review()
+        news = self._take_in_events()
+        self._unenforced.add(news)
+        self._proxy.review(news)
         if self._netns_directory:
             await self._find_running_pods(self._netns_directory)
         self._removed += self._attachments.take_removed()
@@ -141,16 +142,17 @@ class Enforcer:
             self._removed.pop().namespace.close()
         return _unfiltered_bridge(bridges)
 
-    def _take_in_events(self) -> None:
-        events, self._events = self._events, []
+    def _take_in_events(self) -> Change:
+        events, self._events, change = self._events, [], Change()
         for event in events:
             if isinstance(event, Pod) and event.node == self._view.node:
                 self._local_pods[event.ref] = event
             else:
                 self._local_pods.pop(event.ref, None)
-                self._unenforced.add(self._view.cluster.apply(event))
+                change.add(self._view.cluster.apply(event))
         for pod in self._local_pods.values():
-            self._unenforced.add(self._view.cluster.apply(self._attachments.with_true_addresses(pod)))
+            change.add(self._view.cluster.apply(self._attachments.with_true_addresses(pod)))
+        return change
 
     async def _find_running_pods(self, directory: Path) -> None:
         attached = {each.ref for each in self._attachments}
