@@ -5,7 +5,7 @@ CASES ?= ../shared/cases
 CARGO := CARGO_TARGET_DIR=build/cargo PATH="$$PATH:$$HOME/.cargo/bin" cargo
 PLUGIN := --manifest-path watchword/cni/plugin/Cargo.toml
 
-.PHONY: demo test image manifest lint cases lock setup
+.PHONY: demo test bench image manifest lint cases lock setup
 
 demo: setup  ## Start the example shop in a lab, and show what happens on real packets
 	@$(BIN)/python examples/demo.py
@@ -16,6 +16,9 @@ test: setup  ## Every test, with a sample of the cases on real packets
 	$(CARGO) test --quiet --locked $(PLUGIN)
 	$(BIN)/pytest --ignore tests/cluster --numprocesses 3
 	$(BIN)/pytest tests/cluster
+
+bench: setup  ## Watchword beside no mesh and an HAProxy pair, into build/bench.json; ARGS=--help lists the options
+	@$(BIN)/python -m bench $(ARGS)
 
 image: setup  ## dist/watchword-image.tar, tagged localhost/watchword:dev
 	scripts/image

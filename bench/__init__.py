@@ -1,0 +1,1 @@
+"""Watchword's benchmark. docs/performance.md gives the method."""

@@ -1,0 +1,44 @@
+"""`python -m bench`."""
+
+import sys
+from pathlib import Path
+
+import click
+import msgspec
+
+from bench import limits, programs, report
+from bench.figures import TARGETS, ratios
+from bench.loads import LOADS
+from bench.result import Result, own_versions, this_machine
+from bench.rounds import CONTENDERS, run_rounds
+from watchword.errors import WatchwordError
+
+_RESULT = Path(__file__).parent.parent / "build/bench.json"
+_MEASURES = [*TARGETS]
+
+
+@click.command()
+@click.option("--only", multiple=True, type=click.Choice(_MEASURES), help="Take just this measure. Repeatable.")
+@click.option("--contender", multiple=True, type=click.Choice(list(CONTENDERS)), help="Run just this one. Repeatable.")
+@click.option("--rounds", default=5, type=click.IntRange(1), show_default=True, help="Samples of each figure.")
+@click.option("--seconds", default=2, type=click.IntRange(1), show_default=True, help="The length of a sample.")
+def main(only: tuple[str, ...], contender: tuple[str, ...], rounds: int, seconds: int) -> None:
+    """Measure Watchword beside no mesh and an HAProxy mTLS pair. Print the figures, and write build/bench.json."""
+    measures, contenders = set(only or _MEASURES), set(contender or CONTENDERS)
+    machine = this_machine()
+    limits.allow_most_descriptors()
+    programs.fetch_missing()
+    versions = own_versions() | programs.versions()
+    loads = [load for load in LOADS if measures.intersection(load.measures)]
+    samples, facts = run_rounds(loads, contenders, rounds, seconds)
+    result = Result(machine, versions, rounds, seconds, limits.IDLE_CONNECTIONS, facts, samples, ratios(samples))
+    print(report.table(result))
+    _RESULT.parent.mkdir(exist_ok=True)
+    _RESULT.write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except WatchwordError as error:
+        sys.exit("\n".join(error.lines()))

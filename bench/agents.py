@@ -1,0 +1,57 @@
+"""Watchword as a contender: the lab's two agents."""
+
+import json
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bench.errors import BenchError
+from bench.proxies import Proxies
+from bench.testbed import NODES, SERVER, SERVER_ADDRESS, Testbed
+from watchword.agent.protocol import SOCKET_NAME, Call, Reply, Status
+
+
+@contextmanager
+def agents(testbed: Testbed, *, cold: bool) -> Iterator[Proxies]:
+    """They never resume a session, so they need no other settings to be cold."""
+    lab = testbed.lab
+    for node in NODES:
+        lab.log_path(node).write_bytes(b"")
+        lab.start_agent(node)
+    directories = [Path(each) for each in lab.describe().agent_directories.values()]
+    statuses = [Call(directory, Status()).wait() for directory in directories]
+    if not all(status.captured for status in statuses):
+        raise BenchError("an agent has not captured its pod")
+    pids = tuple(map(_pid, directories))
+    yield Proxies(testbed, SERVER_ADDRESS, pids, lambda: _tunnels_accepted(testbed), _facts(statuses[0]))
+    for node in NODES:
+        _require_no_error(lab.log_path(node))
+        lab.stop_agent(node)
+
+
+def _facts(status: Reply) -> dict[str, str]:
+    """What the result records of an agent."""
+    return {}
+
+
+def _pid(directory: Path) -> int:
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.connect(str(directory / SOCKET_NAME))
+        pid, _, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        return int(pid)
+
+
+def _tunnels_accepted(testbed: Testbed) -> int:
+    """All that the server pod accepted, less what the proxy dialled there."""
+    lines = testbed.run(SERVER, ["cat", "/proc/net/snmp"]).splitlines()
+    names, values = (line.split() for line in lines if line.startswith("Tcp:"))
+    counters = dict(zip(names, values, strict=True))
+    return int(counters["PassiveOpens"]) - int(counters["ActiveOpens"])
+
+
+def _require_no_error(log: Path) -> None:
+    for line in log.read_text().split("\n")[:-1]:
+        if not line.startswith("{") or json.loads(line)["level"] == "error":
+            raise BenchError(f"an agent logged an error: {line}")

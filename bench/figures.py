@@ -1,0 +1,81 @@
+"""What is reported, and the arithmetic from samples to ratios."""
+
+import statistics
+from typing import NamedTuple
+
+from bench.errors import BenchError
+
+NO_MESH, HAPROXY, WATCHWORD = "none", "haproxy", "watchword"
+
+Samples = dict[str, dict[str, list[float]]]  # by figure and contender, one for each round
+
+
+class Target(NamedTuple):
+    """For Watchword's figure divided by HAProxy's."""
+
+    bound: float
+    higher_is_better: bool
+
+    def __str__(self) -> str:
+        return f"{'≥' if self.higher_is_better else '≤'} {self.bound:g}"
+
+    def is_met(self, ratio: float) -> bool:
+        return ratio >= self.bound if self.higher_is_better else ratio <= self.bound
+
+
+class Figure(NamedTuple):
+    title: str
+    unit: str
+    target: Target | None = None
+    of_proxies: bool = False  # it has no meaning with no mesh
+
+
+FIGURES = {
+    "throughput": Figure("Throughput", "Gbit/s", Target(1.3, higher_is_better=True)),
+    "cpu_per_byte": Figure("CPU per byte", "s/GB", Target(0.75, higher_is_better=False), of_proxies=True),
+    "latency": Figure("Round trip, p50", "µs"),
+    "latency_p99": Figure("Round trip, p99", "µs"),
+    "added_latency": Figure("Added latency, p50", "µs", Target(0.7, higher_is_better=False), of_proxies=True),
+    "added_latency_p99": Figure("Added latency, p99", "µs", of_proxies=True),
+    "requests": Figure("Requests", "per s", Target(1.3, higher_is_better=True)),
+    "cpu_per_request": Figure("CPU per request", "µs", of_proxies=True),
+    "connections": Figure("Warm connections", "per s", Target(2, higher_is_better=True)),
+    "cpu_per_connection": Figure("CPU per warm connection", "µs", of_proxies=True),
+    "cold_connections": Figure("Cold connections", "per s"),
+    "cpu_per_cold_connection": Figure("CPU per cold connection", "µs", of_proxies=True),
+    "idle_memory": Figure("Memory per idle connection", "KiB", Target(0.25, higher_is_better=False), of_proxies=True),
+    "base_memory": Figure("Memory before load", "MiB", of_proxies=True),
+}
+TARGETS = {name: figure.target for name, figure in FIGURES.items() if figure.target}
+
+
+def completed(taken: Samples) -> Samples:
+    """With the added latencies, each against no mesh in the same round, and without the figures that mean nothing."""
+    samples = dict(taken)
+    for name in ("latency", "latency_p99"):
+        if baseline := taken.get(name, {}).get(NO_MESH):
+            samples[f"added_{name}"] = {
+                contender: [own - bare for own, bare in zip(values, baseline, strict=True)]
+                for contender, values in taken[name].items()
+            }
+    meaningful = {
+        name: {who: values for who, values in samples.get(name, {}).items() if who != NO_MESH or not figure.of_proxies}
+        for name, figure in FIGURES.items()
+    }
+    return {name: by_contender for name, by_contender in meaningful.items() if by_contender}
+
+
+def ratio(by_contender: dict[str, list[float]]) -> float | None:
+    """Of the medians. None if either contender did not run, or if noise has made a median negative."""
+    ours, theirs = (statistics.median(by_contender.get(each, [0])) for each in (WATCHWORD, HAPROXY))
+    return ours / theirs if ours > 0 and theirs > 0 else None
+
+
+def ratios(samples: Samples) -> dict[str, float]:
+    """For each figure that has a target, and that both proxies have."""
+    found = {}
+    for name in (each for each in TARGETS if {WATCHWORD, HAPROXY} <= samples.get(each, {}).keys()):
+        if (value := ratio(samples[name])) is None:
+            raise BenchError(f"{name} is not above zero, so the machine is too busy to measure: {samples[name]}")
+        found[name] = value
+    return found

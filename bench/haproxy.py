@@ -1,0 +1,101 @@
+"""The contender to beat: an HAProxy in each pod, in TCP mode, with mutual TLS between them."""
+
+import csv
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+from bench.limits import MOST_CONNECTIONS
+from bench.proxies import Proxies
+from bench.testbed import CLIENT, SERVER, SERVER_ADDRESS, TRUST_DOMAIN, Port, Testbed
+from identity.authority import CertificateAuthority, generate_key
+from identity.spiffe import SpiffeID
+
+_LOOPBACK = "127.0.0.1"
+_TLS_PORTS = {port: port + 10_000 for port in Port}
+
+_COMMON = """
+global
+    nbthread 1
+    maxconn {connections}
+    # Sixteen records for each pass of the event loop. Larger buffers gave no more throughput.
+    tune.bufsize 262144
+    ssl-default-bind-ciphersuites TLS_AES_128_GCM_SHA256
+    ssl-default-server-ciphersuites TLS_AES_128_GCM_SHA256
+    ssl-default-bind-options ssl-min-ver TLSv1.3
+    ssl-default-server-options ssl-min-ver TLSv1.3
+    stats socket {directory}/{role}.sock
+defaults
+    mode tcp
+    timeout connect 10s
+    timeout client 1h
+    timeout server 1h
+"""
+_LISTENER = """
+listen port{port}
+    bind {bind}
+    server next {server}
+"""
+# HAProxy 2.6 has no keyword for a client's groups, or for the number of tickets.
+_OPENSSL = """
+openssl_conf = init
+[init]
+ssl_conf = ssl
+[ssl]
+system_default = defaults
+[defaults]
+Groups = X25519
+NumTickets = {tickets}
+"""
+
+
+@contextmanager
+def haproxy_pair(testbed: Testbed, *, cold: bool) -> Iterator[Proxies]:
+    """A cold pair neither resumes sessions nor pays for tickets."""
+    directory = testbed.directory
+    _issue_certificates(directory)
+    openssl = directory / "openssl.cnf"
+    openssl.write_text(_OPENSSL.format(tickets=0 if cold else 1))
+    variables = {"OPENSSL_CONF": str(openssl)}
+
+    def tls(role: str) -> str:
+        return f"ssl crt {directory}/{role}.pem ca-file {directory}/root.pem verify required"
+
+    sending = {port: (f"{_LOOPBACK}:{port}", f"{SERVER_ADDRESS}:{_TLS_PORTS[port]} {tls('client')}") for port in Port}
+    receiving = {port: (f":{_TLS_PORTS[port]} {tls('server')} no-ca-names", f"{_LOOPBACK}:{port}") for port in Port}
+    with (
+        testbed.serving(CLIENT, _command(directory, "client", sending), list(Port), variables) as client,
+        testbed.serving(SERVER, _command(directory, "server", receiving), _TLS_PORTS.values(), variables) as server,
+    ):
+        yield Proxies(testbed, _LOOPBACK, (client.pid, server.pid), lambda: _full_handshakes(directory / "server.sock"))
+
+
+def _command(directory: Path, role: str, routes: dict[Port, tuple[str, str]]) -> list[str]:
+    configuration = directory / f"{role}.cfg"
+    configuration.write_text(
+        _COMMON.format(connections=MOST_CONNECTIONS, directory=directory, role=role)
+        + "".join(_LISTENER.format(port=port, bind=bind, server=server) for port, (bind, server) in routes.items())
+    )
+    return ["haproxy", "-db", "-f", str(configuration)]
+
+
+def _issue_certificates(directory: Path) -> None:
+    """Of the same form as Watchword's: ECDSA P-256, straight from the root."""
+    authority = CertificateAuthority.generate(TRUST_DOMAIN)
+    (directory / "root.pem").write_bytes(authority.bundle.roots[0].public_bytes(Encoding.PEM))
+    for role in ("client", "server"):
+        key = generate_key()
+        leaf = authority.issue(SpiffeID.of_service_account(TRUST_DOMAIN, "bench", role), key.public_key())
+        secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+        (directory / f"{role}.pem").write_bytes(leaf.public_bytes(Encoding.PEM) + secret)
+
+
+def _full_handshakes(statistics: Path) -> int:
+    with socket.socket(socket.AF_UNIX) as sock, sock.makefile("r") as reply:
+        sock.connect(str(statistics))
+        sock.sendall(b"show stat\n")
+        # ssl_sess leaves out the resumed sessions, which are ssl_reused_sess.
+        return sum(int(row["ssl_sess"]) for row in csv.DictReader(reply) if row["svname"] == "FRONTEND")

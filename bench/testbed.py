@@ -1,0 +1,150 @@
+"""A lab with a client pod on one node, and a server pod that runs the standard servers on another."""
+
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from enum import IntEnum
+from pathlib import Path
+from typing import Self
+
+import yaml
+
+from bench import programs
+from bench.errors import BenchError
+from bench.nginx import Nginx
+from kernel import libc
+from watchword.lab.client import Lab
+from watchword.lab.protocol import Options
+
+CLIENT, SERVER = "bench/client", "bench/server"
+NODES = CLIENT_NODE, SERVER_NODE = "node-a", "node-b"
+SERVER_ADDRESS = "10.244.2.10"
+TRUST_DOMAIN = "cluster.local"
+
+_MANIFESTS = Path(__file__).with_name("cluster.yaml")
+_CERTIFICATE_SECONDS = 24 * 3600
+_START_TIMEOUT = 10
+_LISTENING = "0A"  # in /proc/net/tcp
+_POD_SYSCTLS = {
+    # One pair of addresses opens thousands of connections a second. With TIME_WAIT, that would measure the search for
+    # a free port, and each sample would depend on the minute before it.
+    "ipv4/tcp_max_tw_buckets": 0,
+}
+
+Process = subprocess.Popen[str]
+
+
+class Port(IntEnum):
+    IPERF = 5201
+    HTTP = 8080
+    SOCKPERF = 11111
+
+
+class Testbed:
+    def __init__(self, lab: Lab, directory: Path) -> None:
+        self.lab = lab
+        self.directory = directory
+        self.nginx = Nginx(directory, Port.HTTP)
+
+    @classmethod
+    @contextmanager
+    def started(cls, *, meshed: bool) -> Iterator[Self]:
+        """Unless it is meshed, nothing of Watchword is left in it: no capture, no node table and no agent."""
+        with ExitStack() as stack:
+            directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="watchword-bench-")))
+            self = cls(stack.enter_context(Lab.temporary(Options(TRUST_DOMAIN, _CERTIFICATE_SECONDS))), directory)
+            self._populate(meshed=meshed)
+            for port, command in {
+                Port.HTTP: self.nginx.command,
+                Port.IPERF: ["iperf3", "--server", f"--port={Port.IPERF}"],
+                Port.SOCKPERF: ["sockperf", "server", "--tcp", f"--port={Port.SOCKPERF}"],
+            }.items():
+                stack.enter_context(self.serving(SERVER, command, [port]))
+            yield self
+
+    @contextmanager
+    def running(self, target: str, command: list[str], variables: Mapping[str, str] = {}) -> Iterator[Process]:
+        """A program in a pod or node, with pipes to and from it. It ends with the block."""
+
+        def move_in() -> None:
+            self.lab.enter(target)
+            libc.die_with_parent()
+
+        with subprocess.Popen(
+            command,
+            env={**programs.environment(), **variables},
+            preexec_fn=move_in,
+            text=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    @contextmanager
+    def serving(
+        self, target: str, command: list[str], ports: Collection[int], variables: Mapping[str, str] = {}
+    ) -> Iterator[Process]:
+        """A program that has begun to listen. It logs to a file, since a pipe that nobody reads would stall it."""
+        log = self.directory / f"{command[0]}-{Path(target).name}.log"
+        with self.running(target, ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(log), *command], variables) as process:
+            deadline = time.monotonic() + _START_TIMEOUT
+            while process.poll() is not None or not _listening_ports(process.pid).issuperset(ports):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise BenchError(f"{command[0]} did not start:\n{log.read_text()}")
+                time.sleep(0.01)
+            yield process
+            if process.poll() is not None:
+                raise BenchError(f"{command[0]} ended early:\n{log.read_text()}")
+
+    def run(self, target: str, command: list[str], timeout: float = _START_TIMEOUT) -> str:
+        with self.running(target, command) as process:
+            return output_of(process, timeout)
+
+    def connect(self, host: str, port: int) -> socket.socket:
+        """From the client pod."""
+        sock = self.lab.open_socket(CLIENT, socket.AF_INET, socket.SOCK_STREAM)
+        sock.settimeout(_START_TIMEOUT)
+        sock.connect((host, port))
+        return sock
+
+    def _populate(self, *, meshed: bool) -> None:
+        documents = list(yaml.safe_load_all(_MANIFESTS.read_text()))
+        if not meshed:
+            documents = [each for each in documents if each["kind"] in ("Node", "Pod")]
+        self.lab.apply(documents)
+        for node in NODES:
+            self.lab.stop_agent(node)
+        if not meshed:
+            for node in NODES:
+                self.run(node, ["nft", "flush ruleset"])
+        for pod in (CLIENT, SERVER):
+            for name, value in _POD_SYSCTLS.items():
+                self.run(pod, ["sh", "-c", f"echo {value} >/proc/sys/net/{name}"])
+
+
+def output_of(process: Process, timeout: float) -> str:
+    """Raises unless the program succeeds in time."""
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        raise BenchError(f"{process.args!s} did not finish in {timeout:g} s") from None
+    if process.returncode:
+        raise BenchError(f"{process.args!s} ended with status {process.returncode}:\n{output}")
+    return output
+
+
+def _listening_ports(pid: int) -> set[int]:
+    """In the process's network namespace."""
+    try:
+        tables = [each.read_text() for each in Path(f"/proc/{pid}/net").glob("tcp*")]
+    except OSError:  # it has just ended
+        return set()
+    rows = (line.split() for table in tables for line in table.splitlines()[1:])
+    return {int(local.partition(":")[2], 16) for _, local, _, state, *_ in rows if state == _LISTENING}
