@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 import msgspec
 
-from bench import limits, programs, report
+from bench import docs, limits, programs, report
+from bench.chart import chart
 from bench.figures import TARGETS, ratios
 from bench.loads import LOADS
 from bench.result import Result, own_versions, this_machine
@@ -22,19 +23,25 @@ _MEASURES = [*TARGETS]
 @click.option("--contender", multiple=True, type=click.Choice(list(CONTENDERS)), help="Run just this one. Repeatable.")
 @click.option("--rounds", default=5, type=click.IntRange(1), show_default=True, help="Samples of each figure.")
 @click.option("--seconds", default=2, type=click.IntRange(1), show_default=True, help="The length of a sample.")
-def main(only: tuple[str, ...], contender: tuple[str, ...], rounds: int, seconds: int) -> None:
+@click.option("--docs", "into_docs", is_flag=True, help="Rewrite the figures in docs/performance.md, and its chart.")
+def main(only: tuple[str, ...], contender: tuple[str, ...], rounds: int, seconds: int, into_docs: bool) -> None:
     """Measure Watchword beside no mesh and an HAProxy mTLS pair. Print the figures, and write build/bench.json."""
     measures, contenders = set(only or _MEASURES), set(contender or CONTENDERS)
+    loads = [load for load in LOADS if measures.intersection(load.measures)]
+    if into_docs and loads and (len(loads) < len(LOADS) or len(contenders) < len(CONTENDERS)):
+        raise click.UsageError("--docs needs the whole table: every contender, and every measure of the data path")
     machine = this_machine()
     limits.allow_most_descriptors()
     programs.fetch_missing()
     versions = own_versions() | programs.versions()
-    loads = [load for load in LOADS if measures.intersection(load.measures)]
     samples, facts = run_rounds(loads, contenders, rounds, seconds)
     result = Result(machine, versions, rounds, seconds, limits.IDLE_CONNECTIONS, facts, samples, ratios(samples))
     print(report.table(result))
     _RESULT.parent.mkdir(exist_ok=True)
     _RESULT.write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+    if into_docs:
+        docs.rewrite_section(docs.PAGE, "data path", report.table(result))
+        docs.CHART.write_text(chart(result.ratios))
 
 
 if __name__ == "__main__":

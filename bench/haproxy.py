@@ -25,7 +25,8 @@ global
     tune.bufsize 262144
     ssl-default-bind-ciphersuites TLS_AES_128_GCM_SHA256
     ssl-default-server-ciphersuites TLS_AES_128_GCM_SHA256
-    ssl-default-bind-options ssl-min-ver TLSv1.3
+    # Sessions then resume from the cache, which is faster than from tickets that hold the client's certificate.
+    ssl-default-bind-options ssl-min-ver TLSv1.3 no-tls-tickets
     ssl-default-server-options ssl-min-ver TLSv1.3
     stats socket {directory}/{role}.sock
 defaults

@@ -1,0 +1,54 @@
+"""The ratios against their targets, as SVG. The axis is logarithmic, so half and double are bars of one length."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from bench.figures import FIGURES, TARGETS
+
+_WIDTH, _ROW, _TOP, _BOTTOM = 800, 44, 64, 36
+_LEFT, _RIGHT = 236, 620  # of the plot, between the titles and the verdicts
+_INK, _MUTED, _GRID, _MET, _MISSED = "#1f2328", "#59636e", "#d8dee4", "#1f6feb", "#d4730b"
+
+
+def chart(ratios: Mapping[str, float]) -> str:
+    height = _TOP + _ROW * len(ratios) + _BOTTOM
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}"'
+            f' viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif">',
+            '<rect width="100%" height="100%" fill="white"/>',  # for dark pages
+            _text(16, 28, "Watchword ÷ the HAProxy pair", size=17),
+            _text(16, 47, "Each bar runs from HAProxy's figure to Watchword's. The black mark is the target.", _MUTED),
+            *_plot(ratios, height - _BOTTOM),
+            "</svg>\n",
+        ]
+    )
+
+
+def _plot(ratios: Mapping[str, float], bottom: int) -> Iterator[str]:
+    powers = [math.log2(each) for each in (1, *ratios.values(), *(target.bound for target in TARGETS.values()))]
+    lowest, highest = math.ceil(min(powers)) - 1, math.floor(max(powers)) + 1
+
+    def x(ratio: float) -> float:
+        return _LEFT + (_RIGHT - _LEFT) * (math.log2(ratio) - lowest) / (highest - lowest)
+
+    for power in range(lowest, highest + 1):
+        yield _line(x(2**power), _TOP, x(2**power), bottom, _GRID if power else _MUTED, 1)
+        yield _text(x(2**power), bottom + 18, f"1/{2**-power}" if power < 0 else f"{2**power}", _MUTED, anchor="middle")
+    for row, (name, ratio) in enumerate(ratios.items()):
+        target, y = TARGETS[name], _TOP + _ROW * (row + 0.5)
+        colour, verdict = (_MET, "meets") if target.is_met(ratio) else (_MISSED, "misses")
+        yield _text(16, y - 2, FIGURES[name].title, size=14)
+        yield _text(16, y + 13, f"{'higher' if target.higher_is_better else 'lower'} is better", _MUTED, size=11)
+        yield _line(x(1), y, x(ratio), y, colour, 18)
+        yield _line(x(target.bound), y - 14, x(target.bound), y + 14, _INK, 3)
+        yield _text(_RIGHT + 56, y + 5, f"{ratio:.2f}", size=14, anchor="end")
+        yield _text(_RIGHT + 68, y + 5, f"{verdict} {target}", colour, size=14)
+
+
+def _line(x1: float, y1: float, x2: float, y2: float, colour: str, width: int) -> str:
+    return f'<path d="M{x1:.1f} {y1:.1f}L{x2:.1f} {y2:.1f}" stroke="{colour}" stroke-width="{width}"/>'
+
+
+def _text(x: float, y: float, words: str, colour: str = _INK, size: int = 12, anchor: str = "start") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" fill="{colour}" font-size="{size}" text-anchor="{anchor}">{words}</text>'

@@ -1,0 +1,49 @@
+from xml.etree import ElementTree
+
+import pytest
+
+from bench import docs
+from bench.chart import chart
+from bench.errors import BenchError
+from bench.figures import FIGURES, TARGETS, completed, ratios
+
+
+def test_a_ratio_is_watchwords_median_over_haproxys():
+    samples = {"throughput": {"none": [20, 20, 20], "haproxy": [4, 5, 90], "watchword": [10, 1, 11]}}
+    assert ratios(completed(samples)) == {"throughput": 2}
+
+
+def test_added_latency_is_over_no_mesh_in_the_same_round():
+    samples = completed({"latency": {"none": [10, 50, 20], "haproxy": [110, 150, 120], "watchword": [60, 100, 90]}})
+    assert samples["added_latency"] == {"haproxy": [100, 100, 100], "watchword": [50, 50, 70]}
+    assert ratios(samples) == {"added_latency": 0.5}
+
+
+def test_a_whole_run_has_exactly_the_six_ratios():
+    taken = {name: {"none": [1], "haproxy": [2], "watchword": [3]} for name in FIGURES if "added" not in name}
+    assert list(ratios(completed(taken))) == [
+        *("throughput", "cpu_per_byte", "added_latency", "requests", "connections", "idle_memory")
+    ]
+
+
+def test_there_is_no_ratio_without_the_contenders_that_it_needs():
+    assert ratios(completed({"requests": {"watchword": [1]}, "latency": {"haproxy": [2], "watchword": [3]}})) == {}
+
+
+def test_noise_that_makes_a_cost_negative_does_not_meet_a_target():
+    with pytest.raises(BenchError, match="too busy"):
+        ratios(completed({"latency": {"none": [90], "haproxy": [100], "watchword": [80]}}))
+
+
+def test_the_chart_judges_each_ratio_in_its_own_direction():
+    words = "".join(ElementTree.fromstring(chart(dict.fromkeys(TARGETS, 1.5))).itertext())
+    assert [words.count(each) for each in ("meets ≥ 1.3", "misses ≥ 2", "misses ≤")] == [2, 1, 3]
+
+
+def test_only_the_marked_part_of_a_page_is_rewritten(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("above\n<!-- table -->\nold\n<!-- end of table -->\nbelow\n")
+    docs.rewrite_section(page, "table", "new")
+    assert page.read_text() == "above\n<!-- table -->\n\nnew\n\n<!-- end of table -->\nbelow\n"
+    with pytest.raises(BenchError):
+        docs.rewrite_section(page, "other", "new")
