@@ -1,5 +1,6 @@
 """`python -m bench`."""
 
+import signal
 import sys
 from pathlib import Path
 
@@ -45,6 +46,7 @@ def main(only: tuple[str, ...], contender: tuple[str, ...], rounds: int, seconds
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the temporary files go
     try:
         main()
     except WatchwordError as error:
