@@ -2,8 +2,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 CASES ?= ../shared/cases
 
-CARGO := CARGO_TARGET_DIR=build/cargo PATH="$$PATH:$$HOME/.cargo/bin" cargo
+CARGO := CARGO_TARGET_DIR=build/cargo PYO3_NO_PYTHON=1 PATH="$$PATH:$$HOME/.cargo/bin" cargo
 PLUGIN := --manifest-path watchword/cni/plugin/Cargo.toml
+# It is checked in the profile that `setup` has built, so that AWS-LC is compiled once.
+RELAY := --manifest-path proxy/relay/crate/Cargo.toml
 
 .PHONY: demo test bench image manifest lint cases lock setup
 
@@ -12,8 +14,8 @@ demo: setup  ## Start the example shop in a lab, and show what happens on real p
 
 # The lab's tests mostly wait, so they run side by side. A real cluster needs the machine to itself.
 test: setup  ## Every test, with a sample of the cases on real packets
-	@scripts/setup $(VENV) rust
 	$(CARGO) test --quiet --locked $(PLUGIN)
+	$(CARGO) test --quiet --locked --release $(RELAY)
 	$(BIN)/pytest --ignore tests/cluster --numprocesses 3
 	$(BIN)/pytest tests/cluster
 
@@ -31,9 +33,10 @@ lint: setup  ## Style, types, and the direction of imports
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	@scripts/setup $(VENV) rust
 	$(CARGO) fmt --check $(PLUGIN)
 	$(CARGO) clippy --quiet --locked --all-targets $(PLUGIN) -- -D warnings
+	$(CARGO) fmt --check $(RELAY)
+	$(CARGO) clippy --quiet --locked --release --all-targets --all-features $(RELAY) -- -D warnings
 
 cases: setup  ## Every case in CASES: offline, live, and upstream's once more under mTLS
 	$(BIN)/watchword verify $(CASES)

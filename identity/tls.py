@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -16,6 +17,7 @@ _CIPHER_SUITES = b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384"
 _MODE_NO_AUTO_CHAIN = 8
 _LARGEST_RECORD = 16384
 _READ_SIZE = 1 << 17
+_CLIENT_SECRET, _SERVER_SECRET = b"CLIENT_TRAFFIC_SECRET_0", b"SERVER_TRAFFIC_SECRET_0"
 
 _UNTRUSTED = "no trusted root signed it"
 _VERIFY_ERRORS = {
@@ -31,6 +33,17 @@ _VERIFY_ERRORS = {
 
 class TlsError(Exception):
     """The session is over: the handshake failed, a record was bad, or the peer closed it."""
+
+
+class TrafficKeys(NamedTuple):
+    """What a record layer needs to take over from OpenSSL. Neither secret has been used for a record."""
+
+    suite: str
+    sending: bytearray
+    receiving: bytearray
+
+    def __repr__(self) -> str:
+        return f"TrafficKeys({self.suite})"
 
 
 class Credentials:
@@ -62,6 +75,7 @@ class Credentials:
             store.add_cert(crypto.X509.from_cryptography(root))
         context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT, _verify)
         context.set_alpn_select_callback(_select_protocol)
+        context.set_keylog_callback(_keep_secret)
         self.context = context
 
 
@@ -74,6 +88,7 @@ class _Expectation:
         self.leaf: x509.Certificate | None = None
         self.root: x509.Certificate | None = None
         self.refusal: str | None = None
+        self.secrets: dict[bytes, bytearray] = {}
 
 
 class Session:
@@ -82,6 +97,8 @@ class Session:
     def __init__(self, credentials: Credentials, peer: SpiffeID, protocol: bytes, *, server: bool) -> None:
         if peer.trust_domain != credentials.bundle.trust_domain:
             raise TlsError(f"there is no trust bundle for {peer.trust_domain}")
+        self.is_server = server
+        self._roots = credentials.bundle.roots
         self._own_expiry = credentials.leaf.not_valid_after_utc
         self._expected = _Expectation(peer, protocol)
         self._established = False
@@ -103,7 +120,7 @@ class Session:
     def peer_root(self) -> x509.Certificate:
         if not self._established or self._expected.root is None:
             raise TlsError("the peer has not been verified")
-        return self._expected.root
+        return self._roots[self._roots.index(self._expected.root)]  # the bundle's own, which all sessions share
 
     @property
     def expiry(self) -> datetime:
@@ -138,10 +155,22 @@ class Session:
                 break
             if len(chunks[-1]) < _READ_SIZE:
                 break
+        if chunks and self._established and self.is_server:
+            self._forget_secrets()  # all that a server sends now, even a ticket, uses up a nonce
         return b"".join(chunks)
 
+    def surrender_keys(self) -> TrafficKeys:
+        """Give the session to another record layer. Two would repeat each other's nonces, so this one ends."""
+        if not self._established or self.outgoing() or not (secrets := self._expected.secrets):
+            raise TlsError("the session's keys are not fresh")
+        client, server = secrets.pop(_CLIENT_SECRET), secrets.pop(_SERVER_SECRET)
+        suite = self._tls.get_cipher_name() or ""
+        self._established = False
+        del self._tls
+        return TrafficKeys(suite, server, client) if self.is_server else TrafficKeys(suite, client, server)
+
     def write(self, plaintext: bytes) -> None:
-        self._require_established()
+        self._use_keys()
         try:
             self._tls.sendall(plaintext)
         except SSL.Error as error:
@@ -149,7 +178,7 @@ class Session:
 
     def read(self) -> bytes:
         """The plaintext of the next record. Empty if no whole record has been fed."""
-        self._require_established()
+        self._use_keys()
         try:
             return self._tls.recv(_LARGEST_RECORD)
         except SSL.WantReadError:
@@ -157,10 +186,24 @@ class Session:
         except SSL.Error as error:
             raise TlsError(_reason(error)) from None
 
-    def _require_established(self) -> None:
+    def _use_keys(self) -> None:
         # OpenSSL would finish the handshake by itself, past the checks in `handshake`.
         if not self._established:
             raise TlsError("the handshake is not complete")
+        self._forget_secrets()
+
+    def _forget_secrets(self) -> None:
+        while self._expected.secrets:
+            _, secret = self._expected.secrets.popitem()
+            secret[:] = bytes(len(secret))
+
+
+def _keep_secret(connection: SSL.Connection, line: bytes) -> None:
+    """OpenSSL's key log is its only public way to the traffic secrets. Nothing is logged."""
+    label, _, secret = line.split()
+    if label in (_CLIENT_SECRET, _SERVER_SECRET):
+        expected: _Expectation = connection.get_app_data()
+        expected.secrets[label] = bytearray.fromhex(secret.decode())
 
 
 def _verify(connection: SSL.Connection, certificate: crypto.X509, code: int, depth: int, path_valid: int) -> bool:

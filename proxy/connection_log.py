@@ -9,15 +9,35 @@ from proxy.view import View
 log = structlog.get_logger()
 
 
+class Ruling:
+    """One direction's answer to a flow. It serves every connection of that flow, so its log line is prepared once."""
+
+    __slots__ = ("_direction", "_line", "_observed", "_source", "answer", "flow")
+
+    def __init__(self, view: View, flow: Flow, direction: Direction, answer: Answer) -> None:
+        self.flow = flow
+        self.answer = answer
+        self._direction = direction
+        self._source = flow.source.fields()
+        self._line = {**_describe(flow, 0, direction), **answer.fields()}
+        audited = decide(view.cluster, flow, direction, audit=True, observe=view.observing)
+        if audited.allowed != answer.allowed:
+            finding = f"would be {'allowed' if audited.allowed else 'denied'}"
+            self._line["audit"] = {"finding": finding, **audited.fields()}
+        self._observed = decide(view.cluster, flow, direction) if view.observing and answer.allowed else None
+
+    def log(self, source_port: int, outcome: str, **more: object) -> None:
+        if self._observed and not self._observed.allowed:
+            log_observation(self.flow, source_port, self._direction, self._observed)
+        log.info(
+            "connection", **self._line | {"source": {**self._source, "port": source_port}}, outcome=outcome, **more
+        )
+
+
 def log_connection(
-    view: View, flow: Flow, source_port: int, direction: Direction, answer: Answer, outcome: str, **more: object
+    view: View, flow: Flow, source_port: int, direction: Direction, answer: Answer, outcome: str
 ) -> None:
-    audited = decide(view.cluster, flow, direction, audit=True, observe=view.observing)
-    if audited.allowed != answer.allowed:
-        more["audit"] = {"finding": f"would be {'allowed' if audited.allowed else 'denied'}", **audited.fields()}
-    if view.observing and answer.allowed and not (enforced := decide(view.cluster, flow, direction)).allowed:
-        log_observation(flow, source_port, direction, enforced)
-    log.info("connection", **_describe(flow, source_port, direction), **answer.fields(), outcome=outcome, **more)
+    Ruling(view, flow, direction, answer).log(source_port, outcome)
 
 
 def log_observation(flow: Flow, source_port: int, direction: Direction, denial: Answer) -> None:

@@ -1,39 +1,24 @@
 """One pod's decisions in one direction: taken, logged, and kept for as long as their connections last."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import trio
 from cryptography import x509
 from msgspec.structs import replace
 
-from policy.decide import Answer, decide, is_silent
+from kernel.inet import Address
+from policy.decide import decide, is_silent
+from policy.events import Change
 from policy.flow import Direction, Flow
 from policy.objects import Pod
+from policy.ports import Protocol
 from proxy import limits
 from proxy.capture.hold import HeldSyn
 from proxy.capture.marks import Mark
-from proxy.connection_log import log_connection, log_cut
+from proxy.connection_log import Ruling, log_cut
 from proxy.frames import Outcome
 from proxy.view import View
-
-
-class Watch:
-    """Work on a flow, which is cancelled when the cluster no longer bears it out."""
-
-    def __init__(self, flow: Flow, source_port: int, needs_allow: bool) -> None:
-        self.flow = flow
-        self.source_port = source_port
-        self.needs_allow = needs_allow
-        self.peer_root: x509.Certificate | None = None
-        self.dialling = False
-        self.established = False
-        self.scope = trio.CancelScope()
-
-    async def establish(self) -> None:
-        """Commit to the connection, unless a review has cancelled it since this task was last woken."""
-        await trio.lowlevel.checkpoint_if_cancelled()
-        self.established = True
+from proxy.watch import Watch, Watches
 
 
 class Judge:
@@ -41,33 +26,40 @@ class Judge:
         self._view = view
         self._pod = pod
         self._direction = direction
-        self._watches: set[Watch] = set()
+        self._watches = Watches(direction)
+        self._rulings: dict[tuple[Address, Address, int, bool], Ruling | None] = {}
         self._silenced: dict[object, float] = {}
 
-    def is_own(self, flow: Flow) -> bool:
-        """Whether this pod still owns its address. If not, it has no say and no identity."""
-        pod = flow.subject(self._direction).pod
-        return pod is not None and pod.instance == self._pod.instance
+    def rule(self, source: Address, destination: Address, port: int, *, tunnelled: bool = False) -> Ruling | None:
+        """Decide a connection as it would be made now, or with `tunnelled` as one that has shown a certificate.
 
-    def decide(self, flow: Flow) -> Answer:
-        return decide(self._view.cluster, flow, self._direction, observe=self._view.observing)
+        None if this pod no longer owns its address: then it has no say and no identity. The same question gets the
+        same ruling until anything at all changes in the cluster.
+        """
+        key = source, destination, port, tunnelled
+        try:
+            return self._rulings[key]
+        except KeyError:
+            if len(self._rulings) >= limits.MOST_REMEMBERED_RULINGS:
+                self._rulings.clear()
+            ruling = self._rulings[key] = self._rule_afresh(*key)
+            return ruling
 
-    def log(self, flow: Flow, source_port: int, answer: Answer, outcome: Outcome | str, **more: object) -> None:
-        if outcome is not Outcome.SILENT or self.is_first_silence(flow, source_port):
-            name = outcome.name.lower() if isinstance(outcome, Outcome) else outcome
-            log_connection(self._view, flow, source_port, self._direction, answer, name, **more)
+    def log(self, ruling: Ruling, source_port: int, outcome: Outcome, **more: object) -> None:
+        if outcome is not Outcome.SILENT or self.is_first_silence(ruling.flow, source_port):
+            ruling.log(source_port, outcome.name.lower(), **more)
 
-    def deny(self, flow: Flow, source_port: int, denial: Answer) -> Outcome:
-        outcome = Outcome.SILENT if is_silent(denial, flow, self._direction) else Outcome.REFUSED
-        self.log(flow, source_port, denial, outcome)
+    def deny(self, denial: Ruling, source_port: int) -> Outcome:
+        outcome = Outcome.SILENT if is_silent(denial.answer, denial.flow, self._direction) else Outcome.REFUSED
+        self.log(denial, source_port, outcome)
         return outcome
 
-    def settle_at_syn(self, syn: HeldSyn, flow: Flow, answer: Answer) -> None:
+    def settle_at_syn(self, syn: HeldSyn, ruling: Ruling) -> None:
         """Deny a connection, or let it go its way with no proxy."""
-        if answer.allowed:
-            self.log(flow, syn.ends.source_port, answer, "direct")
+        if ruling.answer.allowed:
+            ruling.log(syn.ends.source_port, "direct")
             syn.release(Mark.DIRECT)
-        elif self.deny(flow, syn.ends.source_port, answer) is Outcome.REFUSED:
+        elif self.deny(ruling, syn.ends.source_port) is Outcome.REFUSED:
             syn.release(Mark.REFUSE)
 
     def is_first_silence(self, flow: Flow, source_port: int) -> bool:
@@ -81,41 +73,46 @@ class Judge:
             del self._silenced[next(iter(self._silenced))]
         return True
 
-    @contextmanager
-    def watch(self, flow: Flow, source_port: int, *, needs_allow: bool) -> Iterator[Watch]:
-        """Enter this with no await since the flow was looked up, or a change could fall in between."""
-        watch = Watch(flow, source_port, needs_allow)
-        self._watches.add(watch)
-        try:
-            with watch.scope:
-                yield watch
-        finally:
-            self._watches.remove(watch)
+    def watch(self, flow: Flow, source_port: int, *, needs_allow: bool) -> Watch:
+        """Enter this with no await since the ruling, or a change could fall in between."""
+        return Watch(self._watches, flow, source_port, needs_allow)
 
-    def review(self) -> None:
-        """Decide everything again, after a change in the cluster."""
-        for watch in self._watches:
-            if not watch.scope.cancel_called and not self._still_stands(watch):
-                watch.scope.cancel()
+    def review(self, change: Change) -> None:
+        """Decide again whatever a change in the cluster may bear on."""
+        self._rulings.clear()
+        everything = change.policies or not change.addresses.isdisjoint(self._pod.addresses)
+        for watch in self._watches.standing(None if everything else change.addresses):
+            if not self._still_stands(watch):
+                watch.end()
 
     def end_untrusted(self, trusts: Callable[[x509.Certificate], bool]) -> None:
-        for watch in self._watches:
-            if watch.peer_root and not trusts(watch.peer_root) and not watch.scope.cancel_called:
+        for watch in self._watches.standing():
+            if watch.peer_root and not trusts(watch.peer_root):
                 log_cut(watch.flow, watch.source_port, self._direction, "the peer's root is no longer trusted")
-                watch.scope.cancel()
+                watch.end()
+
+    def _rule_afresh(self, source: Address, destination: Address, port: int, tunnelled: bool) -> Ruling | None:
+        cluster = self._view.cluster
+        flow = Flow.new(cluster.endpoint(source), cluster.endpoint(destination), Protocol.TCP, port)
+        flow = replace(flow, mtls=flow.mtls or tunnelled)
+        subject = flow.subject(self._direction).pod
+        if subject is None or subject.instance != self._pod.instance:
+            return None
+        answer = decide(cluster, flow, self._direction, observe=self._view.observing)
+        return Ruling(self._view, flow, self._direction, answer)
 
     def _still_stands(self, watch: Watch) -> bool:
         then = watch.flow
-        source, destination = (self._view.cluster.endpoint(end.address) for end in (then.source, then.destination))
-        if not (source.has_owner_of(then.source) and destination.has_owner_of(then.destination)):
+        now = self.rule(then.source.address, then.destination.address, then.port, tunnelled=True)
+        if now is None or not now.flow.peer(self._direction).has_owner_of(then.peer(self._direction)):
             if watch.established:
                 log_cut(then, watch.source_port, self._direction, "an end's pod is gone")
             return False
         if not watch.needs_allow:
             return True
-        now = replace(then, source=source, destination=destination)
-        answer = self.decide(now)
-        if watch.established and not answer.allowed:
-            self.log(now, watch.source_port, answer, "cut")
+        if watch.established and not now.answer.allowed:
+            now.log(watch.source_port, "cut")
         # A connection outlives an un-enrolment. A sender that has yet to get through starts over, without a tunnel.
-        return answer.allowed and (not watch.dialling or (source.enrolled and destination.enrolled))
+        return now.answer.allowed and (
+            not watch.dialling or (now.flow.source.enrolled and now.flow.destination.enrolled)
+        )

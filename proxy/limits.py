@@ -21,6 +21,7 @@ ABANDONMENT_CHECK = 0.5
 # Linux retransmits a SYN for 127 s. A silent denial is logged once in that time, not once for each.
 SYN_LIFETIME = 130.0
 MOST_REMEMBERED_DENIALS = 4096
+MOST_REMEMBERED_RULINGS = 256  # for each pod and direction
 
 IDLE_TUNNEL_LIFETIME = 60.0
 MOST_IDLE_TUNNELS = 64  # for each peer and port

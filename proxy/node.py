@@ -20,6 +20,7 @@ from policy.flow import Endpoint
 from policy.objects import Ref
 from proxy.capture.pod import Capture, remove_rules
 from proxy.capture.rules import Held
+from proxy.relay.interface import Relay
 from proxy.sandbox import Sandbox
 from proxy.view import View
 from proxy.workload import Workload
@@ -28,9 +29,10 @@ log = structlog.get_logger()
 
 
 class NodeProxy:
-    def __init__(self, view: View, keyring: Keyring) -> None:
+    def __init__(self, view: View, keyring: Keyring, relay: Relay) -> None:
         self._view = view
         self._keyring = keyring
+        self.relay = relay
         self._nursery: trio.Nursery | None = None
         self._inspected: set[NetworkNamespace] = set()  # known to hold no rules of an earlier agent
         self.workloads: dict[NetworkNamespace, Workload] = {}
@@ -44,13 +46,14 @@ class NodeProxy:
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         """Hosts the pods' proxies. Cancelling it resets their connections, and leaves their rules."""
         async with trio.open_nursery() as self._nursery:
+            await self._nursery.start(self.relay.run)
             task_status.started()
             await trio.sleep_forever()
 
     def review(self, change: Change) -> None:
         """Call at once after any change in the cluster, with no await in between."""
         for workload in self.workloads.values():
-            workload.review()
+            workload.review(change)
         self._view.announce_change()
 
     async def widen(self, sandboxes: Collection[Sandbox], held: Held) -> None:
@@ -101,7 +104,8 @@ class NodeProxy:
             workload = None
         if workload is None:
             capture = Capture(sandbox.namespace, sandbox.addresses)
-            workload = self.workloads[sandbox.namespace] = Workload(sandbox.pod, capture, self._view, self._keyring)
+            workload = Workload(sandbox.pod, capture, self._view, self._keyring, self.relay)
+            self.workloads[sandbox.namespace] = workload
         rules = workload.capture.rules
         await _apply(workload.capture, replace(held, pods=held.pods | rules.held.pods) if rules else held, holding=True)
         if rules is None or not rules.holding:

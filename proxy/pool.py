@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import trio
 
-from policy.flow import Endpoint, Flow
+from policy.flow import Flow
 from proxy import limits
 from proxy.tunnel import ClientTunnel
 
 
 class _Idle(NamedTuple):
     tunnel: ClientTunnel
-    destination: Endpoint
     since: float
 
 
@@ -32,19 +31,19 @@ class Pool:
             tunnel.close()
         return None
 
-    def put(self, flow: Flow, tunnel: ClientTunnel) -> None:
-        idle = self._idle.setdefault(_key(flow), [])
-        idle.append(_Idle(tunnel, flow.destination, trio.current_time()))
+    def put(self, tunnel: ClientTunnel) -> None:
+        idle = self._idle.setdefault(_key(tunnel.flow), [])
+        idle.append(_Idle(tunnel, trio.current_time()))
         if len(idle) > limits.MOST_IDLE_TUNNELS:
             idle.pop(0).tunnel.close()
 
-    def prune(self, wanted: Callable[[Endpoint, ClientTunnel], bool]) -> None:
+    def prune(self, wanted: Callable[[ClientTunnel], bool]) -> None:
         """Close the tunnels that are old or dead, or no longer wanted."""
         oldest = trio.current_time() - limits.IDLE_TUNNEL_LIFETIME
         before, self._idle = self._idle, {}
         for key, idle in before.items():
             for each in idle:
-                if each.since > oldest and each.tunnel.reusable and wanted(each.destination, each.tunnel):
+                if each.since > oldest and each.tunnel.reusable and wanted(each.tunnel):
                     self._idle.setdefault(key, []).append(each)
                 else:
                     each.tunnel.close()

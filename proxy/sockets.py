@@ -1,5 +1,7 @@
 """TCP sockets that fail loudly."""
 
+import errno
+import math
 import os
 import socket
 import struct
@@ -8,11 +10,12 @@ from typing import Self
 
 import trio
 
-from kernel.inet import Address
+from kernel.inet import FourTuple
 from proxy import limits
 
 _RESET_ON_CLOSE, _FINISH_ON_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
-_OPTIONS = (
+_OPTIONS: tuple[tuple[int, int, int | bytes], ...] = (
+    (socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE),
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
     (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, limits.MOST_UNSENT_BYTES),
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -20,6 +23,12 @@ _OPTIONS = (
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, limits.KEEPALIVE_INTERVAL),
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, limits.KEEPALIVE_PROBES),
 )
+
+
+def configure(raw: socket.socket) -> None:
+    """For a new socket, or for a listener, whose sockets inherit all this."""
+    for option in _OPTIONS:
+        raw.setsockopt(*option)
 
 
 class Socket:
@@ -30,11 +39,9 @@ class Socket:
     """
 
     def __init__(self, raw: socket.socket) -> None:
+        """It must have been configured."""
         self._raw = raw
         raw.setblocking(False)
-        raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-        for option in _OPTIONS:
-            raw.setsockopt(*option)
 
     def __enter__(self) -> Self:
         return self
@@ -42,12 +49,17 @@ class Socket:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def connect(self, source: Address, source_port: int, destination: Address, port: int) -> None:
-        self._raw.bind((str(source), source_port))
-        with suppress(BlockingIOError):
-            self._raw.connect((str(destination), port))
-        await trio.lowlevel.wait_writable(self._raw)
-        if code := self._raw.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+    async def connect(self, ends: FourTuple, timeout: float = math.inf) -> None:  # noqa: ASYNC109
+        peer = str(ends.destination), ends.destination_port
+        self._raw.bind((str(ends.source), ends.source_port))
+        if (code := self._raw.connect_ex(peer)) == errno.EINPROGRESS:
+            code = self._raw.connect_ex(peer)  # within a pod, the kernel has done the whole handshake by now
+        if code == errno.EALREADY:
+            code = errno.ETIMEDOUT
+            with trio.move_on_after(timeout):
+                await trio.lowlevel.wait_writable(self._raw)
+                code = self._raw.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
             raise OSError(code, os.strerror(code))
 
     async def receive(self, most: int) -> bytes:
@@ -67,13 +79,13 @@ class Socket:
     def send_end(self) -> None:
         self._raw.shutdown(socket.SHUT_WR)
 
-    def is_quiet(self) -> bool:
-        """Whether the connection is up, with nothing to read."""
-        try:
-            self._raw.recv(1, socket.MSG_PEEK)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+    def detach(self) -> int:
+        """Give the descriptor up. Closing this object then does nothing."""
+        return self._raw.detach()
+
+    def moved(self) -> "Socket":
+        """The same socket for a new owner."""
+        return Socket(socket.socket(fileno=self.detach()))
 
     def finish(self) -> None:
         """Close, and let the kernel deliver what it still holds."""

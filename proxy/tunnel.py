@@ -1,152 +1,191 @@
-"""A tunnel: mutual TLS between two pods, which carries one connection after another."""
+"""A tunnel: mutual TLS between two pods, which carries one connection after another.
 
-import math
-from abc import ABC, abstractmethod
-from contextlib import suppress
-from datetime import UTC, datetime
-from typing import Self
+The relay does the carrying. No task waits on a tunnel meanwhile, which is why an open connection costs so little.
+"""
+
+import time
+from collections.abc import Callable
 
 import trio
+from cryptography import x509
 
-from identity.keyring import Keyring
-from identity.svid import CertificateError
 from identity.tls import Session, TlsError
-from policy.flow import Endpoint
-from proxy import limits
-from proxy.frames import ALPN, LAST_CONNECTION, Frame, Kind, Outcome, TunnelError
-from proxy.relay.python import Ending, Relay
+from policy.flow import Flow
+from proxy.frames import LAST_CONNECTION, Outcome, TunnelError
+from proxy.handshake import shake_hands
+from proxy.relay.interface import Channel, Relay, Traffic
 from proxy.sockets import Socket
+from proxy.watch import Watch
 
-_HANDSHAKE_READ_SIZE = 16384
-
-
-def new_session(keyring: Keyring, own: Endpoint, peer: Endpoint, *, server: bool) -> Session:
-    """A session that succeeds only if the peer's certificate names the owner of the peer's address."""
-    assert own.identity is not None
-    assert peer.identity is not None
-    try:
-        return Session(keyring.credentials(own.identity), peer.identity, ALPN, server=server)
-    except (CertificateError, TlsError) as error:
-        raise TunnelError(str(error)) from None
+_OUTCOMES = {outcome.value: outcome for outcome in Outcome}
 
 
-class _Tunnel(ABC):
-    """What the two ends have in common. After a TunnelError or a cancellation, a tunnel is only good to abort."""
+class Tunnels:
+    """One pod's tunnels, from their handshakes until the relay has let go of them."""
 
-    def __init__(self, wire: Socket, session: Session) -> None:
-        self._wire = wire
-        self._relay = Relay(wire, session)
-        self._expiry = session.expiry
-        self._connection = 0
+    def __init__(self, relay: Relay) -> None:
+        self.relay = relay
+        self.live: set[Tunnel] = set()
+        self.peer_roots: set[x509.Certificate] = set()  # of the live tunnels, and perhaps more
+        self._past_traffic = Traffic()
+
+    def traffic(self) -> Traffic:
+        total = self._past_traffic
+        for tunnel in self.live:
+            total = total.plus(tunnel.channel.traffic)
+        return total
+
+    def retire(self, tunnel: "Tunnel") -> None:
+        self.live.remove(tunnel)
+        self._past_traffic = self._past_traffic.plus(tunnel.channel.traffic)
+
+    def abort_all(self) -> None:
+        for tunnel in list(self.live):
+            tunnel.abort()
+
+
+class Tunnel:
+    """What the two ends have in common. It is the owner of its channel."""
+
+    __slots__ = ("_carried", "_expiry", "_tunnels", "alive", "channel", "flow", "peer_root", "peer_serial")
+
+    channel: Channel
+
+    def __init__(self, tunnels: Tunnels, flow: Flow) -> None:
+        self._tunnels = tunnels
+        self._carried: Watch | None = None
+        self.flow = flow
+        self.alive = False
+
+    async def establish(self, wire: Socket, session: Session) -> None:
+        """If this succeeds, the socket is the relay's."""
+        unread = await shake_hands(wire, session)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._expiry = session.expiry.timestamp()
         self.peer_root = session.peer_root
         self.peer_serial = f"{session.peer_leaf.serial_number:x}"
-
-    @classmethod
-    async def establish(cls, wire: Socket, session: Session) -> Self:
         try:
-            with trio.fail_after(limits.HANDSHAKE_TIMEOUT):
-                await _shake_hands(wire, session)
-        except trio.TooSlowError:
-            raise TunnelError(f"the TLS handshake took more than {limits.HANDSHAKE_TIMEOUT:g} s") from None
-        except (OSError, TlsError) as error:
+            self.channel = self._tunnels.relay.adopt(wire, session, unread, self)
+        except TlsError as error:
             raise TunnelError(str(error)) from None
-        return cls(wire, session)
+        self._tunnels.live.add(self)
+        self._tunnels.peer_roots.add(self.peer_root)
+        self.alive = True
 
     @property
     def expired(self) -> bool:
-        return self._expiry <= datetime.now(UTC)
+        return self._expiry <= time.time()
 
-    async def carry(self, application: Socket) -> Ending:
-        """Relay the connection that was just opened, and end the application's side of it as the far side ended."""
-        with application:
-            ending = await self._relay.carry(self._connection, application)
-            if ending is Ending.CLEAN:
-                application.finish()
-            return ending
-
-    async def wind_up(self, ending: Ending) -> None:
-        """Make the tunnel ready for its next connection."""
-        if ending is Ending.RESET_HERE:
-            self._queue(Kind.RESET)
-        # After a clean end, bytes may still be on their way to a slow reader, and it is owed them all.
-        with trio.move_on_after(math.inf if ending is Ending.CLEAN else limits.RESET_TIMEOUT):
-            return await self._exchange_done()
-        raise TunnelError("the peer did not finish a connection that was reset")
+    def carry(self, application: Socket | None, watch: Watch) -> None:
+        """Relay the connection that was just opened, for as long as its watch allows."""
+        self._carried = watch
+        watch.pass_to(self.abort)
+        if not self.alive:
+            self._release()
+        self.channel.carry(application)
 
     def abort(self) -> None:
-        self._wire.close()
+        self._end(cleanly=False)
 
-    @abstractmethod
-    async def _exchange_done(self) -> None: ...
+    def asked(self, source_port: int) -> None:
+        self.abort()
 
-    def _queue(self, kind: Kind, payload: bytes = b"") -> None:
-        self._relay.queue(Frame(kind, self._connection, payload))
+    def answered(self, outcome: int) -> None:
+        self.abort()
+
+    def idle(self) -> None:
+        if self._carried:
+            self._carried.release()
+            self._carried = None
+
+    def ended(self, reason: str) -> None:
+        self.alive = False
+        self._release()
+        self._tunnels.retire(self)
+
+    def _end(self, *, cleanly: bool) -> None:
+        if self.alive:
+            self.alive = False
+            self.channel.end(cleanly=cleanly)
+
+    def _release(self) -> None:
+        Tunnel.idle(self)
 
 
-class ClientTunnel(_Tunnel):
+class ClientTunnel(Tunnel):
+    __slots__ = ("_answer", "_asker", "_connections", "_when_idle")
+
+    def __init__(self, tunnels: Tunnels, flow: Flow, when_idle: Callable[["ClientTunnel"], None]) -> None:
+        super().__init__(tunnels, flow)
+        self._when_idle = when_idle
+        self._connections = 0
+        self._asker: trio.Event | None = None
+        self._answer: Outcome | str = ""
+
     @property
     def reusable(self) -> bool:
-        return not self.expired and self._connection < LAST_CONNECTION and self._wire.is_quiet()
+        return self.alive and not self.expired and self._connections < LAST_CONNECTION
 
     async def open(self, source_port: int) -> Outcome:
-        """Ask for a connection. No application byte goes with the request, so a failed one is safe to repeat."""
-        self._connection += 1
-        self._queue(Kind.OPEN, source_port.to_bytes(2))
-        await self._relay.flush()
-        frame = await self._relay.receive()
-        if (frame.kind, frame.connection) != (Kind.ANSWER, self._connection):
-            raise frame.out_of_turn()
+        """Ask for a connection. No application byte goes with the request, so a failed one is safe to repeat.
+
+        After an error or a cancellation, the tunnel has ended.
+        """
+        self._connections += 1
+        self._asker = asker = trio.Event()
         try:
-            return Outcome(frame.payload[0])
-        except ValueError:
-            return Outcome.REFUSED  # a later version's reason for saying no
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self.channel.open(source_port)
+            await asker.wait()
+        except BaseException:
+            self.abort()
+            raise
+        if isinstance(self._answer, str):
+            raise TunnelError(self._answer)
+        return self._answer
 
     def close(self) -> None:
-        self._wire.finish()
+        self._end(cleanly=True)
 
-    async def _exchange_done(self) -> None:
-        await self._relay.flush()
-        while True:
-            frame = await self._relay.receive()
-            if frame.connection != self._connection or frame.kind in (Kind.OPEN, Kind.ANSWER):
-                raise frame.out_of_turn()
-            if frame.kind is Kind.DONE:
-                return
+    def answered(self, outcome: int) -> None:
+        self._reply(_OUTCOMES.get(outcome, Outcome.REFUSED))  # a later version may have more reasons for saying no
 
+    def idle(self) -> None:
+        super().idle()
+        if self.alive:
+            self._when_idle(self)
 
-class ServerTunnel(_Tunnel):
-    async def next_open(self) -> int:
-        """Wait for the next connection, and return the client application's port."""
-        while True:
-            frame = await self._relay.receive()
-            if (frame.kind, frame.connection) == (Kind.OPEN, self._connection + 1):
-                self._connection += 1
-                return int.from_bytes(frame.payload)
-            # The client may have sent more of the last connection before it learnt of a reset.
-            late = frame.kind in (Kind.DATA, Kind.END, Kind.RESET) and 0 < frame.connection <= self._connection
-            if not late:
-                raise frame.out_of_turn()
+    def ended(self, reason: str) -> None:
+        super().ended(reason)
+        self._reply(reason)
 
-    async def answer(self, outcome: Outcome) -> None:
-        self._queue(Kind.ANSWER, bytes([outcome]))
-        await self._relay.flush()
-
-    async def _exchange_done(self) -> None:
-        self._queue(Kind.DONE)
-        await self._relay.flush()
+    def _reply(self, answer: Outcome | str) -> None:
+        if self._asker is not None:
+            self._asker.set()
+            self._asker, self._answer = None, answer
 
 
-async def _shake_hands(wire: Socket, session: Session) -> None:
-    while True:
-        try:
-            complete = session.handshake()
-        except TlsError:
-            with suppress(OSError):
-                await wire.send(bytearray(session.outgoing()))  # the alert, which tells the peer why
-            raise
-        await wire.send(bytearray(session.outgoing()))
-        if complete:
-            return
-        if not (data := await wire.receive(_HANDSHAKE_READ_SIZE)):
-            raise TlsError("the peer closed the connection during the TLS handshake")
-        session.feed(data)
+class ServerTunnel(Tunnel):
+    __slots__ = ("_watch", "_when_asked")
+
+    def __init__(self, tunnels: Tunnels, watch: Watch, when_asked: Callable[["ServerTunnel", int], None]) -> None:
+        """The watch is for the tunnel itself, whatever it carries."""
+        super().__init__(tunnels, watch.flow)
+        self._watch = watch
+        self._when_asked = when_asked
+
+    async def establish(self, wire: Socket, session: Session) -> None:
+        await super().establish(wire, session)
+        self._watch.peer_root = self.peer_root
+        self._watch.pass_to(self.abort)
+
+    def refuse(self, outcome: Outcome) -> None:
+        self.channel.refuse(outcome)
+
+    def asked(self, source_port: int) -> None:
+        if self.alive:
+            self._when_asked(self, source_port)
+
+    def _release(self) -> None:
+        super()._release()
+        self._watch.release()

@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import trio
 
-from kernel.inet import Address, FourTuple
+from kernel.inet import Address
 from policy.cluster import Cluster
-from policy.flow import Endpoint, Flow
-from policy.ports import Protocol
+from policy.flow import Endpoint
 from proxy import limits
 
 
@@ -38,10 +37,6 @@ class View:
             if now >= deadline:
                 return
             await self.wait_for_change(deadline - now)
-
-    def new_flow(self, ends: FourTuple) -> Flow:
-        source, destination = self.cluster.endpoint(ends.source), self.cluster.endpoint(ends.destination)
-        return Flow.new(source, destination, Protocol.TCP, ends.destination_port)
 
     def is_local(self, end: Endpoint) -> bool:
         return end.pod is not None and end.pod.node == self.node

@@ -3,7 +3,8 @@
 import trio
 
 from identity.keyring import Keyring
-from policy.flow import Direction, Endpoint
+from policy.events import Change
+from policy.flow import Direction
 from policy.objects import Pod
 from proxy.balancer import Balancer
 from proxy.capture.dial import Dialler
@@ -12,26 +13,26 @@ from proxy.capture.pod import Capture
 from proxy.inbound import Inbound
 from proxy.judge import Judge
 from proxy.outbound import Outbound
-from proxy.pool import Pool
-from proxy.tunnel import ClientTunnel
+from proxy.relay.interface import Relay
+from proxy.tunnel import ClientTunnel, Tunnels
 from proxy.view import View
 
 _PRUNE_INTERVAL = 1.0
 
 
 class Workload:
-    def __init__(self, pod: Pod, capture: Capture, view: View, keyring: Keyring) -> None:
+    def __init__(self, pod: Pod, capture: Capture, view: View, keyring: Keyring, relay: Relay) -> None:
         self.pod = pod
         self.capture = capture
         self._view = view
         self._keyring = keyring
-        self._pool = Pool()
+        self.tunnels = Tunnels(relay)
         self._judges = {direction: Judge(view, pod, direction) for direction in Direction}
         self._balancer = Balancer(view)
         dialler = Dialler(capture)
-        outbound = Outbound(view, keyring, self._judges[Direction.EGRESS], dialler, self._pool, self._balancer)
-        inbound = Inbound(view, keyring, self._judges[Direction.INGRESS], dialler)
-        self._holder = Holder(capture, outbound.handle, inbound.handle)
+        self._outbound = Outbound(view, keyring, self._judges[Direction.EGRESS], dialler, self.tunnels, self._balancer)
+        self._inbound = Inbound(view, keyring, self._judges[Direction.INGRESS], dialler, self.tunnels)
+        self._holder = Holder(capture, self._outbound.handle, self._inbound.handle)
         self._scope = trio.CancelScope()
         self._stopped: trio.Event | None = None
 
@@ -41,17 +42,17 @@ class Workload:
 
     @property
     def drained(self) -> bool:
-        return self.draining and not self._holder.tasks and not self.capture.has_undelivered_bytes()
+        return self.draining and not (self._holder.tasks or self.tunnels.live or self.capture.has_undelivered_bytes())
 
     def start(self, nursery: trio.Nursery) -> None:
         if self._stopped is None:
             self._stopped = trio.Event()
             nursery.start_soon(self._run, self._stopped)
 
-    def review(self) -> None:
+    def review(self, change: Change) -> None:
         self._balancer.forget()
         for judge in self._judges.values():
-            judge.review()
+            judge.review(change)
 
     async def stop(self) -> None:
         """Reset what is still open, and let go of the pod. Its rules stay."""
@@ -64,17 +65,25 @@ class Workload:
         try:
             with self._scope:
                 async with trio.open_nursery() as nursery:
+                    await nursery.start(self._inbound.run)
                     nursery.start_soon(self._holder.run)
                     while True:
                         await trio.sleep(_PRUNE_INTERVAL)
-                        self._pool.prune(self._is_wanted)
-                        for judge in self._judges.values():
-                            judge.end_untrusted(self._keyring.trusts)
+                        self._outbound.pool.prune(self._is_wanted)
+                        self._end_untrusted()
         finally:
-            self._pool.prune(lambda *_: False)
+            self._outbound.pool.prune(lambda _: False)
+            self.tunnels.abort_all()
             stopped.set()
 
-    def _is_wanted(self, destination: Endpoint, tunnel: ClientTunnel) -> bool:
+    def _end_untrusted(self) -> None:
+        if not all(map(self._keyring.trusts, self.tunnels.peer_roots)):
+            for judge in self._judges.values():
+                judge.end_untrusted(self._keyring.trusts)
+            self.tunnels.peer_roots = {tunnel.peer_root for tunnel in self.tunnels.live}
+
+    def _is_wanted(self, tunnel: ClientTunnel) -> bool:
+        destination = tunnel.flow.destination
         now = self._view.cluster.endpoint(destination.address)
         same_peer = now.enrolled and now.has_owner_of(destination) and self._keyring.trusts(tunnel.peer_root)
         return same_peer and not self.draining

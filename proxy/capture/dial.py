@@ -6,10 +6,12 @@ four-tuple. They never do, because tunnels come from odd ports and those legs fr
 
 import errno
 import itertools
+import math
 import random
 from collections.abc import Iterator
 
 from kernel.inet import Address, FourTuple
+from proxy import limits
 from proxy.capture.marks import Mark
 from proxy.capture.pod import Capture
 from proxy.sockets import Socket
@@ -48,10 +50,11 @@ class Dialler:
         return await self._dial(Mark.INNER, free, client, destination, port)
 
     async def _dial(self, mark: Mark, ports: Iterator[int], source: Address, destination: Address, port: int) -> Socket:
+        timeout = limits.APPLICATION_TIMEOUT if mark is Mark.INNER else math.inf
         for source_port in ports:
             sock = Socket(self._capture.new_socket(source.version, mark))
             try:
-                await sock.connect(source, source_port, destination, port)
+                await sock.connect(FourTuple(source, source_port, destination, port), timeout)
             except BaseException as error:
                 sock.close()
                 if not (isinstance(error, OSError) and error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL)):

@@ -17,6 +17,7 @@ from policy.addresses import AddressSet
 from proxy.capture.marks import Mark, loopback_route
 from proxy.capture.rules import LOG_GROUP, LOOPBACK, TABLE, Held, Rules
 from proxy.capture.syn import COPIED_BYTES, Syn
+from proxy.sockets import configure
 
 _SYN_BUFFER_BYTES = 4 << 20  # a burst of a few thousand connects
 _BACKLOG = 4096
@@ -63,6 +64,7 @@ class Capture:
         # So that the application can still bind a port on which the proxy has a connection.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.setsockopt(*_TRANSPARENT[version], 1)
+        configure(sock)
         return sock
 
     def inject(self, syn: Syn, mark: Mark) -> None:

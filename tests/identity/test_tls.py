@@ -3,6 +3,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
+from OpenSSL import SSL
 
 from identity.authority import CertificateAuthority, generate_key
 from identity.spiffe import SpiffeID
@@ -114,3 +115,24 @@ def test_nothing_is_read_or_written_before_the_peer_is_verified():
     for use in (session.read, lambda: session.write(b"x"), lambda: session.peer_leaf):
         with pytest.raises(TlsError):
             use()
+
+
+def test_a_session_gives_up_its_keys_once_and_only_while_they_are_fresh():
+    client, server = shake_hands(credentials(WEB), credentials(API))
+    near, far = client.surrender_keys(), server.surrender_keys()
+    assert near.sending == far.receiving != far.sending == near.receiving
+    assert repr(near) == "TrafficKeys(TLS_AES_128_GCM_SHA256)"
+    used, _ = shake_hands(credentials(WEB), credentials(API))
+    used.write(b"x")
+    used.outgoing()
+    for use in (client.surrender_keys, lambda: client.write(b"x"), used.surrender_keys):
+        with pytest.raises(TlsError):
+            use()
+
+
+def test_a_server_that_has_sent_a_ticket_keeps_its_keys():
+    api = credentials(API)
+    api.context.set_session_cache_mode(SSL.SESS_CACHE_SERVER)
+    api.context.set_session_id(b"test")
+    with pytest.raises(TlsError, match="not fresh"):
+        shake_hands(credentials(WEB), api)[1].surrender_keys()

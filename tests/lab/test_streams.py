@@ -15,8 +15,9 @@ from tests import manifests as m
 from tests.lab.site import CLIENT, SERVER, SILENCE, abort, eventually, read, read_to_end, talks, two_pods
 
 
-@pytest.fixture
-def mesh(site):
+@pytest.fixture(params=["native", "python"])
+def mesh(new_site, request):
+    site = new_site(relays=[request.param] * 2)
     site.apply(*two_pods(), m.pod("plain/client", "node-a"))
     return site
 
@@ -29,9 +30,16 @@ def resident_bytes(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-@pytest.mark.parametrize("client_node", ["node-a", "node-b"])
-def test_bytes_arrive_whole_and_encrypted_from_the_real_address(site, client_node):
+@pytest.mark.parametrize(
+    ("client_node", "relays"),
+    [("node-b", ["auto", "auto"]), ("node-a", ["native", "python"]), ("node-a", ["python", "native"])],
+)
+def test_bytes_arrive_whole_and_encrypted_from_the_real_address(new_site, client_node, relays):
+    site = new_site(relays=relays)
     site.apply(*two_pods(client_node=client_node))
+    assert [site.status(node).relay for node in ("node-a", "node-b")] == [
+        each.replace("auto", "native") for each in relays
+    ]
     tap = site.tap()
     client, server = site.connect()
     assert server.getpeername()[0] == str(site.address(CLIENT))
@@ -47,6 +55,9 @@ def test_bytes_arrive_whole_and_encrypted_from_the_real_address(site, client_nod
         threads.submit(server.sendall, down)
         received = [threads.submit(read, end, len(up)) for end in (server, client)]
     assert [each.result() for each in received] == [up, down]
+    client.sendall(b"more")
+    counted = lambda: {(each.sent_bytes, each.received_bytes) for each in site.status("node-b").captured}  # noqa: E731
+    eventually(lambda: (len(down) + 8, len(up) + 12) in counted())
 
 
 @pytest.mark.parametrize("aborter", ["server", "client"])

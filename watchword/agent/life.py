@@ -13,6 +13,7 @@ from kernel.nftables import NftablesError
 from policy.cluster import Cluster
 from proxy.node import NodeProxy
 from proxy.observer import log_observations
+from proxy.relay.choice import choose_relay
 from proxy.view import View
 from watchword.agent.attachments import FILE_NAME, Attachments
 from watchword.agent.cleanup import clean_node
@@ -41,12 +42,16 @@ class Origin(NamedTuple):
 
 class Agent:
     def __init__(self, settings: Settings, origin: Origin) -> None:
+        try:
+            relay = choose_relay(settings.relay)
+        except ImportError as error:
+            raise WatchwordError(str(error)) from None
         self._settings = settings
         self._origin = origin
         cluster = Cluster((), origin.signer.bundle.trust_domain, settings.pod_networks, settings.service_networks)
         self._view = View(cluster, settings.node, observing=settings.observing, is_stale=lambda: origin.source.stale)
         self._keyring = Keyring(origin.signer)
-        self._proxy = NodeProxy(self._view, self._keyring)
+        self._proxy = NodeProxy(self._view, self._keyring, relay)
         attachments = Attachments(settings.run_directory / FILE_NAME)
         self._enforcer = Enforcer(self._view, self._proxy, attachments, settings.netns_directory)
         self._server = Server(origin.source, attachments, self._enforcer, self._proxy, self._leave)

@@ -59,11 +59,14 @@ class PodStatus(Struct, frozen=True, rename="camel"):
     pod: str
     draining: bool
     plaintext_connections: int
+    sent_bytes: int = 0  # through tunnels, since this agent captured it
+    received_bytes: int = 0
 
 
 class Reply(Struct, frozen=True, omit_defaults=True):
     error: str | None = None
     captured: tuple[PodStatus, ...] = ()
+    relay: str | None = None
 
 
 class Call:

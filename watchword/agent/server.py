@@ -83,7 +83,7 @@ class Server:
                 await self._enforcer.enforce()
                 return Reply(self._trouble())
             case Status():
-                return Reply(self._trouble(), self._captured())
+                return Reply(self._trouble(), self._captured(), self._proxy.relay.name)
 
     async def _add(self, request: Add) -> None:
         attachment = self._attachments.add(request)
@@ -108,7 +108,12 @@ class Server:
 
     def _captured(self) -> tuple[PodStatus, ...]:
         return tuple(
-            PodStatus(str(workload.pod.ref), workload.draining, workload.capture.plaintext_connections())
+            PodStatus(
+                str(workload.pod.ref),
+                workload.draining,
+                workload.capture.plaintext_connections(),
+                *workload.tunnels.traffic(),
+            )
             for workload in self._proxy.workloads.values()
             if workload.capture.rules
         )

@@ -32,3 +32,4 @@ class Settings(NamedTuple):
     netns_directory: Path | None
     health_directory: Path | None
     installer: CniInstaller | None
+    relay: str = "auto"

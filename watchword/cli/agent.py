@@ -28,6 +28,7 @@ from watchword.cni.installer import CniInstaller
     "--service-network", type=ip_network, metavar="CIDR", multiple=True, help="Likewise, beyond ServiceCIDRs."
 )
 @options.node_table
+@options.relay
 @click.option("--drain-timeout", type=options.duration, default="30s", show_default=True, help="For leaving the node.")
 @options.run_directory
 @options.directory("--netns-dir", "Where to find the network namespaces of pods that already run.")
@@ -47,6 +48,7 @@ def agent(
     pod_network: tuple[Network, ...],
     service_network: tuple[Network, ...],
     node_table: str,
+    relay: str,
     drain_timeout: timedelta,
     run_dir: Path,
     netns_dir: Path | None,
@@ -79,6 +81,7 @@ def agent(
             pod_networks=pod_network,
             service_networks=service_network,
             observing=node_table == "observe",
+            relay=relay,
             drain_timeout=drain_timeout,
             run_directory=run_dir,
             netns_directory=netns_dir,

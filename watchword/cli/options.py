@@ -10,6 +10,7 @@ import click
 
 from identity.spiffe import DEFAULT_TRUST_DOMAIN, check_trust_domain
 from policy.readers.values import is_usable_name
+from proxy.relay.choice import RELAYS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -69,6 +70,13 @@ node_table = click.option(
     default="enforce",
     show_default=True,
     help="With observe, the node table logs what it would drop, and lets it pass.",
+)
+relay = click.option(
+    "--relay",
+    type=click.Choice(RELAYS),
+    default="auto",
+    show_default=True,
+    help="What moves the tunnels' bytes. With auto it is the native relay, wherever that has been built.",
 )
 kubeconfig = click.option("--kubeconfig", metavar="FILE", help="By default, the pod's own ServiceAccount.")
 system_namespace = click.option(

@@ -13,6 +13,7 @@ class Options(Struct, frozen=True):
     certificate_seconds: int
     bridged: bool = False
     observing: bool = False
+    relays: dict[str, str] = {}  # by node, where it is not to be "auto"
 
 
 class _Request(Struct, frozen=True, tag=True):

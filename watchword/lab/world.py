@@ -42,6 +42,7 @@ class World:
         self._directory = directory
         self._manifests_file = directory / "manifests.json"
         self._fabric = Fabric(bridged=options.bridged)
+        self._relays = options.relays
         self._numbers = itertools.count()
         self._cluster = Cluster()
         self._sandboxes: dict[Ref, _Sandbox] = {}
@@ -130,7 +131,8 @@ class World:
                 host = self._fabric.add_host(node.addresses, is_node=True)
                 # Numbered, since a node's name can be longer than a socket's path.
                 directory = self._directory / f"node{next(self._numbers)}"
-                self.nodes[name] = _Node(host, AgentProcess(name, host.namespace, directory, self._agent_arguments))
+                arguments = [*self._agent_arguments, f"--relay={self._relays.get(name, 'auto')}"]
+                self.nodes[name] = _Node(host, AgentProcess(name, host.namespace, directory, arguments))
             self.nodes[name].agent.start()
         for _, agent in self.nodes.values():
             agent.wait_until_started()

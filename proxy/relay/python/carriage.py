@@ -1,4 +1,4 @@
-"""The reference relay: plain Python on pyOpenSSL.
+"""One connection's bytes, both ways.
 
 Each direction reads only when it has written what it last read. A slow application thus slows its own peer through
 TCP's window, and a connection never holds more than a frame or two in this process.
@@ -8,12 +8,10 @@ from enum import Enum, auto
 
 import trio
 
-from identity.tls import Session, TlsError
 from proxy import limits
-from proxy.frames import FULL_DATA, Decoder, Frame, Kind, TunnelError
+from proxy.frames import FULL_DATA, Frame, Kind, TunnelError
+from proxy.relay.python.stream import FrameStream
 from proxy.sockets import Socket
-
-_READ_SIZE = 1 << 17
 
 
 class Ending(Enum):
@@ -22,54 +20,18 @@ class Ending(Enum):
     RESET_THERE = auto()
 
 
-class Relay:
-    def __init__(self, wire: Socket, session: Session) -> None:
-        self._wire = wire
-        self._session = session
-        self._decoder = Decoder()
-        self._unsent = bytearray()
-
-    def queue(self, frame: Frame) -> None:
-        try:
-            self._session.write(frame.encode())
-        except TlsError as error:
-            raise TunnelError(str(error)) from None
-        self._unsent += self._session.outgoing()
-
-    async def flush(self) -> None:
-        try:
-            await self._wire.send(self._unsent)
-        except OSError as error:
-            raise TunnelError(error.strerror) from None
-
-    async def receive(self) -> Frame:
-        try:
-            while (frame := self._decoder.next()) is None:
-                if plaintext := self._session.read():
-                    self._decoder.feed(plaintext)
-                elif ciphertext := await self._wire.receive(_READ_SIZE):
-                    self._session.feed(ciphertext)
-                else:
-                    raise TunnelError("the peer closed the tunnel")
-        except (OSError, TlsError) as error:
-            raise TunnelError(str(error)) from None
-        return frame
-
-    async def carry(self, connection: int, application: Socket) -> Ending:
-        """Move one connection's bytes both ways until it is over. Its last frames may still be queued."""
-        return await _Carriage(self, connection, application).run()
-
-
-class _Carriage:
-    def __init__(self, relay: Relay, connection: int, application: Socket) -> None:
-        self._relay = relay
+class Carriage:
+    def __init__(self, stream: FrameStream, connection: int, application: Socket) -> None:
+        self._stream = stream
         self._connection = connection
         self._application = application
         self._scope = trio.CancelScope()
         self._sent_end = self._received_end = self._application_gone = False
         self._result: Ending | TunnelError | None = None
+        self.sent = self.received = 0
 
     async def run(self) -> Ending:
+        """Move bytes both ways until the connection is over. Its last frames may still be queued."""
         with self._scope:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._from_application)
@@ -81,15 +43,16 @@ class _Carriage:
     async def _from_application(self) -> None:
         try:
             while data := await self._application.receive(FULL_DATA):
-                self._relay.queue(Frame(Kind.DATA, self._connection, data))
-                await self._relay.flush()
+                self._stream.queue(Frame(Kind.DATA, self._connection, data))
+                self.sent += len(data)
+                await self._stream.flush()
             # If the other direction has already taken the socket's error, a reset reads like an end.
             if self._application_gone:
                 return self._stop(Ending.RESET_HERE)
-            self._relay.queue(Frame(Kind.END, self._connection))
+            self._stream.queue(Frame(Kind.END, self._connection))
             self._sent_end = True
             self._stop_if_over()
-            await self._relay.flush()
+            await self._stream.flush()
         except OSError:
             self._stop(Ending.RESET_HERE)
         except TunnelError as error:
@@ -98,7 +61,7 @@ class _Carriage:
     async def _to_application(self) -> None:
         try:
             while self._result is None:
-                frame = await self._relay.receive()
+                frame = await self._stream.receive()
                 if frame.connection != self._connection:
                     raise frame.out_of_turn()
                 if frame.kind is Kind.RESET:
@@ -120,6 +83,7 @@ class _Carriage:
                 self._application.send_end()
             else:
                 await self._application.send(bytearray(frame.payload))
+                self.received += len(frame.payload)
         except OSError:
             # What it wrote before it went, such as an error page, still gets its chance to go ahead of the reset.
             self._application_gone = True

@@ -1,0 +1,63 @@
+"""From a connected socket to a verified peer."""
+
+from contextlib import suppress
+
+import trio
+
+from identity.keyring import Keyring
+from identity.svid import CertificateError
+from identity.tls import Session, TlsError
+from policy.flow import Endpoint
+from proxy import limits
+from proxy.frames import ALPN, TunnelError
+from proxy.sockets import Socket
+
+_READ_SIZE = 16384
+_RECORD_HEADER = 5
+
+
+def new_session(keyring: Keyring, own: Endpoint, peer: Endpoint, *, server: bool) -> Session:
+    """A session that succeeds only if the peer's certificate names the owner of the peer's address."""
+    assert own.identity is not None
+    assert peer.identity is not None
+    try:
+        return Session(keyring.credentials(own.identity), peer.identity, ALPN, server=server)
+    except (CertificateError, TlsError) as error:
+        raise TunnelError(str(error)) from None
+
+
+async def shake_hands(wire: Socket, session: Session) -> bytes:
+    """Returns what came behind the peer's last handshake record."""
+    try:
+        with trio.fail_after(limits.HANDSHAKE_TIMEOUT):
+            return await _exchange(wire, session)
+    except trio.TooSlowError:
+        raise TunnelError(f"the TLS handshake took more than {limits.HANDSHAKE_TIMEOUT:g} s") from None
+    except (OSError, TlsError) as error:
+        raise TunnelError(str(error)) from None
+
+
+async def _exchange(wire: Socket, session: Session) -> bytes:
+    """OpenSSL gives nothing back that it has been fed, so it is fed no further than the end of a record."""
+    unread, left_of_record = b"", 0
+    while not await _step(wire, session):
+        while len(unread) < (1 if left_of_record else _RECORD_HEADER):
+            if not (more := await wire.receive(_READ_SIZE)):
+                raise TlsError("the peer closed the connection during the TLS handshake")
+            unread += more
+        left_of_record = left_of_record or _RECORD_HEADER + int.from_bytes(unread[3:_RECORD_HEADER])
+        piece, unread = unread[:left_of_record], unread[left_of_record:]
+        left_of_record -= len(piece)
+        session.feed(piece)
+    return unread
+
+
+async def _step(wire: Socket, session: Session) -> bool:
+    try:
+        complete = session.handshake()
+    except TlsError:
+        with suppress(OSError):
+            await wire.send(bytearray(session.outgoing()))  # the alert, which tells the peer why
+        raise
+    await wire.send(bytearray(session.outgoing()))
+    return complete

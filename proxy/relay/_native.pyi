@@ -1,0 +1,35 @@
+"""The extension that is built from crate/. It takes the sockets that it is given, and zeroes the secrets."""
+
+from typing import Literal, Protocol
+
+class _Socket(Protocol):
+    def detach(self) -> int: ...
+
+_Traffic = tuple[int, int]
+_Event = (
+    tuple[int, Literal["asked"], int]
+    | tuple[int, Literal["answered"], int]
+    | tuple[int, Literal["idle"]]
+    | tuple[int, Literal["ended"], str, _Traffic]
+)
+
+class Engine:
+    def __init__(self, threads: int, reset_timeout: float, records_per_key: int | None = None) -> None: ...
+    def fileno(self) -> int:
+        """Readable whenever there is news."""
+
+    def news(self) -> list[_Event]: ...
+    def adopt(
+        self, wire: _Socket, server: bool, suite: str, sending: bytearray, receiving: bytearray, unread: bytes
+    ) -> int: ...
+    def open(self, tunnel: int, port: int) -> None: ...
+    def refuse(self, tunnel: int, outcome: int) -> None: ...
+    def carry(self, tunnel: int, application: _Socket | None) -> None: ...
+    def traffic(self, tunnel: int) -> _Traffic | None:
+        """Like `end` and `export`, None for a tunnel that has ended by itself. The news then has the figures."""
+
+    def end(self, tunnel: int, cleanly: bool) -> _Traffic | None: ...
+    def export(self, tunnel: int) -> tuple[bytearray, int, int | None] | None:
+        """Give a tunnel up: its state, which may be resumed once at most, and its wire's and application's sockets."""
+
+    def resume(self, state: bytearray, wire: _Socket, application: _Socket | None) -> int: ...

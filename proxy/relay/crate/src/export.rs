@@ -1,0 +1,67 @@
+//! A tunnel as bytes and descriptors, for another process to go on with.
+//!
+//! The state holds keys and their sequence numbers. **It may be imported once at most**: a second tunnel made from it
+//! would repeat the first one's nonces. Exporting consumes the tunnel for the same reason.
+
+use std::os::fd::OwnedFd;
+
+use zeroize::Zeroizing;
+
+use crate::fault::Fault;
+use crate::keys::Secret;
+use crate::socket::Socket;
+use crate::tunnel::{Phase, State, Tunnel};
+
+/// The first byte of the state. The rest is MessagePack, with named fields.
+const FORMAT: u8 = 1;
+const UNREADABLE: Fault = Fault::Internal("a tunnel's state cannot be read");
+
+pub struct Exported {
+    pub state: Secret,
+    pub wire: OwnedFd,
+    pub application: Option<OwnedFd>,
+}
+
+impl From<Tunnel> for Exported {
+    fn from(tunnel: Tunnel) -> Self {
+        // Measured first, since a buffer that grew would leave copies of the keys behind.
+        let mut length = Length(1);
+        rmp_serde::encode::write_named(&mut length, &tunnel.state).expect("counting cannot fail");
+        let mut state = Zeroizing::new(Vec::with_capacity(length.0));
+        state.push(FORMAT);
+        rmp_serde::encode::write_named(&mut *state, &tunnel.state).expect("there is room");
+        Self {
+            state,
+            wire: tunnel.wire.into_descriptor(),
+            application: tunnel.application.map(Socket::into_descriptor),
+        }
+    }
+}
+
+impl TryFrom<Exported> for Tunnel {
+    type Error = Fault;
+
+    fn try_from(Exported { state, wire, application }: Exported) -> Result<Self, Fault> {
+        let [FORMAT, encoded @ ..] = &state[..] else { return Err(UNREADABLE) };
+        // The decoder's own message could quote a key.
+        let state: State = rmp_serde::from_slice(encoded).map_err(|_| UNREADABLE)?;
+        let tunnel = Self::new(state, wire, application);
+        if matches!(tunnel.phase(), Phase::Carrying { .. }) != tunnel.application.is_some() {
+            return Err(Fault::Internal("a tunnel's sockets do not match its state"));
+        }
+        Ok(tunnel)
+    }
+}
+
+struct Length(usize);
+
+impl std::io::Write for Length {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0 += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,163 @@
+//! Frames in records on a socket, many records to a system call.
+//!
+//! The work is done in buffers that belong to the thread. A stream keeps only what the kernel would not take, or what
+//! has arrived in part, so an idle one has no buffer at all.
+
+use std::io::{IoSlice, IoSliceMut};
+
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use crate::fault::Fault;
+use crate::frame::{self, Body, Frame};
+use crate::record::{self, Opened, Records, Role};
+use crate::socket::Socket;
+
+pub const RECORDS_PER_CALL: usize = 16;
+pub const BYTES_PER_CALL: usize = RECORDS_PER_CALL * record::FULL;
+/// For the frames and KeyUpdates that can go with one read's data.
+const HEADROOM: usize = 1024;
+
+/// Each DATA frame is sent in a record of its own, so that data can be read straight into its place.
+const DATA_AT: usize = record::HEADER + frame::HEADER;
+const FULL_DATA: usize = record::FULL_CONTENT - frame::HEADER;
+
+/// The records that one turn has sealed.
+pub struct Batch {
+    bytes: Box<[u8]>,
+    length: usize,
+}
+
+/// One thread's buffers.
+pub struct Scratch {
+    pub batch: Batch,
+    pub ciphertext: Box<[u8]>,
+    pub plaintext: Box<[u8]>,
+}
+
+impl Default for Scratch {
+    fn default() -> Self {
+        let buffer = |length| vec![0; length].into_boxed_slice();
+        Self {
+            batch: Batch { bytes: buffer(BYTES_PER_CALL + HEADROOM), length: 0 },
+            ciphertext: buffer(BYTES_PER_CALL),
+            plaintext: buffer(BYTES_PER_CALL + HEADROOM),
+        }
+    }
+}
+
+impl Batch {
+    pub fn clear(&mut self) {
+        self.length = 0;
+    }
+
+    fn room(&mut self) -> &mut [u8] {
+        &mut self.bytes[self.length..]
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Stream {
+    records: Records,
+    #[serde(with = "serde_bytes")]
+    unsent: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    unopened: Vec<u8>,
+}
+
+impl Stream {
+    /// `unopened` is what came behind the peer's last handshake record.
+    pub fn new(records: Records, unopened: Vec<u8>) -> Self {
+        Self { records, unsent: Vec::new(), unopened }
+    }
+
+    pub fn role(&self) -> Role {
+        self.records.role()
+    }
+
+    pub fn is_backed_up(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    pub fn queue(&mut self, batch: &mut Batch, frame: Frame) -> Result<(), Fault> {
+        batch.length += self.records.update_key(batch.room())?;
+        self.seal(batch, frame, 0)
+    }
+
+    /// Read from `source` into DATA frames. The inner result is that read's.
+    pub(crate) fn queue_data(
+        &mut self,
+        batch: &mut Batch,
+        connection: u32,
+        source: &Socket,
+    ) -> Result<Result<Option<usize>, Errno>, Fault> {
+        batch.length += self.records.update_key(batch.room())?;
+        let mut slots = batch.room().chunks_exact_mut(record::FULL);
+        let mut places: [_; RECORDS_PER_CALL] = std::array::from_fn(|_| {
+            IoSliceMut::new(&mut slots.next().expect("a turn reads once")[DATA_AT..][..FULL_DATA])
+        });
+        let read = source.receive_scattered(&mut places);
+        let mut left = read.ok().flatten().unwrap_or(0);
+        while left > 0 {
+            let length = left.min(FULL_DATA);
+            self.seal(batch, Frame { body: Body::Data { length: length as u16 }, connection }, length)?;
+            left -= length;
+        }
+        Ok(read)
+    }
+
+    /// Send the turn's records, or keep them behind those that are already waiting.
+    pub(crate) fn send(&mut self, batch: &mut Batch, wire: &Socket) -> Result<(), Fault> {
+        batch.length += self.records.request_update(batch.room())?;
+        let bytes = &batch.bytes[..batch.length];
+        let sent = if bytes.is_empty() || self.is_backed_up() { 0 } else { wire.send(&[IoSlice::new(bytes)])? };
+        self.unsent.extend_from_slice(&bytes[sent..]);
+        Ok(())
+    }
+
+    pub(crate) fn send_backlog(&mut self, wire: &Socket) -> Result<(), Fault> {
+        if self.is_backed_up() {
+            let sent = wire.send(&[IoSlice::new(&self.unsent)])?;
+            discard_front(&mut self.unsent, sent);
+        }
+        Ok(())
+    }
+
+    /// Read once, and decrypt. Returns the plaintext's length, which is good even if a fault came after it.
+    pub(crate) fn receive(
+        &mut self,
+        wire: &Socket,
+        ciphertext: &mut [u8],
+        plaintext: &mut [u8],
+    ) -> (usize, Result<(), Fault>) {
+        let kept = self.unopened.len();
+        ciphertext[..kept].copy_from_slice(&self.unopened);
+        let (count, read) = match wire.receive(&mut ciphertext[kept..]) {
+            Ok(Some(0)) => (0, Err(Fault::Closed)),
+            Ok(count) => (count.unwrap_or(0), Ok(())),
+            Err(error) => (0, Err(error.into())),
+        };
+        let (ciphertext, mut opened) = (&ciphertext[..kept + count], Opened::default());
+        let result = self.records.open(ciphertext, plaintext, &mut opened).and(read);
+        self.unopened = ciphertext[opened.ciphertext..].to_vec();
+        (opened.plaintext, result)
+    }
+
+    /// `data` bytes are in place already.
+    fn seal(&mut self, batch: &mut Batch, frame: Frame, data: usize) -> Result<(), Fault> {
+        let room = batch.room();
+        let length = record::HEADER + frame.encode(&mut room[record::HEADER..]) + data + record::TRAILER;
+        self.records.seal(&mut room[..length])?;
+        batch.length += length;
+        Ok(())
+    }
+}
+
+/// A buffer that is emptied gives its memory back.
+pub fn discard_front(buffer: &mut Vec<u8>, count: usize) {
+    if count == buffer.len() {
+        *buffer = Vec::new();
+    } else {
+        buffer.drain(..count);
+    }
+}

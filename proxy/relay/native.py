@@ -1,0 +1,88 @@
+"""The fast relay: Rust threads move the bytes, and the event loop hears only of connections' starts and ends."""
+
+import structlog
+import trio
+
+from identity.tls import Session
+from proxy import limits
+from proxy.relay._native import Engine
+from proxy.relay.interface import Owner, Traffic
+from proxy.sockets import Socket
+
+log = structlog.get_logger()
+
+
+class NativeRelay:
+    name = "native"
+
+    def __init__(self, threads: int, records_per_key: int | None = None) -> None:
+        self._engine = Engine(threads, limits.RESET_TIMEOUT, records_per_key)
+        self._channels: dict[int, _Channel] = {}
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        task_status.started()
+        try:
+            while True:
+                await trio.lowlevel.wait_readable(self._engine)
+                self._pass_on_news()
+        finally:
+            for channel in list(self._channels.values()):
+                channel.end(cleanly=False)
+            self._pass_on_news()
+
+    def adopt(self, wire: Socket, session: Session, unread: bytes, owner: Owner) -> "_Channel":
+        number = self._engine.adopt(wire, session.is_server, *session.surrender_keys(), unread)
+        channel = self._channels[number] = _Channel(self._engine, self._channels, number, owner)
+        return channel
+
+    def _pass_on_news(self) -> None:
+        for event in self._engine.news():
+            if (channel := self._channels.get(event[0])) is None:
+                continue
+            try:
+                if event[1] == "idle":
+                    channel.owner.idle()
+                elif event[1] == "asked":
+                    channel.owner.asked(event[2])
+                elif event[1] == "answered":
+                    channel.owner.answered(event[2])
+                else:
+                    channel.retire(event[2], event[3])
+            except Exception:
+                log.exception("connection failed")  # one tunnel's fault must not end the others
+                channel.end(cleanly=False)
+
+
+class _Channel:
+    __slots__ = ("_channels", "_engine", "_last_traffic", "_number", "owner")
+
+    def __init__(self, engine: Engine, channels: dict[int, "_Channel"], number: int, owner: Owner) -> None:
+        self._engine = engine
+        self._channels = channels
+        self._number = number
+        self._last_traffic = (0, 0)
+        self.owner = owner
+
+    @property
+    def traffic(self) -> Traffic:
+        self._last_traffic = self._engine.traffic(self._number) or self._last_traffic
+        return Traffic(*self._last_traffic)
+
+    def open(self, source_port: int) -> None:
+        self._engine.open(self._number, source_port)
+
+    def refuse(self, outcome: int) -> None:
+        self._engine.refuse(self._number, outcome)
+
+    def carry(self, application: Socket | None) -> None:
+        self._engine.carry(self._number, application)
+
+    def end(self, *, cleanly: bool) -> None:
+        if traffic := self._engine.end(self._number, cleanly):
+            self.retire("the tunnel was ended here", traffic)
+
+    def retire(self, reason: str, traffic: tuple[int, int]) -> None:
+        self._last_traffic = traffic
+        del self._channels[self._number]
+        self.owner.ended(reason)
+        del self.owner  # or the two would wait for the cycle collector

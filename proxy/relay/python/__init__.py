@@ -1,0 +1,1 @@
+"""The reference relay: plain Python on pyOpenSSL, with a task for each tunnel."""

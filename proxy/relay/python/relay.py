@@ -1,0 +1,150 @@
+"""A tunnel's life, from each end: one connection after another."""
+
+import math
+from collections.abc import Awaitable, Callable
+
+import structlog
+import trio
+
+from identity.tls import Session
+from proxy import limits
+from proxy.frames import Frame, Kind, Outcome, TunnelError
+from proxy.relay.interface import Owner, Traffic
+from proxy.relay.python.carriage import Carriage, Ending
+from proxy.relay.python.stream import FrameStream
+from proxy.sockets import Socket
+
+log = structlog.get_logger()
+
+
+class PythonRelay:
+    name = "python"
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        async with trio.open_nursery() as self._nursery:
+            task_status.started()
+            await trio.sleep_forever()
+
+    def adopt(self, wire: Socket, session: Session, unread: bytes, owner: Owner) -> "_Channel":
+        if unread:
+            session.feed(unread)
+        channel = _Channel(wire.moved(), session, owner)
+        self._nursery.start_soon(channel.run, session.is_server)
+        return channel
+
+
+class _Channel:
+    def __init__(self, wire: Socket, session: Session, owner: Owner) -> None:
+        self._wire = wire
+        self._stream = FrameStream(wire, session)
+        self._owner = owner
+        self._connection = 0
+        self._application: Socket | None = None
+        self._carriage: Carriage | None = None
+        self._earlier_traffic = Traffic()
+        self._refusal: int | None = None
+        self._source_port = 0
+        self._ends_cleanly = False
+        self._life = trio.CancelScope()
+        self._awaiting_command = trio.CancelScope()
+
+    @property
+    def traffic(self) -> Traffic:
+        current = Traffic(self._carriage.sent, self._carriage.received) if self._carriage else Traffic()
+        return self._earlier_traffic.plus(current)
+
+    def open(self, source_port: int) -> None:
+        self._source_port = source_port
+        self._awaiting_command.cancel()
+
+    def refuse(self, outcome: int) -> None:
+        self._refusal = outcome
+        self._awaiting_command.cancel()
+
+    def carry(self, application: Socket | None) -> None:
+        self._refusal, self._application = None, application and application.moved()
+        self._awaiting_command.cancel()
+        if self._application and self._life.cancel_called:
+            self._application.close()
+
+    def end(self, *, cleanly: bool) -> None:
+        self._ends_cleanly = cleanly
+        self._life.cancel()
+
+    async def run(self, server: bool) -> None:
+        reason = "the tunnel was ended here"
+        try:
+            with self._life:
+                while True:
+                    await (self._serve() if server else self._ask())
+        except TunnelError as error:
+            reason = str(error)
+        except Exception:
+            reason = "the relay failed"
+            log.exception("connection failed")  # one tunnel's fault must not end the others
+        finally:
+            self._life.cancel()
+            if self._application:
+                self._application.close()
+            (self._wire.finish if self._ends_cleanly else self._wire.close)()
+            self._owner.ended(reason)
+
+    async def _ask(self) -> None:
+        with self._awaiting_command:
+            raise (await self._stream.receive()).out_of_turn()
+        self._awaiting_command = trio.CancelScope()
+        self._connection += 1
+        await self._send(Kind.OPEN, self._source_port.to_bytes(2))
+        frame = await self._stream.receive()
+        if (frame.kind, frame.connection) != (Kind.ANSWER, self._connection):
+            raise frame.out_of_turn()
+        self._owner.answered(frame.payload[0])
+        if frame.payload[0] == Outcome.CONNECTED:
+            await self._next_command()
+            await self._carry(self._await_done)
+
+    async def _serve(self) -> None:
+        while (frame := await self._stream.receive())[:2] != (Kind.OPEN, self._connection + 1):
+            # The client may have sent more of the last connection before it learnt of a reset.
+            if not (frame.kind in (Kind.DATA, Kind.END, Kind.RESET) and 0 < frame.connection <= self._connection):
+                raise frame.out_of_turn()
+        self._connection += 1
+        self._owner.asked(int.from_bytes(frame.payload))
+        await self._next_command()
+        await self._send(Kind.ANSWER, bytes([self._refusal or Outcome.CONNECTED]))
+        if self._refusal is None:
+            await self._carry(self._send_done)
+
+    async def _carry(self, exchange_done: Callable[[], Awaitable[None]]) -> None:
+        ending = Ending.RESET_HERE
+        if self._application:
+            self._earlier_traffic = self.traffic
+            self._carriage = Carriage(self._stream, self._connection, self._application)
+            ending = await self._carriage.run()
+            (self._application.finish if ending is Ending.CLEAN else self._application.close)()
+        if ending is Ending.RESET_HERE:
+            self._stream.queue(Frame(Kind.RESET, self._connection))
+        # After a clean end, bytes may still be on their way to a slow reader, and it is owed them all.
+        with trio.move_on_after(math.inf if ending is Ending.CLEAN else limits.RESET_TIMEOUT) as patience:
+            await exchange_done()
+        if patience.cancelled_caught:
+            raise TunnelError("the peer did not finish a connection that was reset")
+        self._owner.idle()
+
+    async def _send_done(self) -> None:
+        await self._send(Kind.DONE)
+
+    async def _await_done(self) -> None:
+        await self._stream.flush()
+        while (frame := await self._stream.receive())[:2] != (Kind.DONE, self._connection):
+            if frame.connection != self._connection or frame.kind in (Kind.OPEN, Kind.ANSWER):
+                raise frame.out_of_turn()
+
+    async def _next_command(self) -> None:
+        with self._awaiting_command:
+            await trio.sleep_forever()
+        self._awaiting_command = trio.CancelScope()
+
+    async def _send(self, kind: Kind, payload: bytes = b"") -> None:
+        self._stream.queue(Frame(kind, self._connection, payload))
+        await self._stream.flush()

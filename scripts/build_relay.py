@@ -1,0 +1,54 @@
+"""Builds the native relay: into a wheel as hatchling's hook, and in place when it is run.
+
+Without cargo, a wheel has only the Python relay. With cargo, a failed build is an error and no silent step down, unless
+WATCHWORD_RELAY=python says to leave the native one out.
+"""
+
+import filecmp
+import os
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+_MODULE = "proxy/relay/_native.abi3.so"
+_MANIFEST = "proxy/relay/crate/Cargo.toml"
+
+
+def compile_relay(root: Path) -> Path:
+    target = Path(os.environ.get("CARGO_TARGET_DIR", root / "build/cargo")).absolute()
+    command = ["cargo", "build", "--quiet", "--release", "--locked", "--features=python"]
+    # The stable ABI needs no interpreter to build against, so one build serves every Python.
+    settings = {"CARGO_TARGET_DIR": str(target), "PYO3_NO_PYTHON": "1"}
+    if subprocess.run([*command, "--manifest-path", root / _MANIFEST], env=os.environ | settings).returncode:
+        raise SystemExit(
+            "The native relay did not build. It needs Rust 1.85 and a C compiler."
+            " To do without it, set WATCHWORD_RELAY=python."
+        )
+    return target / "release/librelay.so"
+
+
+def build_in_place(root: Path) -> None:
+    built, module = compile_relay(root), root / _MODULE
+    if not (module.exists() and filecmp.cmp(built, module, shallow=False)):
+        module.unlink(missing_ok=True)  # an agent may have it mapped
+        shutil.copy(built, module)
+
+
+class RelayHook(BuildHookInterface[Any]):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if os.environ.get("WATCHWORD_RELAY") == "python" or not shutil.which("cargo"):
+            self.app.display_warning("Building without the native relay. The agent will run the slow Python one.")
+        elif version == "editable":
+            build_in_place(Path(self.root))
+        else:
+            build_data["force_include"][str(compile_relay(Path(self.root)))] = _MODULE
+            build_data["pure_python"] = False
+            build_data["tag"] = f"cp311-abi3-{sysconfig.get_platform().replace('-', '_')}"
+
+
+if __name__ == "__main__":
+    build_in_place(Path(__file__).parent.parent)

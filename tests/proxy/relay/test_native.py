@@ -1,0 +1,136 @@
+"""What only the native relay does: changing keys, wiping them, and giving a tunnel up."""
+
+import os
+import socket
+
+import pytest
+import trio
+
+from proxy.frames import Frame, Kind
+from proxy.relay._native import Engine
+from proxy.relay.native import NativeRelay
+from proxy.relay.python.relay import PythonRelay
+from tests.proxy.relay.rig import Pair, abort, application, by_hand, connected_pair, fill, for_relay, is_reset, read
+
+SUITES = ["TLS_AES_128_GCM_SHA256", "TLS_AES_256_GCM_SHA384"]
+KEY_UPDATE_RECORD = 27
+
+
+def hasty():
+    return NativeRelay(threads=1, records_per_key=4)
+
+
+@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize("makers", [(hasty, PythonRelay), (PythonRelay, hasty), (hasty, hasty)])
+async def test_a_stream_goes_on_through_many_keys(start, makers, suite):
+    pair = await Pair().establish(*[await start(each) for each in makers], suite)
+    streams = await pair.connect()
+    for sender, receiver in [streams] * 30 + [streams[::-1]] * 30 + [streams, streams[::-1]] * 15:
+        message = os.urandom(20_000)
+        await sender.send_all(message)
+        assert await read(receiver, len(message)) == message
+
+
+async def test_keys_change_at_their_limit_and_openssl_is_made_to_change_its_own(nursery, start):
+    peer, end = await by_hand(nursery, await start(hasty))
+    await peer.send(Frame(Kind.OPEN, 1, b"\0\1"))
+    await end.next()
+    stream = end.carry()
+    await peer.receive()
+    frame = Frame(Kind.DATA, 1, b"x")
+    plain = len(frame.encode()) + 22
+
+    for update in (0, 0, 0, KEY_UPDATE_RECORD):  # the answer was the first record of four
+        await stream.send_all(b"x")
+        peer.tls.feed(await read(peer.stream, update + plain))
+        assert peer.tls.read() == frame.encode()
+
+    for _ in range(6):  # with OPEN, that is more than one and a half times the limit
+        await peer.stream.send_all(record := peer.seal(frame))
+        assert len(record) == plain
+    peer.tls.feed(await read(peer.stream, KEY_UPDATE_RECORD))
+    assert peer.tls.read() == b""
+    await peer.stream.send_all(record := peer.seal(frame))
+    assert len(record) == KEY_UPDATE_RECORD + plain
+    assert await read(stream, 7) == b"x" * 7
+
+
+class Engines:
+    """Two ends of a tunnel with made-up keys, which move to a new engine whenever they are told to."""
+
+    def __init__(self):
+        self.engine = Engine(1, 2.0, 4)
+        up, down = os.urandom(32), os.urandom(32)
+        near, far = connected_pair()
+        self.client = self.engine.adopt(for_relay(near), False, SUITES[0], bytearray(up), bytearray(down), b"")
+        self.server = self.engine.adopt(for_relay(far), True, SUITES[0], bytearray(down), bytearray(up), b"")
+
+    def move(self):
+        old, self.engine = self.engine, Engine(1, 2.0)
+        exported = [old.export(each) for each in (self.client, self.server)]
+        assert old.export(self.client) is None
+        self.client, self.server = (
+            self.engine.resume(state, *(each and socket.socket(fileno=each) for each in sockets))
+            for state, *sockets in exported
+        )
+        assert not any(any(state) for state, *_ in exported)
+
+    async def hear(self, event):
+        with trio.fail_after(15):
+            while event not in self.engine.news():
+                await trio.lowlevel.wait_readable(self.engine)
+
+    async def connect(self):
+        (near_socket, near), (far_socket, far) = application(), application()
+        self.engine.open(self.client, 1)
+        await self.hear((self.server, "asked", 1))
+        self.move()
+        self.engine.carry(self.server, far_socket)
+        await self.hear((self.client, "answered", 0))
+        self.move()
+        self.engine.carry(self.client, near_socket)
+        return near, far
+
+
+async def test_a_tunnel_goes_on_in_another_engine_from_any_point():
+    engines = Engines()
+    engines.move()
+    near, far = await engines.connect()
+    stalled = await fill(far)
+    data, arrived = os.urandom(8 << 20), b""
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(near.send_all, data)
+        while len(arrived) < len(data):
+            engines.move()
+            arrived += await far.receive_some(200_000)
+    assert arrived == data
+    await far.send_eof()
+    engines.move()
+    assert await read(near) == bytes(stalled)
+    assert engines.engine.traffic(engines.client) == (len(data), stalled)
+    engines.move()
+    abort(far)
+    await near.send_all(b"to no one")
+    await engines.hear((engines.client, "idle"))
+
+
+@pytest.mark.parametrize("damage", [lambda state: state[:-1], lambda state: bytearray(b"\2") + state[1:]])
+async def test_a_state_that_cannot_be_read_resets_its_sockets(damage):
+    engines = Engines()
+    near, _ = await engines.connect()
+    state, *sockets = engines.engine.export(engines.client)
+    with pytest.raises(ValueError, match="state cannot be read"):
+        engines.engine.resume(damage(state), *(socket.socket(fileno=each) for each in sockets))
+    assert await is_reset(near)
+
+
+@pytest.mark.parametrize(("suite", "error"), [(SUITES[0], None), (SUITES[1], "wrong length"), ("NULL", "supported")])
+def test_secrets_are_zeroed_whether_or_not_they_are_taken(suite, error):
+    secrets, (near, far) = [bytearray(os.urandom(32)) for _ in range(2)], connected_pair()
+    with near, far:
+        if error:
+            with pytest.raises(ValueError, match=error):
+                Engine(1, 2.0).adopt(near, False, suite, *secrets, b"")
+        else:
+            Engine(1, 2.0).adopt(near, False, suite, *secrets, b"")
+    assert secrets == [bytes(32)] * 2
