@@ -93,8 +93,8 @@ LOADS = (
     Load(requests, ("requests",)),
     Load(warm_connections, ("connections",)),
     Load(cold_connections, ("connections",), cold=True),
-    # It is by far the slowest, and the steadiest.
-    Load(idle_connections, ("idle_memory",), cold=True, most_rounds=2, needs_proxies=True),
+    # It is by far the slowest, and it repeats to three digits.
+    Load(idle_connections, ("idle_memory",), cold=True, most_rounds=1, needs_proxies=True),
 )
 
 
