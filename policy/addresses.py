@@ -1,7 +1,7 @@
 """IP addresses, and sets of them."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 from typing import Self
 
@@ -47,10 +47,19 @@ class AddressSet(Struct, frozen=True):
             return [(IPv4Address(first), IPv4Address(last)) for first, last in self.v4]
         return [(IPv6Address(first), IPv6Address(last)) for first, last in self.v6]
 
+    @property
+    def size(self) -> int:
+        return sum(last - first + 1 for first, last in (*self.v4, *self.v6))
+
+    def members(self) -> Iterator[Address]:
+        for kind, own in ((IPv4Address, self.v4), (IPv6Address, self.v6)):
+            for first, last in own:
+                yield from map(kind, range(first, last + 1))
+
     def __contains__(self, address: Address) -> bool:
-        own = self.v4 if address.version == 4 else self.v6
-        after = bisect_right(own, int(address), key=lambda span: span[0])
-        return after > 0 and int(address) <= own[after - 1][1]
+        own, number = self.v4 if isinstance(address, IPv4Address) else self.v6, int(address)
+        after = bisect_right(own, (number + 1,))
+        return after > 0 and number <= own[after - 1][1]
 
     def __or__(self, other: Self) -> Self:
         return self.union([self, other])

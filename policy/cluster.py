@@ -1,5 +1,6 @@
 """An indexed view of the cluster, built from one object event at a time, in any order."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -22,6 +23,7 @@ from policy.objects import (
     ServiceAccount,
     ServiceCIDR,
 )
+from policy.pod_networks import PodNetworks
 from policy.ports import PortRange, resolve
 from policy.rules import Policy, Tier
 
@@ -29,6 +31,9 @@ Tiers = Mapping[Tier, Sequence[Policy]]
 Kind = TypeVar("Kind", bound=Object)
 
 _CLUSTER_WIDE = ""
+
+# Checking an ID's spelling costs more than all the rest of a lookup.
+_identity = functools.lru_cache(maxsize=4096)(SpiffeID.of_service_account)
 
 
 class Cluster:
@@ -47,35 +52,26 @@ class Cluster:
         self._pods_in = Index[str, Pod]()
         self._pods_on = Index[str, Pod]()
         self._nodes_at = Index[Address, Node]()
-        self._nodes_with = Index[Network, Node]()
+        self._node_addresses: frozenset[Address] | None = None
         self._slices_at = Index[Address, EndpointSlice]()
         self._slices_of = Index[Ref, EndpointSlice]()
         self._policies_in = Index[str, Policy]()
         self._tiers: dict[Ref, tuple[Endpoint, Tiers]] = {}
-        self._pod_networks = _PodNetworks(pod_networks)
-        for each in objects:
-            self.apply(each)
+        self._pod_networks = PodNetworks(pod_networks, self._pods_at)
+        self.apply_all(objects)
 
     def apply(self, event: Event) -> Change:
-        old = self._objects.get(event.ref)
-        new = None if isinstance(event, Deleted) else event
-        if old == new:
-            return Change()
-        versions = [each for each in (old, new) if each is not None]
-        touched = {address for each in versions for address in self._addresses_affected_by(each)}
-        owners = {address: self._owner(address) for address in touched}
+        return self.apply_all([event])
 
-        if old is not None:
-            self._file(old, present=False)
-        if new is not None:
-            self._file(new, present=True)
-
-        policies = any(_policy_in(each) for each in versions)
-        if policies:
-            self._tiers.clear()
-        self._tiers.pop(event.ref, None)
-        vacated = {address for address, owner in owners.items() if owner and not self._is_owner(owner, address)}
-        return Change(touched, vacated, policies)
+    def apply_all(self, events: Iterable[Event]) -> Change:
+        change = Change()
+        # Pods go last, since a Namespace, a ServiceAccount or a Service must look through those that came before it.
+        for event in sorted(events, key=lambda each: each.ref.kind == "Pod"):
+            old = self._objects.get(event.ref)
+            new = None if isinstance(event, Deleted) else event
+            if old != new:
+                self._replace(old, new, change)
+        return change
 
     def get(self, kind: type[Kind], namespace: str, name: str) -> Kind | None:
         found = self._objects.get(Ref(kind.__name__, namespace, name))
@@ -92,7 +88,23 @@ class Cluster:
         return self._slices_of[service]
 
     def node_addresses(self) -> frozenset[Address]:
-        return frozenset(self._nodes_at.keys())
+        if self._node_addresses is None:
+            self._node_addresses = frozenset(self._nodes_at.keys())
+        return self._node_addresses
+
+    def owned_addresses(self) -> Iterable[Address]:
+        """Those of pods and nodes. One that is both comes twice."""
+        return *self._pods_at.keys(), *self._nodes_at.keys()
+
+    def namespaces_at(self, address: Address) -> set[str]:
+        """Those whose Services may have this address as an endpoint."""
+        of_pods = {pod.ref.namespace for pod in self._pods_at[address]}
+        return of_pods.union(each.ref.namespace for each in self._slices_at[address])
+
+    def endpoints_of(self, ref: Ref) -> Iterable[Address]:
+        """At least the addresses for which `service_ports` has an answer."""
+        service = self._objects.get(ref)
+        return self._addresses_affected_by(service) if service else ()
 
     def addresses(self) -> set[Address]:
         """Every address that some object names."""
@@ -101,21 +113,24 @@ class Cluster:
     @property
     def pod_networks(self) -> AddressSet:
         """Where pods live: the declared networks, and the address of any pod outside them."""
-        return self._pod_networks.current(self._nodes_with.keys(), self._pods_at)
+        return self._pod_networks.current()
 
     def endpoint(self, address: Address) -> Endpoint:
         if (pod := self._owner(address)) is None:
             node = min(self._nodes_at[address], key=lambda each: each.ref, default=None)
             return Endpoint(address, node=node, unowned=node is None and address in self.pod_networks)
         name = pod.ref.namespace
-        namespace = self.get(Namespace, "", name)
-        account = self.get(ServiceAccount, name, pod.service_account)
+        labels, mesh = None, Mesh.DISABLED
+        if isinstance(namespace := self._objects.get(Ref("Namespace", "", name)), Namespace):
+            labels, mesh = namespace.labels, namespace.mesh
+        if isinstance(account := self._objects.get(Ref("ServiceAccount", name, pod.service_account)), ServiceAccount):
+            mesh = max(mesh, account.mesh)
         return Endpoint(
             address,
             pod=pod,
-            identity=SpiffeID.of_service_account(self.trust_domain, name, pod.service_account),
-            namespace_labels=namespace.labels if namespace else {NAMESPACE_NAME_LABEL: name},
-            mesh=max((each.mesh for each in (namespace, account) if each), default=Mesh.DISABLED),
+            identity=_identity(self.trust_domain, name, pod.service_account),
+            namespace_labels={NAMESPACE_NAME_LABEL: name} if labels is None else labels,
+            mesh=mesh,
         )
 
     def policies_for(self, subject: Endpoint) -> Tiers:
@@ -148,14 +163,35 @@ class Cluster:
                     ports += resolve(service.targets, pod.ports)
         return ports
 
+    def _replace(self, old: Object | None, new: Object | None, change: Change) -> None:
+        touched = self._addresses_between(old, new)
+        change.addresses.update(touched)
+        of_pods = isinstance(old or new, Pod)
+        owners = [(address, owner) for address in touched if (owner := self._owner(address))] if of_pods else ()
+        if old is not None:
+            self._file(old, change, present=False)
+        if new is not None:
+            self._file(new, change, present=True)
+        for address, owner in owners:
+            if not self._is_owner(owner, address):
+                change.vacated.add(address)
+
     def _owner(self, address: Address) -> Pod | None:
-        # An address can be reused before its last pod has left the API. The newcomer has it.
-        claimants = (pod for pod in self._pods_at[address] if not pod.host_network)
-        return max(claimants, key=lambda pod: (not pod.terminating, pod.created, pod.ref), default=None)
+        owner = None
+        for pod in self._pods_at[address]:
+            if not pod.host_network and (owner is None or _claim(pod) > _claim(owner)):
+                owner = pod
+        return owner
 
     def _is_owner(self, pod: Pod, address: Address) -> bool:
         owner = self._owner(address)
         return owner is not None and owner.instance == pod.instance
+
+    def _addresses_between(self, old: Object | None, new: Object | None) -> Sequence[Address]:
+        if isinstance(old, EndpointSlice) and isinstance(new, EndpointSlice):  # noqa: SIM102
+            if (old.service, old.ports) == (new.service, new.ports):
+                return [backend.address for backend in set(old.backends) ^ set(new.backends)]
+        return *(self._addresses_affected_by(old) if old else ()), *(self._addresses_affected_by(new) if new else ())
 
     def _addresses_affected_by(self, changed: Object) -> Iterable[Address]:
         match changed:
@@ -171,57 +207,45 @@ class Cluster:
             case Policy() | ServiceCIDR():
                 return ()
 
-    def _file(self, each: Object, *, present: bool) -> None:
+    def _file(self, each: Object, change: Change, *, present: bool) -> None:
         ref = each.ref
         if present:
             self._objects[ref] = each
         else:
             del self._objects[ref]
         match each:
-            case Pod(finished=False):
-                pod = each if present else None
-                self._pods_at.file(each.addresses, ref, pod)
-                self._pods_in.file([ref.namespace], ref, pod)
-                self._pods_on.file([each.node], ref, pod)
-                self._pod_networks.pod_changed(each)
+            case Pod():
+                self._file_pod(each, present=present)
+                return
             case Node():
-                self._nodes_at.file(each.addresses, ref, each if present else None)
-                self._nodes_with.file(each.pod_networks, ref, each if present else None)
-                self._pod_networks.forget()
+                self._nodes_at.file(each.addresses, each, present=present)
+                self._pod_networks.file(each, present=present)
+                self._node_addresses = None
             case EndpointSlice():
-                self._slices_at.file(each.addresses, ref, each if present else None)
-                self._slices_of.file([each.service], ref, each if present else None)
-        if isinstance(each, Pod | Service | ServiceCIDR):
-            self.frontends.file(each, present=present)
+                self._slices_at.file(each.addresses, each, present=present)
+                self._slices_of.file([each.service], each, present=present)
+            case Service() | ServiceCIDR():
+                self.frontends.file(each, present=present)
         if policy := _policy_in(each):
             scope = ref.name if isinstance(each, Namespace) else ref.namespace
-            self._policies_in.file([scope], ref, policy if present else None)
+            self._policies_in.file([scope], policy, present=present)
+            self._tiers.clear()
+            change.policies = True
+
+    def _file_pod(self, pod: Pod, *, present: bool) -> None:
+        self._tiers.pop(pod.ref, None)
+        if not pod.finished:
+            self._pods_at.file(pod.addresses, pod, present=present)
+            self._pods_in.file([pod.ref.namespace], pod, present=present)
+            self._pods_on.file([pod.node], pod, present=present)
+            self._pod_networks.file(pod, present=present)
+        if pod.host_ports:
+            self.frontends.file(pod, present=present)
 
 
-class _PodNetworks:
-    """Working them out reads every pod, so the result is kept until an event can have changed it."""
-
-    def __init__(self, configured: Iterable[Network]) -> None:
-        self._configured = tuple(configured)
-        self._declared = AddressSet()
-        self._all: AddressSet | None = None
-
-    def current(self, of_nodes: Iterable[Network], pods_at: Index[Address, Pod]) -> AddressSet:
-        if self._all is None:
-            self._declared = AddressSet.of([*self._configured, *of_nodes])
-            self._all = self._declared | AddressSet.of(
-                address
-                for address in pods_at.keys()  # noqa: SIM118
-                if address not in self._declared and not all(pod.host_network for pod in pods_at[address])
-            )
-        return self._all
-
-    def pod_changed(self, pod: Pod) -> None:
-        if not pod.host_network and any(address not in self._declared for address in pod.addresses):
-            self.forget()
-
-    def forget(self) -> None:
-        self._all = None
+def _claim(pod: Pod) -> tuple[bool, str, Ref]:
+    """An address can be reused before its last pod has left the API. The newcomer has it."""
+    return not pod.terminating, pod.created, pod.ref
 
 
 def _policy_in(each: Object) -> Policy | None:

@@ -1,6 +1,6 @@
 """The decision order. The nftables compiler is its only other statement, and is tested against this one."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from enum import StrEnum
 
 from msgspec import Struct
@@ -94,19 +94,16 @@ def decide(cluster: Cluster, flow: Flow, direction: Direction, *, audit: bool = 
         return Answer(True, Step.NODE)
 
     ask = _Question(cluster, flow, direction, audit)
-    admin = ask.first_match(Tier.ADMIN)
-    network_isolation = ask.isolation(Tier.NETWORK)
-    network_allow = ask.any_match(Tier.NETWORK, Action.ALLOW)
-    baseline = ask.first_match(Tier.BASELINE)
-    if observe:
-        admin, network_isolation, baseline = (
-            each if each and each.allowed else None for each in (admin, network_isolation, baseline)
-        )
 
+    def heeded(answer: Answer | None) -> Answer | None:
+        return None if observe and answer and not answer.allowed else answer
+
+    admin = heeded(ask.first_match(Tier.ADMIN))
     if admin and not admin.allowed:  # 1
         return admin
-    if not admin and network_isolation and not network_allow:  # 2
-        return network_isolation
+    network_allow = None if admin else ask.any_match(Tier.NETWORK, Action.ALLOW)
+    if not (admin or network_allow) and (isolated := heeded(ask.isolation(Tier.NETWORK))):  # 2
+        return isolated
     denied_by_default = ingress and subject.mesh >= (Mesh.AUDIT if audit else Mesh.ENFORCE)
     return (
         ask.any_match(Tier.CLUSTER_IDENTITY, Action.DENY)  # 3
@@ -117,7 +114,7 @@ def decide(cluster: Cluster, flow: Flow, direction: Direction, *, audit: bool = 
         or ask.isolation(Tier.IDENTITY)  # 7
         or network_allow  # 8
         or ask.first_match(Tier.ANNOTATION)  # 9
-        or baseline  # 10
+        or heeded(ask.first_match(Tier.BASELINE))  # 10
         or ask.isolation(Tier.CLUSTER_IDENTITY, Step.DEFAULT)  # 11
         or Answer(not denied_by_default, Step.DEFAULT)  # 11
     )
@@ -139,12 +136,14 @@ class _Question:
         self._tiers = cluster.policies_for(flow.subject(direction))
 
     def first_match(self, tier: Tier) -> Answer | None:
-        for policy, rule in self._matches(tier, *Action):
-            return None if rule.action is Action.PASS else _answer(policy, rule)
-        return None
+        return self.any_match(tier, None)
 
-    def any_match(self, tier: Tier, action: Action) -> Answer | None:
-        return next((_answer(policy, rule) for policy, rule in self._matches(tier, action)), None)
+    def any_match(self, tier: Tier, action: Action | None) -> Answer | None:
+        for policy in self._policies(tier):
+            for rule in policy.rules(self._direction):
+                if action in (None, rule.action) and rule_matches(rule, self._cluster, self._flow, self._direction):
+                    return None if rule.action is Action.PASS else _answer(policy, rule)
+        return None
 
     def isolation(self, tier: Tier, step: Step | None = None) -> Answer | None:
         for policy in self._policies(tier):
@@ -152,14 +151,9 @@ class _Question:
                 return Answer(False, step or _STEP_OF_TIER[tier], policy.ref)
         return None
 
-    def _policies(self, tier: Tier) -> Iterator[Policy]:
-        return (policy for policy in self._tiers[tier] if self._audit or not policy.audit_only)
-
-    def _matches(self, tier: Tier, *actions: Action) -> Iterator[tuple[Policy, Rule]]:
-        for policy in self._policies(tier):
-            for rule in policy.rules(self._direction):
-                if rule.action in actions and rule_matches(rule, self._cluster, self._flow, self._direction):
-                    yield policy, rule
+    def _policies(self, tier: Tier) -> Sequence[Policy]:
+        policies = self._tiers[tier]
+        return policies if self._audit or not policies else [each for each in policies if not each.audit_only]
 
 
 def _answer(policy: Policy, rule: Rule) -> Answer:

@@ -46,15 +46,17 @@ class Frontends:
     def file(self, each: Pod | Service | ServiceCIDR, *, present: bool) -> None:
         match each:
             case ServiceCIDR():
-                self._declared.file(each.networks, each.ref, each if present else None)
+                self._declared.file(each.networks, each, present=present)
                 self._networks = None
             case Service(cluster_addresses=[_, *_]):  # kube-proxy ignores the others, whatever else they say
-                self._services_at.file(each.addresses, each.ref, each if present else None)
+                self._services_at.file(each.addresses, each, present=present)
                 node_ports = [port.node_port for port in _tcp_ports(each) if port.node_port]
-                self._node_ports.file(node_ports, each.ref, each if present else None)
+                self._node_ports.file(node_ports, each, present=present)
+                if not node_ports and all(address in self._service_networks() for address in each.addresses):
+                    return  # like most, it lies wholly in the first region
             case Pod(host_ports=[_, *_], host_network=False, finished=False):
                 host_ports = [(each.node, port.number) for port in each.host_ports if port.protocol is Protocol.TCP]
-                self._host_ports.file(host_ports, each.ref, each if present else None)
+                self._host_ports.file(host_ports, each, present=present)
             case _:
                 return
         self._regions = None

@@ -15,7 +15,8 @@ ACCESS_ANNOTATION = "net.alpha.kubernetes.io/access-policy"
 STATIC_ACCOUNT = "_static"
 
 
-class Ref(Struct, frozen=True, order=True):
+# The values of which there is one for each pod are in no cycle, and are hidden from the garbage collector.
+class Ref(Struct, frozen=True, order=True, gc=False):
     kind: str
     namespace: str  # empty for a cluster-scoped object
     name: str
@@ -63,7 +64,7 @@ class HostPort(Struct, frozen=True):
     container_port: int
 
 
-class Pod(Struct, frozen=True):
+class Pod(Struct, frozen=True, gc=False):
     ref: Ref
     uid: str
     labels: Labels
@@ -120,7 +121,7 @@ class Service(Struct, frozen=True):
         return tuple(port.target for port in self.ports)
 
 
-class Backend(Struct, frozen=True):
+class Backend(Struct, frozen=True, gc=False):
     """One endpoint of an EndpointSlice."""
 
     address: Address

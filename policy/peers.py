@@ -17,11 +17,13 @@ class Pods(Struct, frozen=True):
     pods: Selector = EVERYTHING
 
     def matches(self, end: Endpoint) -> bool:
+        return end.pod is not None and self.matches_namespace(end) and self.pods.matches(end.pod.labels)
+
+    def matches_namespace(self, end: Endpoint) -> bool:
         return (
             end.pod is not None
             and self.namespace in (None, end.pod.ref.namespace)
             and self.namespaces.matches(end.namespace_labels)
-            and self.pods.matches(end.pod.labels)
         )
 
 
@@ -42,6 +44,9 @@ class LocalIdentities(Struct, frozen=True):
             and end.pod.ref.namespace == self.namespace
             and self.service_account in (None, end.pod.service_account)
         )
+
+    def matches_namespace(self, end: Endpoint) -> bool:
+        return end.pod is not None and end.pod.ref.namespace == self.namespace
 
 
 class Identity(Struct, frozen=True):

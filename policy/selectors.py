@@ -41,7 +41,10 @@ class Selector(Struct, frozen=True):
         return cls(tuple(Requirement(key, Operator.IN, (value,)) for key, value in sorted(labels.items())))
 
     def matches(self, labels: Labels) -> bool:
-        return all(requirement.matches(labels) for requirement in self.requirements)
+        for requirement in self.requirements:  # noqa: SIM110 - `all` would take twice as long
+            if not requirement.matches(labels):
+                return False
+        return True
 
 
 EVERYTHING = Selector()

@@ -1,5 +1,6 @@
 """Sets of integers as sorted, disjoint, inclusive spans. Port ranges and address ranges are both made of them."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 
 Span = tuple[int, int]
@@ -20,11 +21,11 @@ def subtract(spans: Iterable[Span], holes: Iterable[Span]) -> Spans:
     remaining = []
     holes = merge(holes)
     for first, last in merge(spans):
-        for hole_first, hole_last in holes:
-            if hole_first <= last and first <= hole_last:
-                if first < hole_first:
-                    remaining.append((first, hole_first - 1))
-                first = hole_last + 1
+        overlapping = slice(bisect_left(holes, first, key=lambda hole: hole[1]), bisect_left(holes, (last + 1,)))
+        for hole_first, hole_last in holes[overlapping]:
+            if first < hole_first:
+                remaining.append((first, hole_first - 1))
+            first = hole_last + 1
         if first <= last:
             remaining.append((first, last))
     return tuple(remaining)

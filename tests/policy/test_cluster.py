@@ -79,3 +79,23 @@ def test_the_kernel_hears_only_of_the_difference():
     [command] = commands(m.pod("b/web", "there", "10.0.1.1", app="other"))
     assert command.startswith("delete element inet watchword peers4_")
     assert command.endswith("{ 10.0.1.1 }")
+
+
+@pytest.mark.parametrize("network", ["10.244.1.4/31", "10.244.0.0/16"], ids=["smaller than the cluster", "larger"])
+def test_a_pod_becomes_a_stray_when_its_node_goes_and_stops_being_one_when_it_is_back(network):
+    node = read(m.node("n", networks=[network]))
+    others = (read(m.pod(f"a/p{number}", "o", f"10.1.0.{number}")) for number in range(3))
+    cluster = Cluster([node, read(m.pod("a/p", "n", str(ADDRESS))), *others])
+    before = cluster.pod_networks
+    cluster.apply(Deleted(node.ref))
+    assert cluster.pod_networks.ranges(4)[1:] == [(ADDRESS, ADDRESS)]
+    cluster.apply(node)
+    assert cluster.pod_networks == before
+
+
+def test_a_slice_puts_in_doubt_only_the_endpoints_that_differ():
+    cluster = Cluster([read(m.endpoint_slice("a/s", ["10.0.0.1", "10.0.0.2"], 80))])
+    change = cluster.apply(read(m.endpoint_slice("a/s", ["10.0.0.1", "10.0.0.3"], 80)))
+    assert sorted(map(str, change.addresses)) == ["10.0.0.2", "10.0.0.3"]
+    change = cluster.apply(read(m.endpoint_slice("a/s", ["10.0.0.1", "10.0.0.3"], 81)))
+    assert sorted(map(str, change.addresses)) == ["10.0.0.1", "10.0.0.3"]
