@@ -1,5 +1,6 @@
 """Namespaces, ServiceAccounts, Nodes and Pods. Fields that policy ignores go unchecked."""
 
+import functools
 import itertools
 
 from policy.objects import (
@@ -29,7 +30,8 @@ from policy.readers.values import (
 
 _MESH = {mesh.name.lower(): mesh for mesh in Mesh}
 # A static pod's object is only a mirror. The runtime knows the pod by the UID in this annotation.
-_MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
+MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
+FINISHED_PHASES = ("Succeeded", "Failed")
 _NEAR_MISS = 0.85
 _MOST_KEYS_COMPARED = 100
 
@@ -63,7 +65,7 @@ def read_pod(ref: Ref, document: Field) -> Pod:
     # An init container that restarts is a sidecar, and serves for the pod's whole life.
     sidecars = [each for each in spec["initContainers"].items() if each["restartPolicy"].value == "Always"]
     ports = [port for each in (*spec["containers"].items(), *sidecars) for port in each.mapping()["ports"].items()]
-    mirror = metadata["annotations"][_MIRROR_ANNOTATION]
+    mirror = metadata["annotations"][MIRROR_ANNOTATION]
     account_name = read_name(account) if account.value not in (None, "") else "default"
     return Pod(
         ref=ref,
@@ -75,7 +77,7 @@ def read_pod(ref: Ref, document: Field) -> Pod:
         ports=tuple(read_declared_port(port, "containerPort") for port in ports if port.mapping()["name"].value),
         host_ports=tuple(_read_host_port(port) for port in ports if port["hostPort"].value),
         host_network=spec["hostNetwork"].boolean(),
-        finished=status["phase"].text() in ("Succeeded", "Failed"),
+        finished=status["phase"].text() in FINISHED_PHASES,
         terminating=metadata["deletionTimestamp"].present,
         created=metadata["creationTimestamp"].text(),
     )
@@ -115,6 +117,11 @@ def read_access(document: Field, *, inherits: bool) -> Access | None:
 def _own_key(field: Field, key: str, besides: str = "") -> Field:
     """Where unknown keys are let be, a slip in one that matters would go unnoticed."""
     for other in itertools.islice(field.value, _MOST_KEYS_COMPARED) if isinstance(field.value, dict) else ():
-        if other not in (key, besides) and closest(other, [key], _NEAR_MISS):
+        if other not in (key, besides) and _is_near(other, key):
             field[other].warn(f"means nothing to Watchword; did you mean {key}?")
     return field[key]
+
+
+@functools.lru_cache(maxsize=1024)  # the same few keys come on object after object
+def _is_near(word: str, key: str) -> bool:
+    return closest(word, [key], _NEAR_MISS) is not None

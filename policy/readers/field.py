@@ -51,6 +51,8 @@ def one_of(words: Collection[str]) -> str:
 
 
 class Field:
+    __slots__ = ("_lenient", "_misspelt", "_parent", "failed", "path", "problems", "value")
+
     def __init__(self, value: object, path: FieldPath = (), parent: Self | None = None) -> None:
         self.value = value
         self.path = path
@@ -58,7 +60,7 @@ class Field:
         self.failed = False  # there is an error here or below
         self._parent = parent
         self._lenient: bool = parent._lenient if parent else False
-        self._misspelt: set[str] = set()
+        self._misspelt: tuple[str, ...] = ()
 
     def __getitem__(self, key: str) -> Self:
         return type(self)(self.value.get(key) if isinstance(self.value, dict) else None, (*self.path, key), self)
@@ -103,7 +105,7 @@ class Field:
             for key in self.value:
                 if key not in known:
                     meant = closest(key, known) if len(self.problems) < _MOST_SUGGESTIONS else None
-                    self._misspelt.update([meant] if meant else [])
+                    self._misspelt += (meant,) if meant else ()
                     self[key].error(f"unknown field; write {meant or one_of(known)}")
         return self
 

@@ -1,7 +1,8 @@
 """Decoding the API server's JSON, parts of which any tenant may have written."""
 
+import functools
 import re
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -11,13 +12,16 @@ Value = TypeVar("Value")
 _DEEPEST = 64
 _TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[\[\]{}]')
 
+_decoder: Any = functools.cache(msgspec.json.Decoder)
+
 
 def decode(data: bytes | msgspec.Raw, shape: type[Value]) -> Value:
     """The server stores nesting up to 10,000 deep, as in managedFields. That is too deep even to skip over."""
+    decoder: msgspec.json.Decoder[Value] = _decoder(shape)
     try:
-        return msgspec.json.decode(data, type=shape)
+        return decoder.decode(data)
     except RecursionError:
-        return msgspec.json.decode(_prune(bytes(data)), type=shape)
+        return decoder.decode(_prune(bytes(data)))
 
 
 def _prune(data: bytes) -> bytes:

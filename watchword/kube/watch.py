@@ -1,6 +1,7 @@
 """Following one kind: list it, then watch it, and mend whatever goes wrong."""
 
 import random
+import time
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, Generic, NoReturn, TypeVar
@@ -18,6 +19,8 @@ from watchword.kube.resources import Resource
 Value = TypeVar("Value")
 
 _PAGE_SIZE = 500
+# Connections share the event loop, and each step of a connect waits for at most this much reading.
+_TURN_SECONDS = 0.0005
 _FIRST_RETRY, _SLOWEST_RETRY = 0.1, 4.0
 _ABSENT_KIND_CHECK = 2.0
 # The server ends each watch after about this long, so one that stays silent for longer is dead.
@@ -55,7 +58,9 @@ class Watch(Generic[Value]):
         namespace: str = "",
         selector: str = "",
         page_size: int = _PAGE_SIZE,
+        news_only: bool = False,
     ) -> None:
+        """With `news_only`, an object that reads as it did before is not reported again."""
         self._api = api
         self._resource = resource
         self._read = read
@@ -63,7 +68,8 @@ class Watch(Generic[Value]):
         self._path = resource.path(namespace)
         self._query = {"fieldSelector": selector} if selector else {}
         self._page_size = page_size
-        self._known: set[Ref] = set()
+        self._news_only = news_only
+        self._known: dict[Ref, Value | None] = {}  # the values are kept only to tell what is news
         self._version: str | None = None
         self.synced = trio.Event()
         self.current = False  # whether changes are arriving as they happen
@@ -81,7 +87,7 @@ class Watch(Generic[Value]):
                 if self.current:
                     delay, complaint = _FIRST_RETRY, None
                 if status == HTTPStatus.NOT_FOUND and self._resource.optional and await self._is_absent():
-                    self._replace({}, None)
+                    self._end_listing(dict.fromkeys(self._known), None)
                     delay = _ABSENT_KIND_CHECK
                 else:
                     self._version = None if status in _LOST_PLACE else self._version
@@ -106,22 +112,39 @@ class Watch(Generic[Value]):
         return True
 
     async def _list(self) -> None:
-        found: dict[Ref, Value | None] = {}
+        changes: dict[Ref, Value | None] = {}
+        unseen = self._known.copy()
         query = {**self._query, "limit": str(self._page_size)}
         while True:
             page = decode(await self._api.read(self._path, **query), _Page)
-            for ref, document in map(self._decode, page.items or ()):
-                found[ref] = self._read(document)
+            turn_ends = 0.0
+            for item in page.items or ():
+                if time.monotonic() > turn_ends:
+                    await trio.lowlevel.checkpoint()
+                    turn_ends = time.monotonic() + _TURN_SECONDS
+                ref, document = self._decode(item)
+                if self._is_news(value := self._read(document), unseen.pop(ref, None)):
+                    changes[ref] = value
             if not page.metadata.next_page:
-                return self._replace(found, page.metadata.version)
+                return self._end_listing(dict.fromkeys(unseen) | changes, page.metadata.version)
             query["continue"] = page.metadata.next_page
 
-    def _replace(self, found: dict[Ref, Value | None], version: str | None) -> None:
-        gone = dict.fromkeys(self._known - found.keys())
-        self._known, self._version = set(found), version
-        if found or gone:
-            self._report(gone | found)
+    def _end_listing(self, changes: dict[Ref, Value | None], version: str | None) -> None:
+        self._version = version
+        self._publish(changes)
         self.synced.set()
+
+    def _is_news(self, value: Value, known: Value | None) -> bool:
+        return known is None or value != known
+
+    def _publish(self, changes: dict[Ref, Value | None]) -> None:
+        for ref, value in changes.items():
+            if value is None:
+                self._known.pop(ref, None)
+            else:
+                self._known[ref] = value if self._news_only else None
+        if changes:
+            self._report(changes)
 
     async def _watch(self) -> None:
         seconds = random.randint(*_WATCH_SECONDS)
@@ -139,11 +162,9 @@ class Watch(Generic[Value]):
             ref, document = self._decode(event.object)
             self._version = document["metadata"]["resourceVersion"]
             if event.type == "DELETED":
-                self._known.discard(ref)
-                self._report({ref: None})
-            elif event.type != "BOOKMARK":
-                self._known.add(ref)
-                self._report({ref: self._read(document)})
+                self._publish({ref: None})
+            elif event.type != "BOOKMARK" and self._is_news(value := self._read(document), self._known.get(ref)):
+                self._publish({ref: value})
 
     def _decode(self, raw: Raw) -> tuple[Ref, Json]:
         resource = self._resource

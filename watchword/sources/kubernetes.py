@@ -1,14 +1,17 @@
 """The API server as a stream of object events. While it is down there are none, so the last state stays enforced."""
 
+from typing import NamedTuple
+
 import structlog
 import trio
 
-from policy.events import Deleted, Event
+from policy.events import Deleted, Event, Object
 from policy.objects import Ref
-from policy.readers.document import Reading, read_document
+from policy.readers.document import read_document
 from policy.readers.field import spell
+from policy.readers.served import read_usual
 from watchword.errors import WatchwordError
-from watchword.kube.api import Api
+from watchword.kube.api import Api, Json
 from watchword.kube.resources import CLUSTER_VIEW, PODS
 from watchword.kube.watch import Watch
 from watchword.sources.source import Sink
@@ -16,11 +19,16 @@ from watchword.sources.source import Sink
 log = structlog.get_logger()
 
 
+class _Flawed(NamedTuple):
+    object: Object | None
+    errors: list[str]
+
+
 class KubernetesSource:
     complete = True
 
     def __init__(self, api: Api) -> None:
-        self._watches = {resource: Watch(api, resource, read_document, self._report) for resource in CLUSTER_VIEW}
+        self._watches = {each: Watch(api, each, _read, self._report, news_only=True) for each in CLUSTER_VIEW}
         self._early: list[Event] = []
         self._sink: Sink = self._early.extend
 
@@ -41,15 +49,22 @@ class KubernetesSource:
     async def reload(self) -> None:
         raise WatchwordError("this agent follows an API server, and has no files to read")
 
-    def _report(self, changes: dict[Ref, Reading | None]) -> None:
+    def _report(self, changes: dict[Ref, Object | _Flawed | None]) -> None:
         events: list[Event] = []
-        for ref, reading in changes.items():
-            if reading is None:
-                events.append(Deleted(ref))
+        for ref, found in changes.items():
+            if not isinstance(found, _Flawed):
+                events.append(found or Deleted(ref))
                 continue
-            if errors := [f"{spell(each.path)}: {each.message}" for each in reading.problems if not each.warning]:
-                effect = "its bad parts fail closed" if reading.object else "its last good version, if any, stays"
-                log.warning("bad object", kind=ref.kind, name=str(ref), errors=errors, effect=effect)
-            if reading.object:
-                events.append(reading.object)
+            effect = "its bad parts fail closed" if found.object else "its last good version, if any, stays"
+            log.warning("bad object", kind=ref.kind, name=str(ref), errors=found.errors, effect=effect)
+            if found.object:
+                events.append(found.object)
         self._sink(events)
+
+
+def _read(document: Json) -> Object | _Flawed:
+    if usual := read_usual(document):
+        return usual
+    found, problems = read_document(document)
+    errors = [f"{spell(each.path)}: {each.message}" for each in problems if not each.warning]
+    return found if found and not errors else _Flawed(found, errors)
