@@ -6,16 +6,18 @@ import json
 import os
 import socket
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernel import netlink
+from kernel import heap, netlink
 
 _OUTPUT_JSON, _OUTPUT_TERSE = 1 << 4, 1 << 11
 
 # A script shorter than this fits the default send buffer of 208 KiB once it is encoded.
 _SMALL_SCRIPT = 8192
+# The library takes some fifty times a script's length in memory.
+_LARGE_SCRIPT = 1 << 16
 _LARGEST_BUFFER = 1 << 29
 
 # The library keeps caches in globals.
@@ -35,6 +37,8 @@ class Declaration(NamedTuple):
 def run(script: str) -> None:
     """Apply a script as one transaction."""
     _execute(script, 0)
+    if len(script) > _LARGE_SCRIPT:
+        heap.trim()
 
 
 def declarations(*kinds: str) -> list[Declaration]:
@@ -80,11 +84,15 @@ def load() -> ctypes.CDLL:
 
 def _execute(script: str, flags: int) -> str:
     library = load()
-    with _one_at_a_time:
+    with ExitStack() as after_unlocking, _one_at_a_time:
         # The library exits the process if it cannot open its socket. This fails the same way, with an exception.
-        netlink.Netlink(netlink.NETFILTER).close()
+        with closing(netlink.Netlink(netlink.NETFILTER)) as probe:
+            lowest_free = probe.socket.fileno()
         context = library.nft_ctx_new(0)
         try:
+            # The last close of the socket waits for a grace period of the kernel's. Threads can wait side by side.
+            if sock := _copy_if_netlink(lowest_free):
+                after_unlocking.enter_context(sock)
             library.nft_ctx_output_set_flags(context, flags)
             library.nft_ctx_buffer_output(context)
             library.nft_ctx_buffer_error(context)
@@ -98,10 +106,17 @@ def _execute(script: str, flags: int) -> str:
             library.nft_ctx_free(context)
 
 
+def _copy_if_netlink(descriptor: int) -> socket.socket | None:
+    """The library hides its socket, but that has the number which was free a moment before, unless a thread took it."""
+    with suppress(OSError):
+        if os.getxattr(descriptor, "system.sockprotoname") == b"NETLINK\0":
+            return socket.socket(fileno=os.dup(descriptor))
+    return None
+
+
 def _enlarge_send_buffers() -> None:
-    """Old versions of the library only try SO_SNDBUFFORCE, which a user namespace refuses, and hide their socket."""
+    """Old versions of the library only try SO_SNDBUFFORCE, which a user namespace refuses."""
     for entry in Path("/proc/self/fd").iterdir():
-        with suppress(OSError):
-            if os.getxattr(entry, "system.sockprotoname") == b"NETLINK\0":
-                with socket.socket(fileno=os.dup(int(entry.name))) as sock:
-                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGEST_BUFFER)
+        if sock := _copy_if_netlink(int(entry.name)):
+            with suppress(OSError), sock:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGEST_BUFFER)

@@ -13,9 +13,11 @@ from contextlib import closing, suppress
 from msgspec.structs import replace
 
 from kernel.conntrack import Conntrack, Entry, TcpState
-from kernel.inet import FourTuple
+from kernel.inet import Address, FourTuple
+from kernel.netns import NetworkNamespace
 from kernel.routing import local_addresses
 from kernel.sockdiag import State, TcpSockets
+from policy.cluster import Tiers
 from policy.decide import Answer, decide
 from policy.events import Change
 from policy.flow import Direction, Flow
@@ -27,25 +29,56 @@ from proxy.sandbox import Sandbox
 from proxy.view import View
 
 
-def cut_denied_flows(view: View, sandboxes: Collection[Sandbox], change: Change) -> None:
-    """Call once the node table is current. Blocks, and reads the cluster meanwhile."""
-    with closing(Conntrack()) as conntrack:
-        sweep = _Sweep(view, sandboxes, conntrack)
-        for entry in conntrack.entries(None if change.policies else change.addresses):
-            if entry.original.source in change.vacated or entry.reply.source in change.vacated:
-                sweep.destroy_sockets(entry)
-                conntrack.delete(entry)
-            elif entry.tcp_state not in (TcpState.TIME_WAIT, TcpState.CLOSED):
-                sweep.review(entry)
+class Cutter:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._swept_under: dict[Address, Tiers] | None = None  # the policies that each local address's flows have met
+
+    def cut_denied_flows(self, sandboxes: Collection[Sandbox], change: Change) -> None:
+        """Call once the node table is current. Blocks, and reads the cluster meanwhile."""
+        # Until a sweep has ended nothing is known, and the next looks at every flow.
+        earlier, self._swept_under = self._swept_under, None
+        if earlier is not None and not change.policies:
+            concerned = change.addresses
+            now = {address: earlier[address] for address in set(earlier) - concerned}
+        else:
+            now = self._local_policies()
+            concerned = change.addresses.union(each for each in now if now[each] != (earlier or {}).get(each))
+        if earlier is None or concerned:
+            self._sweep(sandboxes, None if earlier is None else concerned, change.vacated)
+        self._swept_under = now
+
+    def _local_policies(self) -> dict[Address, Tiers]:
+        cluster = self._view.cluster
+        ends = (cluster.endpoint(address) for pod in cluster.pods_on(self._view.node) for address in pod.addresses)
+        return {end.address: cluster.policies_for(end) for end in ends if self._view.is_local(end)}
+
+    def _sweep(self, sandboxes: Collection[Sandbox], involving: set[Address] | None, vacated: set[Address]) -> None:
+        with closing(Conntrack()) as conntrack:
+            sweep = _Sweep(self._view, sandboxes, conntrack)
+            for entry in conntrack.entries(involving):
+                if entry.original.source in vacated or entry.reply.source in vacated:
+                    sweep.destroy_sockets(entry)
+                    conntrack.delete(entry)
+                elif entry.tcp_state not in (TcpState.TIME_WAIT, TcpState.CLOSED):
+                    sweep.review(entry)
 
 
 class _Sweep:
     def __init__(self, view: View, sandboxes: Collection[Sandbox], conntrack: Conntrack) -> None:
         self._view = view
         self._conntrack = conntrack
-        self._namespaces = {address: sandbox.namespace for sandbox in sandboxes for address in sandbox.addresses}
-        self._own_addresses = local_addresses()
+        self._sandboxes = sandboxes
         self._endpoint = functools.cache(view.cluster.endpoint)
+
+    # Most sweeps find no flow, and need neither of these.
+    @functools.cached_property
+    def _namespaces(self) -> dict[Address, NetworkNamespace]:
+        return {address: sandbox.namespace for sandbox in self._sandboxes for address in sandbox.addresses}
+
+    @functools.cached_property
+    def _own_addresses(self) -> Collection[Address]:
+        return local_addresses()
 
     def review(self, entry: Entry) -> None:
         if entry.original.source in self._own_addresses:

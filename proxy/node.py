@@ -25,6 +25,9 @@ from proxy.sandbox import Sandbox
 from proxy.view import View
 from proxy.workload import Workload
 
+# Most of a capture's time is spent waiting for the kernel's grace periods.
+_CAPTURES_AT_ONCE = 16
+
 log = structlog.get_logger()
 
 
@@ -62,16 +65,27 @@ class NodeProxy:
         await self._keyring.hold({end.identity for _, end in enrolled if end.identity})
         earlier_failures, failures = self.failures, {}
         captured: list[Address] = []
-        for sandbox, end in enrolled:
-            assert end.pod is not None
+        turns = trio.Semaphore(_CAPTURES_AT_ONCE)
+
+        async def capture(sandbox: Sandbox) -> None:
+            assert sandbox.pod is not None
+            ref = sandbox.pod.ref
             try:
-                await self._capture(sandbox, held)
+                async with turns:
+                    await self._capture(sandbox, held)
             except (OSError, NftablesError) as error:
-                failures[end.pod.ref] = str(error)
-                if earlier_failures.get(end.pod.ref) != str(error):
-                    log.error("pod not enrolled", pod=str(end.pod.ref), reason=str(error))
+                failures[ref] = str(error)
+                if earlier_failures.get(ref) != str(error):
+                    log.error("pod not enrolled", pod=str(ref), reason=str(error))
             else:
-                captured += sandbox.addresses
+                captured.extend(sandbox.addresses)
+
+        async with trio.open_nursery() as nursery:
+            for sandbox, _ in enrolled:
+                if self._is_captured(sandbox, held):
+                    captured += sandbox.addresses
+                else:
+                    nursery.start_soon(capture, sandbox)
         self.failures = failures
         self._view.captured = frozenset(captured)
 
@@ -95,6 +109,12 @@ class NodeProxy:
                 await self._settle(sandbox, held)
             except (OSError, NftablesError) as error:
                 self.failures.setdefault(sandbox.pod.ref, str(error))
+
+    def _is_captured(self, sandbox: Sandbox, held: Held) -> bool:
+        workload = self.workloads.get(sandbox.namespace)
+        if not (workload and sandbox.pod and (rules := workload.capture.rules)):
+            return False
+        return workload.pod.instance == sandbox.pod.instance and rules.holding and rules.held == held
 
     async def _capture(self, sandbox: Sandbox, held: Held) -> None:
         assert sandbox.pod is not None

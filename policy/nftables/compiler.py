@@ -1,15 +1,16 @@
 """Turns changes in the cluster into the nftables commands that make up the difference."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from policy.addresses import Address
 from policy.cluster import Cluster
 from policy.events import Change
-from policy.flow import Endpoint
+from policy.nftables.census import Census
 from policy.nftables.hooks import lay_out
 from policy.nftables.host import Host
 from policy.nftables.layout import TABLE, Layout, Name
 from policy.nftables.syntax import FAMILIES, half_close_timeouts
+from policy.nftables.verdicts import Verdicts
 
 
 class Compiler:
@@ -19,47 +20,31 @@ class Compiler:
         self._cluster = cluster
         self._host: Host | None = None
         self._local: set[Address] = set()
-        self._members: dict[Name, dict[Address, tuple[str, ...]]] = {}
+        self._verdicts = Verdicts(cluster)
+        self._census: Census | None = None
         self.layout = Layout()
 
     def update(self, host: Host, change: Change) -> list[str]:
         """The commands for one transaction. Empty if the kernel need not hear of this change."""
         old = self.layout
         local = {address for pod in self._cluster.pods_on(host.node) for address in pod.addresses}
-        local |= {address for link in host.links for address in link.addresses}
+        local.update(*(link.addresses for link in host.links))
         # Chains depend on policies and local pods only. Other pods are elements of sets.
         if change.policies or host != self._host or not change.addresses.isdisjoint(local | self._local):
-            self.layout = lay_out(self._cluster, host)
+            self.layout = lay_out(self._cluster, host, self._verdicts)
         self._host, self._local = host, local
-        new = self.layout
-        return [
-            *_declare(old, new),
-            *self._update_members(change),
-            *_update_listed(old, new),
-            *_update_rules(old, new),
-            *_remove(old, new),
-        ]
+        new, elements = self.layout, self._update_members(change)
+        if new is old:
+            return [*elements]
+        return [*_declare(old, new), *elements, *_update_listed(old, new), *_update_rules(old, new), *_remove(old, new)]
 
     def _update_members(self, change: Change) -> Iterator[str]:
-        cluster, wanted = self._cluster, self.layout.members
-        fresh = wanted.keys() - self._members.keys()
-        self._members = {name: self._members.get(name, {}) for name in wanted}
-        changed = [cluster.endpoint(address) for address in change.addresses]
-        everyone = [cluster.endpoint(address) for address in cluster.addresses()] if fresh else []
-        for name in wanted:
-            yield from self._update_set(name, everyone if name in fresh else changed)
-
-    def _update_set(self, name: Name, ends: Iterable[Endpoint]) -> Iterator[str]:
-        members, held = self.layout.members[name], self._members[name]
-        gone: list[str] = []
-        come: list[str] = []
-        for end in ends:
-            before, after = held.pop(end.address, ()), members.elements(self._cluster, end)
-            if after:
-                held[end.address] = after
-            gone += (element for element in before if element not in after)
-            come += (element for element in after if element not in before)
-        return _change_elements(name, gone, come)
+        changed = change.addresses
+        if self._census is None:
+            self._census, changed = Census(self._cluster), set()
+        difference = self._census.update(self.layout.members, changed)
+        for name in sorted({*difference.gone, *difference.come}):
+            yield from _change_elements(name, difference.gone[name], difference.come[name])
 
 
 def _declare(old: Layout, new: Layout) -> Iterator[str]:

@@ -6,14 +6,16 @@ sender's leaves the receiver's still to pass. What the node itself sends takes t
 
 from collections.abc import Iterable
 
+from policy.addresses import Address
 from policy.cluster import Cluster
 from policy.flow import Direction
 from policy.nftables import syntax
 from policy.nftables.host import Host
 from policy.nftables.layout import Layout
 from policy.nftables.links import NEIGHBOUR_DISCOVERY, guard_links
-from policy.nftables.order import DROP, Order
+from policy.nftables.order import DROP
 from policy.nftables.syntax import FAMILIES, SYN
+from policy.nftables.verdicts import Verdicts
 
 # The conntrack label of a flow whose decision has turned to deny. Labels, unlike marks, are not fought over by CNIs.
 CUT_LABEL = 119
@@ -21,9 +23,9 @@ CUT_LABEL = 119
 _SIDE = {Direction.EGRESS: "saddr", Direction.INGRESS: "daddr"}
 
 
-def lay_out(cluster: Cluster, host: Host) -> Layout:
+def lay_out(cluster: Cluster, host: Host, pods: Verdicts) -> Layout:
     layout = Layout()
-    verdicts = _verdicts(layout, cluster, host)
+    verdicts = _verdict_maps(pods.lay_out(layout, host))
     local = {
         version: layout.listed_set(f"local{version}", family.address_type, verdicts[Direction.EGRESS, version])
         for version, family in FAMILIES.items()
@@ -58,19 +60,11 @@ def _to_itself(layout: Layout, family: syntax.Family, addresses: Iterable[str]) 
     return f"{family.header} saddr . {family.header} daddr {name} accept"
 
 
-def _verdicts(layout: Layout, cluster: Cluster, host: Host) -> dict[tuple[Direction, int], dict[str, str]]:
-    verdicts: dict[tuple[Direction, int], dict[str, str]] = {
-        (direction, version): {} for direction in Direction for version in FAMILIES
+def _verdict_maps(verdicts: dict[Address, dict[Direction, str]]) -> dict[tuple[Direction, int], dict[str, str]]:
+    return {
+        (direction, version): {
+            str(address): each[direction] for address, each in verdicts.items() if address.version == version
+        }
+        for direction in Direction
+        for version in FAMILIES
     }
-    abandoned = {address for link in host.links if not link.owned for address in link.addresses}
-    abandoned -= {address for link in host.links if link.owned for address in link.addresses}
-    claimed = {address for pod in cluster.pods_on(host.node) if not pod.host_network for address in pod.addresses}
-    for address in claimed | abandoned:
-        end = cluster.endpoint(address)
-        if end.pod and end.pod.node != host.node:
-            continue
-        for direction in Direction:
-            verdicts[direction, address.version][str(address)] = (
-                DROP if address in abandoned else Order(layout, cluster, host, end, direction).verdict()
-            )
-    return verdicts

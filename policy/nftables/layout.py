@@ -42,6 +42,11 @@ class Layout:
     def tables(self) -> set[str]:
         return {name.table for name in self.chains}
 
+    def include(self, other: "Layout") -> None:
+        self.chains |= other.chains
+        self.listed |= other.listed
+        self.members |= other.members
+
     def chain(self, purpose: str, rules: Iterable[str]) -> str:
         """A chain named for its content: replicas share it, and it is never edited, only replaced."""
         rules = tuple(rules)

@@ -1,15 +1,18 @@
-"""The sets that follow the cluster. Each says what an address contributes, so an event touches only its addresses."""
+"""The sets that follow the cluster, and what each takes from an address."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import Enum
 
 from msgspec import Struct
 
-from policy.cluster import Cluster
 from policy.flow import Endpoint
 from policy.nftables.syntax import PROTOCOL_NUMBERS, Family
-from policy.peers import ByOwner, ServiceEndpoints
+from policy.peers import ByOwner, LocalIdentities, Pods, ServiceEndpoints
 from policy.ports import NamedPort, PortRange, resolve
+
+# An element is an address and then a suffix: a protocol and a port, or in a set of addresses alone, nothing.
+Suffixes = Collection[str]
+_BARE = ("",)
 
 
 class AnyPeer(Struct, frozen=True):
@@ -26,7 +29,8 @@ class Standing(Enum):
     NODE = "nodes"
 
 
-Criterion = AnyPeer | Standing | AnyNamedPort | ServiceEndpoints
+ByLikeness = AnyPeer | Standing | AnyNamedPort  # these read no more of an endpoint than its `likeness`
+Criterion = ByLikeness | ServiceEndpoints
 
 
 class Members(Struct, frozen=True):
@@ -38,24 +42,43 @@ class Members(Struct, frozen=True):
         with_ports = isinstance(self.criterion, AnyNamedPort | ServiceEndpoints)
         return self.family.address_type + (" . inet_proto . inet_service" if with_ports else "")
 
-    def elements(self, cluster: Cluster, end: Endpoint) -> tuple[str, ...]:
-        if end.address.version != self.family.version:
-            return ()
-        match self.criterion:
-            case AnyNamedPort(ports):
-                return _with_ports(end, resolve(ports, end.pod.ports if end.pod else ()))
-            case ServiceEndpoints(service):
-                return _with_ports(end, cluster.service_ports(service, end.address))
-            case AnyPeer(peers):
-                member = any(peer.matches(end) for peer in peers)
-            case Standing.ENROLLED:
-                member = end.enrolled
-            case Standing.POD:
-                member = end.pod is not None
-            case Standing.NODE:
-                member = end.node is not None
-        return (str(end.address),) if member else ()
+
+def likeness(end: Endpoint) -> tuple[object, ...]:
+    """Equal for the endpoints of one IP version and namespace that no criterion can tell apart, such as replicas."""
+    if pod := end.pod:
+        labels, around = pod.labels, end.namespace_labels
+        return pod.service_account, pod.ports, end.mesh, *labels, *labels.values(), None, *around, *around.values()
+    return (*end.node.labels, *end.node.labels.values()) if end.node else ()
 
 
-def _with_ports(end: Endpoint, single_ports: Iterable[PortRange]) -> tuple[str, ...]:
-    return tuple(sorted({f"{end.address} . {PROTOCOL_NUMBERS[each.protocol]} . {each.first}" for each in single_ports}))
+def reaches(criterion: ByLikeness, neighbour: Endpoint) -> bool:
+    """False if nothing in this endpoint's namespace can be a member."""
+    if not isinstance(criterion, AnyPeer):
+        return True
+    for peer in criterion.peers:
+        if not isinstance(peer, Pods | LocalIdentities) or peer.matches_namespace(neighbour):
+            return True
+    return False
+
+
+def suffixes(criterion: ByLikeness, end: Endpoint) -> Suffixes:
+    """One for each element that an endpoint has in the set."""
+    if isinstance(criterion, AnyPeer):
+        for peer in criterion.peers:
+            if peer.matches(end):
+                return _BARE
+        return ()
+    if isinstance(criterion, AnyNamedPort):
+        return port_suffixes(resolve(criterion.ports, end.pod.ports if end.pod else ()))
+    match criterion:
+        case Standing.ENROLLED:
+            member = end.enrolled
+        case Standing.POD:
+            member = end.pod is not None
+        case Standing.NODE:
+            member = end.node is not None
+    return _BARE if member else ()
+
+
+def port_suffixes(single_ports: Iterable[PortRange]) -> set[str]:
+    return {f" . {PROTOCOL_NUMBERS[each.protocol]} . {each.first}" for each in single_ports}

@@ -1,11 +1,12 @@
 """The decision order for one pod address and direction, as chains. The counterpart of policy.decide."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from policy.cluster import Cluster
+from policy.addresses import AddressSet
+from policy.cluster import Tiers
 from policy.flow import Direction, Endpoint
 from policy.nftables import syntax
-from policy.nftables.host import Host
 from policy.nftables.layout import Layout
 from policy.nftables.matches import Matcher
 from policy.nftables.members import Standing
@@ -17,18 +18,27 @@ OBSERVED_GROUP = 5758  # of NFLOG
 _MOST_OBSERVATIONS = 200
 
 
+class Situation(NamedTuple):
+    """Everything that an address's chains are made from."""
+
+    subject: Endpoint
+    tiers: Tiers
+    captured: bool
+    held: AddressSet
+    observing: bool
+
+
 class Order:
-    def __init__(self, layout: Layout, cluster: Cluster, host: Host, subject: Endpoint, direction: Direction) -> None:
+    def __init__(self, layout: Layout, situation: Situation, direction: Direction) -> None:
         self._layout = layout
-        self._subject = subject
+        self._subject = situation.subject
         self._direction = direction
-        self._captured = subject.address in host.captured
-        self._observing = host.observing
-        self._match = Matcher(layout, subject, direction)
-        self._held = syntax.addresses(host.held, self._match.family)
+        self._captured = situation.captured
+        self._observing = situation.observing
+        self._match = Matcher(layout, situation.subject, direction)
+        self._held = syntax.addresses(situation.held, self._match.family)
         self._tiers = {
-            tier: [policy for policy in policies if not policy.audit_only]
-            for tier, policies in cluster.policies_for(subject).items()
+            tier: [policy for policy in policies if not policy.audit_only] for tier, policies in situation.tiers.items()
         }
 
     def verdict(self) -> str:

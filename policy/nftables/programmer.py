@@ -1,6 +1,6 @@
 """Keeps the kernel's tables equal to the compiler's, one transaction at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kernel import nftables
 from policy.cluster import Cluster
@@ -17,8 +17,11 @@ class Programmer:
         self._cluster = cluster
         self._compiler: Compiler | None = None  # None while what the kernel holds is unknown
 
-    def program(self, host: Host, change: Change) -> None:
-        """Blocks, and reads the cluster meanwhile. If it raises, the old tables stand and the next call mends them."""
+    def prepare(self, host: Host, change: Change) -> Callable[[], None]:
+        """Blocks, and reads the cluster meanwhile. Returns what commits the transaction, which blocks too.
+
+        If either raises, or the commit is never called, the old tables stand and the next transaction mends them.
+        """
         compiler, self._compiler = self._compiler, None
         if compiler:
             commands = compiler.update(host, change)
@@ -26,9 +29,14 @@ class Programmer:
             compiler = Compiler(self._cluster)
             commands = compiler.update(host, change)
             commands = [*_clear(compiler.layout), *commands]
-        if commands:
-            nftables.run("\n".join(commands))
-        self._compiler = compiler
+        script = "\n".join(commands)
+
+        def commit() -> None:
+            if script:
+                nftables.run(script)
+            self._compiler = compiler
+
+        return commit
 
 
 def _clear(wanted: Layout) -> Iterator[str]:

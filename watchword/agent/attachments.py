@@ -1,7 +1,9 @@
 """The pod networks that the agent has been told of. They are kept in a file: a restarted agent is not told again."""
 
 import socket
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -81,6 +83,20 @@ class Attachments:
         return iter(self._by_sandbox.values())
 
     def add(self, request: Add) -> Attachment:
+        with self.adding() as add:
+            return add(request)
+
+    @contextmanager
+    def adding(self) -> Iterator[Callable[[Add], Attachment]]:
+        """For several at once, with the file written once at the end."""
+        before = self._by_sandbox.copy()
+        try:
+            yield self._add
+        finally:
+            if self._by_sandbox != before:
+                self._save()
+
+    def _add(self, request: Add) -> Attachment:
         attachment = Attachment(request)
         for other in list(self):
             if other.request == request and other.namespace.inode == attachment.namespace.inode:
@@ -91,7 +107,6 @@ class Attachments:
             if same_pod or other.request.sandbox == request.sandbox or other.interface == attachment.interface:
                 self.remove(other.request.sandbox)
         self._by_sandbox[request.sandbox] = attachment
-        self._save()
         return attachment
 
     def remove(self, sandbox: str) -> None:
@@ -104,9 +119,13 @@ class Attachments:
         removed, self._removed = self._removed, []
         return removed
 
-    def with_true_addresses(self, pod: Pod) -> Pod:
+    def with_true_addresses(self, pods: Iterable[Pod]) -> Iterator[Pod]:
         """The runtime knows a pod's addresses before the API does."""
-        return next((replace(pod, addresses=each.addresses) for each in self if each.belongs_to(pod)), pod)
+        named = defaultdict(list)
+        for each in self:
+            named[each.ref].append(each)
+        for pod in pods:
+            yield next((replace(pod, addresses=each.addresses) for each in named[pod.ref] if each.belongs_to(pod)), pod)
 
     def _load(self) -> list[_Record]:
         try:

@@ -1,34 +1,47 @@
-"""Brings the node in line with the cluster, one pass at a time. A burst of events makes one pass."""
+"""Brings the node in line with the cluster, one pass at a time. A burst of events makes one pass.
+
+A full pass surveys the node's pods and links, and puts capture in or takes it out. Most events are of other nodes'
+pods, and change none of that, so their pass goes straight to the table with the last survey. A full one follows soon.
+"""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import structlog
 import trio
 
 from kernel.nftables import NftablesError
 from kernel.routing import Bridge, bridge_of, local_addresses
-from policy.addresses import AddressSet
+from policy.addresses import Address, AddressSet
 from policy.events import Change, Deleted, Event
 from policy.nftables.host import Host, Link
 from policy.nftables.programmer import Programmer
 from policy.objects import Namespace, Node, Pod, Ref, Service, ServiceAccount
 from policy.rules import Policy
 from proxy.capture.rules import Held
-from proxy.cut import cut_denied_flows
+from proxy.cut import Cutter
 from proxy.node import NodeProxy
 from proxy.sandbox import Sandbox
 from proxy.view import View
+from watchword.agent import interpreter
 from watchword.agent.attachments import Attachment, Attachments
 from watchword.agent.discovery import discover
 from watchword.agent.protocol import STARTING
+from watchword.agent.stopwatch import Stopwatch
 from watchword.errors import WatchwordError
 
-_RETRY_INTERVAL = 1.0
+_SURVEY_DELAY = 1.0  # after a pass that made none, or that left work undone
 
 log = structlog.get_logger()
+
+
+class _Survey(NamedTuple):
+    sandboxes: list[Sandbox]
+    addresses: set[Address]  # of the sandboxes
+    surroundings: tuple[object, ...]
+    host: Host
 
 
 class Enforcer:
@@ -42,10 +55,14 @@ class Enforcer:
         self._synced = trio.Event()
         self._unfound: set[Ref] = set()  # pods with an address and no attachment
         self._programmer = Programmer(view.cluster)
+        self._cutter = Cutter(view)
+        self._survey: _Survey | None = None  # None: the next pass must be a full one
+        self._survey_due = math.inf
         self._events: list[Event] = []
         self._local_pods: dict[Ref, Pod] = {}  # as the source gave them
         self._removed: list[Attachment] = []
         self._unenforced = Change(policies=True)  # anything may have changed while no agent was running
+        self._stopwatch = Stopwatch()
         self._wanted = trio.Event()
         self._next_pass = trio.Event()
         self.fault: str | None = STARTING
@@ -58,6 +75,7 @@ class Enforcer:
 
     async def enforce(self) -> None:
         """Return after a pass that took in the events and attachments so far. Then see `fault`."""
+        self._survey_due = -math.inf
         self._wanted.set()
         await self._next_pass.wait()
 
@@ -98,18 +116,51 @@ class Enforcer:
             if fault and fault != self.fault:
                 log.error("not ready", reason=fault)
             elif self.fault and not fault:
-                log.info("ready")
+                log.info("ready", seconds=self._stopwatch.seconds)
+            if self.fault == STARTING:
+                interpreter.settle()
             self.fault = fault
             finished.set()
-            with trio.move_on_after(_RETRY_INTERVAL if fault or self._proxy.unsettled or self._unfound else math.inf):
+            if fault or self._proxy.unsettled or self._unfound:
+                self._survey_soon()
+            with trio.move_on_at(self._survey_due):
                 await self._wanted.wait()
 
+    def _survey_soon(self) -> None:
+        self._survey_due = min(self._survey_due, trio.current_time() + _SURVEY_DELAY)
+
     async def _pass(self) -> str | None:
-        for attachment in [each for each in self._attachments if each.gone]:
-            self._attachments.remove(attachment.request.sandbox)
+        self._stopwatch = Stopwatch()
         news = self._take_in_events()
-        self._unenforced.add(news)
-        self._proxy.review(news)
+        self._stopwatch.lap("index")
+        survey = self._survey
+        if survey and self._still_holds(survey, news):
+            self._announce(news)
+            self._survey_soon()
+            await self._program(survey.host)
+            self._view.announce_change()
+            await self._cut(survey.sandboxes)
+            return None
+        self._survey, self._survey_due = None, math.inf
+        return await self._full_pass(news)
+
+    def _still_holds(self, survey: _Survey, news: Change) -> bool:
+        recent = not self.fault and trio.current_time() < self._survey_due
+        return recent and news.addresses.isdisjoint(survey.addresses) and survey.surroundings == self._surroundings()
+
+    def _surroundings(self) -> tuple[object, ...]:
+        """What capture depends on in the cluster, apart from the local pods."""
+        cluster = self._view.cluster
+        regions = cluster.frontends.regions(cluster.node_addresses())
+        return cluster.pod_networks, regions, cluster.get(Node, "", self._view.node)
+
+    async def _full_pass(self, news: Change) -> str | None:
+        try:
+            for attachment in [each for each in self._attachments if each.gone]:
+                self._attachments.remove(attachment.request.sandbox)
+        finally:
+            news.add(self._view.cluster.apply_all(self._attachments.with_true_addresses(self._local_pods.values())))
+            self._announce(news)
         if self._netns_directory:
             await self._find_running_pods(self._netns_directory)
         self._removed += self._attachments.take_removed()
@@ -126,47 +177,70 @@ class Enforcer:
         )
         cluster = self._view.cluster
         held = Held(cluster.pod_networks - self._own_addresses(), cluster.frontends.regions(cluster.node_addresses()))
-        change = self._unenforced
+        self._stopwatch.lap("survey")
 
         await self._proxy.widen(sandboxes.values(), held)
+        self._stopwatch.lap("capture")
         host = Host(self._view.node, links, self._view.captured, held.pods, self._view.observing)
         try:
-            await trio.to_thread.run_sync(self._programmer.program, host, change)
+            await self._program(host)
         finally:
             self._proxy.serve()
-        if change.addresses or change.policies:
-            await trio.to_thread.run_sync(cut_denied_flows, self._view, sandboxes.values(), change)
-        self._unenforced = Change()
+        await self._cut(sandboxes.values())
         await self._proxy.narrow(sandboxes.values(), held)
         while self._removed:
             self._removed.pop().namespace.close()
+        addresses = {address for each in sandboxes for address in each.addresses}
+        self._survey = _Survey(list(sandboxes.values()), addresses, self._surroundings(), host)
         return _unfiltered_bridge(bridges)
 
     def _take_in_events(self) -> Change:
-        events, self._events, change = self._events, [], Change()
+        """Local pods are only noted, for a full pass to apply with their true addresses."""
+        events, self._events = self._events, []
+        others = []
         for event in events:
             if isinstance(event, Pod) and event.node == self._view.node:
-                self._local_pods[event.ref] = event
+                if self._local_pods.get(event.ref) != event:
+                    self._local_pods[event.ref], self._survey = event, None
             else:
-                self._local_pods.pop(event.ref, None)
-                change.add(self._view.cluster.apply(event))
-        for pod in self._local_pods.values():
-            change.add(self._view.cluster.apply(self._attachments.with_true_addresses(pod)))
-        return change
+                others.append(event)
+                if self._local_pods.pop(event.ref, None):
+                    self._survey = None
+        return self._view.cluster.apply_all(others)
+
+    def _announce(self, news: Change) -> None:
+        self._unenforced.add(news)
+        self._proxy.review(news)
+
+    async def _program(self, host: Host) -> None:
+        def program() -> None:
+            commit = self._programmer.prepare(host, self._unenforced)
+            self._stopwatch.lap("compile")
+            commit()
+            self._stopwatch.lap("kernel")
+
+        await trio.to_thread.run_sync(program)
+
+    async def _cut(self, sandboxes: Collection[Sandbox]) -> None:
+        if self._unenforced.addresses or self._unenforced.policies:
+            await trio.to_thread.run_sync(self._cutter.cut_denied_flows, sandboxes, self._unenforced)
+        self._unenforced = Change()
 
     async def _find_running_pods(self, directory: Path) -> None:
         attached = {each.ref for each in self._attachments}
         running = (pod for pod in self._view.cluster.pods_on(self._view.node) if pod.addresses and not pod.host_network)
         missing = [pod for pod in running if pod.ref not in attached and not pod.terminating]
         reasons = {pod.ref: f"no network namespace in {directory} has its address" for pod in missing}
-        for request in await trio.to_thread.run_sync(list, discover(missing, directory)) if missing else ():
-            ref = Ref("Pod", request.namespace, request.name)
-            try:
-                # A sandbox that the plugin has reported meanwhile, or for another pod, is not up for guessing.
-                if not any(each.ref == ref or each.request.netns == request.netns for each in self._attachments):
-                    self._attachments.add(request)
-            except WatchwordError as error:
-                reasons[ref] = str(error)
+        found = await trio.to_thread.run_sync(list, discover(missing, directory)) if missing else ()
+        with self._attachments.adding() as add:
+            for request in found:
+                ref = Ref("Pod", request.namespace, request.name)
+                try:
+                    # A sandbox that the plugin has reported meanwhile, or for another pod, is not up for guessing.
+                    if not any(each.ref == ref or each.request.netns == request.netns for each in self._attachments):
+                        add(request)
+                except WatchwordError as error:
+                    reasons[ref] = str(error)
         unfound = reasons.keys() - {each.ref for each in self._attachments}
         for ref in unfound - self._unfound:
             log.warning("pod not covered", pod=str(ref), reason=reasons[ref])

@@ -9,11 +9,11 @@ import trio
 from identity.authority import CertificateAuthority
 from identity.signer import EmbeddedSigner
 from identity.svid import CertificateError
+from watchword.agent import interpreter
 from watchword.agent.life import Agent, Origin
 from watchword.agent.run_directory import claim
 from watchword.agent.settings import FromFiles, FromKubernetes, Settings
 from watchword.errors import WatchwordError
-from watchword.sources.reload import FileSource
 from watchword.telemetry import log_as_json
 
 _UNINSTALL_CHECK_TIMEOUT = 15  # the agent goes on serving meanwhile
@@ -21,6 +21,7 @@ _UNINSTALL_CHECK_TIMEOUT = 15  # the agent goes on serving meanwhile
 
 def run_agent(settings: Settings) -> None:
     """Whatever can be wrong with the input shows before the node is touched."""
+    interpreter.prepare_to_load()
     log_as_json(node=settings.node)
     origin = _files(settings.origin) if isinstance(settings.origin, FromFiles) else _kubernetes(settings.origin)
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -30,12 +31,14 @@ def run_agent(settings: Settings) -> None:
 
 
 def _files(settings: FromFiles) -> Origin:
+    # Each source is imported only where it is used, since each takes a noticeable part of an agent's start.
+    from watchword.sources.reload import FileSource
+
     signer = EmbeddedSigner(_read_authority(settings.authority), settings.certificate_lifetime)
     return Origin(FileSource(settings.paths, settings.default_namespace), signer)
 
 
 def _kubernetes(settings: FromKubernetes) -> Origin:
-    # Imported here, as the client takes a third of a second that an agent on files need not spend.
     from watchword.agent.signer import KubernetesSigner
     from watchword.kube import names
     from watchword.kube.api import Api, ApiError
