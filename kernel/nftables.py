@@ -1,11 +1,13 @@
-"""libnftables, in process. Each call works on the calling thread's network namespace, and blocks."""
+"""nftables, mostly through libnftables. Each call works on the calling thread's network namespace, and blocks."""
 
 import ctypes
 import functools
 import json
 import os
 import socket
+import struct
 import threading
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +21,14 @@ _SMALL_SCRIPT = 8192
 # The library takes some fifty times a script's length in memory.
 _LARGE_SCRIPT = 1 << 16
 _LARGEST_BUFFER = 1 << 29
+
+_BATCH_BEGIN, _BATCH_END, _SUBSYSTEM, _NEW_ELEMENTS = 0x10, 0x11, 10, 0xA0C
+_REQUEST, _ACKNOWLEDGE = 0x1, 0x4
+_TABLE, _SET, _ELEMENTS = 1, 2, 3
+_ELEMENT = _KEY = _VALUE = 1
+_FAMILIES = {"inet": 1, "bridge": 7}
+_ELEMENTS_AT_ONCE = 1800  # of up to 36 bytes, in an attribute of up to 64 KiB
+_MESSAGE_HEADER = struct.Struct("=IHH8x")
 
 # The library keeps caches in globals.
 _one_at_a_time = threading.Lock()
@@ -39,6 +49,38 @@ def run(script: str) -> None:
     _execute(script, 0)
     if len(script) > _LARGE_SCRIPT:
         heap.trim()
+
+
+def fill(table: str, sets: Mapping[str, Sequence[str]]) -> None:
+    """Add elements to sets, in many transactions and with little memory. A refusal raises OSError.
+
+    An element is spelt "address" or "address . protocol number . port".
+    """
+    family, table_name = table.split()
+    encoded = functools.cache(_encode_element)  # an address tends to be in many sets
+    begin, end = (_message(kind, 0, netlink.netfilter_header(0, _SUBSYSTEM)) for kind in (_BATCH_BEGIN, _BATCH_END))
+    with closing(netlink.Netlink(netlink.NETFILTER)) as link:
+        for name, elements in sets.items():
+            head = netlink.netfilter_header(_FAMILIES[family]) + netlink.attribute(_TABLE, f"{table_name}\0".encode())
+            head += netlink.attribute(_SET, f"{name}\0".encode())
+            for start in range(0, len(elements), _ELEMENTS_AT_ONCE):
+                some = netlink.nested(_ELEMENTS, b"".join(map(encoded, elements[start : start + _ELEMENTS_AT_ONCE])))
+                link.socket.send(begin + _message(_NEW_ELEMENTS, netlink.CREATE | _ACKNOWLEDGE, head + some) + end)
+                _, answer = next(netlink.messages(link.socket.recv(netlink.LARGEST_DATAGRAM)))
+                if code := -struct.unpack_from("=i", answer)[0]:
+                    raise OSError(code, f"set {name} could not be filled: {os.strerror(code)}")
+
+
+def _encode_element(spelt: str) -> bytes:
+    address, *rest = spelt.split(" . ")
+    key = socket.inet_pton(socket.AF_INET6 if ":" in address else socket.AF_INET, address)
+    if rest:
+        key += struct.pack("!B3xH2x", *map(int, rest))  # each part fills whole registers
+    return netlink.nested(_ELEMENT, netlink.nested(_KEY, netlink.attribute(_VALUE, key)))
+
+
+def _message(kind: int, flags: int, body: bytes) -> bytes:
+    return _MESSAGE_HEADER.pack(_MESSAGE_HEADER.size + len(body), kind, flags | _REQUEST) + body
 
 
 def declarations(*kinds: str) -> list[Declaration]:

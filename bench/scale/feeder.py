@@ -78,10 +78,14 @@ class Feeder(ThreadingHTTPServer):
 
     def expire_watches(self) -> None:
         """Make the client list every kind again."""
+        self.forget_watches(_EXPIRED)
+
+    def forget_watches(self, last_words: bytes = b"") -> None:
         with self._watching:
             watchers, self._watchers = self._watchers, {}
         for each in watchers.values():
-            each.send_lines(_EXPIRED)
+            if last_words:
+                each.send_lines(last_words)
             each.released.set()
 
     def wait_until_watched(self) -> None:
@@ -117,8 +121,7 @@ class Feeder(ThreadingHTTPServer):
         return {"status": {"certificate": base64.b64encode(self._certificates[int(name)]).decode()}}
 
     def close(self) -> None:
-        for each in self._watchers.values():
-            each.released.set()
+        self.forget_watches()
         self.shutdown()
         self.server_close()
         self._objects.clear()

@@ -23,6 +23,8 @@ def _details(cluster: Json) -> Iterator[tuple[str, str]]:
     for phase, seconds in start["phases"].items():
         yield f"… {phase.replace('_', ' ')}", f"{seconds:.2f}"
     yield "bare `nft -f`, s", f"{cluster['bare_load']:.2f}"
+    restart = cluster["restart"]
+    yield "restart on the last agent's rules", f"{restart['seconds']:.2f} s, peak {restart['memory']['peak'] >> 20} MiB"
     yield "pod event: p50 / p99 / most, ms", _milliseconds(cluster["pod_event"])
     yield "policy event, likewise", _milliseconds(cluster["policy_event"])
     yield f"{burst['events']:,} pod events at once", f"{burst['transactions']} transactions, {burst['seconds']:.2f} s"

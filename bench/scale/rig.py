@@ -8,9 +8,9 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
 
 from bench.scale.feeder import Feeder
 from bench.scale.manifests import Json, everything_but_policies
@@ -25,13 +25,27 @@ _PATIENCE = 300
 _POLL_INTERVAL = 0.05
 
 
-class Rig(NamedTuple):
+@dataclass
+class Rig:
     population: Population
     feeder: Feeder
     agent: AgentProcess
     node: NetworkNamespace
     namespaces: dict[Pod, NetworkNamespace]
-    started: float  # when the agent was launched, by the wall clock
+    started: float = 0  # when the agent was launched, by the wall clock
+
+    def restart(self) -> None:
+        """Kill the agent, if there is one, and return once a new one is at work."""
+        self.agent.stop(signal.SIGKILL)
+        self.feeder.forget_watches()
+        (self.agent.directory / LOG_NAME).write_bytes(b"")
+        self.started = time.time()
+        self.agent.start()
+        _wait_until_ready(self)
+
+    def seconds_to_ready(self) -> float:
+        """From the launch until the agent was ready and had every certificate."""
+        return float(max(self.log("ready")[0]["time"], self.log("certificate issued")[-1]["time"]))
 
     def log(self, event: str) -> list[Json]:
         """The agent's lines of one kind, with their times in seconds since its launch."""
@@ -71,10 +85,9 @@ def running(size: int, *, with_policies: bool = True) -> Iterator[Rig]:
         stack.callback(feeder.close)
         options = {"kubeconfig": feeder.kubeconfig, "netns-dir": directory / "netns", "pod-network": POD_NETWORK}
         agent = AgentProcess(HERE.name, node, directory / "run", [f"--{key}={value}" for key, value in options.items()])
-        rig = Rig(population, feeder, agent, node, namespaces, time.time())
-        agent.start()
         stack.callback(agent.stop, signal.SIGKILL)
-        _wait_until_ready(rig)
+        rig = Rig(population, feeder, agent, node, namespaces)
+        rig.restart()
         yield rig
 
 

@@ -51,6 +51,7 @@ def _cluster(size: int, starts: int, quick: bool) -> Json:
             "relabelling": trials.relabelling(rig),
             "resync": trials.resync(rig),
             "memory_at_end": rig.memory(),
+            "restart": trials.restart(rig),
         }
 
 

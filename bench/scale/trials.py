@@ -31,17 +31,22 @@ def cold_start(rig: Rig) -> Json:
         began = time.perf_counter()
         nft(empty, "-f", str(listing))
         bare_load = time.perf_counter() - began
-    ready = rig.log("ready")[0]
-    total = max(ready["time"], rig.log("certificate issued")[-1]["time"])
+    total = rig.seconds_to_ready()
     assert rig.feeder.first_request is not None
     imported, listed = rig.feeder.first_request - rig.started, rig.feeder.last_watch - rig.started
-    phases = {"imports": imported, "list_and_decode": listed - imported, **ready.get("seconds", {})}
+    phases = {"imports": imported, "list_and_decode": listed - imported, **rig.log("ready")[0]["seconds"]}
     return {
         "seconds": total,
         "bare_load": bare_load,
         "phases": phases | {"other": total - sum(phases.values())},
         "table_bytes": listing.stat().st_size,
     }
+
+
+def restart(rig: Rig) -> Json:
+    """The agent is killed, and another takes over the table and the captured pods that it left."""
+    rig.restart()
+    return {"seconds": rig.seconds_to_ready(), "phases": rig.log("ready")[0]["seconds"], "memory": rig.memory()}
 
 
 def pod_events(rig: Rig, count: int) -> Json:

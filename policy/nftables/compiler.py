@@ -1,16 +1,18 @@
 """Turns changes in the cluster into the nftables commands that make up the difference."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from policy.addresses import Address
 from policy.cluster import Cluster
 from policy.events import Change
-from policy.nftables.census import Census
+from policy.nftables.census import Census, Difference
 from policy.nftables.hooks import lay_out
 from policy.nftables.host import Host
 from policy.nftables.layout import TABLE, Layout, Name
 from policy.nftables.syntax import FAMILIES, half_close_timeouts
 from policy.nftables.verdicts import Verdicts
+
+Contents = Mapping[Name, Sequence[str]]
 
 
 class Compiler:
@@ -24,27 +26,35 @@ class Compiler:
         self._census: Census | None = None
         self.layout = Layout()
 
+    def start(self, host: Host) -> Contents:
+        """In place of the first `update`, for a caller that builds `layout` itself: the elements of its `members`."""
+        return self._follow(host, Change()).come
+
     def update(self, host: Host, change: Change) -> list[str]:
         """The commands for one transaction. Empty if the kernel need not hear of this change."""
-        old = self.layout
+        old, difference = self.layout, self._follow(host, change)
+        elements = [
+            command
+            for name in sorted({*difference.gone, *difference.come})
+            for command in _change_elements(name, difference.gone[name], difference.come[name])
+        ]
+        return elements if self.layout is old else commands_between(old, self.layout, elements)
+
+    def _follow(self, host: Host, change: Change) -> Difference:
         local = {address for pod in self._cluster.pods_on(host.node) for address in pod.addresses}
         local.update(*(link.addresses for link in host.links))
         # Chains depend on policies and local pods only. Other pods are elements of sets.
         if change.policies or host != self._host or not change.addresses.isdisjoint(local | self._local):
             self.layout = lay_out(self._cluster, host, self._verdicts)
         self._host, self._local = host, local
-        new, elements = self.layout, self._update_members(change)
-        if new is old:
-            return [*elements]
-        return [*_declare(old, new), *elements, *_update_listed(old, new), *_update_rules(old, new), *_remove(old, new)]
-
-    def _update_members(self, change: Change) -> Iterator[str]:
-        changed = change.addresses
         if self._census is None:
-            self._census, changed = Census(self._cluster), set()
-        difference = self._census.update(self.layout.members, changed)
-        for name in sorted({*difference.gone, *difference.come}):
-            yield from _change_elements(name, difference.gone[name], difference.come[name])
+            self._census = Census(self._cluster)
+            return self._census.update(self.layout.members, set())
+        return self._census.update(self.layout.members, change.addresses)
+
+
+def commands_between(old: Layout, new: Layout, elements: Iterable[str] = ()) -> list[str]:
+    return [*_declare(old, new), *elements, *_update_listed(old, new), *_update_rules(old, new), *_remove(old, new)]
 
 
 def _declare(old: Layout, new: Layout) -> Iterator[str]:

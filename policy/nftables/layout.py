@@ -1,5 +1,6 @@
 """The chains and sets of the node's tables, apart from the elements that follow the cluster."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ class Name(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.table} {self.name}"
+
+    def plus(self, suffix: str) -> "Name":
+        return Name(self.table, self.name + suffix)
 
 
 class Chain(NamedTuple):
@@ -46,6 +50,19 @@ class Layout:
         self.chains |= other.chains
         self.listed |= other.listed
         self.members |= other.members
+
+    def with_members_renamed(self, suffix: str) -> "Layout":
+        """The same in effect, with the suffix on the name of each set that follows the cluster."""
+
+        def renamed(reference: re.Match[str]) -> str:
+            return reference[0] + suffix if Name(TABLE, reference[1]) in self.members else reference[0]
+
+        other = Layout()
+        other.listed = self.listed
+        other.members = {name.plus(suffix): members for name, members in self.members.items()}
+        for name, chain in self.chains.items():
+            other.chains[name] = Chain(tuple(re.sub(r"@(\w+)", renamed, rule) for rule in chain.rules), chain.hook)
+        return other
 
     def chain(self, purpose: str, rules: Iterable[str]) -> str:
         """A chain named for its content: replicas share it, and it is never edited, only replaced."""

@@ -1,13 +1,20 @@
-"""Keeps the kernel's tables equal to the compiler's, one transaction at a time."""
+"""Keeps the kernel's tables equal to the compiler's. Packets see each change take effect in one transaction.
+
+A whole table is another matter than a difference: in a large cluster its sets have a million elements, and libnftables
+would take 400 bytes for each. So those sets are filled first, past the library, while no rule refers to them.
+"""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from kernel import nftables
 from policy.cluster import Cluster
 from policy.events import Change
-from policy.nftables.compiler import Compiler
+from policy.nftables.compiler import Compiler, Contents, commands_between
 from policy.nftables.host import Host
 from policy.nftables.layout import BRIDGE_TABLE, TABLE, Layout, Name
+
+_INTERIM = "_interim"
 
 
 class Programmer:
@@ -18,25 +25,53 @@ class Programmer:
         self._compiler: Compiler | None = None  # None while what the kernel holds is unknown
 
     def prepare(self, host: Host, change: Change) -> Callable[[], None]:
-        """Blocks, and reads the cluster meanwhile. Returns what commits the transaction, which blocks too.
+        """Blocks, and reads the cluster meanwhile. Returns what writes to the kernel, which blocks too.
 
-        If either raises, or the commit is never called, the old tables stand and the next transaction mends them.
+        If either raises, a whole table stays in force, and the next call mends it.
         """
         compiler, self._compiler = self._compiler, None
         if compiler:
-            commands = compiler.update(host, change)
+            write = partial(_run, compiler.update(host, change))
         else:
             compiler = Compiler(self._cluster)
-            commands = compiler.update(host, change)
-            commands = [*_clear(compiler.layout), *commands]
-        script = "\n".join(commands)
+            contents = compiler.start(host)
+            write = partial(_install, compiler.layout, contents)
 
         def commit() -> None:
-            if script:
-                nftables.run(script)
+            write()
             self._compiler = compiler
 
         return commit
+
+
+def _install(layout: Layout, contents: Contents) -> None:
+    """Put this in the place of whatever the kernel holds."""
+    try:
+        _declare_sets(layout)
+    except nftables.NftablesError:
+        # The rules in force use sets of these names. The new rules take over with copies, which frees the names.
+        interim = layout.with_members_renamed(_INTERIM)
+        _declare_sets(interim)
+        _fill_and_switch(interim, {name.plus(_INTERIM): elements for name, elements in contents.items()})
+        _declare_sets(layout)
+    _fill_and_switch(layout, contents)
+
+
+def _declare_sets(layout: Layout) -> None:
+    """Make them anew. The kernel refuses if a rule refers to one."""
+    left = {Name(each.table, each.name) for each in nftables.declarations("set")}
+    _run(
+        [
+            f"add table {TABLE}",
+            *(f"delete set {name}" for name in layout.members if name in left),
+            *(f"add set {name} {{ type {members.type}; }}" for name, members in layout.members.items()),
+        ]
+    )
+
+
+def _fill_and_switch(layout: Layout, contents: Contents) -> None:
+    nftables.fill(TABLE, {name.name: elements for name, elements in contents.items()})
+    _run([*_clear(layout), *commands_between(Layout(), layout)])
 
 
 def _clear(wanted: Layout) -> Iterator[str]:
@@ -48,7 +83,12 @@ def _clear(wanted: Layout) -> Iterator[str]:
         name = Name(each.table, each.name)
         if each.table not in wanted.tables:
             continue
-        if not any(name in kept for kept in (wanted.chains, wanted.listed, wanted.members)):
-            yield f"delete {'chain' if each.kind == 'chain' else 'set'} {name}"
-        elif each.kind != "chain":
+        if name in wanted.listed:
             yield f"flush {each.kind} {name}"
+        elif name not in wanted.chains and name not in wanted.members:
+            yield f"delete {'chain' if each.kind == 'chain' else 'set'} {name}"
+
+
+def _run(commands: list[str]) -> None:
+    if commands:
+        nftables.run("\n".join(commands))

@@ -10,6 +10,7 @@ from kernel import nftables
 from policy.cluster import Cluster
 from proxy.cut import Cutter
 from proxy.node import NodeProxy
+from proxy.relay.python.relay import PythonRelay
 from proxy.view import View
 from tests import manifests as m
 from watchword.agent import interpreter
@@ -21,7 +22,8 @@ from watchword.placement import manifest_of
 class Node:
     def __init__(self, folder):
         view = View(Cluster(), "here", observing=False, is_stale=lambda: False)
-        self.proxy = NodeProxy(view, Keyring(EmbeddedSigner(CertificateAuthority.generate("cluster.local"))))
+        keyring = Keyring(EmbeddedSigner(CertificateAuthority.generate("cluster.local")))
+        self.proxy = NodeProxy(view, keyring, PythonRelay())
         self.enforcer = Enforcer(view, self.proxy, Attachments(folder / "attachments"), None)
         self.scripts = []
 
@@ -39,6 +41,7 @@ class Node:
 async def node(tmp_path, monkeypatch, nursery):
     node = Node(tmp_path)
     monkeypatch.setattr(nftables, "run", node.scripts.append)
+    monkeypatch.setattr(nftables, "fill", lambda table, sets: node.scripts.append(repr(sets)))
     monkeypatch.setattr(nftables, "declarations", lambda *kinds: [])
     monkeypatch.setattr(Cutter, "cut_denied_flows", lambda *arguments: None)
     monkeypatch.setattr(interpreter, "settle", lambda: None)
@@ -90,5 +93,4 @@ async def test_a_pass_that_fails_is_made_good_with_no_further_event(node, monkey
     await node.enforcer.wait_for_pass()
     assert "refused" in node.enforcer.fault
     with trio.fail_after(15):
-        [script] = await node.transactions()
-    assert "10.244.2.77" in script
+        assert "10.244.2.77" in "".join(await node.transactions())
