@@ -1,5 +1,6 @@
 """`python -m bench`."""
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from bench import docs, limits, programs, report
+from bench import docs, limits, programs, report, scale
 from bench.chart import chart
 from bench.figures import TARGETS, ratios
 from bench.loads import LOADS
@@ -16,7 +17,7 @@ from bench.rounds import CONTENDERS, run_rounds
 from watchword.errors import WatchwordError
 
 _RESULT = Path(__file__).parent.parent / "build/bench.json"
-_MEASURES = [*TARGETS]
+_MEASURES = [*TARGETS, "scale"]
 
 
 @click.command()
@@ -31,18 +32,34 @@ def main(only: tuple[str, ...], contender: tuple[str, ...], rounds: int, seconds
     loads = [load for load in LOADS if measures.intersection(load.measures)]
     if into_docs and loads and (len(loads) < len(LOADS) or len(contenders) < len(CONTENDERS)):
         raise click.UsageError("--docs needs the whole table: every contender, and every measure of the data path")
-    machine = this_machine()
+    if "scale" in measures and os.geteuid() != 0:
+        if only:
+            raise click.UsageError("the scale measure needs root")
+        click.echo("Leaving out the scale measure, which needs root.", err=True)
+        measures.remove("scale")
+
     limits.allow_most_descriptors()
-    programs.fetch_missing()
-    versions = own_versions() | programs.versions()
-    samples, facts = run_rounds(loads, contenders, rounds, seconds)
-    result = Result(machine, versions, rounds, seconds, limits.IDLE_CONNECTIONS, facts, samples, ratios(samples))
-    print(report.table(result))
+    result = Result(this_machine(), own_versions(), rounds, seconds, limits.IDLE_CONNECTIONS)
+    if loads:
+        programs.fetch_missing()
+        result.versions |= programs.versions()
+        result.samples, result.contenders = run_rounds(loads, contenders, rounds, seconds)
+        result.ratios = ratios(result.samples)
+        _publish(result, "data path", report.table(result), into_docs=into_docs)
+        if into_docs:
+            docs.CHART.write_text(chart(result.ratios))
+    if "scale" in measures:
+        result.scale = scale.measure()
+        _publish(result, "scale", scale.table(result.scale), into_docs=into_docs)
+
+
+def _publish(result: Result, section: str, table: str, *, into_docs: bool) -> None:
+    """After each part, so that a failure in the next one loses nothing."""
+    click.echo(f"{table}\n")
     _RESULT.parent.mkdir(exist_ok=True)
     _RESULT.write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
     if into_docs:
-        docs.rewrite_section(docs.PAGE, "data path", report.table(result))
-        docs.CHART.write_text(chart(result.ratios))
+        docs.rewrite_section(docs.PAGE, section, table)
 
 
 if __name__ == "__main__":

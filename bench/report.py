@@ -48,7 +48,7 @@ def _conditions(result: Result) -> str:
         f"HAProxy {versions['haproxy']} on OpenSSL {versions['haproxy_openssl']}.",
     ]
     if "idle_memory" in result.samples:
-        sentences.append(f"Memory is at {result.idle_connections:,} connections.")
+        sentences.append(f"Memory is one sample, at {result.idle_connections:,} connections.")
     for name in (each for each in (HAPROXY, WATCHWORD) if each in result.contenders):
         facts = "; ".join(f"{key}: {value}" for key, value in result.contenders[name].items())
         sentences.append(f"{_TITLES[name]} ({facts}).")

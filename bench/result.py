@@ -19,15 +19,15 @@ class Machine(Struct, frozen=True):
     load_average: float  # of the minute before the run
 
 
-class Result(Struct, frozen=True):
+class Result(Struct):
     machine: Machine
     versions: dict[str, str]
     rounds: int
     seconds: int
     idle_connections: int
-    contenders: dict[str, dict[str, str]]
-    samples: Samples
-    ratios: dict[str, float]
+    contenders: dict[str, dict[str, str]] = {}
+    samples: Samples = {}
+    ratios: dict[str, float] = {}
     scale: dict[str, Any] | None = None
 
 
