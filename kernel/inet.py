@@ -1,12 +1,19 @@
 """Addresses and socket pairs, as the other bindings take and give them."""
 
+import functools
 import socket
-from ipaddress import IPv4Address, IPv6Address
+from collections.abc import Callable
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import NamedTuple, Self
 
 Address = IPv4Address | IPv6Address
 
 FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
+
+
+# Python's addresses are slow to parse and to print, and a node meets the same few again and again.
+address_from: Callable[[str | bytes], Address] = functools.lru_cache(4096)(ip_address)
+text_of: Callable[[Address], str] = functools.lru_cache(4096)(str)
 
 
 class FourTuple(NamedTuple):

@@ -1,5 +1,6 @@
 """Netlink messages and attributes, and a socket that makes one request at a time."""
 
+import errno
 import os
 import socket
 import struct
@@ -16,6 +17,7 @@ _HEADER = struct.Struct("=IHHII")
 _ATTRIBUTE = struct.Struct("=HH")
 _NETFILTER_HEADER = struct.Struct("!BBH")
 LARGEST_DATAGRAM = 65536
+_PAGE = 4096
 
 
 def attribute(kind: int, value: bytes) -> bytes:
@@ -28,10 +30,12 @@ def nested(kind: int, value: bytes) -> bytes:
 
 def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
     found = {}
-    while offset + _ATTRIBUTE.size <= len(data):
-        length, kind = _ATTRIBUTE.unpack_from(data, offset)
-        found[kind & _KIND_MASK] = data[offset + _ATTRIBUTE.size : offset + length]
-        offset += _aligned(length)
+    unpack, header = _ATTRIBUTE.unpack_from, _ATTRIBUTE.size
+    last = len(data) - header
+    while offset <= last:
+        length, kind = unpack(data, offset)
+        found[kind & _KIND_MASK] = data[offset + header : offset + length]
+        offset += (length + 3) & ~3
     return found
 
 
@@ -61,6 +65,16 @@ class Netlink:
     def call(self, kind: int, body: bytes, flags: int = 0) -> list[bytes]:
         """The bodies of the replies. A refusal raises OSError."""
         return list(self._exchange(kind, body, flags | _ACKNOWLEDGE))
+
+    def look_up(self, kind: int, body: bytes) -> bytes | None:
+        """For a request with one small reply. None if there is no such object."""
+        self.socket.send(_HEADER.pack(_HEADER.size + len(body), kind, _REQUEST, 0, 0) + body)
+        [(reply_kind, reply)] = messages(self.socket.recv(_PAGE))
+        if reply_kind != _ERROR:
+            return reply
+        if (code := -struct.unpack_from("=i", reply)[0]) != errno.ENOENT:
+            raise OSError(code, os.strerror(code))
+        return None
 
     def dump(self, kind: int, body: bytes) -> Iterator[bytes]:
         """Read it to its end before the socket's next request."""

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from socket import SocketType
 from typing import Self
 
 from kernel import libc
@@ -45,6 +46,14 @@ class NetworkNamespace:
         with self.entered():
             return socket.socket(family, kind, protocol)
 
+    def socket_from(self, home: "NetworkNamespace", family: int, kind: int) -> SocketType:
+        """The same with less work, for a thread that is known to be in `home`."""
+        self.join()
+        try:
+            return SocketType(family, kind)
+        finally:
+            _go(home)
+
     def read_sysctl(self, name: str) -> str:
         with self.entered():
             return Path("/proc/sys/net", name).read_text().strip()
@@ -65,10 +74,14 @@ def _coming_back() -> Iterator[None]:
     try:
         yield
     finally:
-        try:
-            home.join()
-        except OSError:
-            # A thread that cannot get home is harmless only if it never left.
-            if Path(_THIS_THREAD).stat().st_ino != home.inode:
-                os.abort()
+        _go(home)
         home.close()
+
+
+def _go(home: NetworkNamespace) -> None:
+    try:
+        home.join()
+    except OSError:
+        # A thread that cannot get home is harmless only if it never left.
+        if Path(_THIS_THREAD).stat().st_ino != home.inode:
+            os.abort()

@@ -64,11 +64,8 @@ class TcpSockets:
 
     def find(self, ends: FourTuple) -> TcpSocket | None:
         """The socket whose local end is `ends.source`. A TIME_WAIT remnant is no socket."""
-        try:
-            [reply] = self._link.call(_BY_FAMILY, self._exact(ends))
-        except FileNotFoundError:
-            return None
-        return None if reply[1] in _NO_CONNECTION else _parse(reply)
+        reply = self._link.look_up(_BY_FAMILY, self._exact(ends))
+        return None if reply is None or reply[1] in _NO_CONNECTION else _parse(reply)
 
     def destroy(self, found: TcpSocket) -> None:
         """Abort a connection, with a reset to its peer."""

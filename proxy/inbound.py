@@ -1,14 +1,14 @@
 """A connection to a pod from a cluster address: a tunnel if the peer is enrolled, else a decision at the SYN."""
 
-import structlog
 import trio
 
 from identity.keyring import Keyring
-from policy.flow import Direction, Flow
+from policy.flow import Direction
+from proxy import limits
 from proxy.capture.dial import Dialler, is_tunnel_port
 from proxy.capture.hold import HeldSyn
 from proxy.capture.marks import Mark
-from proxy.connection_log import log_tunnel_failure
+from proxy.connection_log import Ruling, log_tunnel_failure
 from proxy.frames import Outcome, TunnelError
 from proxy.handshake import new_session
 from proxy.judge import Judge
@@ -16,8 +16,6 @@ from proxy.sockets import Socket
 from proxy.tunnel import ServerTunnel, Tunnels
 from proxy.view import View
 from proxy.watch import Watch
-
-log = structlog.get_logger()
 
 
 class Inbound:
@@ -29,7 +27,7 @@ class Inbound:
         self._tunnels = tunnels
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        """Hosts the tasks that answer tunnels' requests."""
+        """Hosts the tasks that wait for a slow application."""
         async with trio.open_nursery() as self._nursery:
             task_status.started()
             await trio.sleep_forever()
@@ -59,47 +57,46 @@ class Inbound:
             log_tunnel_failure(flow, watch.source_port, Direction.INGRESS, error)
 
     def _asked(self, tunnel: ServerTunnel, source_port: int) -> None:
-        self._nursery.start_soon(self._see_through, tunnel, source_port)
-
-    async def _see_through(self, tunnel: ServerTunnel, source_port: int) -> None:
-        answered = False
-        try:
-            answered = tunnel.alive and not tunnel.expired and await self._answer(tunnel, source_port)
-        except Exception:
-            log.exception("connection failed", source=str(tunnel.flow.source.address))
-        finally:
-            if not answered:
-                tunnel.abort()
-
-    async def _answer(self, tunnel: ServerTunnel, source_port: int) -> bool:
-        """Decide one connection, and dial its application. False if the tunnel cannot go on."""
-        proved = tunnel.flow
-        ruling = self._judge.rule(proved.source.address, proved.destination.address, proved.port, tunnelled=True)
-        if ruling is None or not ruling.flow.source.has_owner_of(proved.source):
-            return False
+        """Decide one connection, and dial its application."""
+        source, destination, port = tunnel.flow.source, tunnel.flow.destination, tunnel.flow.port
+        ruling = self._judge.rule(source.address, destination.address, port, tunnelled=True)
+        if tunnel.expired or ruling is None or not ruling.flow.source.has_owner_of(source):
+            return tunnel.abort()
         if not ruling.answer.allowed:
-            tunnel.refuse(self._judge.deny(ruling, source_port))
-            return True
-
-        with self._judge.watch(ruling.flow, source_port, needs_allow=True) as watch:
-            application = await self._dial_application(ruling.flow)
-            if isinstance(application, Outcome):
-                self._judge.log(ruling, source_port, application, peer_serial=tunnel.peer_serial)
-                tunnel.refuse(application)
-                return True
-            with application:
-                await watch.establish()
-                self._judge.log(ruling, source_port, Outcome.CONNECTED, peer_serial=tunnel.peer_serial)
-                tunnel.carry(application, watch)
-        return watch.established
-
-    async def _dial_application(self, flow: Flow) -> Socket | Outcome:
+            return tunnel.refuse(self._judge.deny(ruling, source_port))
         try:
-            return await self._dialler.application(flow.source.address, flow.destination.address, flow.port)
-        except TimeoutError:
-            return Outcome.SILENT
-        except ConnectionError:
-            return Outcome.REFUSED
+            application = self._dialler.application(source.address, destination.address, port)
         except OSError as error:
-            log_tunnel_failure(flow, 0, Direction.INGRESS, f"the application cannot be dialled: {error.strerror}")
-            return Outcome.UNREACHABLE
+            return self._fail(tunnel, ruling, source_port, error)
+        tunnel.guard(self._judge.watch(ruling.flow, source_port, needs_allow=True))
+        if application.connecting:
+            return self._nursery.start_soon(self._connect_later, tunnel, ruling, source_port, application)
+        return self._connect(tunnel, ruling, source_port, application)
+
+    async def _connect_later(self, tunnel: ServerTunnel, ruling: Ruling, source_port: int, application: Socket) -> None:
+        try:
+            with trio.move_on_after(limits.APPLICATION_TIMEOUT) as patience:
+                tunnel.when_ended = patience.cancel
+                await application.finish_connecting()
+                return self._connect(tunnel, ruling, source_port, application)
+            raise TimeoutError
+        except OSError as error:
+            return self._fail(tunnel, ruling, source_port, error)
+        finally:
+            tunnel.when_ended = None
+
+    def _connect(self, tunnel: ServerTunnel, ruling: Ruling, source_port: int, application: Socket) -> None:
+        with application:
+            if tunnel.alive:
+                self._judge.log(ruling, source_port, Outcome.CONNECTED, peer_serial=tunnel.peer_serial)
+                tunnel.carry(application)
+
+    def _fail(self, tunnel: ServerTunnel, ruling: Ruling, source_port: int, error: OSError) -> None:
+        if not tunnel.alive:
+            return
+        outcome = Outcome.REFUSED if isinstance(error, ConnectionError) else Outcome.SILENT
+        if not isinstance(error, ConnectionError | TimeoutError):
+            outcome, reason = Outcome.UNREACHABLE, f"the application cannot be dialled: {error.strerror}"
+            log_tunnel_failure(ruling.flow, source_port, Direction.INGRESS, reason)
+        self._judge.log(ruling, source_port, outcome, peer_serial=tunnel.peer_serial)
+        tunnel.refuse(outcome)

@@ -74,7 +74,7 @@ class Judge:
         return True
 
     def watch(self, flow: Flow, source_port: int, *, needs_allow: bool) -> Watch:
-        """Enter this with no await since the ruling, or a change could fall in between."""
+        """Call this with no await since the ruling, or a change could fall in between."""
         return Watch(self._watches, flow, source_port, needs_allow)
 
     def review(self, change: Change) -> None:

@@ -18,6 +18,7 @@ RESET_TIMEOUT = 2.0
 
 # An application that gives up a connect() sends nothing, so the kernel is asked this often.
 ABANDONMENT_CHECK = 0.5
+FRESH_SYN = 0.02  # and not about a SYN that is known to be younger than this
 # Linux retransmits a SYN for 127 s. A silent denial is logged once in that time, not once for each.
 SYN_LIFETIME = 130.0
 MOST_REMEMBERED_DENIALS = 4096

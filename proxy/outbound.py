@@ -108,7 +108,9 @@ class Outbound:
                 if outcome is Outcome.CONNECTED:
                     self._judge.log(ruling, watch.source_port, outcome, peer_serial=tunnel.peer_serial)
                     # From here on the application has its answer, and a tunnel that fails shows as a reset.
-                    tunnel.carry(await syn.accept(Mark.OUTBOUND), watch)
+                    application = await syn.accept(Mark.OUTBOUND)
+                    tunnel.guard(watch)
+                    tunnel.carry(application)
                 else:
                     self._fail(syn, ruling, outcome)
                     self.pool.put(tunnel)

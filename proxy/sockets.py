@@ -1,7 +1,6 @@
 """TCP sockets that fail loudly."""
 
 import errno
-import math
 import os
 import socket
 import struct
@@ -10,7 +9,7 @@ from typing import Self
 
 import trio
 
-from kernel.inet import FourTuple
+from kernel.inet import FourTuple, text_of
 from proxy import limits
 
 _RESET_ON_CLOSE, _FINISH_ON_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
@@ -25,7 +24,7 @@ _OPTIONS: tuple[tuple[int, int, int | bytes], ...] = (
 )
 
 
-def configure(raw: socket.socket) -> None:
+def configure(raw: socket.SocketType) -> None:
     """For a new socket, or for a listener, whose sockets inherit all this."""
     for option in _OPTIONS:
         raw.setsockopt(*option)
@@ -38,10 +37,10 @@ class Socket:
     only once, and the task that gets it must be able to tell the other direction's task before that one runs.
     """
 
-    def __init__(self, raw: socket.socket) -> None:
-        """It must have been configured."""
+    def __init__(self, raw: socket.SocketType) -> None:
+        """It must have been configured. Only to connect need it be non-blocking."""
         self._raw = raw
-        raw.setblocking(False)
+        self.connecting = False
 
     def __enter__(self) -> Self:
         return self
@@ -49,30 +48,38 @@ class Socket:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def connect(self, ends: FourTuple, timeout: float = math.inf) -> None:  # noqa: ASYNC109
-        peer = str(ends.destination), ends.destination_port
-        self._raw.bind((str(ends.source), ends.source_port))
+    def start_connecting(self, ends: FourTuple) -> None:
+        peer = text_of(ends.destination), ends.destination_port
+        self._raw.bind((text_of(ends.source), ends.source_port))
         if (code := self._raw.connect_ex(peer)) == errno.EINPROGRESS:
             code = self._raw.connect_ex(peer)  # within a pod, the kernel has done the whole handshake by now
-        if code == errno.EALREADY:
-            code = errno.ETIMEDOUT
-            with trio.move_on_after(timeout):
-                await trio.lowlevel.wait_writable(self._raw)
-                code = self._raw.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if code:
+        self.connecting = code == errno.EALREADY
+        if code and not self.connecting:
             raise OSError(code, os.strerror(code))
+
+    async def finish_connecting(self) -> Self:
+        """Unless this succeeds, the socket is closed."""
+        try:
+            await trio.lowlevel.wait_writable(self._raw)
+            if code := self._raw.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                raise OSError(code, os.strerror(code))
+        except BaseException:
+            self.close()
+            raise
+        self.connecting = False
+        return self
 
     async def receive(self, most: int) -> bytes:
         while True:
             await trio.lowlevel.wait_readable(self._raw)
             with suppress(BlockingIOError):
-                return self._raw.recv(most)
+                return self._raw.recv(most, socket.MSG_DONTWAIT)
 
     async def send(self, unsent: bytearray) -> None:
         """Empty the buffer. If this is cancelled, the buffer holds exactly what is still to send."""
         while unsent:
             try:
-                del unsent[: self._raw.send(unsent)]
+                del unsent[: self._raw.send(unsent, socket.MSG_DONTWAIT)]
             except BlockingIOError:
                 await trio.lowlevel.wait_writable(self._raw)
 
@@ -85,7 +92,7 @@ class Socket:
 
     def moved(self) -> "Socket":
         """The same socket for a new owner."""
-        return Socket(socket.socket(fileno=self.detach()))
+        return Socket(socket.SocketType(fileno=self.detach()))
 
     def finish(self) -> None:
         """Close, and let the kernel deliver what it still holds."""

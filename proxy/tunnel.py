@@ -76,12 +76,19 @@ class Tunnel:
     def expired(self) -> bool:
         return self._expiry <= time.time()
 
-    def carry(self, application: Socket | None, watch: Watch) -> None:
-        """Relay the connection that was just opened, for as long as its watch allows."""
+    def guard(self, watch: Watch) -> None:
+        """Keep a watch on the current connection until that is over. If the watch ends first, so does the tunnel."""
         self._carried = watch
         watch.pass_to(self.abort)
         if not self.alive:
-            self._release()
+            self._unguard()
+
+    def carry(self, application: Socket | None) -> None:
+        """Relay the current connection, which must be guarded."""
+        if self._carried:
+            self._carried.established = True
+        else:
+            self.abort()
         self.channel.carry(application)
 
     def abort(self) -> None:
@@ -94,13 +101,11 @@ class Tunnel:
         self.abort()
 
     def idle(self) -> None:
-        if self._carried:
-            self._carried.release()
-            self._carried = None
+        self._unguard()
 
     def ended(self, reason: str) -> None:
         self.alive = False
-        self._release()
+        self._unguard()
         self._tunnels.retire(self)
 
     def _end(self, *, cleanly: bool) -> None:
@@ -108,8 +113,10 @@ class Tunnel:
             self.alive = False
             self.channel.end(cleanly=cleanly)
 
-    def _release(self) -> None:
-        Tunnel.idle(self)
+    def _unguard(self) -> None:
+        if self._carried:
+            self._carried.release()
+            self._carried = None
 
 
 class ClientTunnel(Tunnel):
@@ -166,13 +173,14 @@ class ClientTunnel(Tunnel):
 
 
 class ServerTunnel(Tunnel):
-    __slots__ = ("_watch", "_when_asked")
+    __slots__ = ("_watch", "_when_asked", "when_ended")
 
     def __init__(self, tunnels: Tunnels, watch: Watch, when_asked: Callable[["ServerTunnel", int], None]) -> None:
         """The watch is for the tunnel itself, whatever it carries."""
         super().__init__(tunnels, watch.flow)
         self._watch = watch
         self._when_asked = when_asked
+        self.when_ended: Callable[[], None] | None = None
 
     async def establish(self, wire: Socket, session: Session) -> None:
         await super().establish(wire, session)
@@ -180,12 +188,15 @@ class ServerTunnel(Tunnel):
         self._watch.pass_to(self.abort)
 
     def refuse(self, outcome: Outcome) -> None:
+        self._unguard()
         self.channel.refuse(outcome)
 
     def asked(self, source_port: int) -> None:
         if self.alive:
             self._when_asked(self, source_port)
 
-    def _release(self) -> None:
-        super()._release()
+    def ended(self, reason: str) -> None:
+        super().ended(reason)
         self._watch.release()
+        if self.when_ended:
+            self.when_ended()

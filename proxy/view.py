@@ -29,6 +29,8 @@ class View:
 
     async def wait_for_owner(self, address: Address) -> None:
         """A pod runs before its address is in the API, so give its event a moment to arrive."""
+        if self.cluster.endpoint(address).pod:
+            return
         deadline, last_chance = (trio.current_time() + wait for wait in (limits.OWNER_WAIT, limits.STALE_OWNER_WAIT))
         while self.cluster.endpoint(address).unowned or self.cluster.frontends.is_unowned(address):
             now = trio.current_time()

@@ -14,7 +14,7 @@ from policy.flow import Direction, Flow
 class Watch:
     """Work on a flow, which is ended when the cluster no longer bears it out.
 
-    As a context manager it guards a block, which it cancels. `pass_to` makes it outlive the block.
+    As a context manager it guards a block, which it cancels. After `pass_to`, it lasts until it is released.
     """
 
     __slots__ = (
@@ -32,11 +32,12 @@ class Watch:
         self.dialling = False
         self.established = False
         self.ended = False
+        self._end: Callable[[], None] = _nothing
+        watches.add(self)
 
     def __enter__(self) -> Self:
         self._scope = trio.CancelScope().__enter__()
-        self._end: Callable[[], None] = self._scope.cancel
-        self._watches.add(self)
+        self._end = self._scope.cancel
         return self
 
     def __exit__(

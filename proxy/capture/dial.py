@@ -6,12 +6,10 @@ four-tuple. They never do, because tunnels come from odd ports and those legs fr
 
 import errno
 import itertools
-import math
 import random
 from collections.abc import Iterator
 
 from kernel.inet import Address, FourTuple
-from proxy import limits
 from proxy.capture.marks import Mark
 from proxy.capture.pod import Capture
 from proxy.sockets import Socket
@@ -33,13 +31,15 @@ class Dialler:
         self._inner_ports = [_round(ports) for ports in _INNER_PORTS]
 
     async def tunnel(self, source: Address, destination: Address, port: int) -> Socket:
-        return await self._dial(Mark.PROXY, itertools.islice(self._tunnel_ports, _TRIES), source, destination, port)
+        ports = itertools.islice(self._tunnel_ports, _TRIES)
+        return await self._dial(Mark.PROXY, ports, source, destination, port).finish_connecting()
 
     async def plain(self, source: Address, destination: Address, port: int) -> Socket:
         """As the application itself would dial."""
-        return await self._dial(Mark.DIRECT, iter([0]), source, destination, port)
+        return await self._dial(Mark.DIRECT, iter([0]), source, destination, port).finish_connecting()
 
-    async def application(self, client: Address, destination: Address, port: int) -> Socket:
+    def application(self, client: Address, destination: Address, port: int) -> Socket:
+        """The socket is still connecting only if the application's backlog is full."""
         # A direct connection from before the client's enrolment may be on any port.
         free = (
             each
@@ -47,14 +47,13 @@ class Dialler:
             for each in itertools.islice(ports, _TRIES)
             if self._capture.sockets.find(FourTuple(destination, port, client, each)) is None
         )
-        return await self._dial(Mark.INNER, free, client, destination, port)
+        return self._dial(Mark.INNER, free, client, destination, port)
 
-    async def _dial(self, mark: Mark, ports: Iterator[int], source: Address, destination: Address, port: int) -> Socket:
-        timeout = limits.APPLICATION_TIMEOUT if mark is Mark.INNER else math.inf
+    def _dial(self, mark: Mark, ports: Iterator[int], source: Address, destination: Address, port: int) -> Socket:
         for source_port in ports:
             sock = Socket(self._capture.new_socket(source.version, mark))
             try:
-                await sock.connect(FourTuple(source, source_port, destination, port), timeout)
+                sock.start_connecting(FourTuple(source, source_port, destination, port))
             except BaseException as error:
                 sock.close()
                 if not (isinstance(error, OSError) and error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL)):

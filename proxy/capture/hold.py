@@ -1,8 +1,8 @@
 """Held SYNs: one task for each, from the kernel's copy until its connection is over."""
 
-import socket
+import math
 from collections.abc import Awaitable, Callable
-from ipaddress import ip_address
+from contextlib import suppress
 
 import structlog
 import trio
@@ -24,13 +24,15 @@ log = structlog.get_logger()
 class HeldSyn:
     """A connect() that is waiting for its outcome. To leave it unreleased is to answer with silence."""
 
-    def __init__(self, capture: Capture, syn: Syn) -> None:
+    def __init__(self, capture: Capture, syn: Syn, sent_after: float, collect: Callable[[int], None]) -> None:
         self._capture = capture
+        self._sent_after = sent_after
+        self._collect = collect
         self.syn = syn
         self.ends = syn.ends
         self.scope = trio.CancelScope()
         self.awaited_as: Mark | None = None
-        self._arrived = trio.Event()
+        self._patience: trio.CancelScope | None = None
         self._socket: Socket | None = None
 
     def release(self, mark: Mark) -> None:
@@ -40,20 +42,25 @@ class HeldSyn:
         """Steer the connection to the proxy's listener, and take it from there. None if it never arrives."""
         self.awaited_as = mark
         self.release(mark)
-        with trio.move_on_after(limits.ACCEPT_TIMEOUT):
-            await self._arrived.wait()
+        self._collect(self.ends.source.version)  # for the pod's own SYN, the kernel has done the handshake by now
+        if self._socket is None:
+            with trio.move_on_after(limits.ACCEPT_TIMEOUT) as self._patience:
+                await trio.sleep_forever()
         self.awaited_as = None
         accepted, self._socket = self._socket, None
         return accepted
 
     def abandoned(self) -> bool:
         """For a SYN of the pod's own: whether the application has stopped waiting."""
+        if trio.current_time() < self._sent_after + limits.FRESH_SYN:
+            return False
         found = self._capture.sockets.find(self.ends)
         return found is None or found.state != State.SYN_SENT
 
     def deliver(self, accepted: Socket) -> None:
         self._socket = accepted
-        self._arrived.set()
+        if self._patience:
+            self._patience.cancel()
 
     def close(self) -> None:
         if self._socket:
@@ -72,17 +79,21 @@ class Holder:
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            for listener in self._capture.listeners.values():
-                nursery.start_soon(self._accept, listener)
+            for version in self._capture.listeners:
+                nursery.start_soon(self._accept, version)
             nursery.start_soon(self._cancel_abandoned)
+            last_empty = -math.inf
             while True:
                 await trio.lowlevel.wait_readable(self._capture.syns)
-                for packet in self._capture.syns.read(limits.SYNS_PER_TURN):
-                    if held := self._hold(packet):
+                packets = self._capture.syns.read(limits.SYNS_PER_TURN)
+                for packet in packets:
+                    if held := self._hold(packet, last_empty):
                         self.tasks += 1
-                        nursery.start_soon(self._see_through, held, packet.outgoing)
+                        nursery.start_soon(self._see_through, held, packet.outgoing, name="held SYN")
+                if len(packets) < limits.SYNS_PER_TURN:
+                    last_empty = trio.current_time()
 
-    def _hold(self, packet: LoggedPacket) -> HeldSyn | None:
+    def _hold(self, packet: LoggedPacket, sent_after: float) -> HeldSyn | None:
         """The new connection that a packet asks for, if it does."""
         try:
             syn = Syn.parse(packet.data)
@@ -99,8 +110,8 @@ class Holder:
             earlier.scope.cancel()
         elif len(waiting) >= limits.MOST_HELD_SYNS:
             return None
-        waiting[syn.ends] = HeldSyn(self._capture, syn)
-        return waiting[syn.ends]
+        held = waiting[syn.ends] = HeldSyn(self._capture, syn, sent_after, self._collect_one)
+        return held
 
     async def _see_through(self, held: HeldSyn, outgoing: bool) -> None:
         try:
@@ -115,23 +126,24 @@ class Holder:
             if self._waiting[outgoing].get(held.ends) is held:
                 del self._waiting[outgoing][held.ends]
 
-    async def _accept(self, listener: socket.socket) -> None:
+    async def _accept(self, version: int) -> None:
         while True:
-            await trio.lowlevel.wait_readable(listener)
+            await trio.lowlevel.wait_readable(self._capture.listeners[version])
             try:
                 for _ in range(2 * limits.SYNS_PER_TURN):  # faster than they are released, or the backlog would grow
-                    self._deliver(*listener.accept())
+                    self._deliver(*self._capture.accept(version))
             except (BlockingIOError, ConnectionError):
                 pass
             except OSError:
                 await trio.sleep(_OUT_OF_DESCRIPTORS_PAUSE)
 
-    def _deliver(self, raw: socket.socket, peer: tuple[str, int]) -> None:
-        accepted = Socket(raw)
-        local = raw.getsockname()
-        ends = FourTuple(ip_address(peer[0]), peer[1], ip_address(local[0]), local[1])
+    def _collect_one(self, version: int) -> None:
+        with suppress(OSError):
+            self._deliver(*self._capture.accept(version))
+
+    def _deliver(self, accepted: Socket, ends: FourTuple) -> None:
         waiting = self._waiting[ends.source in self._capture.addresses]
-        if ends in waiting and waiting[ends].awaited_as:
+        if (held := waiting.get(ends)) and held.awaited_as:
             waiting.pop(ends).deliver(accepted)
         else:
             accepted.close()  # someone dialled the listener itself

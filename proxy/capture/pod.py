@@ -1,5 +1,6 @@
 """The agent's foothold in one pod: its sockets there, and putting the rules in and taking them out."""
 
+import functools
 import socket
 from contextlib import ExitStack, closing, suppress
 from ipaddress import ip_address
@@ -8,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kernel import nftables
-from kernel.inet import FAMILIES, Address, FourTuple
+from kernel.inet import FAMILIES, Address, FourTuple, address_from, text_of
 from kernel.netns import NetworkNamespace
 from kernel.nflog import PacketLog
 from kernel.routing import local_addresses
@@ -17,10 +18,11 @@ from policy.addresses import AddressSet
 from proxy.capture.marks import Mark, loopback_route
 from proxy.capture.rules import LOG_GROUP, LOOPBACK, TABLE, Held, Rules
 from proxy.capture.syn import COPIED_BYTES, Syn
-from proxy.sockets import configure
+from proxy.sockets import Socket, configure
 
 _SYN_BUFFER_BYTES = 4 << 20  # a burst of a few thousand connects
 _BACKLOG = 4096
+_NON_BLOCKING_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
 _IPV6_TRANSPARENT = 75
 _TRANSPARENT = {4: (socket.IPPROTO_IP, socket.IP_TRANSPARENT), 6: (socket.IPPROTO_IPV6, _IPV6_TRANSPARENT)}
 
@@ -34,7 +36,7 @@ class Capture:
         self.rules: Rules | None = None
         self.foreign_tables: list[str] = []
         self._old_flows: frozenset[FourTuple] = frozenset()
-        self.listeners: dict[int, socket.socket] = {}
+        self.listeners: dict[int, socket.SocketType] = {}
         self._injectors: dict[int, socket.socket] = {}
         with ExitStack() as stack:
             with namespace.entered():
@@ -43,10 +45,9 @@ class Capture:
             for version in sorted({address.version for address in addresses}):
                 raw = namespace.socket(FAMILIES[version], socket.SOCK_RAW, socket.IPPROTO_RAW)
                 self._injectors[version] = stack.enter_context(raw)
-                self.listeners[version] = listener = stack.enter_context(self.new_socket(version, Mark.PROXY))
+                self.listeners[version] = listener = stack.enter_context(closing(self.new_socket(version, Mark.PROXY)))
                 listener.bind((LOOPBACK[version], 0))  # a free port, since any fixed one may be the application's
                 listener.listen(_BACKLOG)
-                listener.setblocking(False)
             low, high = map(int, namespace.read_sysctl("ipv4/ip_local_port_range").split())
             self.ephemeral_ports = range(low, high + 1)
             self._resources = stack.pop_all()
@@ -58,8 +59,8 @@ class Capture:
             nftables.run(rules.script(self._move_in(rules) if self.rules is None else ()))
         self.rules = rules
 
-    def new_socket(self, version: int, mark: Mark) -> socket.socket:
-        sock = self._namespace.socket(FAMILIES[version], socket.SOCK_STREAM)
+    def new_socket(self, version: int, mark: Mark) -> socket.SocketType:
+        sock = self._namespace.socket_from(_home(), FAMILIES[version], _NON_BLOCKING_STREAM)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
         # So that the application can still bind a port on which the proxy has a connection.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -67,12 +68,19 @@ class Capture:
         configure(sock)
         return sock
 
+    def accept(self, version: int) -> tuple[Socket, FourTuple]:
+        # The public accept() takes longer to wrap the descriptor than the kernel takes to give it.
+        descriptor, peer = self.listeners[version]._accept()  # type: ignore[attr-defined]
+        raw = socket.SocketType(FAMILIES[version], socket.SOCK_STREAM, 0, descriptor)
+        local = raw.getsockname()
+        return Socket(raw), FourTuple(address_from(peer[0]), peer[1], address_from(local[0]), local[1])
+
     def inject(self, syn: Syn, mark: Mark) -> None:
         injector = self._injectors[syn.ends.destination.version]
         injector.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
         # A reject rule shows as an error here. After any other loss, the sender retransmits.
         with suppress(OSError):
-            injector.sendto(syn.packet, socket.MSG_DONTWAIT, (str(syn.ends.destination), 0))
+            injector.sendto(syn.packet, socket.MSG_DONTWAIT, (text_of(syn.ends.destination), 0))
 
     def plaintext_connections(self) -> int:
         """How many connections with cluster addresses are still open from before capture."""
@@ -106,6 +114,12 @@ class Capture:
                 connected = (each.ends for each in sockets.connected())
                 self._old_flows = frozenset(ends for ends in connected if ends.source in self.addresses)
         return self._old_flows
+
+
+@functools.cache
+def _home() -> NetworkNamespace:
+    """The node's namespace. Captures are made and used there."""
+    return NetworkNamespace()
 
 
 def remove_rules(namespace: NetworkNamespace) -> None:

@@ -2,10 +2,9 @@
 
 import socket
 import struct
-from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple, Self
 
-from kernel.inet import FourTuple
+from kernel.inet import FourTuple, address_from
 
 # Enough for the headers. The data of a Fast Open SYN is left off, and the client sends it again once connected.
 COPIED_BYTES = 512
@@ -30,11 +29,11 @@ class Syn(NamedTuple):
             raise ValueError("the packet is truncated") from None
         if header[0] >> 4 == 4:
             addresses = bytes(header[12:20])
-            ends = FourTuple(IPv4Address(addresses[:4]), source_port, IPv4Address(addresses[4:]), destination_port)
+            ends = FourTuple(address_from(addresses[:4]), source_port, address_from(addresses[4:]), destination_port)
             header[2:4] = (len(header) + len(tcp)).to_bytes(2)  # the kernel mends this header's checksum
         else:
             addresses = bytes(header[8:40])
-            ends = FourTuple(IPv6Address(addresses[:16]), source_port, IPv6Address(addresses[16:]), destination_port)
+            ends = FourTuple(address_from(addresses[:16]), source_port, address_from(addresses[16:]), destination_port)
             header[4:7] = struct.pack("!HB", len(tcp), socket.IPPROTO_TCP)
         # The copy may hold only the partial sum that was left for the network card to finish.
         tcp[_CHECKSUM] = bytes(2)

@@ -40,6 +40,12 @@ impl Socket {
         unless_blocked(received.map(|message| message.bytes))
     }
 
+    /// Whether all has been read, and no more will come. Like any read, this can take the socket's error.
+    pub fn is_at_end(&self) -> Result<bool> {
+        Ok(unless_blocked(net::recv(&self.descriptor, &mut [0], RECEIVE | RecvFlags::PEEK).map(|(count, _)| count))?
+            == Some(0))
+    }
+
     /// How much the kernel took, which is nothing if it is full.
     pub fn send(&self, pieces: &[IoSlice]) -> Result<usize> {
         let sent = match pieces {
@@ -65,7 +71,7 @@ impl Socket {
 
     pub fn wait_for(&mut self, epoll: &Arc<OwnedFd>, token: u64, readable: bool, writable: bool) -> Result<()> {
         let mut wanted = EventFlags::empty();
-        wanted.set(EventFlags::IN, readable);
+        wanted.set(EventFlags::IN | EventFlags::RDHUP, readable);
         wanted.set(EventFlags::OUT, writable);
         let token = EventData::new_u64(token);
         match &mut self.registration {

@@ -33,8 +33,10 @@ pub enum Cause {
     Wire {
         readable: bool,
     },
+    /// With `ending`, the application has sent its last byte, though that may not be read yet.
     Application {
         readable: bool,
+        ending: bool,
     },
     /// A reset has taken too long.
     Overdue,
@@ -204,7 +206,9 @@ impl Tunnel {
                 Err(Fault::Internal("the tunnel cannot do that now"))
             }
             (Cause::Start | Cause::Wire { .. }, ..) => self.state.stream.send_backlog(&self.wire),
-            (Cause::Application { readable: true }, ..) if self.wants_data() => self.read_application(out),
+            (Cause::Application { readable: true, ending }, ..) if self.wants_data() => {
+                self.read_application(ending, out)
+            }
             (Cause::Application { .. }, ..) => Ok(()),
             (Cause::Overdue, Phase::Carrying { .. }, _) => self.reset(out),
             (Cause::Overdue, ..) => Err(Fault::Unfinished),
@@ -215,25 +219,33 @@ impl Tunnel {
         matches!(self.state.phase, Phase::Carrying { sent_end: false, .. }) && !self.state.stream.is_backed_up()
     }
 
-    fn read_application(&mut self, out: &mut Output) -> Result<(), Fault> {
+    fn read_application(&mut self, ending: bool, out: &mut Output) -> Result<(), Fault> {
         let (Some(application), Phase::Carrying { sent_end, application_gone, .. }) =
             (&self.application, &mut self.state.phase)
         else {
             return Ok(());
         };
-        match self.state.stream.queue_data(out.batch, self.state.connection, application)? {
-            Ok(None) => Ok(()),
+        let at_end = match self.state.stream.queue_data(out.batch, self.state.connection, application)? {
             Ok(Some(count @ 1..)) => {
                 self.state.traffic.sent += count as u64;
-                Ok(())
+                // Found now, the end shares a packet with the last data.
+                if ending {
+                    application.is_at_end()
+                } else {
+                    Ok(false)
+                }
             }
+            read => read.map(|count| count == Some(0)),
+        };
+        match at_end {
+            Ok(false) => Ok(()),
             // Once a write has taken the socket's error, its reset reads like an end.
-            Ok(Some(0)) if !*application_gone => {
+            Ok(true) if !*application_gone => {
                 *sent_end = true;
                 self.queue(Body::End, out)?;
                 self.wind_up_if_over(out)
             }
-            Ok(Some(0)) | Err(_) => self.reset(out),
+            Ok(true) | Err(_) => self.reset(out),
         }
     }
 

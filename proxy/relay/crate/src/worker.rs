@@ -73,7 +73,9 @@ impl Worker {
                     STOP => return Ok(()),
                     ALARM => self.end_overdue()?,
                     token if token % 2 == 0 => self.turn(token / 2, Cause::Wire { readable }),
-                    token => self.turn(token / 2, Cause::Application { readable }),
+                    token => {
+                        self.turn(token / 2, Cause::Application { readable, ending: flags.contains(EventFlags::RDHUP) })
+                    }
                 }
             }
         }
