@@ -17,6 +17,7 @@ from proxy.sockets import Socket
 # First above Linux's ephemeral ports, which a client that is un-enrolled later will use for direct connections.
 _INNER_PORTS = (range(61000, 65536, 2), range(32768, 61000, 2))
 _TRIES = 64  # in each range
+_QUICK_TRIES = 3  # the preferred range is small, and a busy client fills it
 
 
 def is_tunnel_port(port: int) -> bool:
@@ -41,10 +42,11 @@ class Dialler:
     def application(self, client: Address, destination: Address, port: int) -> Socket:
         """The socket is still connecting only if the application's backlog is full."""
         # A direct connection from before the client's enrolment may be on any port.
+        preferred, other = self._inner_ports
         free = (
             each
-            for ports in self._inner_ports
-            for each in itertools.islice(ports, _TRIES)
+            for ports, tries in ((preferred, _QUICK_TRIES), (other, _TRIES), (preferred, _TRIES))
+            for each in itertools.islice(ports, tries)
             if self._capture.sockets.find(FourTuple(destination, port, client, each)) is None
         )
         return self._dial(Mark.INNER, free, client, destination, port)
