@@ -15,7 +15,7 @@ demo: setup  ## Start the example shop in a lab, and show what happens on real p
 # The lab's tests mostly wait, so they run side by side. A real cluster needs the machine to itself.
 test: setup  ## Every test, with a sample of the cases on real packets
 	$(CARGO) test --quiet --locked $(PLUGIN)
-	$(CARGO) test --quiet --locked --release $(RELAY)
+	$(CARGO) test --quiet --locked --tests --release $(RELAY)
 	$(BIN)/pytest --ignore tests/cluster --numprocesses 3
 	$(BIN)/pytest tests/cluster
 

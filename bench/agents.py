@@ -33,7 +33,7 @@ def agents(testbed: Testbed, *, cold: bool) -> Iterator[Proxies]:
 
 def _facts(status: Reply) -> dict[str, str]:
     """What the result records of an agent."""
-    return {}
+    return {"relay": str(status.relay)}
 
 
 def _pid(directory: Path) -> int:

@@ -48,6 +48,10 @@ class Socket:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def stays_in_pod(self) -> None:
+        """Nothing is congested there, and an algorithm that paces, such as BBR, costs a timer for each packet."""
+        self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")  # which every kernel allows
+
     def start_connecting(self, ends: FourTuple) -> None:
         peer = text_of(ends.destination), ends.destination_port
         self._raw.bind((text_of(ends.source), ends.source_port))

@@ -55,6 +55,8 @@ class Dialler:
         for source_port in ports:
             sock = Socket(self._capture.new_socket(source.version, mark))
             try:
+                if mark is Mark.INNER:
+                    sock.stays_in_pod()
                 sock.start_connecting(FourTuple(source, source_port, destination, port))
             except BaseException as error:
                 sock.close()

@@ -144,6 +144,8 @@ class Holder:
     def _deliver(self, accepted: Socket, ends: FourTuple) -> None:
         waiting = self._waiting[ends.source in self._capture.addresses]
         if (held := waiting.get(ends)) and held.awaited_as:
+            if held.awaited_as is Mark.OUTBOUND:
+                accepted.stays_in_pod()
             waiting.pop(ends).deliver(accepted)
         else:
             accepted.close()  # someone dialled the listener itself

@@ -38,30 +38,51 @@ def elsewhere():
         yield Path(folder)
 
 
-def install(requirement, folder, python=sys.executable):
+def build_environment(*, rust, links):
+    if rust:  # the crates that this checkout has compiled are not compiled again
+        path = f"{os.environ['PATH']}:{Path.home()}/.cargo/bin"
+        return os.environ | {"PATH": path, "CARGO_TARGET_DIR": str(m.ROOT / "build/cargo")}
+    links.mkdir()
+    for program in ("git", "uname"):
+        (links / program).symlink_to(shutil.which(program))
+    return os.environ | {"PATH": str(links)}
+
+
+def install(requirement, folder, environment, python=sys.executable):
     run(python, "-m", "venv", "--without-pip", folder / "venv")
-    run(sys.executable, "-m", "pip", "--python", folder / "venv/bin/python", "install", "--quiet", requirement)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "venv/bin/python"]
+    run(*pip, "install", "--quiet", requirement, env=environment)
     return folder / "venv/bin/watchword"
 
 
-def wheel(folder):
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder / "dist", m.ROOT)
+def wheel(folder, environment):
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder / "dist", m.ROOT, env=environment)
     return next(folder.glob("dist/*.whl"))
 
 
-def git_url(_):
+def git_url(*_):
     if not (m.ROOT / ".git").exists():
         pytest.skip("this copy of the source is not a git checkout")
     return f"git+{m.ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_verifies_live(elsewhere, source):
-    watchword = install(source(elsewhere), elsewhere)
+@pytest.mark.parametrize(
+    ("source", "rust", "relay"),
+    [(wheel, True, "running the native relay"), (git_url, False, "running the slow Python relay")],
+)
+def test_an_installed_copy_verifies_live(elsewhere, source, rust, relay):
+    environment = build_environment(rust=rust, links=elsewhere / "bin")
+    watchword = install(source(elsewhere, environment), elsewhere, environment)
     # A user's own folder of this name must not be taken for the package.
     (elsewhere / "policy").mkdir()
     (elsewhere / "policy/__init__.py").write_text("raise SystemExit('the wrong policy')")
     assert run(watchword, "verify", "--live", "shop", cwd=elsewhere).endswith("with real packets: 0 mismatches\n")
+    name = f"--name=test-{os.getpid()}"
+    run(watchword, "lab", "up", name, "-f", "shop", cwd=elsewhere)
+    try:
+        assert relay in run(watchword, "lab", "logs", name, "node-a")
+    finally:
+        run(watchword, "lab", "down", name)
 
 
 def test_a_plain_user_can_run_the_lab(elsewhere):
@@ -71,7 +92,8 @@ def test_a_plain_user_can_run_the_lab(elsewhere):
     pythons = [each for each in (sys.executable, "/usr/bin/python3") if succeeds_unprivileged(each, "-c", is_recent)]
     if not pythons:
         pytest.skip("a plain user can run no Python 3.11 here")
-    program = install(wheel(elsewhere), elsewhere, pythons[0])
+    environment = os.environ | {"WATCHWORD_RELAY": "python"}
+    program = install(wheel(elsewhere, environment), elsewhere, environment, pythons[0])
 
     def watchword(*arguments, stdin=""):
         return run(program, *arguments, stdin=stdin, cwd=elsewhere, env={"PATH": "/usr/bin:/bin"}, **UNPRIVILEGED)
