@@ -13,7 +13,7 @@ use crate::frame::{self, Body, Frame};
 use crate::record::{self, Opened, Records, Role};
 use crate::socket::Socket;
 
-pub const RECORDS_PER_CALL: usize = 16;
+pub const RECORDS_PER_CALL: usize = 32;
 pub const BYTES_PER_CALL: usize = RECORDS_PER_CALL * record::FULL;
 /// For the frames and KeyUpdates that can go with one read's data.
 const HEADROOM: usize = 1024;
