@@ -14,11 +14,12 @@ from kernel.inet import Address, FourTuple
 
 _UPDATE, _GET, _DELETE = 0x100, 0x101, 0x102
 _ORIGINAL, _REPLY, _PROTOCOL_INFO, _ID, _ZONE, _LABELS, _LABELS_MASK = 1, 2, 4, 12, 18, 22, 23
-_TUPLE_ADDRESSES, _TUPLE_PROTOCOL = 1, 2
+_FILTER, _FILTER_ON, _BY_SOURCE = 25, {_ORIGINAL: 1, _REPLY: 2}, struct.pack("=I", 1)
+_TUPLE_ADDRESSES, _TUPLE_PROTOCOL, _IPV4_SOURCE = 1, 2, 1
 _PROTOCOL_NUMBER, _SOURCE_PORT, _DESTINATION_PORT = 1, 2, 3
 _TCP_INFO = _TCP_STATE = 1
 _LABEL_BYTES = 16
-_MOST_SEARCHES = 100
+_MOST_FILTERS = 2
 
 
 class TcpState(IntEnum):
@@ -43,14 +44,19 @@ class Conntrack:
     def __init__(self) -> None:
         self._link = netlink.Netlink(netlink.NETFILTER)
 
-    def entries(self, involving: Collection[Address] | None = None) -> Iterator[Entry]:
-        """All of them, or at least those with one of these addresses. They may be changed as they come."""
-        # Searching a message's bytes is far cheaper than parsing it, up to a point.
-        wanted = [b""] if involving is None or len(involving) > _MOST_SEARCHES else [each.packed for each in involving]
+    def entries(self, ends: Collection[Address] | None = None) -> Iterator[Entry]:
+        """All, or at least those with one of these as client or true server. They may be changed as they come."""
+        search = None if ends is None else _Search(ends)
+        # A filter spares the copying, but the kernel walks its whole table for each. Only IPv4's are relied on.
+        if ends is not None and len(ends) <= _MOST_FILTERS and all(each.version == 4 for each in ends):
+            requests = [_from_source(direction, each.packed) for each in ends for direction in (_ORIGINAL, _REPLY)]
+        else:
+            requests = [netlink.netfilter_header(socket.AF_UNSPEC)]
         with closing(netlink.Netlink(netlink.NETFILTER)) as link:
-            for message in link.dump(_GET, netlink.netfilter_header(socket.AF_UNSPEC)):
-                if any(packed in message for packed in wanted):
-                    yield _parse(message)
+            for request in requests:
+                for message in link.dump(_GET, request):
+                    if search is None or search.finds_any_in(message):
+                        yield _parse(message)
 
     def label(self, entry: Entry, bit: int) -> None:
         """Raises ENOSPC for an entry that is older than the namespace's first rule about labels."""
@@ -65,6 +71,26 @@ class Conntrack:
 
     def close(self) -> None:
         self._link.close()
+
+
+def _from_source(direction: int, packed: bytes) -> bytes:
+    """Kernels before 5.8 ignore the filter."""
+    source = netlink.nested(_TUPLE_ADDRESSES, netlink.attribute(_IPV4_SOURCE, packed))
+    by_source = netlink.nested(_FILTER, netlink.attribute(_FILTER_ON[direction], _BY_SOURCE))
+    return netlink.netfilter_header(socket.AF_INET) + netlink.nested(direction, source) + by_source
+
+
+class _Search:
+    """Far cheaper than parsing, for any number of addresses: in a message, an address starts at a multiple of 4."""
+
+    def __init__(self, addresses: Collection[Address]) -> None:
+        self._ending_in: dict[int, list[bytes]] = {}
+        for address in addresses:
+            self._ending_in.setdefault(int.from_bytes(address.packed[-4:], sys.byteorder), []).append(address.packed)
+
+    def finds_any_in(self, message: bytes) -> bool:
+        endings = self._ending_in.keys() & memoryview(message).cast("I")
+        return bool(endings) and any(packed in message for each in endings for packed in self._ending_in[each])
 
 
 def _parse(message: bytes) -> Entry:

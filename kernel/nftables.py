@@ -18,7 +18,7 @@ _OUTPUT_JSON, _OUTPUT_TERSE = 1 << 4, 1 << 11
 
 # A script shorter than this fits the default send buffer of 208 KiB once it is encoded.
 _SMALL_SCRIPT = 8192
-# The library takes some fifty times a script's length in memory.
+# The library takes some 25 times a script's length in memory.
 _LARGE_SCRIPT = 1 << 16
 _LARGEST_BUFFER = 1 << 29
 
@@ -150,9 +150,13 @@ def _execute(script: str, flags: int) -> str:
 
 def _copy_if_netlink(descriptor: int) -> socket.socket | None:
     """The library hides its socket, but that has the number which was free a moment before, unless a thread took it."""
-    with suppress(OSError):
+    with suppress(OSError), ExitStack() as stack:
         if os.getxattr(descriptor, "system.sockprotoname") == b"NETLINK\0":
-            return socket.socket(fileno=os.dup(descriptor))
+            copy = os.dup(descriptor)
+            stack.callback(os.close, copy)  # by now the number may be a file's
+            sock = socket.socket(fileno=copy)
+            stack.pop_all()
+            return sock
     return None
 
 

@@ -62,7 +62,6 @@ class NodeProxy:
     async def widen(self, sandboxes: Collection[Sandbox], held: Held) -> None:
         """Capture every enrolled pod, and set the view's `captured`."""
         enrolled = [(sandbox, end) for sandbox in sandboxes if (end := self._enrolled(sandbox))]
-        await self._keyring.hold({end.identity for _, end in enrolled if end.identity})
         earlier_failures, failures = self.failures, {}
         captured: list[Address] = []
         turns = trio.Semaphore(_CAPTURES_AT_ONCE)
@@ -81,6 +80,7 @@ class NodeProxy:
                 captured.extend(sandbox.addresses)
 
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keyring.hold, {end.identity for _, end in enrolled if end.identity})
             for sandbox, _ in enrolled:
                 if self._is_captured(sandbox, held):
                     captured += sandbox.addresses

@@ -23,6 +23,9 @@ def _details(cluster: Json) -> Iterator[tuple[str, str]]:
     for phase, seconds in start["phases"].items():
         yield f"… {phase.replace('_', ' ')}", f"{seconds:.2f}"
     yield "bare `nft -f`, s", f"{cluster['bare_load']:.2f}"
+    fixed = sum(start["phases"][phase] for phase in ("imports", "survey", "capture"))
+    of_the_table = (start["seconds"] - fixed) / cluster["bare_load"]
+    yield "cold start without imports, survey and capture ÷ bare `nft -f`", f"{of_the_table:.1f}"
     restart = cluster["restart"]
     yield "restart on the last agent's rules", f"{restart['seconds']:.2f} s, peak {restart['memory']['peak'] >> 20} MiB"
     yield "pod event: p50 / p99 / most, ms", _milliseconds(cluster["pod_event"])

@@ -8,9 +8,11 @@ from concurrent.futures import ProcessPoolExecutor
 from bench.scale import trials
 from bench.scale.manifests import Json
 from bench.scale.rig import running
+from bench.scale.traffic import track_flows
 from watchword.lab.isolation import leave_the_machine
 
 SMALL_CLUSTER = 1000
+TRACKED_FLOWS = 20_000  # on the node, in every trial after the cold start
 _KIB, _MIB = 1 << 10, 1 << 20
 
 
@@ -40,6 +42,7 @@ def _cluster(size: int, starts: int, quick: bool) -> Json:
             cold_starts.append(trials.cold_start(rig))
     with running(size) as rig:
         cold_starts.append(trials.cold_start(rig))
+        track_flows(rig, TRACKED_FLOWS)
         return {
             "pods": size,
             "cold_start": sorted(cold_starts, key=lambda each: each["seconds"])[starts // 2],

@@ -52,6 +52,19 @@ class Pair:
         self._listener.close()
 
 
+def track_flows(rig: Rig, count: int) -> None:
+    """Give the node as many tracked flows as a busy one has, which the agent must look through after each change."""
+    rig.node.write_sysctl("netfilter/nf_conntrack_udp_timeout", _LONGEST_PROBING)
+    receiver, sender = rig.population.unenrolled_pair
+    with rig.namespaces[sender].socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+        for port in range(1, count + 1):
+            sock.sendto(b"", (str(receiver.address), port))
+            if port == 1:
+                time.sleep(0.1)  # for ARP, which queues only a few packets
+    if int(rig.node.read_sysctl("netfilter/nf_conntrack_count")) < count:
+        raise RuntimeError("the node does not track the flows that were sent through it")
+
+
 @contextmanager
 def probing(rig: Rig, pods: Sequence[Pod]) -> Iterator[dict[str, list[float]]]:
     """The seconds that each connect and each round trip of a stream took during the block. Filled in at its end.

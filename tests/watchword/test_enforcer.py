@@ -1,5 +1,8 @@
 """Which events make which transactions. The kernel is left out: tests/lab shows what the transactions do."""
 
+import threading
+from ipaddress import ip_address
+
 import pytest
 import trio
 
@@ -13,7 +16,7 @@ from proxy.node import NodeProxy
 from proxy.relay.python.relay import PythonRelay
 from proxy.view import View
 from tests import manifests as m
-from watchword.agent import interpreter
+from watchword.agent import interpreter, scout
 from watchword.agent.attachments import Attachments
 from watchword.agent.enforcer import Enforcer
 from watchword.placement import manifest_of
@@ -25,7 +28,7 @@ class Node:
         keyring = Keyring(EmbeddedSigner(CertificateAuthority.generate("cluster.local")))
         self.proxy = NodeProxy(view, keyring, PythonRelay())
         self.enforcer = Enforcer(view, self.proxy, Attachments(folder / "attachments"), None)
-        self.scripts = []
+        self.scripts, self.swept = [], set()
 
     async def transactions(self, *documents):
         """Each comes as an event of its own, as from a watch."""
@@ -43,7 +46,8 @@ async def node(tmp_path, monkeypatch, nursery):
     monkeypatch.setattr(nftables, "run", node.scripts.append)
     monkeypatch.setattr(nftables, "fill", lambda table, sets: node.scripts.append(repr(sets)))
     monkeypatch.setattr(nftables, "declarations", lambda *kinds: [])
-    monkeypatch.setattr(Cutter, "cut_denied_flows", lambda *arguments: None)
+    monkeypatch.setattr(Cutter, "cut_denied_flows", lambda _, sandboxes, change: node.swept.update(change.addresses))
+    monkeypatch.setattr(scout, "may_have_flows", lambda addresses: False)
     monkeypatch.setattr(interpreter, "settle", lambda: None)
     await nursery.start(node.proxy.run)
     nursery.start_soon(node.enforcer.run)
@@ -81,6 +85,28 @@ async def test_relabelling_writes_nothing_until_a_selector_reads_the_label(node)
 async def test_a_new_pod_network_is_in_the_rules_after_the_very_next_pass(node, news):
     [script] = await node.transactions(news)
     assert any(line.startswith("add rule") and "10.9.9.0" in line for line in script.splitlines())
+
+
+@pytest.mark.parametrize("ending", ["no flows", "flows", "enforce"])
+async def test_a_look_for_flows_holds_up_no_event_and_loses_no_sweep(node, monkeypatch, ending):
+    def slow_look(addresses):
+        answer.wait(15)
+        looked.update(addresses)
+        return ending == "flows"
+
+    answer, looked, addresses = threading.Event(), set(), {ip_address("10.244.2.77"), ip_address("10.244.2.78")}
+    monkeypatch.setattr(scout, "may_have_flows", slow_look)
+    for number, address in enumerate(addresses):
+        assert await node.transactions(m.pod(f"b/new{number}", "there", str(address)))
+    assert node.swept.isdisjoint(addresses)
+    if ending == "enforce":
+        await node.enforcer.enforce()
+        assert node.swept >= addresses
+    answer.set()
+    with trio.fail_after(15):
+        while not (looked if ending == "no flows" else node.swept) >= addresses:  # noqa: ASYNC110
+            await trio.sleep(0.01)
+    assert node.swept.isdisjoint(addresses) == (ending == "no flows")
 
 
 async def test_a_pass_that_fails_is_made_good_with_no_further_event(node, monkeypatch):

@@ -29,9 +29,12 @@ from watchword.agent import interpreter
 from watchword.agent.attachments import Attachment, Attachments
 from watchword.agent.discovery import discover
 from watchword.agent.protocol import STARTING
+from watchword.agent.scout import Scout
 from watchword.agent.stopwatch import Stopwatch
 from watchword.errors import WatchwordError
 
+_AT_ONCE = -math.inf
+_BURST_PAUSE = 0.01  # events that came during a pass are the start of more, and wait this long for those
 _SURVEY_DELAY = 1.0  # after a pass that made none, or that left work undone
 
 log = structlog.get_logger()
@@ -39,7 +42,7 @@ log = structlog.get_logger()
 
 class _Survey(NamedTuple):
     sandboxes: list[Sandbox]
-    addresses: set[Address]  # of the sandboxes
+    addresses: set[Address]  # of the sandboxes and the local pods
     surroundings: tuple[object, ...]
     host: Host
 
@@ -56,6 +59,7 @@ class Enforcer:
         self._unfound: set[Ref] = set()  # pods with an address and no attachment
         self._programmer = Programmer(view.cluster)
         self._cutter = Cutter(view)
+        self._scout = Scout(lambda: self._wanted.set())
         self._survey: _Survey | None = None  # None: the next pass must be a full one
         self._survey_due = math.inf
         self._events: list[Event] = []
@@ -75,7 +79,7 @@ class Enforcer:
 
     async def enforce(self) -> None:
         """Return after a pass that took in the events and attachments so far. Then see `fault`."""
-        self._survey_due = -math.inf
+        self._survey_due = _AT_ONCE
         self._wanted.set()
         await self._next_pass.wait()
 
@@ -105,7 +109,12 @@ class Enforcer:
             return pod if all(owner == pod for owner in owners) else None
         return None
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._scout.run)
+            await self._make_passes()
+
+    async def _make_passes(self) -> NoReturn:
         await self._synced.wait()
         while True:
             finished, self._next_pass, self._wanted = self._next_pass, trio.Event(), trio.Event()
@@ -124,6 +133,8 @@ class Enforcer:
             if fault or self._proxy.unsettled or self._unfound:
                 self._survey_soon()
             with trio.move_on_at(self._survey_due):
+                if self._events:
+                    await trio.sleep(_BURST_PAUSE)
                 await self._wanted.wait()
 
     def _survey_soon(self) -> None:
@@ -133,16 +144,25 @@ class Enforcer:
         self._stopwatch = Stopwatch()
         news = self._take_in_events()
         self._stopwatch.lap("index")
-        survey = self._survey
-        if survey and self._still_holds(survey, news):
-            self._announce(news)
-            self._survey_soon()
-            await self._program(survey.host)
-            self._view.announce_change()
-            await self._cut(survey.sandboxes)
+        # Whoever has called `enforce` counts on every denied flow being cut by the end of this pass.
+        with_flows = self._scout.take(doubtful_too=self._survey_due == _AT_ONCE)
+        self._unenforced.add(with_flows)
+        if self._survey and self._still_holds(self._survey, news):
+            await self._quick_pass(self._survey, news, sweep=news.policies or bool(with_flows.addresses))
             return None
         self._survey, self._survey_due = None, math.inf
         return await self._full_pass(news)
+
+    async def _quick_pass(self, survey: _Survey, news: Change, *, sweep: bool) -> None:
+        self._announce(news)
+        self._survey_soon()
+        await self._program(survey.host)
+        self._view.announce_change()
+        if sweep:
+            await self._cut(survey.sandboxes)
+        else:
+            self._scout.look_into(self._unenforced)
+            self._unenforced = Change()
 
     def _still_holds(self, survey: _Survey, news: Change) -> bool:
         recent = not self.fault and trio.current_time() < self._survey_due
@@ -191,6 +211,7 @@ class Enforcer:
         while self._removed:
             self._removed.pop().namespace.close()
         addresses = {address for each in sandboxes for address in each.addresses}
+        addresses.update(*(pod.addresses for pod in cluster.pods_on(self._view.node)))
         self._survey = _Survey(list(sandboxes.values()), addresses, self._surroundings(), host)
         return _unfiltered_bridge(bridges)
 
