@@ -50,7 +50,10 @@ def restart(rig: Rig) -> Json:
 
 
 def pod_events(rig: Rig, count: int) -> Json:
-    """From writing a watch event to the kernel's announcing the commit. Pods start on other nodes, and then go."""
+    """From writing a watch event to the kernel's announcing the commit. Pods start on other nodes, and then go.
+
+    Each event comes 30 ms after the last one's commit.
+    """
     pods = [manifests.pod(rig.population.newcomer()) for _ in range(count // 2)]
     with closing(Commits(rig.node)) as commits:
         return _spread([_until_commit(rig, commits, pod, event) for event in ("ADDED", "DELETED") for pod in pods])

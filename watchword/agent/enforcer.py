@@ -1,7 +1,7 @@
 """Brings the node in line with the cluster, one pass at a time. A burst of events makes one pass.
 
 A full pass surveys the node's pods and links, and puts capture in or takes it out. Most events are of other nodes'
-pods, and change none of that, so their pass goes straight to the table with the last survey. A full one follows soon.
+pods, and change none of that, so their pass goes straight to the table with the last survey. A full one follows later.
 """
 
 import math
@@ -35,7 +35,8 @@ from watchword.errors import WatchwordError
 
 _AT_ONCE = -math.inf
 _BURST_PAUSE = 0.01  # events that came during a pass are the start of more, and wait this long for those
-_SURVEY_DELAY = 1.0  # after a pass that made none, or that left work undone
+_RETRY_INTERVAL = 1.0
+_SURVEY_DELAY = 10.0  # a sandbox or a bridge can change with no word to the agent
 
 log = structlog.get_logger()
 
@@ -131,14 +132,14 @@ class Enforcer:
             self.fault = fault
             finished.set()
             if fault or self._proxy.unsettled or self._unfound:
-                self._survey_soon()
+                self._survey_within(_RETRY_INTERVAL)
             with trio.move_on_at(self._survey_due):
                 if self._events:
                     await trio.sleep(_BURST_PAUSE)
                 await self._wanted.wait()
 
-    def _survey_soon(self) -> None:
-        self._survey_due = min(self._survey_due, trio.current_time() + _SURVEY_DELAY)
+    def _survey_within(self, seconds: float) -> None:
+        self._survey_due = min(self._survey_due, trio.current_time() + seconds)
 
     async def _pass(self) -> str | None:
         self._stopwatch = Stopwatch()
@@ -155,7 +156,7 @@ class Enforcer:
 
     async def _quick_pass(self, survey: _Survey, news: Change, *, sweep: bool) -> None:
         self._announce(news)
-        self._survey_soon()
+        self._survey_within(_SURVEY_DELAY)
         await self._program(survey.host)
         self._view.announce_change()
         if sweep:
