@@ -1,7 +1,6 @@
 """A pod's connection to a cluster address: pick, decide, get a tunnel, open, answer the application, relay."""
 
 import errno
-from contextlib import suppress
 
 import trio
 
@@ -99,34 +98,46 @@ class Outbound:
         return None
 
     async def _through_tunnel(self, syn: HeldSyn, ruling: Ruling) -> bool:
-        """Returns False if the cluster changed first, and the connection must be decided again."""
-        with self._judge.watch(ruling.flow, syn.ends.source_port, needs_allow=True) as watch:
-            tunnel, outcome = await self._open(watch)
-            try:
-                watch.peer_root = tunnel.peer_root
-                await watch.establish()
-                if outcome is Outcome.CONNECTED:
-                    self._judge.log(ruling, watch.source_port, outcome, peer_serial=tunnel.peer_serial)
-                    # From here on the application has its answer, and a tunnel that fails shows as a reset.
-                    application = await syn.accept(Mark.OUTBOUND)
-                    tunnel.guard(watch)
-                    tunnel.carry(application)
-                else:
-                    self._fail(syn, ruling, outcome)
-                    self.pool.put(tunnel)
-            except BaseException:
-                tunnel.abort()
+        """Returns False if the connection must be decided and tried again."""
+        watch = self._judge.watch(ruling.flow, syn.ends.source_port, needs_allow=True)
+        idle = self.pool.take(ruling.flow)
+        if (tunnel := idle or await self._dial_under(watch)) is None:
+            return False
+        watch.peer_root = tunnel.peer_root
+        tunnel.guard(watch)
+        try:
+            outcome = await tunnel.open(watch.source_port)
+        except TunnelError:
+            if not (idle or watch.ended):
                 raise
-        return watch.established
+            return False  # it was cut, or it died while it was idle
+        if watch.ended:
+            return False
+        await self._answer(syn, ruling, tunnel, outcome)
+        return True
 
-    async def _open(self, watch: Watch) -> tuple[ClientTunnel, Outcome]:
-        while idle := self.pool.take(watch.flow):
-            with suppress(TunnelError):  # it died while it was idle
-                return idle, await idle.open(watch.source_port)
-        watch.dialling = True
-        fresh = await self._dial(watch.flow)
-        watch.dialling = False
-        return fresh, await fresh.open(watch.source_port)
+    async def _answer(self, syn: HeldSyn, ruling: Ruling, tunnel: ClientTunnel, outcome: Outcome) -> None:
+        try:
+            if outcome is Outcome.CONNECTED:
+                self._judge.log(ruling, syn.ends.source_port, outcome, peer_serial=tunnel.peer_serial)
+                # From here on the application has its answer, and a tunnel that fails shows as a reset.
+                tunnel.carry(await syn.accept(Mark.OUTBOUND))
+            else:
+                self._fail(syn, ruling, outcome)
+                tunnel.idle()
+        except BaseException:
+            tunnel.abort()
+            raise
+
+    async def _dial_under(self, watch: Watch) -> ClientTunnel | None:
+        """None if the watch ends first. It goes on only if this succeeds."""
+        with watch:
+            watch.dialling = True
+            tunnel = await self._dial(watch.flow)
+            watch.dialling = False
+            watch.pass_to(tunnel.abort)
+            return tunnel
+        return None
 
     async def _dial(self, flow: Flow) -> ClientTunnel:
         if self._view.is_local(flow.destination) and flow.destination.address not in self._view.captured:

@@ -138,11 +138,12 @@ class ClientTunnel(Tunnel):
 
         After an error or a cancellation, the tunnel has ended.
         """
+        if not self.alive:
+            raise TunnelError("the tunnel has ended")
         self._connections += 1
         self._asker = asker = trio.Event()
+        self.channel.open(source_port)
         try:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            self.channel.open(source_port)
             await asker.wait()
         except BaseException:
             self.abort()

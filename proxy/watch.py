@@ -49,11 +49,6 @@ class Watch:
             self.release()
         return bool(scope.__exit__(kind, error, traceback))
 
-    async def establish(self) -> None:
-        """Commit to the connection, unless a review has ended it since this task was last woken."""
-        await trio.lowlevel.checkpoint_if_cancelled()
-        self.established = True
-
     def pass_to(self, end: Callable[[], None]) -> None:
         """From now on, this is how the work is ended. If it has been ended already, that happens at once."""
         self._end, self._passed_on = end, True

@@ -1,41 +1,67 @@
 """How a long-running command shows what it is doing: its log, and the files that the kubelet's probes look at."""
 
+import functools
 import json
 import sys
+import time
+import traceback
 from collections.abc import Callable
-from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import ClassVar, NoReturn
 
 import msgspec
 import structlog
 import trio
-from structlog.typing import EventDict
 
 _BEAT_INTERVAL = 0.5
 _ENCODER = msgspec.json.Encoder(enc_hook=repr)
 
 
-def log_as_json(**constant: str) -> None:
-    def render(_logger: object, level: str, fields: EventDict) -> bytes:
-        level = "error" if level == "exception" else level
-        time = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
-        return _encode({"time": time, "event": fields.pop("event"), **constant, **fields, "level": level})
+class _Logger(structlog.BoundLoggerBase):
+    """There is a line for each connection, so this goes straight to JSON, with no chain of processors."""
 
-    structlog.configure(
+    constant: ClassVar[dict[str, str]] = {}
+
+    def info(self, event: str, **fields: object) -> None:
+        self._write("info", event, fields)
+
+    def warning(self, event: str, **fields: object) -> None:
+        self._write("warning", event, fields)
+
+    def error(self, event: str, **fields: object) -> None:
+        self._write("error", event, fields)
+
+    def exception(self, event: str, **fields: object) -> None:
         # A traceback without local variables, which could hold a key.
-        processors=[structlog.processors.format_exc_info, render],
+        self._write("error", event, fields | {"exception": traceback.format_exc().rstrip()})
+
+    def _write(self, level: str, event: str, fields: dict[str, object]) -> None:
+        second, microsecond = divmod(time.time_ns() // 1000, 1_000_000)
+        now = f"{_clock_reading(second)}.{microsecond:06}Z"
+        self._logger.msg(_encode({"time": now, "event": event, **self.constant, **fields, "level": level}))
+
+
+def log_as_json(**constant: str) -> None:
+    _Logger.constant = constant
+    structlog.configure(
+        wrapper_class=_Logger,
         logger_factory=structlog.BytesLoggerFactory(sys.stdout.buffer),
         cache_logger_on_first_use=True,
     )
 
 
-def _encode(line: dict[str, Any]) -> bytes:
-    """In ASCII, so that no name can steer a terminal. There is a line for each connection, hence the fast path."""
-    with suppress(UnicodeEncodeError):
+@functools.lru_cache(1)
+def _clock_reading(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+
+
+def _encode(line: dict[str, object]) -> bytes:
+    """In ASCII, so that no name can steer a terminal."""
+    try:
         if (encoded := _ENCODER.encode(line)).isascii():
             return encoded
+    except UnicodeEncodeError:
+        pass
     return json.dumps(line, default=repr, separators=(",", ":")).encode()
 
 

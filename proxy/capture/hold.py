@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 import structlog
 import trio
@@ -138,8 +137,10 @@ class Holder:
                 await trio.sleep(_OUT_OF_DESCRIPTORS_PAUSE)
 
     def _collect_one(self, version: int) -> None:
-        with suppress(OSError):
+        try:
             self._deliver(*self._capture.accept(version))
+        except OSError:
+            return  # `_accept` will see to it
 
     def _deliver(self, accepted: Socket, ends: FourTuple) -> None:
         waiting = self._waiting[ends.source in self._capture.addresses]

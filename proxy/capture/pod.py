@@ -78,9 +78,10 @@ class Capture:
     def inject(self, syn: Syn, mark: Mark) -> None:
         injector = self._injectors[syn.ends.destination.version]
         injector.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
-        # A reject rule shows as an error here. After any other loss, the sender retransmits.
-        with suppress(OSError):
+        try:
             injector.sendto(syn.packet, socket.MSG_DONTWAIT, (text_of(syn.ends.destination), 0))
+        except OSError:
+            return  # a reject rule shows as an error here. After any other loss, the sender retransmits
 
     def plaintext_connections(self) -> int:
         """How many connections with cluster addresses are still open from before capture."""

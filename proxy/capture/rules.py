@@ -79,8 +79,9 @@ class Rules(Struct, frozen=True):
             *self._hold("s", "d"),
         ]  # fmt: skip
         # The pod's own DNAT could turn a connection that was never held towards an enrolled pod.
-        yield "translated", [
-            f"{SYN} ct status dnat {match} reject with tcp reset" for _, match in self._held("s", "d") if self.holding
+        yield "translated", [f"ct status dnat {SYN} goto translated_syn"]
+        yield "translated_syn", [
+            f"{match} meta l4proto tcp reject with tcp reset" for _, match in self._held("s", "d") if self.holding
         ]  # fmt: skip
         plaintext = _any_of(Mark.OUTBOUND, Mark.INNER)
         # Only a routing rule keeps these legs in the pod, and the pod may put one of its own ahead of it.
