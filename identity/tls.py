@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import NamedTuple
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -35,15 +34,13 @@ class TlsError(Exception):
     """The session is over: the handshake failed, a record was bad, or the peer closed it."""
 
 
-class TrafficKeys(NamedTuple):
-    """What a record layer needs to take over from OpenSSL. Neither secret has been used for a record."""
+class TrafficKeys:
+    """What a record layer needs to take over from OpenSSL. It is no tuple or struct, which a log would spell out."""
 
-    suite: str
-    sending: bytearray
-    receiving: bytearray
-
-    def __repr__(self) -> str:
-        return f"TrafficKeys({self.suite})"
+    def __init__(self, suite: str, sending: bytearray, receiving: bytearray) -> None:
+        self.suite = suite
+        self.sending = sending
+        self.receiving = receiving
 
 
 class Credentials:
@@ -134,6 +131,7 @@ class Session:
         except SSL.WantReadError:
             return False
         except SSL.Error as error:
+            self._forget_secrets()
             raise TlsError(self._expected.refusal or _reason(error)) from None
         if self._expected.leaf is None:
             raise TlsError("the peer showed no certificate")

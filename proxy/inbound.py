@@ -1,5 +1,6 @@
 """A connection to a pod from a cluster address: a tunnel if the peer is enrolled, else a decision at the SYN."""
 
+import structlog
 import trio
 
 from identity.keyring import Keyring
@@ -16,6 +17,8 @@ from proxy.sockets import Socket
 from proxy.tunnel import ServerTunnel, Tunnels
 from proxy.view import View
 from proxy.watch import Watch
+
+log = structlog.get_logger()
 
 
 class Inbound:
@@ -75,13 +78,16 @@ class Inbound:
 
     async def _connect_later(self, tunnel: ServerTunnel, ruling: Ruling, source_port: int, application: Socket) -> None:
         try:
-            with trio.move_on_after(limits.APPLICATION_TIMEOUT) as patience:
+            with application, trio.move_on_after(limits.APPLICATION_TIMEOUT if tunnel.alive else 0) as patience:
                 tunnel.when_ended = patience.cancel
                 await application.finish_connecting()
                 return self._connect(tunnel, ruling, source_port, application)
-            raise TimeoutError
+            return self._fail(tunnel, ruling, source_port, TimeoutError())
         except OSError as error:
             return self._fail(tunnel, ruling, source_port, error)
+        except Exception:
+            log.exception("connection failed")  # one connection's fault must not end the others
+            return tunnel.abort()
         finally:
             tunnel.when_ended = None
 

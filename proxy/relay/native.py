@@ -31,7 +31,8 @@ class NativeRelay:
             self._pass_on_news()
 
     def adopt(self, wire: Socket, session: Session, unread: bytes, owner: Owner) -> "_Channel":
-        number = self._engine.adopt(wire, session.is_server, *session.surrender_keys(), unread)
+        keys = session.surrender_keys()
+        number = self._engine.adopt(wire, session.is_server, keys.suite, keys.sending, keys.receiving, unread)
         channel = self._channels[number] = _Channel(self._engine, self._channels, number, owner)
         return channel
 

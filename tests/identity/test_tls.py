@@ -1,5 +1,6 @@
 from datetime import UTC, datetime, timedelta
 
+import msgspec
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -121,7 +122,7 @@ def test_a_session_gives_up_its_keys_once_and_only_while_they_are_fresh():
     client, server = shake_hands(credentials(WEB), credentials(API))
     near, far = client.surrender_keys(), server.surrender_keys()
     assert near.sending == far.receiving != far.sending == near.receiving
-    assert repr(near) == "TrafficKeys(TLS_AES_128_GCM_SHA256)"
+    assert msgspec.json.encode(near, enc_hook=repr).startswith(b'"<identity.tls.TrafficKeys object')
     used, _ = shake_hands(credentials(WEB), credentials(API))
     used.write(b"x")
     used.outgoing()

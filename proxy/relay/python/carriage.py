@@ -52,7 +52,8 @@ class Carriage:
             self._stream.queue(Frame(Kind.END, self._connection))
             self._sent_end = True
             self._stop_if_over()
-            await self._stream.flush()
+            if self._result is None:  # or the answer to it could meet the other direction's task before that stops
+                await self._stream.flush()
         except OSError:
             self._stop(Ending.RESET_HERE)
         except TunnelError as error:

@@ -31,6 +31,21 @@ async def test_a_stream_goes_on_through_many_keys(start, makers, suite):
         assert await read(receiver, len(message)) == message
 
 
+async def test_a_key_update_that_meets_a_connections_end_does_not_lose_it(start):
+    pair = await Pair().establish(await start(PythonRelay), await start(lambda: NativeRelay(1, records_per_key=1)))
+    for done in range(300):
+        near, far = await pair.connect()
+        async with near, far:
+            await far.send_eof()
+            assert await read(near) == b""
+            await near.send_all(b"x")
+            # The server asks for a key as it passes this on, so the client wakes to both that and the end.
+            while pair.server.channel.traffic.received == done:
+                await trio.lowlevel.checkpoint()
+            near.socket.shutdown(socket.SHUT_WR)
+            assert await pair.is_idle()
+
+
 async def test_keys_change_at_their_limit_and_openssl_is_made_to_change_its_own(nursery, start):
     peer, end = await by_hand(nursery, await start(hasty))
     await peer.send(Frame(Kind.OPEN, 1, b"\0\1"))

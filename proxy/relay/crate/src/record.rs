@@ -22,6 +22,8 @@ const CLOSE_NOTIFY: u8 = 0;
 const NEW_SESSION_TICKET: u8 = 4;
 const KEY_UPDATE: u8 = 24;
 const MESSAGE_HEADER: usize = 4;
+/// In one read. Each costs far more than its size, and no honest peer sends more than a few.
+const MOST_HANDSHAKE_RECORDS: usize = 64;
 const KEY_UPDATE_RECORD: usize = HEADER + MESSAGE_HEADER + 1 + TRAILER;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -87,6 +89,7 @@ impl Records {
 
     /// Decrypt every whole record. `plaintext` must be as long as `ciphertext`. After a fault, `opened` still holds.
     pub fn open(&mut self, ciphertext: &[u8], plaintext: &mut [u8], opened: &mut Opened) -> Result<(), Fault> {
+        let mut allowance = MOST_HANDSHAKE_RECORDS;
         while let Some((header, rest)) = ciphertext[opened.ciphertext..].split_first_chunk::<HEADER>() {
             let length = usize::from(u16::from_be_bytes([header[3], header[4]]));
             if header[0] != APPLICATION_DATA {
@@ -99,18 +102,21 @@ impl Records {
             let (body, tag) = body.split_at(length - TAG);
             let inner = &mut plaintext[opened.plaintext..][..body.len()];
             self.opening.open(header, body, tag, inner)?;
-            opened.plaintext += self.take_content(inner)?;
+            opened.plaintext += self.take_content(inner, &mut allowance)?;
             opened.ciphertext += HEADER + length;
         }
         Ok(())
     }
 
     /// Returns how much of it is application data.
-    fn take_content(&mut self, padded: &[u8]) -> Result<usize, Fault> {
+    fn take_content(&mut self, padded: &[u8], allowance: &mut usize) -> Result<usize, Fault> {
         let end = padded.iter().rposition(|&byte| byte != 0).ok_or(Fault::BadRecord("a record has no type"))?;
         match (padded[end], &padded[..end]) {
             (APPLICATION_DATA, data) if self.message.is_empty() => Ok(data.len()),
-            (HANDSHAKE, fragment @ [_, ..]) => self.take_handshake(fragment).map(|()| 0),
+            (HANDSHAKE, fragment @ [_, ..]) => {
+                *allowance = allowance.checked_sub(1).ok_or(Fault::BadRecord("too many handshake records"))?;
+                self.take_handshake(fragment).map(|()| 0)
+            }
             (ALERT, [_, CLOSE_NOTIFY]) => Err(Fault::Closed),
             (ALERT, [_, code]) => Err(Fault::Alert(*code)),
             _ => Err(Fault::BadRecord("a record is out of place")),

@@ -192,6 +192,15 @@ fn a_peer_that_keeps_its_key_is_asked_once_and_answers_before_more_data() {
 }
 
 #[test]
+fn a_flood_of_key_updates_is_refused() {
+    for (count, result) in [(64, Ok(())), (65, Err(Fault::BadRecord("too many handshake records")))] {
+        let sender = &mut client(0);
+        let sent: Vec<u8> = (0..count).flat_map(|_| seal(sender, &[1])).collect();
+        assert_eq!(open(&mut server(RECORDS_PER_KEY), &[&sent]), (vec![1; 64], result));
+    }
+}
+
+#[test]
 fn a_secret_of_the_wrong_length_is_refused() {
     assert!(TrafficKey::new(Suite::Aes256Gcm, hex(CLIENT_SECRET).into()).is_err());
 }
