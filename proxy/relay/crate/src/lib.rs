@@ -8,6 +8,7 @@ pub mod fault;
 pub mod frame;
 pub mod keys;
 mod news;
+mod pace;
 #[cfg(feature = "python")]
 mod python;
 pub mod record;

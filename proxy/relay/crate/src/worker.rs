@@ -12,12 +12,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{eventfd, EventfdFlags};
+use rustix::event::{eventfd, EventfdFlags, Timespec};
 use rustix::io::{self, Errno};
 use rustix::time::{timerfd_create, timerfd_settime, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use crate::fault::Fault;
 use crate::news::News;
+use crate::pace::{Pace, BULK};
 use crate::stream::Scratch;
 use crate::tunnel::{Cause, Event, Tunnel};
 
@@ -62,22 +63,32 @@ impl Worker {
 
     pub fn run(&self) -> io::Result<()> {
         let mut buffer = [MaybeUninit::uninit(); EVENTS_PER_WAIT];
+        let mut pace = Pace::new(Instant::now());
         loop {
-            let events = match epoll::wait(&self.epoll, &mut buffer, None) {
+            let timeout = pace.should_stay_awake(Instant::now()).then(Timespec::default);
+            let events = match epoll::wait(&self.epoll, &mut buffer, timeout.as_ref()) {
                 Err(Errno::INTR) => continue,
                 result => result?.0,
             };
+            if events.is_empty() {
+                std::thread::yield_now(); // perhaps to the very application whose answer is awaited
+                continue;
+            }
+            let (began, mut most_bytes) = (Instant::now(), 0);
             for &mut epoll::Event { flags, data, .. } in events {
                 let readable = flags.intersects(EventFlags::IN | EventFlags::ERR | EventFlags::HUP);
-                match data.u64() {
+                let bytes = match data.u64() {
                     STOP => return Ok(()),
-                    ALARM => self.end_overdue()?,
+                    ALARM => self.end_overdue().map(|()| 0)?,
                     token if token % 2 == 0 => self.turn(token / 2, Cause::Wire { readable }),
                     token => {
                         self.turn(token / 2, Cause::Application { readable, ending: flags.contains(EventFlags::RDHUP) })
                     }
-                }
+                };
+                // Only a socket that was full is waited on to be writable.
+                most_bytes = most_bytes.max(if flags.contains(EventFlags::OUT) { BULK } else { bytes });
             }
+            pace.worked(began, Instant::now(), most_bytes);
         }
     }
 
@@ -102,10 +113,14 @@ impl Worker {
     }
 
     /// Nothing happens for a tunnel that has ended, except that a socket in the cause is reset.
-    pub fn turn(&self, number: u64, cause: Cause) {
-        if let Some(slot) = self.slot(number) {
-            self.take_turn(number, &mut slot.lock(), cause);
-        }
+    /// Returns how many of the application's bytes were moved.
+    pub fn turn(&self, number: u64, cause: Cause) -> u64 {
+        let Some(slot) = self.slot(number) else { return 0 };
+        let mut slot = slot.lock();
+        let total = |slot: &Option<Tunnel>| slot.as_ref().map(Tunnel::traffic).map_or(0, |all| all.sent + all.received);
+        let before = total(&slot);
+        self.take_turn(number, &mut slot, cause);
+        total(&slot).saturating_sub(before)
     }
 
     fn slot(&self, number: u64) -> Option<Slot> {
