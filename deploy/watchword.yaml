@@ -1308,7 +1308,8 @@ spec:
     matchLabels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: agent}
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxUnavailable: 1}
+    # The new agent starts beside the old one, and takes over its connections.
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   template:
     metadata:
       labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: agent}
@@ -1335,6 +1336,7 @@ spec:
         - "--netns-dir=/var/run/netns"
         - --cni-bin-dir=/host/cni/bin
         - --cni-conf-dir=/host/cni/conf
+        - --take-over
         - --health-dir=/health
         - --drain-timeout=30s
         env:

@@ -2,14 +2,17 @@
 
 import random
 from collections.abc import Callable, Set
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 import structlog
 import trio
 from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 
-from identity.authority import generate_key
+from identity.authority import CLOCK_ALLOWANCE, generate_key
 from identity.signer import Signer, signing_request
 from identity.spiffe import SpiffeID
 from identity.svid import CertificateError
@@ -55,8 +58,30 @@ class Keyring:
             raise CertificateError(f"a root has been removed, and the certificate of {identity} is not renewed yet")
         return held.credentials
 
+    @property
+    def has_roots(self) -> bool:
+        return bool(self._signer.bundle.roots)
+
     def trusts(self, root: x509.Certificate) -> bool:
         return root in self._signer.bundle.roots
+
+    def export(self) -> list[bytes]:
+        """Each key with its chain, in PEM, for the next agent."""
+        return [
+            each.key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+            + b"".join(certificate.public_bytes(Encoding.PEM) for certificate in each.chain)
+            for each, _ in self._held.values()
+        ]
+
+    def adopt(self, exported: list[bytes]) -> None:
+        """Whatever does not suit today's trust bundle is left out, and asked for anew."""
+        for pem in exported:
+            with suppress(CertificateError, ValueError):
+                key, chain = load_pem_private_key(pem, None), x509.load_pem_x509_certificates(pem)
+                if isinstance(key, ec.EllipticCurvePrivateKey):
+                    credentials = Credentials(key, chain, self._signer.bundle)
+                    issued = min(self._clock(), credentials.leaf.not_valid_before_utc + CLOCK_ALLOWANCE)
+                    self._held[credentials.identity] = _Held(credentials, _renewal_time(credentials, issued))
 
     async def hold(self, identities: Set[SpiffeID]) -> None:
         """Forget every other identity. Waits a moment for those that are new, but never long for a slow signer."""
@@ -104,8 +129,8 @@ class Keyring:
     def _keep(self, identity: SpiffeID, credentials: Credentials) -> None:
         self._failures.pop(identity, None)
         if identity in self._wanted:
-            now, expiry = self._clock(), credentials.leaf.not_valid_after_utc
-            self._held[identity] = _Held(credentials, now + (expiry - now) * random.uniform(*_RENEWAL_POINT))
+            expiry = credentials.leaf.not_valid_after_utc
+            self._held[identity] = _Held(credentials, _renewal_time(credentials, self._clock()))
             serial = f"{credentials.leaf.serial_number:x}"
             log.info("certificate issued", identity=str(identity), serial=serial, expires=expiry.isoformat())
 
@@ -118,3 +143,7 @@ class Keyring:
                 raise CertificateError(f"the signer answered with a certificate for {credentials.identity}")
             return credentials
         raise CertificateError(f"the signer did not answer within {_SIGNING_TIMEOUT} s")
+
+
+def _renewal_time(credentials: Credentials, issued: datetime) -> datetime:
+    return issued + (credentials.leaf.not_valid_after_utc - issued) * random.uniform(*_RENEWAL_POINT)

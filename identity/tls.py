@@ -47,6 +47,7 @@ class Credentials:
     """One identity's key and certificate, and the roots by which it judges peers."""
 
     def __init__(self, key: ec.EllipticCurvePrivateKey, chain: Sequence[x509.Certificate], bundle: TrustBundle) -> None:
+        self.key, self.chain = key, chain
         self.leaf, *intermediates = chain
         self.identity = leaf_identity(self.leaf)
         self.bundle = bundle

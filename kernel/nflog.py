@@ -2,7 +2,7 @@
 
 import socket
 import struct
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from kernel import netlink
 from kernel.buffers import enlarge_receive_buffer
@@ -21,14 +21,18 @@ class LoggedPacket(NamedTuple):
 
 
 class PacketLog:
-    """One log group of the calling thread's network namespace. Packets that overflow the buffer are lost."""
+    """One log group of the network namespace that it was opened in. Packets that overflow the buffer are lost."""
 
-    def __init__(self, group: int, copied_bytes: int, buffer_bytes: int) -> None:
-        self._link = netlink.Netlink(netlink.NETFILTER)
+    def __init__(self, bound: socket.SocketType) -> None:
+        self.socket = bound
+
+    @classmethod
+    def open(cls, group: int, copied_bytes: int, buffer_bytes: int) -> Self:
+        link = netlink.Netlink(netlink.NETFILTER)
         try:
-            enlarge_receive_buffer(self._link.socket, buffer_bytes)
-            self._link.socket.setsockopt(_SOL_NETLINK, _NO_ENOBUFS, 1)
-            self._link.call(
+            enlarge_receive_buffer(link.socket, buffer_bytes)
+            link.socket.setsockopt(_SOL_NETLINK, _NO_ENOBUFS, 1)
+            link.call(
                 _CONFIGURE,
                 netlink.netfilter_header(socket.AF_UNSPEC, group)
                 + netlink.attribute(_COMMAND, _BIND)
@@ -37,18 +41,19 @@ class PacketLog:
                 + netlink.attribute(_QUEUE_THRESHOLD, struct.pack("!I", 1)),
             )
         except OSError:
-            self.close()
+            link.close()
             raise
+        return cls(link.socket)
 
     def fileno(self) -> int:
-        return self._link.socket.fileno()
+        return self.socket.fileno()
 
     def read(self, most: int) -> list[LoggedPacket]:
         """What has arrived, without waiting."""
         packets = []
         for _ in range(most):
             try:
-                datagram = self._link.socket.recv(netlink.LARGEST_DATAGRAM, socket.MSG_DONTWAIT)
+                datagram = self.socket.recv(netlink.LARGEST_DATAGRAM, socket.MSG_DONTWAIT)
             except BlockingIOError:
                 break
             for kind, body in netlink.messages(datagram):
@@ -58,4 +63,4 @@ class PacketLog:
         return packets
 
     def close(self) -> None:
-        self._link.close()
+        self.socket.close()

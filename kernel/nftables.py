@@ -7,9 +7,8 @@ import os
 import socket
 import struct
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
 from kernel import heap, netlink
@@ -32,6 +31,8 @@ _MESSAGE_HEADER = struct.Struct("=IHH8x")
 
 # The library keeps caches in globals.
 _one_at_a_time = threading.Lock()
+# Taken while the process still has few descriptors.
+_LOW_NUMBER, _FILLER = (os.open(os.devnull, os.O_RDONLY) for _ in range(2))
 
 
 class NftablesError(Exception):
@@ -126,43 +127,41 @@ def load() -> ctypes.CDLL:
 
 def _execute(script: str, flags: int) -> str:
     library = load()
-    with ExitStack() as after_unlocking, _one_at_a_time:
+    # The last close of the socket waits for a grace period of the kernel's. Threads can wait side by side.
+    with ExitStack() as after_unlocking, _one_at_a_time, ExitStack() as stack:
         # The library exits the process if it cannot open its socket. This fails the same way, with an exception.
-        with closing(netlink.Netlink(netlink.NETFILTER)) as probe:
-            lowest_free = probe.socket.fileno()
+        netlink.Netlink(netlink.NETFILTER).close()
         context = library.nft_ctx_new(0)
-        try:
-            # The last close of the socket waits for a grace period of the kernel's. Threads can wait side by side.
-            if sock := _copy_if_netlink(lowest_free):
-                after_unlocking.enter_context(sock)
-            library.nft_ctx_output_set_flags(context, flags)
-            library.nft_ctx_buffer_output(context)
-            library.nft_ctx_buffer_error(context)
-            if len(script) > _SMALL_SCRIPT:
-                _enlarge_send_buffers()
-            if library.nft_run_cmd_from_buffer(context, script.encode()) != 0:
-                raise NftablesError(library.nft_ctx_get_error_buffer(context).decode(errors="replace")[:2000].strip())
-            output: bytes = library.nft_ctx_get_output_buffer(context)
-            return output.decode(errors="replace")
-        finally:
-            library.nft_ctx_free(context)
+        stack.callback(library.nft_ctx_free, context)
+        sock = after_unlocking.enter_context(stack.enter_context(_renumbered_socket(context)))
+        if len(script) > _SMALL_SCRIPT:  # old versions only try SO_SNDBUFFORCE, which a user namespace refuses
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGEST_BUFFER)
+        library.nft_ctx_output_set_flags(context, flags)
+        library.nft_ctx_buffer_output(context)
+        library.nft_ctx_buffer_error(context)
+        if library.nft_run_cmd_from_buffer(context, script.encode()) != 0:
+            raise NftablesError(library.nft_ctx_get_error_buffer(context).decode(errors="replace")[:2000].strip())
+        output: bytes = library.nft_ctx_get_output_buffer(context)
+        return output.decode(errors="replace")
 
 
-def _copy_if_netlink(descriptor: int) -> socket.socket | None:
-    """The library hides its socket, but that has the number which was free a moment before, unless a thread took it."""
-    with suppress(OSError), ExitStack() as stack:
-        if os.getxattr(descriptor, "system.sockprotoname") == b"NETLINK\0":
-            copy = os.dup(descriptor)
-            stack.callback(os.close, copy)  # by now the number may be a file's
-            sock = socket.socket(fileno=copy)
-            stack.pop_all()
-            return sock
-    return None
+@contextmanager
+def _renumbered_socket(context: int) -> Iterator[socket.socket]:
+    """Give the library's socket a low number for a block, and yield a copy of it.
 
-
-def _enlarge_send_buffers() -> None:
-    """Old versions of the library only try SO_SNDBUFFORCE, which a user namespace refuses."""
-    for entry in Path("/proc/self/fd").iterdir():
-        if sock := _copy_if_netlink(int(entry.name)):
-            with suppress(OSError), sock:
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGEST_BUFFER)
+    The library uses select(), which aborts the process for a descriptor above 1023, and a proxy has thousands. It
+    offers no way to its socket. But from 0.8 to 1.1, a context begins with a pointer to libmnl's socket, which begins
+    with the number.
+    """
+    number = ctypes.cast(context, ctypes.POINTER(ctypes.POINTER(ctypes.c_int)))[0]
+    own = number[0]
+    copy = socket.socket(fileno=os.dup(own))
+    if (copy.family, copy.proto) != (socket.AF_NETLINK, netlink.NETFILTER):
+        copy.close()
+        raise NftablesError("this version of libnftables keeps its socket in an unknown place")
+    number[0] = os.dup2(own, _LOW_NUMBER, inheritable=False)
+    try:
+        yield copy
+    finally:
+        number[0] = own
+        os.dup2(_FILLER, _LOW_NUMBER, inheritable=False)

@@ -7,10 +7,11 @@ import random
 
 import trio
 
-from kernel.inet import Address, FourTuple
+from kernel.inet import Address, FourTuple, address_from
 from policy.backends import Choice, eligible
 from policy.frontends import PodTarget, ServiceTarget, Target
 from policy.objects import Node, Ref
+from proxy.estate import Affinity
 from proxy.view import View
 
 
@@ -25,6 +26,19 @@ class Balancer:
         self._choices.clear()
         now = trio.current_time()
         self._affinities = {key: kept for key, kept in self._affinities.items() if kept[1] > now}
+
+    def affinities(self) -> list[Affinity]:
+        now = trio.current_time()
+        return [
+            Affinity(service.namespace, service.name, port_name, str(choice.address), choice.port, until - now)
+            for (service, port_name, _), (choice, until) in self._affinities.items()
+        ]
+
+    def restore(self, affinities: list[Affinity]) -> None:
+        for each in affinities:
+            choice = Choice(address_from(each.address), each.port)
+            key = Ref("Service", each.namespace, each.service), each.port_name, choice.address.version
+            self._affinities[key] = choice, trio.current_time() + each.seconds_left
 
     def route(self, ends: FourTuple) -> FourTuple | None:
         """Where a connection really goes. None if no tunnel can be involved, and it is for the node to handle."""

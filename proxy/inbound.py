@@ -4,7 +4,7 @@ import structlog
 import trio
 
 from identity.keyring import Keyring
-from policy.flow import Direction
+from policy.flow import Direction, Flow
 from proxy import limits
 from proxy.capture.dial import Dialler, is_tunnel_port
 from proxy.capture.hold import HeldSyn
@@ -28,12 +28,30 @@ class Inbound:
         self._judge = judge
         self._dialler = dialler
         self._tunnels = tunnels
+        self._nursery: trio.Nursery | None = None
+        self._put_off: list[tuple[ServerTunnel, int]] = []
+        self._retired = False
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        """Hosts the tasks that wait for a slow application."""
-        async with trio.open_nursery() as self._nursery:
-            task_status.started()
-            await trio.sleep_forever()
+        """Hosts the tasks that wait for a slow application. While this is not running, requests are put off."""
+        try:
+            async with trio.open_nursery() as self._nursery:
+                task_status.started()
+                put_off, self._put_off = self._put_off, []
+                for tunnel, source_port in put_off:
+                    tunnel.asked(source_port)
+                await trio.sleep_forever()
+        finally:
+            self._nursery = None
+
+    def retire(self) -> None:
+        """From now on a tunnel that is asked is ended, and its sender asks the next agent."""
+        self._retired = True
+        for tunnel, _ in self._put_off:
+            tunnel.abort()
+
+    def blank_tunnel(self, flow: Flow, tunnel_port: int) -> ServerTunnel:
+        return ServerTunnel(self._tunnels, self._judge.watch(flow, tunnel_port, needs_allow=False), self._asked)
 
     async def handle(self, syn: HeldSyn) -> None:
         source, source_port, destination, port = syn.ends
@@ -63,8 +81,10 @@ class Inbound:
         """Decide one connection, and dial its application."""
         source, destination, port = tunnel.flow.source, tunnel.flow.destination, tunnel.flow.port
         ruling = self._judge.rule(source.address, destination.address, port, tunnelled=True)
-        if tunnel.expired or ruling is None or not ruling.flow.source.has_owner_of(source):
+        if self._retired or tunnel.expired or ruling is None or not ruling.flow.source.has_owner_of(source):
             return tunnel.abort()
+        if self._nursery is None:
+            return self._put_off.append((tunnel, source_port))
         if not ruling.answer.allowed:
             return tunnel.refuse(self._judge.deny(ruling, source_port))
         try:
@@ -85,6 +105,10 @@ class Inbound:
             return self._fail(tunnel, ruling, source_port, TimeoutError())
         except OSError as error:
             return self._fail(tunnel, ruling, source_port, error)
+        except trio.Cancelled:
+            tunnel.idle()
+            self._put_off.append((tunnel, source_port))
+            raise
         except Exception:
             log.exception("connection failed")  # one connection's fault must not end the others
             return tunnel.abort()

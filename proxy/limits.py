@@ -24,6 +24,9 @@ SYN_LIFETIME = 130.0
 MOST_REMEMBERED_DENIALS = 4096
 MOST_REMEMBERED_RULINGS = 256  # for each pod and direction
 
+# Before a hand-over, for connections that are being set up. One that takes longer starts over in the next agent.
+SETTLING_TIME = 0.1
+
 IDLE_TUNNEL_LIFETIME = 60.0
 MOST_IDLE_TUNNELS = 64  # for each peer and port
 # Below the few minutes after which cloud firewalls and load balancers forget an idle flow.

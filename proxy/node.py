@@ -20,6 +20,7 @@ from policy.flow import Endpoint
 from policy.objects import Ref
 from proxy.capture.pod import Capture, remove_rules
 from proxy.capture.rules import Held
+from proxy.estate import PodEstate, name_of
 from proxy.relay.interface import Relay
 from proxy.sandbox import Sandbox
 from proxy.view import View
@@ -93,7 +94,7 @@ class NodeProxy:
         """Start on the SYNs of newly captured pods. They have waited, so that no tunnel meets an older table."""
         assert self._nursery is not None
         for workload in self.workloads.values():
-            if workload.capture.rules:
+            if workload.capture.in_force:
                 workload.start(self._nursery)
         self._view.announce_change()
 
@@ -109,6 +110,52 @@ class NodeProxy:
                 await self._settle(sandbox, held)
             except (OSError, NftablesError) as error:
                 self.failures.setdefault(sandbox.pod.ref, str(error))
+
+    async def suspend(self, *, with_tunnels: bool) -> list[PodEstate]:
+        """Stop, and give up what can go on in another process. `resume` or `retire` must follow."""
+        workloads = [each for each in self.workloads.values() if each.capture.in_force]
+        # In two rounds, since one pod's connection may be waiting for another's answer.
+        for step in (Workload.settle, Workload.stop_work):
+            async with trio.open_nursery() as nursery:
+                for workload in workloads:
+                    nursery.start_soon(step, workload)
+        return [workload.suspend(with_tunnels=with_tunnels) for workload in workloads]
+
+    async def resume(self, estates: list[PodEstate]) -> None:
+        assert self._nursery is not None
+        workloads = {namespace.inode: workload for namespace, workload in self.workloads.items()}
+        async with trio.open_nursery() as nursery:
+            for estate in estates:
+                nursery.start_soon(workloads[estate.network_namespace].resume, estate, self._nursery)
+
+    async def inherit(self, estates: list[PodEstate], sandboxes: Collection[Sandbox]) -> None:
+        """Go on where another process has stopped. Its table and its rules are in force, so nothing need wait."""
+        by_inode = {sandbox.namespace.inode: sandbox for sandbox in sandboxes}
+        inherited, captured = [], set[Address]()
+        for estate in estates:
+            sandbox = by_inode.get(estate.network_namespace)
+            try:
+                if not (sandbox and sandbox.pod and name_of(sandbox.pod) == estate.pod):
+                    raise LookupError("it is not known to run on this node")
+                capture = Capture(sandbox.namespace, sandbox.addresses, estate.capture)
+            except (OSError, LookupError) as error:
+                log.warning("pod not taken over", pod=f"{estate.pod.namespace}/{estate.pod.name}", reason=str(error))
+                estate.close()
+            else:
+                self.workloads[sandbox.namespace] = Workload(
+                    sandbox.pod, capture, self._view, self._keyring, self.relay
+                )
+                inherited.append(estate)
+                captured.update(sandbox.addresses if self._enrolled(sandbox) else ())
+        self._view.captured = frozenset(captured)
+        await self.resume(inherited)
+
+    def retire(self) -> None:
+        for workload in self.workloads.values():
+            workload.retire()
+
+    def tunnel_count(self) -> int:
+        return sum(len(workload.tunnels.live) for workload in self.workloads.values())
 
     def _is_captured(self, sandbox: Sandbox, held: Held) -> bool:
         workload = self.workloads.get(sandbox.namespace)
@@ -134,7 +181,7 @@ class NodeProxy:
     async def _settle(self, sandbox: Sandbox, held: Held) -> None:
         workload = self.workloads.get(sandbox.namespace)
         enrolled = self._enrolled(sandbox) is not None
-        if workload and workload.capture.rules:
+        if workload and workload.capture.in_force:
             await _apply(workload.capture, held, holding=enrolled)
         if enrolled or (workload and workload.capture.rules and not workload.drained):
             return

@@ -19,7 +19,7 @@ _COPIED_BYTES, _BUFFER_BYTES, _PACKETS_PER_TURN = 128, 1 << 20, 16
 
 
 async def log_observations(view: View) -> NoReturn:
-    with closing(PacketLog(OBSERVED_GROUP, _COPIED_BYTES, _BUFFER_BYTES)) as packets:
+    with closing(PacketLog.open(OBSERVED_GROUP, _COPIED_BYTES, _BUFFER_BYTES)) as packets:
         while True:
             await trio.lowlevel.wait_readable(packets)
             for packet in packets.read(_PACKETS_PER_TURN):

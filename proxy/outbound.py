@@ -16,7 +16,7 @@ from proxy.frames import Outcome, TunnelError
 from proxy.handshake import new_session
 from proxy.judge import Judge
 from proxy.pool import Pool
-from proxy.relay.plain import join
+from proxy.relay.plain import Joints
 from proxy.tunnel import ClientTunnel, Tunnels
 from proxy.view import View
 from proxy.watch import Watch
@@ -33,13 +33,21 @@ class _DialError(TunnelError):
 
 class Outbound:
     def __init__(
-        self, view: View, keyring: Keyring, judge: Judge, dialler: Dialler, tunnels: Tunnels, balancer: Balancer
+        self,
+        view: View,
+        keyring: Keyring,
+        judge: Judge,
+        dialler: Dialler,
+        tunnels: Tunnels,
+        joints: Joints,
+        balancer: Balancer,
     ) -> None:
         self._view = view
         self._keyring = keyring
         self._judge = judge
         self._dialler = dialler
         self._tunnels = tunnels
+        self._joints = joints
         self._balancer = balancer
         self.pool = Pool()
 
@@ -77,6 +85,9 @@ class Outbound:
                 delay = min(2 * delay, limits.SLOWEST_RETRY)
         return syn.release(Mark.DIRECT)
 
+    def blank_tunnel(self, flow: Flow, _tunnel_port: int = 0) -> ClientTunnel:
+        return ClientTunnel(self._tunnels, flow, self.pool.put)
+
     async def _in_plaintext(self, syn: HeldSyn, ruling: Ruling) -> None:
         """If the SYN were released, the node would pick again, and perhaps an enrolled endpoint.
 
@@ -93,8 +104,7 @@ class Outbound:
         with endpoint:
             self._judge.log(ruling, syn.ends.source_port, Outcome.CONNECTED)
             if application := await syn.accept(Mark.OUTBOUND):
-                with application:
-                    await join(application, endpoint)
+                self._joints.join(application, endpoint)
         return None
 
     async def _through_tunnel(self, syn: HeldSyn, ruling: Ruling) -> bool:
@@ -148,7 +158,7 @@ class Outbound:
         except OSError as error:
             raise _DialError(error) from None
         with wire:
-            tunnel = ClientTunnel(self._tunnels, flow, self.pool.put)
+            tunnel = self.blank_tunnel(flow)
             await tunnel.establish(wire, session)
         return tunnel
 

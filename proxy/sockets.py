@@ -94,9 +94,9 @@ class Socket:
         """Give the descriptor up. Closing this object then does nothing."""
         return self._raw.detach()
 
-    def moved(self) -> "Socket":
-        """The same socket for a new owner."""
-        return Socket(socket.SocketType(fileno=self.detach()))
+    def unwrapped(self) -> socket.SocketType:
+        """The same socket, for a new owner."""
+        return socket.SocketType(fileno=self.detach())
 
     def finish(self) -> None:
         """Close, and let the kernel deliver what it still holds."""

@@ -5,15 +5,19 @@ The relay does the carrying. No task waits on a tunnel meanwhile, which is why a
 
 import time
 from collections.abc import Callable
+from typing import ClassVar
 
 import trio
 from cryptography import x509
 
 from identity.tls import Session, TlsError
-from policy.flow import Flow
+from kernel.inet import text_of
+from policy.flow import Direction, Flow
+from proxy.connection_log import log_cut
+from proxy.estate import TunnelEstate, name_of
 from proxy.frames import LAST_CONNECTION, Outcome, TunnelError
 from proxy.handshake import shake_hands
-from proxy.relay.interface import Channel, Relay, Traffic
+from proxy.relay.interface import Channel, Exported, Relay, Traffic
 from proxy.sockets import Socket
 from proxy.watch import Watch
 
@@ -27,17 +31,22 @@ class Tunnels:
         self.relay = relay
         self.live: set[Tunnel] = set()
         self.peer_roots: set[x509.Certificate] = set()  # of the live tunnels, and perhaps more
-        self._past_traffic = Traffic()
+        self.past_traffic = Traffic()
 
     def traffic(self) -> Traffic:
-        total = self._past_traffic
+        total = self.past_traffic
         for tunnel in self.live:
             total = total.plus(tunnel.channel.traffic)
         return total
 
     def retire(self, tunnel: "Tunnel") -> None:
         self.live.remove(tunnel)
-        self._past_traffic = self._past_traffic.plus(tunnel.channel.traffic)
+        self.past_traffic = self.past_traffic.plus(tunnel.channel.traffic)
+
+    def close_idle(self) -> None:
+        for tunnel in list(self.live):
+            if not tunnel.busy:
+                tunnel.close()
 
     def abort_all(self) -> None:
         for tunnel in list(self.live):
@@ -49,6 +58,7 @@ class Tunnel:
 
     __slots__ = ("_carried", "_expiry", "_tunnels", "alive", "channel", "flow", "peer_root", "peer_serial")
 
+    _direction: ClassVar[Direction]
     channel: Channel
 
     def __init__(self, tunnels: Tunnels, flow: Flow) -> None:
@@ -65,16 +75,48 @@ class Tunnel:
         self.peer_root = session.peer_root
         self.peer_serial = f"{session.peer_leaf.serial_number:x}"
         try:
-            self.channel = self._tunnels.relay.adopt(wire, session, unread, self)
+            self._begin(self._tunnels.relay.adopt(wire, session, unread, self))
         except TlsError as error:
             raise TunnelError(str(error)) from None
-        self._tunnels.live.add(self)
-        self._tunnels.peer_roots.add(self.peer_root)
-        self.alive = True
+
+    def resume(self, estate: TunnelEstate, peer_root: x509.Certificate, carried: Watch | None) -> None:
+        self._expiry, self.peer_root, self.peer_serial = estate.expiry, peer_root, estate.peer_serial
+        try:
+            self._begin(self._tunnels.relay.resume(Exported(estate.state, estate.wire, estate.application), self))
+        except ValueError as error:
+            log_cut(self.flow, estate.carried_port or 0, self._direction, str(error))
+            self._release()
+        if carried:
+            carried.established, carried.peer_root = True, None if estate.server else peer_root
+            self.guard(carried)
+
+    def export(self, roots: list[x509.Certificate]) -> TunnelEstate | None:
+        """None if it has ended."""
+        carried, flow, peer = self._carried, self.flow, name_of(self.flow.peer(self._direction).pod)
+        if peer is None or not self.alive or (exported := self.channel.export()) is None:
+            return None
+        return TunnelEstate(
+            server=self._direction is Direction.INGRESS,
+            source=text_of(flow.source.address),
+            destination=text_of(flow.destination.address),
+            port=flow.port,
+            peer=peer,
+            peer_root=roots.index(self.peer_root),
+            peer_serial=self.peer_serial,
+            expiry=self._expiry,
+            state=exported.state,
+            wire=exported.wire,
+            application=exported.application,
+            carried_port=carried.source_port if carried else None,
+        )
 
     @property
     def expired(self) -> bool:
         return self._expiry <= time.time()
+
+    @property
+    def busy(self) -> bool:
+        return self._carried is not None
 
     def guard(self, watch: Watch) -> None:
         """Keep a watch on the current connection until that is over. If the watch ends first, so does the tunnel."""
@@ -91,6 +133,9 @@ class Tunnel:
             self.abort()
         self.channel.carry(application)
 
+    def close(self) -> None:
+        self._end(cleanly=True)
+
     def abort(self) -> None:
         self._end(cleanly=False)
 
@@ -105,8 +150,16 @@ class Tunnel:
 
     def ended(self, reason: str) -> None:
         self.alive = False
-        self._unguard()
+        self._release()
         self._tunnels.retire(self)
+
+    def _begin(self, channel: Channel) -> None:
+        self.channel, self.alive = channel, True
+        self._tunnels.live.add(self)
+        self._tunnels.peer_roots.add(self.peer_root)
+
+    def _release(self) -> None:
+        self._unguard()
 
     def _end(self, *, cleanly: bool) -> None:
         if self.alive:
@@ -121,6 +174,7 @@ class Tunnel:
 
 class ClientTunnel(Tunnel):
     __slots__ = ("_answer", "_asker", "_connections", "_when_idle")
+    _direction = Direction.EGRESS
 
     def __init__(self, tunnels: Tunnels, flow: Flow, when_idle: Callable[["ClientTunnel"], None]) -> None:
         super().__init__(tunnels, flow)
@@ -152,8 +206,14 @@ class ClientTunnel(Tunnel):
             raise TunnelError(self._answer)
         return self._answer
 
-    def close(self) -> None:
-        self._end(cleanly=True)
+    def resume(self, estate: TunnelEstate, peer_root: x509.Certificate, carried: Watch | None) -> None:
+        self._connections = estate.connections
+        super().resume(estate, peer_root, carried)
+
+    def export(self, roots: list[x509.Certificate]) -> TunnelEstate | None:
+        if estate := super().export(roots):
+            estate.connections = self._connections
+        return estate
 
     def answered(self, outcome: int) -> None:
         self._reply(_OUTCOMES.get(outcome, Outcome.REFUSED))  # a later version may have more reasons for saying no
@@ -175,6 +235,7 @@ class ClientTunnel(Tunnel):
 
 class ServerTunnel(Tunnel):
     __slots__ = ("_watch", "_when_asked", "when_ended")
+    _direction = Direction.INGRESS
 
     def __init__(self, tunnels: Tunnels, watch: Watch, when_asked: Callable[["ServerTunnel", int], None]) -> None:
         """The watch is for the tunnel itself, whatever it carries."""
@@ -183,10 +244,10 @@ class ServerTunnel(Tunnel):
         self._when_asked = when_asked
         self.when_ended: Callable[[], None] | None = None
 
-    async def establish(self, wire: Socket, session: Session) -> None:
-        await super().establish(wire, session)
-        self._watch.peer_root = self.peer_root
-        self._watch.pass_to(self.abort)
+    def export(self, roots: list[x509.Certificate]) -> TunnelEstate | None:
+        if estate := super().export(roots):
+            estate.tunnel_port = self._watch.source_port
+        return estate
 
     def refuse(self, outcome: Outcome) -> None:
         self._unguard()
@@ -196,8 +257,13 @@ class ServerTunnel(Tunnel):
         if self.alive:
             self._when_asked(self, source_port)
 
-    def ended(self, reason: str) -> None:
-        super().ended(reason)
+    def _begin(self, channel: Channel) -> None:
+        super()._begin(channel)
+        self._watch.peer_root = self.peer_root
+        self._watch.pass_to(self.abort)
+
+    def _release(self) -> None:
+        super()._release()
         self._watch.release()
         if self.when_ended:
             self.when_ended()

@@ -1,8 +1,11 @@
 """The proxy of one captured pod."""
 
 import trio
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from identity.keyring import Keyring
+from kernel.inet import address_from
 from policy.events import Change
 from policy.flow import Direction
 from policy.objects import Pod
@@ -10,10 +13,13 @@ from proxy.balancer import Balancer
 from proxy.capture.dial import Dialler
 from proxy.capture.hold import Holder
 from proxy.capture.pod import Capture
+from proxy.connection_log import log_cut
+from proxy.estate import PodEstate, TunnelEstate, discard, name_of
 from proxy.inbound import Inbound
 from proxy.judge import Judge
 from proxy.outbound import Outbound
-from proxy.relay.interface import Relay
+from proxy.relay.interface import Relay, Traffic
+from proxy.relay.plain import Joints
 from proxy.tunnel import ClientTunnel, Tunnels
 from proxy.view import View
 
@@ -27,27 +33,33 @@ class Workload:
         self._view = view
         self._keyring = keyring
         self.tunnels = Tunnels(relay)
+        self._joints = Joints()
         self._judges = {direction: Judge(view, pod, direction) for direction in Direction}
         self._balancer = Balancer(view)
         dialler = Dialler(capture)
-        self._outbound = Outbound(view, keyring, self._judges[Direction.EGRESS], dialler, self.tunnels, self._balancer)
-        self._inbound = Inbound(view, keyring, self._judges[Direction.INGRESS], dialler, self.tunnels)
+        egress, ingress = self._judges[Direction.EGRESS], self._judges[Direction.INGRESS]
+        self._outbound = Outbound(view, keyring, egress, dialler, self.tunnels, self._joints, self._balancer)
+        self._inbound = Inbound(view, keyring, ingress, dialler, self.tunnels)
         self._holder = Holder(capture, self._outbound.handle, self._inbound.handle)
-        self._scope = trio.CancelScope()
-        self._stopped: trio.Event | None = None
+        self._tending: trio.CancelScope | None = None
+        self._working = trio.CancelScope()  # everything but the tunnels, which need no task
+        self._at_work = trio.Lock()
+        self._retired = False
 
     @property
     def draining(self) -> bool:
-        return self.capture.rules is not None and not self.capture.rules.holding
+        return self._retired or (self.capture.rules is not None and not self.capture.rules.holding)
 
     @property
     def drained(self) -> bool:
-        return self.draining and not (self._holder.tasks or self.tunnels.live or self.capture.has_undelivered_bytes())
+        busy = self._holder.tasks or self.tunnels.live or self._joints.live
+        return self.draining and not (busy or self.capture.has_proxied_sockets())
 
     def start(self, nursery: trio.Nursery) -> None:
-        if self._stopped is None:
-            self._stopped = trio.Event()
-            nursery.start_soon(self._run, self._stopped)
+        if self._tending is None:
+            self._tending = trio.CancelScope()
+            nursery.start_soon(self._tend, self._tending)
+            nursery.start_soon(self._work, self._working)
 
     def review(self, change: Change) -> None:
         self._balancer.forget()
@@ -56,25 +68,107 @@ class Workload:
 
     async def stop(self) -> None:
         """Reset what is still open, and let go of the pod. Its rules stay."""
-        self._scope.cancel()
-        if self._stopped is not None:
-            await self._stopped.wait()
+        if self._tending:
+            self._tending.cancel()
+        await self.stop_work()
+        self._reset_all()
         self.capture.close()
 
-    async def _run(self, stopped: trio.Event) -> None:
-        try:
-            with self._scope:
-                async with trio.open_nursery() as nursery:
-                    await nursery.start(self._inbound.run)
-                    nursery.start_soon(self._holder.run)
-                    while True:
-                        await trio.sleep(_PRUNE_INTERVAL)
-                        self._outbound.pool.prune(self._is_wanted)
-                        self._end_untrusted()
-        finally:
-            self._outbound.pool.prune(lambda _: False)
-            self.tunnels.abort_all()
-            stopped.set()
+    async def settle(self) -> None:
+        await self._holder.settle()
+
+    async def stop_work(self) -> None:
+        """Tunnels go on carrying, and their requests are put off."""
+        self._working.cancel()
+        async with self._at_work:
+            pass
+
+    def suspend(self, *, with_tunnels: bool) -> PodEstate:
+        """After `stop_work`, give up everything that can go on in another process."""
+        name = name_of(self.pod)
+        assert name is not None
+        roots = list(self.tunnels.peer_roots)
+        exported = [tunnel.export(roots) for tunnel in list(self.tunnels.live) if with_tunnels]
+        return PodEstate(
+            pod=name,
+            network_namespace=self.capture.namespace.inode,
+            capture=self.capture.estate(),
+            held_syns=self._holder.take_unanswered(),
+            roots=[root.public_bytes(Encoding.DER) for root in roots],
+            tunnels=[each for each in exported if each],
+            joints=self._joints.take_all(),
+            affinities=self._balancer.affinities(),
+            past_traffic=self.tunnels.past_traffic,
+        )
+
+    async def resume(self, estate: PodEstate, nursery: trio.Nursery) -> None:
+        """Go on from where this workload, or another process's, was suspended. Every connection is decided again."""
+        if self._tending is None:
+            self._tending = trio.CancelScope()
+            nursery.start_soon(self._tend, self._tending)
+        self._working = trio.CancelScope()
+        self._holder.expect(estate.held_syns)
+        self._balancer.restore(estate.affinities)
+        self.tunnels.past_traffic = Traffic(*estate.past_traffic)
+        await nursery.start(self._work, self._working)
+        roots = [x509.load_der_x509_certificate(each) for each in estate.roots]
+        trusted = [root if self._keyring.trusts(root) else None for root in roots]
+        for tunnel in estate.tunnels:
+            try:
+                self._resume_tunnel(tunnel, trusted[tunnel.peer_root])
+            finally:
+                discard(tunnel)  # whatever the relay has not taken
+        for joint in estate.joints:
+            self._joints.resume(joint)
+
+    def retire(self) -> None:
+        """Another process has the pod. Tunnels that could not go with it end once their connections have."""
+        self._retired = True
+        self._inbound.retire()
+        self.tunnels.close_idle()
+
+    def _resume_tunnel(self, estate: TunnelEstate, root: x509.Certificate | None) -> None:
+        direction = Direction.INGRESS if estate.server else Direction.EGRESS
+        judge, port = self._judges[direction], estate.carried_port
+        ruling = judge.rule(address_from(estate.source), address_from(estate.destination), estate.port, tunnelled=True)
+        if ruling is None:
+            return
+        if root is None or name_of(ruling.flow.peer(direction).pod) != estate.peer:
+            if port is not None:
+                reason = "an end's pod is gone" if root else "the peer's root is no longer trusted"
+                log_cut(ruling.flow, port, direction, reason)
+        elif port is not None and not ruling.answer.allowed:
+            ruling.log(port, "cut")
+        else:
+            side = self._inbound if estate.server else self._outbound
+            tunnel = side.blank_tunnel(ruling.flow, estate.tunnel_port)
+            tunnel.resume(estate, root, None if port is None else judge.watch(ruling.flow, port, needs_allow=True))
+
+    async def _work(
+        self, scope: trio.CancelScope, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    ) -> None:
+        with scope:
+            async with self._at_work, trio.open_nursery() as nursery:
+                await nursery.start(self._joints.run)
+                await nursery.start(self._inbound.run)
+                task_status.started()
+                await self._holder.run()
+
+    async def _tend(self, scope: trio.CancelScope) -> None:
+        with scope:
+            while True:
+                await trio.sleep(_PRUNE_INTERVAL)
+                self._outbound.pool.prune(self._is_wanted)
+                self._end_untrusted()
+                if self._retired:
+                    self.tunnels.close_idle()
+
+    def _reset_all(self) -> None:
+        self.tunnels.close_idle()
+        self.tunnels.abort_all()
+        for joint in self._joints.take_all():
+            for leg in joint:
+                leg.socket.close()
 
     def _end_untrusted(self) -> None:
         if not all(map(self._keyring.trusts, self.tunnels.peer_roots)):

@@ -1,4 +1,4 @@
-"""Held SYNs: one task for each, from the kernel's copy until its connection is over."""
+"""Held SYNs: one task for each, from the kernel's copy until it has its answer."""
 
 import math
 from collections.abc import Awaitable, Callable
@@ -16,6 +16,7 @@ from proxy.capture.syn import Syn
 from proxy.sockets import Socket
 
 _OUT_OF_DESCRIPTORS_PAUSE = 0.1
+_SETTLING_LOOK = 0.002
 
 log = structlog.get_logger()
 
@@ -74,6 +75,8 @@ class Holder:
         self._capture = capture
         self._handlers = {True: outgoing, False: incoming}
         self._waiting: dict[bool, dict[FourTuple, HeldSyn]] = {True: {}, False: {}}  # by whether they are outgoing
+        self._unanswered: list[LoggedPacket] = []
+        self._reading = trio.CancelScope()
         self.tasks = 0
 
     async def run(self) -> None:
@@ -81,16 +84,37 @@ class Holder:
             for version in self._capture.listeners:
                 nursery.start_soon(self._accept, version)
             nursery.start_soon(self._cancel_abandoned)
-            last_empty = -math.inf
-            while True:
-                await trio.lowlevel.wait_readable(self._capture.syns)
-                packets = self._capture.syns.read(limits.SYNS_PER_TURN)
-                for packet in packets:
-                    if held := self._hold(packet, last_empty):
-                        self.tasks += 1
-                        nursery.start_soon(self._see_through, held, packet.outgoing, name="held SYN")
-                if len(packets) < limits.SYNS_PER_TURN:
-                    last_empty = trio.current_time()
+            with trio.CancelScope() as self._reading:
+                await self._read(nursery)
+
+    async def settle(self) -> None:
+        """Leave new SYNs in the kernel's queue, and give those in hand a moment to be answered."""
+        self._reading.cancel()
+        with trio.move_on_after(limits.SETTLING_TIME):
+            while self.tasks:  # noqa: ASYNC110 (rare and brief, so the tasks are spared an event)
+                await trio.sleep(_SETTLING_LOOK)
+
+    def take_unanswered(self) -> list[tuple[bool, bytes]]:
+        """Those that were in hand when `run` was cancelled."""
+        unanswered, self._unanswered = self._unanswered, []
+        return list(unanswered)
+
+    def expect(self, syns: list[tuple[bool, bytes]]) -> None:
+        """Have `run` begin with these."""
+        self._unanswered = [LoggedPacket(*each) for each in syns]
+
+    async def _read(self, nursery: trio.Nursery) -> None:
+        packets, self._unanswered = self._unanswered, []
+        last_empty = sent_after = -math.inf
+        while True:
+            for packet in packets:
+                if held := self._hold(packet, sent_after):
+                    self.tasks += 1
+                    nursery.start_soon(self._see_through, held, packet.outgoing, name="held SYN")
+            await trio.lowlevel.wait_readable(self._capture.syns)
+            packets, sent_after = self._capture.syns.read(limits.SYNS_PER_TURN), last_empty
+            if len(packets) < limits.SYNS_PER_TURN:
+                last_empty = trio.current_time()
 
     def _hold(self, packet: LoggedPacket, sent_after: float) -> HeldSyn | None:
         """The new connection that a packet asks for, if it does."""
@@ -116,6 +140,10 @@ class Holder:
         try:
             with held.scope:
                 await self._handlers[outgoing](held)
+        except trio.Cancelled:
+            if self._waiting[outgoing].get(held.ends) is held:
+                self._unanswered.append(LoggedPacket(outgoing, held.syn.packet))
+            raise
         except Exception:
             # Its sockets have been reset on the way here. One connection's fault must not end the others.
             log.exception("connection failed", source=str(held.ends.source), destination=str(held.ends.destination))

@@ -13,15 +13,17 @@ from kernel.inet import FAMILIES, Address, FourTuple, address_from, text_of
 from kernel.netns import NetworkNamespace
 from kernel.nflog import PacketLog
 from kernel.routing import local_addresses
-from kernel.sockdiag import TcpSockets
+from kernel.sockdiag import State, TcpSockets
 from policy.addresses import AddressSet
 from proxy.capture.marks import Mark, loopback_route
 from proxy.capture.rules import LOG_GROUP, LOOPBACK, TABLE, Held, Rules
 from proxy.capture.syn import COPIED_BYTES, Syn
+from proxy.estate import CaptureEstate
 from proxy.sockets import Socket, configure
 
 _SYN_BUFFER_BYTES = 4 << 20  # a burst of a few thousand connects
 _BACKLOG = 4096
+_OPEN = (State.ESTABLISHED, State.CLOSE_WAIT)
 _NON_BLOCKING_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
 _IPV6_TRANSPARENT = 75
 _TRANSPARENT = {4: (socket.IPPROTO_IP, socket.IP_TRANSPARENT), 6: (socket.IPPROTO_IPV6, _IPV6_TRANSPARENT)}
@@ -30,37 +32,50 @@ _TRANSPARENT = {4: (socket.IPPROTO_IP, socket.IP_TRANSPARENT), 6: (socket.IPPROT
 class Capture:
     """Nothing is captured until `apply`, which blocks, and so belongs in a worker thread."""
 
-    def __init__(self, namespace: NetworkNamespace, addresses: tuple[Address, ...]) -> None:
-        self._namespace = namespace
+    def __init__(
+        self, namespace: NetworkNamespace, addresses: tuple[Address, ...], estate: CaptureEstate | None = None
+    ) -> None:
+        self.namespace = namespace
         self.addresses = addresses
-        self.rules: Rules | None = None
+        self.rules: Rules | None = None  # as this process has last written them
+        self._inherited = estate is not None
         self.foreign_tables: list[str] = []
         self._old_flows: frozenset[FourTuple] = frozenset()
         self.listeners: dict[int, socket.SocketType] = {}
         self._injectors: dict[int, socket.socket] = {}
         with ExitStack() as stack:
             with namespace.entered():
-                self.syns = stack.enter_context(closing(PacketLog(LOG_GROUP, COPIED_BYTES, _SYN_BUFFER_BYTES)))
+                syns = PacketLog(estate.syns) if estate else PacketLog.open(LOG_GROUP, COPIED_BYTES, _SYN_BUFFER_BYTES)
+                self.syns = stack.enter_context(closing(syns))
                 self.sockets = stack.enter_context(closing(TcpSockets()))
             for version in sorted({address.version for address in addresses}):
                 raw = namespace.socket(FAMILIES[version], socket.SOCK_RAW, socket.IPPROTO_RAW)
                 self._injectors[version] = stack.enter_context(raw)
-                self.listeners[version] = listener = stack.enter_context(closing(self.new_socket(version, Mark.PROXY)))
-                listener.bind((LOOPBACK[version], 0))  # a free port, since any fixed one may be the application's
-                listener.listen(_BACKLOG)
+                listener = estate.listeners[version] if estate else self.new_socket(version, Mark.PROXY)
+                self.listeners[version] = stack.enter_context(closing(listener))
+                if not estate:
+                    listener.bind((LOOPBACK[version], 0))  # a free port, since any fixed one may be the application's
+                    listener.listen(_BACKLOG)
             low, high = map(int, namespace.read_sysctl("ipv4/ip_local_port_range").split())
             self.ephemeral_ports = range(low, high + 1)
             self._resources = stack.pop_all()
 
+    @property
+    def in_force(self) -> bool:
+        return self._inherited or self.rules is not None
+
+    def estate(self) -> CaptureEstate:
+        return CaptureEstate(self.syns.socket, self.listeners)
+
     def apply(self, held: Held, *, holding: bool = True) -> None:
         ports = {version: listener.getsockname()[1] for version, listener in self.listeners.items()}
         rules = Rules(self.addresses, ports, held, holding)
-        with self._namespace.entered():
+        with self.namespace.entered():
             nftables.run(rules.script(self._move_in(rules) if self.rules is None else ()))
         self.rules = rules
 
     def new_socket(self, version: int, mark: Mark) -> socket.SocketType:
-        sock = self._namespace.socket_from(_home(), FAMILIES[version], _NON_BLOCKING_STREAM)
+        sock = self.namespace.socket_from(_home(), FAMILIES[version], _NON_BLOCKING_STREAM)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
         # So that the application can still bind a port on which the proxy has a connection.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -89,9 +104,10 @@ class Capture:
         cluster = AddressSet.union([held.pods, *(region.addresses for region in held.services if not region.ports)])
         return sum(ends.destination in cluster and self.sockets.find(ends) is not None for ends in self._old_flows)
 
-    def has_undelivered_bytes(self) -> bool:
-        """Whether a socket that the proxy has closed still needs the rules to get its last bytes out."""
-        return any(each.unacknowledged_bytes and each.mark in tuple(Mark) for each in self.sockets.connected())
+    def has_proxied_sockets(self) -> bool:
+        """Whether the rules are still needed: by an agent that is draining, or by a closed socket's last bytes."""
+        proxied = (each for each in self.sockets.connected() if each.mark in tuple(Mark))
+        return any(each.unacknowledged_bytes or each.state in _OPEN for each in proxied)
 
     def close(self) -> None:
         self._resources.close()

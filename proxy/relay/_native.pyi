@@ -13,6 +13,8 @@ _Event = (
     | tuple[int, Literal["ended"], str, _Traffic]
 )
 
+EXPORT_FORMAT: int
+
 class Engine:
     def __init__(self, threads: int, reset_timeout: float, records_per_key: int | None = None) -> None: ...
     def fileno(self) -> int:

@@ -1,5 +1,6 @@
 """What the two relays have in common. Commands never wait, and what comes of them is told to the tunnel's owner."""
 
+from socket import SocketType
 from typing import NamedTuple, Protocol
 
 import trio
@@ -16,6 +17,12 @@ class Traffic(NamedTuple):
 
     def plus(self, other: "Traffic") -> "Traffic":
         return Traffic(self.sent + other.sent, self.received + other.received)
+
+
+class Exported(NamedTuple):
+    state: bytearray
+    wire: SocketType
+    application: SocketType | None
 
 
 class Owner(Protocol):
@@ -50,12 +57,19 @@ class Channel(Protocol):
     def end(self, *, cleanly: bool) -> None:
         """An application is reset in any case."""
 
+    def export(self) -> Exported | None:
+        """End here, and leave the sockets open. None if it had ended already. Needs a relay with an export format."""
+
 
 class Relay(Protocol):
     name: str
+    export_format: int | None
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         """Cancelling it resets every tunnel."""
 
     def adopt(self, wire: Socket, session: Session, unread: bytes, owner: Owner) -> Channel:
         """Take a socket and its session for good. `unread` came behind the peer's last handshake record."""
+
+    def resume(self, exported: Exported, owner: Owner) -> Channel:
+        """The owner hears again of a tunnel that is idle or has been asked. ValueError if the state is unreadable."""

@@ -1,12 +1,14 @@
 """The fast relay: Rust threads move the bytes, and the event loop hears only of connections' starts and ends."""
 
+from socket import SocketType
+
 import structlog
 import trio
 
 from identity.tls import Session
 from proxy import limits
-from proxy.relay._native import Engine
-from proxy.relay.interface import Owner, Traffic
+from proxy.relay._native import EXPORT_FORMAT, Engine
+from proxy.relay.interface import Exported, Owner, Traffic
 from proxy.sockets import Socket
 
 log = structlog.get_logger()
@@ -14,6 +16,7 @@ log = structlog.get_logger()
 
 class NativeRelay:
     name = "native"
+    export_format: int | None = EXPORT_FORMAT
 
     def __init__(self, threads: int, records_per_key: int | None = None) -> None:
         self._engine = Engine(threads, limits.RESET_TIMEOUT, records_per_key)
@@ -33,6 +36,12 @@ class NativeRelay:
     def adopt(self, wire: Socket, session: Session, unread: bytes, owner: Owner) -> "_Channel":
         keys = session.surrender_keys()
         number = self._engine.adopt(wire, session.is_server, keys.suite, keys.sending, keys.receiving, unread)
+        return self._channel(number, owner)
+
+    def resume(self, exported: Exported, owner: Owner) -> "_Channel":
+        return self._channel(self._engine.resume(*exported), owner)
+
+    def _channel(self, number: int, owner: Owner) -> "_Channel":
         channel = self._channels[number] = _Channel(self._engine, self._channels, number, owner)
         return channel
 
@@ -81,6 +90,13 @@ class _Channel:
     def end(self, *, cleanly: bool) -> None:
         if traffic := self._engine.end(self._number, cleanly):
             self.retire("the tunnel was ended here", traffic)
+
+    def export(self) -> Exported | None:
+        if (exported := self._engine.export(self._number)) is None:
+            return None
+        state, wire, application = exported
+        self.retire("the tunnel was handed over", (0, 0))  # its traffic goes with it
+        return Exported(state, SocketType(fileno=wire), None if application is None else SocketType(fileno=application))
 
     def retire(self, reason: str, traffic: tuple[int, int]) -> None:
         self._last_traffic = traffic

@@ -3,36 +3,70 @@
 import trio
 
 from proxy import limits
+from proxy.estate import LegEstate
 from proxy.sockets import Socket
 
 _READ_SIZE = 1 << 16
 
+Joint = tuple[LegEstate, LegEstate]
 
-async def join(one: Socket, other: Socket) -> None:
-    """Move bytes both ways until the connection is over. The caller's close resets both unless both ended cleanly."""
-    broken = False
 
-    async def pump(source: Socket, sink: Socket) -> None:
-        nonlocal broken
-        while True:
-            try:
-                data = await source.receive(_READ_SIZE)
-            except OSError:
-                broken, data = True, b""
-            if broken and not data:  # once a socket's error has been taken, its reset reads like an end
-                return nursery.cancel_scope.cancel()
-            try:
-                if not data:
-                    return sink.send_end()
-                await sink.send(bytearray(data))
-            except OSError:
-                # What the sink wrote before it went still gets its chance to go ahead of the reset.
-                broken, nursery.cancel_scope.relative_deadline = True, limits.RESET_TIMEOUT
-                return None
+class Joints:
+    """One pod's. All of a joint's state is in its legs, so it can be stopped at any point and go on elsewhere."""
 
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(pump, one, other)
-        nursery.start_soon(pump, other, one)
-    if not broken:
-        one.finish()
-        other.finish()
+    def __init__(self) -> None:
+        self.live: dict[int, Joint] = {}
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        """After this is cancelled, the joints are still open. Take them."""
+        async with trio.open_nursery() as self._nursery:
+            task_status.started()
+            await trio.sleep_forever()
+
+    def join(self, one: Socket, other: Socket) -> None:
+        self.resume((LegEstate(one.unwrapped(), bytearray(), False), LegEstate(other.unwrapped(), bytearray(), False)))
+
+    def resume(self, joint: Joint) -> None:
+        self.live[id(joint)] = joint
+        self._nursery.start_soon(self._relay, joint)
+
+    def take_all(self) -> list[Joint]:
+        joints, self.live = list(self.live.values()), {}
+        return joints
+
+    async def _relay(self, joint: Joint) -> None:
+        """Move bytes both ways until the connection is over. Both sockets are reset unless both ended cleanly."""
+        broken = over = False
+
+        async def pump(source: LegEstate, sink: LegEstate) -> None:
+            nonlocal broken
+            reader, writer = Socket(source.socket), Socket(sink.socket)
+            while not source.read_to_end:
+                try:
+                    data = b"" if sink.unsent else await reader.receive(_READ_SIZE)
+                except OSError:
+                    broken, data = True, b""
+                sink.unsent += data
+                if broken and not sink.unsent:  # once a socket's error has been taken, its reset reads like an end
+                    return nursery.cancel_scope.cancel()
+                try:
+                    if not sink.unsent:
+                        source.read_to_end = True
+                        writer.send_end()
+                    await writer.send(sink.unsent)
+                except OSError:
+                    # What the sink wrote before it went still gets its chance to go ahead of the reset.
+                    broken, nursery.cancel_scope.relative_deadline = True, limits.RESET_TIMEOUT
+                    break
+            return None
+
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(pump, *joint)
+                nursery.start_soon(pump, *joint[::-1])
+            over = True
+        finally:
+            if over or broken:
+                del self.live[id(joint)]
+                for leg in joint:
+                    leg.socket.close() if broken else Socket(leg.socket).finish()

@@ -1,3 +1,4 @@
+import resource
 from contextlib import ExitStack
 
 import pytest
@@ -5,6 +6,8 @@ import pytest
 from tests.lab.site import Site
 from watchword.lab.client import Lab
 from watchword.lab.protocol import Options
+
+resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
 
 
 @pytest.fixture

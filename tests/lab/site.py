@@ -181,6 +181,10 @@ class Site:
     def command(self, target, *command):
         return [sys.executable, "-P", "-m", "watchword", "lab", "exec", "--name", self.lab.name, target, "--", *command]
 
+    def watchword(self, *arguments):
+        command = [sys.executable, "-P", "-m", "watchword", "lab", "--name", self.lab.name, *arguments]
+        return subprocess.run(command, text=True, capture_output=True, check=True).stdout
+
     def run(self, target, *command, stdin=""):
         result = subprocess.run(
             self.command(target, *command), input=stdin, text=True, capture_output=True, env=PROGRAMS

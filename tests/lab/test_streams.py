@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests import manifests as m
-from tests.lab.site import CLIENT, SERVER, SILENCE, abort, eventually, read, read_to_end, talks, two_pods
+from tests.lab.site import CLIENT, SERVER, SILENCE, abort, eventually, is_cut, read, read_to_end, talks, two_pods
 
 
 @pytest.fixture(params=["native", "python"])
@@ -240,6 +240,13 @@ def test_a_burst_of_connects_all_succeed(mesh):
     for number, client in enumerate(clients):
         client.sendall(b"%03d" % number)
     assert sorted(int(read(mesh.accept(SERVER, 8080), 3)) for _ in clients) == list(range(300))
+
+
+def test_policy_still_changes_in_an_agent_with_thousands_of_descriptors(site):
+    site.apply(*two_pods())
+    connections = [site.connect() for _ in range(600)]
+    site.apply(*two_pods(), m.network_policy("shop/closed"))
+    assert all(is_cut(end) for ends in connections for end in ends)
 
 
 def test_descriptors_return_to_their_baseline(mesh):

@@ -68,6 +68,12 @@ class Attachments:
         self._file = file
         self._by_sandbox: dict[str, Attachment] = {}
         self._removed: list[Attachment] = []
+        self.read_again()
+
+    def read_again(self) -> None:
+        """For a file that another agent has kept. Nothing may be using the attachments so far."""
+        while self._by_sandbox:
+            self._by_sandbox.popitem()[1].namespace.close()
         for record in self._load():
             try:
                 attachment = Attachment(record.request, record.interface)

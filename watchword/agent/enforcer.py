@@ -70,6 +70,7 @@ class Enforcer:
         self._stopwatch = Stopwatch()
         self._wanted = trio.Event()
         self._next_pass = trio.Event()
+        self._in_charge = False  # until then, and after a hand-over, it only keeps the view up to date
         self.fault: str | None = STARTING
 
     def submit(self, events: Iterable[Event]) -> None:
@@ -83,6 +84,23 @@ class Enforcer:
         self._survey_due = _AT_ONCE
         self._wanted.set()
         await self._next_pass.wait()
+
+    def take_charge(self) -> None:
+        self._in_charge, self._survey = True, None
+        self._wanted.set()
+
+    async def stand_aside(self) -> None:
+        """Once this returns, nothing more is written to the kernel or to the list of attachments."""
+        self._in_charge = False
+        if self._synced.is_set():
+            await self.enforce()
+
+    async def read_sandboxes(self) -> list[Sandbox]:
+        """The node's pods, as another agent has left them."""
+        self._attachments.read_again()
+        await self.enforce()
+        self._unenforced = Change(policies=True)  # it has cut the flows of the addresses that were vacated so far
+        return list(self._sandboxes().values())
 
     async def drain(self) -> None:
         """Forget every policy and enrolment, and return once no connection is proxied. No more events may come."""
@@ -127,7 +145,7 @@ class Enforcer:
                 log.error("not ready", reason=fault)
             elif self.fault and not fault:
                 log.info("ready", seconds=self._stopwatch.seconds)
-            if self.fault == STARTING:
+            if self.fault == STARTING != fault:
                 interpreter.settle()
             self.fault = fault
             finished.set()
@@ -145,6 +163,10 @@ class Enforcer:
         self._stopwatch = Stopwatch()
         news = self._take_in_events()
         self._stopwatch.lap("index")
+        if not self._in_charge:
+            self._announce_with_local_pods(news)
+            self._survey_due = math.inf
+            return self.fault
         # Whoever has called `enforce` counts on every denied flow being cut by the end of this pass.
         with_flows = self._scout.take(doubtful_too=self._survey_due == _AT_ONCE)
         self._unenforced.add(with_flows)
@@ -180,12 +202,11 @@ class Enforcer:
             for attachment in [each for each in self._attachments if each.gone]:
                 self._attachments.remove(attachment.request.sandbox)
         finally:
-            news.add(self._view.cluster.apply_all(self._attachments.with_true_addresses(self._local_pods.values())))
-            self._announce(news)
+            self._announce_with_local_pods(news)
         if self._netns_directory:
             await self._find_running_pods(self._netns_directory)
         self._removed += self._attachments.take_removed()
-        sandboxes = {each: Sandbox(each.namespace, each.addresses, self.pod_of(each)) for each in self._attachments}
+        sandboxes = self._sandboxes()
         bridges = {each: bridge_of(each.interface) for each in sandboxes}
         links = tuple(
             Link(
@@ -229,6 +250,13 @@ class Enforcer:
                 if self._local_pods.pop(event.ref, None):
                     self._survey = None
         return self._view.cluster.apply_all(others)
+
+    def _sandboxes(self) -> dict[Attachment, Sandbox]:
+        return {each: Sandbox(each.namespace, each.addresses, self.pod_of(each)) for each in self._attachments}
+
+    def _announce_with_local_pods(self, news: Change) -> None:
+        news.add(self._view.cluster.apply_all(self._attachments.with_true_addresses(self._local_pods.values())))
+        self._announce(news)
 
     def _announce(self, news: Change) -> None:
         self._unenforced.add(news)

@@ -1,8 +1,9 @@
-"""An agent's life: it starts, works, and then either stops with its rules in force or leaves the node clean."""
+"""An agent's life: it starts, works, and then hands over, stops with its rules in force, or leaves the node clean."""
 
 import signal
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple, NoReturn
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
 
 import structlog
 import trio
@@ -19,14 +20,16 @@ from watchword.agent.attachments import FILE_NAME, Attachments
 from watchword.agent.cleanup import clean_node
 from watchword.agent.enforcer import Enforcer
 from watchword.agent.protocol import SOCKET_NAME
+from watchword.agent.run_directory import Claim
 from watchword.agent.server import Server
 from watchword.agent.settings import Settings
-from watchword.cni.installer import CniInstaller
+from watchword.agent.tenure import Duty, Tenure
 from watchword.errors import WatchwordError
 from watchword.sources.source import Source
 from watchword.telemetry import report_health
 
 _PLUGIN_CHECK_INTERVAL = 0.5
+_DRAIN_CHECK_INTERVAL = 0.1
 
 log = structlog.get_logger()
 
@@ -56,30 +59,51 @@ class Agent:
         self._enforcer = Enforcer(self._view, self._proxy, attachments, settings.netns_directory)
         self._server = Server(origin.source, attachments, self._enforcer, self._proxy, self._leave)
         self._plugin_trouble: str | None = "it is not installed yet" if settings.installer else None
+        self._installing = Duty(self._keep_plugin_installed)
+        duties = [Duty(partial(self._server.serve, settings.run_directory / SOCKET_NAME)), self._installing]
+        if settings.observing:
+            duties.append(Duty(partial(log_observations, self._view)))
+        self._tenure = Tenure(settings, self._enforcer, self._proxy, self._keyring, duties)
         self._following = trio.CancelScope()  # what brings news to the node
         self._enforcing = trio.CancelScope()
         self._still_following, self._still_enforcing, self._leaving = trio.Lock(), trio.Lock(), trio.Lock()
 
-    async def run(self) -> None:
+    async def run(self, held: Claim | None) -> None:
+        """With no claim on the node, it takes over from the agent that has one."""
         with trio.open_signal_receiver(signal.SIGHUP, signal.SIGINT, signal.SIGTERM) as signals:
             async with trio.open_nursery() as nursery:
                 if self._settings.health_directory:
                     nursery.start_soon(report_health, self._settings.health_directory, self._is_ready)
                 await nursery.start(self._enforce)
                 await nursery.start(self._follow)
-                nursery.start_soon(self._server.serve, self._settings.run_directory / SOCKET_NAME)
-                while await anext(signals) == signal.SIGHUP:
-                    try:
-                        await self._origin.source.reload()
-                    except WatchwordError as error:
-                        log.error("manifests refused", reason=str(error))
-                if self._origin.is_being_uninstalled and await self._origin.is_being_uninstalled():
-                    await self._server.leave()
+                async with trio.open_nursery() as term:
+                    term.start_soon(self._obey, signals, term.cancel_scope)
+                    await self._tenure.hold(held)
+                    term.cancel_scope.cancel()
+                if self._tenure.retired:
+                    await self._drain_leftovers()
                 log.info("stopping")  # unless it has left, the table and every pod's rules stay, so nothing opens
                 nursery.cancel_scope.cancel()
 
+    async def _obey(self, signals: AsyncIterator[int], term: trio.CancelScope) -> None:
+        while await anext(signals) == signal.SIGHUP:
+            try:
+                await self._origin.source.reload()
+            except WatchwordError as error:
+                log.error("manifests refused", reason=str(error))
+        uninstalled = self._origin.is_being_uninstalled
+        if await self._tenure.end_succession() and uninstalled and await uninstalled():
+            await self._server.leave()
+        term.cancel()
+
+    async def _drain_leftovers(self) -> None:
+        """The tunnels that could not be handed over."""
+        with trio.move_on_after(self._settings.drain_timeout.total_seconds()):
+            while self._proxy.tunnel_count():  # noqa: ASYNC110 (they end in a hundred pods, and this is no hurry)
+                await trio.sleep(_DRAIN_CHECK_INTERVAL)
+
     def _is_ready(self) -> bool:
-        working = not self._following.cancel_called and bool(self._origin.signer.bundle.roots)
+        working = self._tenure.in_charge and not self._following.cancel_called and self._keyring.has_roots
         return working and not (self._enforcer.fault or self._plugin_trouble)
 
     async def _enforce(self, task_status: trio.TaskStatus[None]) -> None:
@@ -88,8 +112,6 @@ class Agent:
                 await nursery.start(self._proxy.run)
                 nursery.start_soon(self._keyring.keep_fresh)
                 nursery.start_soon(self._enforcer.run)
-                if self._settings.observing:
-                    nursery.start_soon(log_observations, self._view)
                 task_status.started()
 
     async def _follow(self, task_status: trio.TaskStatus[None]) -> None:
@@ -98,11 +120,11 @@ class Agent:
                 nursery.start_soon(self._origin.source.run, self._enforcer.submit)
                 if self._origin.follow_bundle:
                     nursery.start_soon(self._origin.follow_bundle)
-                if self._settings.installer:
-                    nursery.start_soon(self._keep_plugin_installed, self._settings.installer)
                 task_status.started()
 
-    async def _keep_plugin_installed(self, installer: CniInstaller) -> NoReturn:
+    async def _keep_plugin_installed(self) -> None:
+        if (installer := self._settings.installer) is None:
+            return
         # Not before the first pass: an agent that cannot work must not be what stops the node's pods from starting.
         await self._enforcer.enforce()
         while True:
@@ -119,8 +141,10 @@ class Agent:
         """Let new pods and connections go their own way, give proxied ones time to end, and remove every rule."""
         settings = self._settings
         async with self._leaving:
+            await self._tenure.end_succession()
             log.info("leaving the node")
             self._following.cancel()
+            await self._installing.stop()
             try:
                 async with self._still_following:
                     if settings.installer:

@@ -11,7 +11,7 @@ from identity.signer import EmbeddedSigner
 from identity.svid import CertificateError
 from watchword.agent import interpreter
 from watchword.agent.life import Agent, Origin
-from watchword.agent.run_directory import claim
+from watchword.agent.run_directory import AgentRunningError, claim, require_nftables
 from watchword.agent.settings import FromFiles, FromKubernetes, Settings
 from watchword.errors import WatchwordError
 from watchword.telemetry import log_as_json
@@ -26,8 +26,14 @@ def run_agent(settings: Settings) -> None:
     origin = _files(settings.origin) if isinstance(settings.origin, FromFiles) else _kubernetes(settings.origin)
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
-    with claim(settings.run_directory):
-        trio.run(Agent(settings, origin).run)
+    require_nftables()
+    try:
+        held = claim(settings.run_directory)
+    except AgentRunningError:
+        if not settings.take_over:
+            raise
+        held = None
+    trio.run(Agent(settings, origin).run, held)
 
 
 def _files(settings: FromFiles) -> Origin:

@@ -1,8 +1,9 @@
 """The lock that makes one process the keeper of a node's rules."""
 
 import fcntl
+import io
+import os
 from pathlib import Path
-from typing import BinaryIO
 
 from kernel import nftables
 from watchword.errors import WatchwordError
@@ -12,14 +13,23 @@ class AgentRunningError(WatchwordError):
     pass
 
 
-def claim(directory: Path) -> BinaryIO:
-    """The claim lasts until the file is closed."""
+class Claim(io.FileIO):
+    """It lasts until every copy of its descriptor is closed, so it can be passed on with no gap."""
+
+
+def require_nftables() -> None:
     try:
         nftables.declarations("chain")
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (directory / "agent.lock").open("wb")
     except (OSError, nftables.NftablesError) as error:
-        raise WatchwordError(f"this needs nftables, CAP_NET_ADMIN and the directory {directory}: {error}") from None
+        raise WatchwordError(f"this needs nftables and CAP_NET_ADMIN: {error}") from None
+
+
+def claim(directory: Path) -> Claim:
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = Claim(os.open(directory / "agent.lock", os.O_RDONLY | os.O_CREAT, 0o600))
+    except OSError as error:
+        raise WatchwordError(f"this needs the directory {directory}: {error}") from None
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -33,3 +33,4 @@ class Settings(NamedTuple):
     health_directory: Path | None
     installer: CniInstaller | None
     relay: str = "auto"
+    take_over: bool = False

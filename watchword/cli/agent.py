@@ -29,6 +29,7 @@ from watchword.cni.installer import CniInstaller
 )
 @options.node_table
 @options.relay
+@click.option("--take-over", is_flag=True, help="If an agent runs on this node, take its place and its connections.")
 @click.option("--drain-timeout", type=options.duration, default="30s", show_default=True, help="For leaving the node.")
 @options.run_directory
 @options.directory("--netns-dir", "Where to find the network namespaces of pods that already run.")
@@ -49,6 +50,7 @@ def agent(
     service_network: tuple[Network, ...],
     node_table: str,
     relay: str,
+    take_over: bool,
     drain_timeout: timedelta,
     run_dir: Path,
     netns_dir: Path | None,
@@ -82,6 +84,7 @@ def agent(
             service_networks=service_network,
             observing=node_table == "observe",
             relay=relay,
+            take_over=take_over,
             drain_timeout=drain_timeout,
             run_directory=run_dir,
             netns_directory=netns_dir,

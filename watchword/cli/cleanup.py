@@ -8,7 +8,7 @@ import trio
 from kernel.nftables import NftablesError
 from watchword.agent.cleanup import clean_node
 from watchword.agent.protocol import SOCKET_NAME, Call, Leave
-from watchword.agent.run_directory import AgentRunningError, claim
+from watchword.agent.run_directory import AgentRunningError, claim, require_nftables
 from watchword.cli import options
 from watchword.cni.installer import CniInstaller
 from watchword.errors import WatchwordError
@@ -53,6 +53,7 @@ def cleanup(
         trio.run(_remove_agents, Api(kubeconfig), system_namespace)
         click.echo("Every agent has gone.")
         return
+    require_nftables()
     try:
         with claim(run_dir):
             clean_node(

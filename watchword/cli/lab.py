@@ -46,6 +46,7 @@ def lab(context: click.Context, name: str | None) -> None:
       watchword lab exec shop/api -- python3 -m http.server 8080 &
       watchword lab exec shop/web -- curl http://10.244.2.10:8080/
       watchword lab logs node-b
+      watchword lab restart node-b
       watchword lab down
     """
     context.obj = name
@@ -114,6 +115,16 @@ def logs(chosen: Lab, node: str) -> None:
     """Print what a node's agent has logged, as lines of JSON."""
     with chosen.log_path(node).open("rb") as log:
         shutil.copyfileobj(log, sys.stdout.buffer)
+
+
+@lab.command()
+@_lab
+@click.argument("node")
+@click.option("--kill", is_flag=True, help="Kill the old agent first, as a crash would. Its connections are reset.")
+def restart(chosen: Lab, node: str, kill: bool) -> None:
+    """Replace a node's agent, as an upgrade would. The new one takes over its connections."""
+    chosen.restart_agent(node, kill=kill)
+    click.echo(f"the agent of {node} has been {'killed and started again' if kill else 'replaced'}")
 
 
 @lab.command()

@@ -36,6 +36,7 @@ class AgentProcess:
             *arguments,
         ]
         self._process: subprocess.Popen[bytes] | None = None
+        self._replaced: list[subprocess.Popen[bytes]] = []
         directory.mkdir(mode=0o700)
 
     @property
@@ -45,20 +46,29 @@ class AgentProcess:
     def start(self) -> None:
         if self.pid is None:
             (self.directory / SOCKET_NAME).unlink(missing_ok=True)
-            with (self.directory / LOG_NAME).open("ab") as log, self._namespace.entered():
-                self._process = subprocess.Popen(
-                    self._command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    preexec_fn=libc.die_with_parent,
-                )
+            self._process = self._spawn([])
+
+    def restart(self, *, kill: bool, arguments: list[str]) -> None:
+        """The old agent is told to stop once the new one is ready, as the kubelet would tell it, and may drain."""
+        if kill:
+            self.stop(signal.SIGKILL)
+        old, self._process = self._process, self._spawn(["--take-over", *arguments])
+        try:
+            self.wait_until_started()
+        except WatchwordError:
+            old, self._process = self._process, old
+            raise
+        finally:
+            if old:
+                old.terminate()
+                self._replaced = [old, *(each for each in self._replaced if each.poll() is None)]
 
     def wait_until_started(self) -> None:
         deadline = time.monotonic() + _START_TIMEOUT
         while self.pid and time.monotonic() < deadline:
             with suppress(WatchwordError):
-                if Call(self.directory, Status()).reply().error != STARTING:
+                call = Call(self.directory, Status())
+                if call.reply().error != STARTING and call.agent_pid == self.pid:
                     return
             time.sleep(_POLL_INTERVAL)
         raise WatchwordError(self.explain("the agent did not start"))
@@ -72,6 +82,9 @@ class AgentProcess:
         return "\n".join([f"{self._node}: {error}", *log[-_LAST_WORDS:]])
 
     def stop(self, number: int = signal.SIGTERM) -> None:
+        while self._replaced:
+            with self._replaced.pop() as draining:
+                draining.kill()
         if self._process:
             self._process.send_signal(number)
             try:
@@ -79,3 +92,13 @@ class AgentProcess:
             except subprocess.TimeoutExpired:
                 self._process.kill()
                 self._process.wait()
+
+    def _spawn(self, arguments: list[str]) -> subprocess.Popen[bytes]:
+        with (self.directory / LOG_NAME).open("ab") as log, self._namespace.entered():
+            return subprocess.Popen(
+                [*self._command, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                preexec_fn=libc.die_with_parent,
+            )

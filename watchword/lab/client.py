@@ -84,6 +84,10 @@ class Lab:
     def start_agent(self, node: str) -> None:
         self._call(protocol.StartAgent(node))
 
+    def restart_agent(self, node: str, *, kill: bool = False, relay: str | None = None) -> None:
+        """As an upgrade does, with a hand-over, or with `kill` as a crash does."""
+        self._call(protocol.RestartAgent(node, kill, relay))
+
     def down(self) -> bool:
         """Returns whether the lab was up."""
         try:

@@ -48,11 +48,17 @@ class StartAgent(_Request, frozen=True):
     node: str
 
 
+class RestartAgent(_Request, frozen=True):
+    node: str
+    kill: bool
+    relay: str | None = None
+
+
 class Down(_Request, frozen=True):
     pass
 
 
-Request = Apply | Describe | Locate | OpenSocket | StopAgent | StartAgent | Down
+Request = Apply | Describe | Locate | OpenSocket | StopAgent | StartAgent | RestartAgent | Down
 
 
 class Description(Struct, frozen=True):

@@ -86,6 +86,8 @@ class Supervisor:
             case protocol.StartAgent(node):
                 world.agent(node).start()
                 world.agent(node).wait_until_started()
+            case protocol.RestartAgent(node, kill, relay):
+                world.agent(node).restart(kill=kill, arguments=[f"--relay={relay}"] if relay else [])
             case protocol.Down():
                 self._end()
         return Reply()

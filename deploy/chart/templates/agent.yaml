@@ -9,7 +9,8 @@ spec:
     matchLabels: {{ include "watchword.labels" "agent" }}
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxUnavailable: 1}
+    # The new agent starts beside the old one, and takes over its connections.
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   template:
     metadata:
       labels: {{ include "watchword.labels" "agent" }}
@@ -39,6 +40,7 @@ spec:
         - {{ print "--netns-dir=" .Values.netnsDir | quote }}
         - --cni-bin-dir=/host/cni/bin
         - --cni-conf-dir=/host/cni/conf
+        - --take-over
         - --health-dir=/health
         - --drain-timeout={{ .Values.drainTimeout }}
         env:

@@ -9,7 +9,7 @@ import trio
 from identity.tls import Session
 from proxy import limits
 from proxy.frames import Frame, Kind, Outcome, TunnelError
-from proxy.relay.interface import Owner, Traffic
+from proxy.relay.interface import Exported, Owner, Traffic
 from proxy.relay.python.carriage import Carriage, Ending
 from proxy.relay.python.stream import FrameStream
 from proxy.sockets import Socket
@@ -19,6 +19,7 @@ log = structlog.get_logger()
 
 class PythonRelay:
     name = "python"
+    export_format: int | None = None  # OpenSSL gives up no session that is in use
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         async with trio.open_nursery() as self._nursery:
@@ -28,9 +29,12 @@ class PythonRelay:
     def adopt(self, wire: Socket, session: Session, unread: bytes, owner: Owner) -> "_Channel":
         if unread:
             session.feed(unread)
-        channel = _Channel(wire.moved(), session, owner)
+        channel = _Channel(Socket(wire.unwrapped()), session, owner)
         self._nursery.start_soon(channel.run, session.is_server)
         return channel
+
+    def resume(self, exported: Exported, owner: Owner) -> "_Channel":
+        raise ValueError("the Python relay cannot resume a tunnel")
 
 
 class _Channel:
@@ -62,7 +66,7 @@ class _Channel:
         self._awaiting_command.cancel()
 
     def carry(self, application: Socket | None) -> None:
-        self._refusal, self._application = None, application and application.moved()
+        self._refusal, self._application = None, application and Socket(application.unwrapped())
         self._awaiting_command.cancel()
         if self._application and self._life.cancel_called:
             self._application.close()
@@ -70,6 +74,9 @@ class _Channel:
     def end(self, *, cleanly: bool) -> None:
         self._ends_cleanly = cleanly
         self._life.cancel()
+
+    def export(self) -> Exported | None:
+        raise ValueError("the Python relay cannot export a tunnel")
 
     async def run(self, server: bool) -> None:
         reason = "the tunnel was ended here"

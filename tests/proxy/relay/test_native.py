@@ -70,72 +70,78 @@ async def test_keys_change_at_their_limit_and_openssl_is_made_to_change_its_own(
     assert await read(stream, 7) == b"x" * 7
 
 
-class Engines:
-    """Two ends of a tunnel with made-up keys, which move to a new engine whenever they are told to."""
+class MovingEnd:
+    """An end of a tunnel with made-up keys, which moves to a new engine whenever it is told to."""
 
-    def __init__(self):
+    def __init__(self, raw, server, sending, receiving):
         self.engine = Engine(1, 2.0, 4)
-        up, down = os.urandom(32), os.urandom(32)
-        near, far = connected_pair()
-        self.client = self.engine.adopt(for_relay(near), False, SUITES[0], bytearray(up), bytearray(down), b"")
-        self.server = self.engine.adopt(for_relay(far), True, SUITES[0], bytearray(down), bytearray(up), b"")
-
-    def move(self):
-        old, self.engine = self.engine, Engine(1, 2.0)
-        exported = [old.export(each) for each in (self.client, self.server)]
-        assert old.export(self.client) is None
-        self.client, self.server = (
-            self.engine.resume(state, *(each and socket.socket(fileno=each) for each in sockets))
-            for state, *sockets in exported
+        self.number = self.engine.adopt(
+            for_relay(raw), server, SUITES[0], bytearray(sending), bytearray(receiving), b""
         )
-        assert not any(any(state) for state, *_ in exported)
 
-    async def hear(self, event):
+    def move(self, damage=lambda state: state):
+        old, self.engine = self.engine, Engine(1, 2.0)
+        state, *sockets = old.export(self.number)
+        assert old.export(self.number) is None
+        self.number = self.engine.resume(damage(state), *(each and socket.socket(fileno=each) for each in sockets))
+        assert not any(state)
+
+    async def hear(self, *event):
         with trio.fail_after(15):
-            while event not in self.engine.news():
+            while (self.number, *event) not in self.engine.news():
                 await trio.lowlevel.wait_readable(self.engine)
 
-    async def connect(self):
-        (near_socket, near), (far_socket, far) = application(), application()
-        self.engine.open(self.client, 1)
-        await self.hear((self.server, "asked", 1))
-        self.move()
-        self.engine.carry(self.server, far_socket)
-        await self.hear((self.client, "answered", 0))
-        self.move()
-        self.engine.carry(self.client, near_socket)
-        return near, far
+    def carry(self):
+        ours, theirs = application()
+        self.engine.carry(self.number, ours)
+        return theirs
+
+
+async def moving_connection():
+    (up, down), (near, far) = (os.urandom(32), os.urandom(32)), connected_pair()
+    client, server = MovingEnd(near, False, up, down), MovingEnd(far, True, down, up)
+    for end in (client, server):
+        end.move()
+        await end.hear("idle")
+    client.engine.open(client.number, 7)
+    await server.hear("asked", 7)
+    server.move()
+    await server.hear("asked", 7)
+    far = server.carry()
+    await client.hear("answered", 0)
+    return client, server, client.carry(), far
 
 
 async def test_a_tunnel_goes_on_in_another_engine_from_any_point():
-    engines = Engines()
-    engines.move()
-    near, far = await engines.connect()
+    client, server, near, far = await moving_connection()
+
+    def move():
+        client.move()
+        server.move()
+
     stalled = await fill(far)
     data, arrived = os.urandom(8 << 20), b""
     async with trio.open_nursery() as nursery:
         nursery.start_soon(near.send_all, data)
         while len(arrived) < len(data):
-            engines.move()
+            move()
             arrived += await far.receive_some(200_000)
     assert arrived == data
     await far.send_eof()
-    engines.move()
+    move()
     assert await read(near) == bytes(stalled)
-    assert engines.engine.traffic(engines.client) == (len(data), stalled)
-    engines.move()
+    assert client.engine.traffic(client.number) == (len(data), stalled)
+    move()
     abort(far)
     await near.send_all(b"to no one")
-    await engines.hear((engines.client, "idle"))
+    await client.hear("idle")
 
 
 @pytest.mark.parametrize("damage", [lambda state: state[:-1], lambda state: bytearray(b"\2") + state[1:]])
 async def test_a_state_that_cannot_be_read_resets_its_sockets(damage):
-    engines = Engines()
-    near, _ = await engines.connect()
-    state, *sockets = engines.engine.export(engines.client)
+    client, _, near, _ = await moving_connection()
     with pytest.raises(ValueError, match="state cannot be read"):
-        engines.engine.resume(damage(state), *(socket.socket(fileno=each) for each in sockets))
+        client.move(damage)
     assert await is_reset(near)
 
 

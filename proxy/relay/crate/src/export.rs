@@ -13,7 +13,7 @@ use crate::socket::Socket;
 use crate::tunnel::{Phase, State, Tunnel};
 
 /// The first byte of the state. The rest is MessagePack, with named fields.
-const FORMAT: u8 = 1;
+pub const FORMAT: u8 = 1;
 const UNREADABLE: Fault = Fault::Internal("a tunnel's state cannot be read");
 
 pub struct Exported {

@@ -10,7 +10,7 @@ use pyo3::types::PyByteArray;
 use pyo3::{intern, IntoPyObjectExt};
 use zeroize::Zeroizing;
 
-use crate::export::Exported;
+use crate::export::{self, Exported};
 use crate::fault::Fault;
 use crate::keys::{Secret, Suite, TrafficKey};
 use crate::record::{Records, Role, RECORDS_PER_KEY};
@@ -57,7 +57,7 @@ impl Engine {
         let role = if server { Role::Server } else { Role::Client };
         let (sealing, opening) = (TrafficKey::new(suite, sending?)?, TrafficKey::new(suite, receiving?)?);
         let stream = Stream::new(Records::new(role, sealing, opening, self.records_per_key), unread);
-        Ok(self.relay.adopt(Tunnel::new(State::new(stream), take_socket(wire)?, None)))
+        Ok(self.relay.adopt(Tunnel::new(State::new(stream), take_socket(wire)?, None), Cause::Start))
     }
 
     fn open(&self, tunnel: u64, port: u16) {
@@ -94,7 +94,7 @@ impl Engine {
     fn resume(&self, state: &Bytes, wire: &Bound<PyAny>, application: Option<&Bound<PyAny>>) -> PyResult<u64> {
         let state = take_secret(state)?;
         let (wire, application) = (take_socket(wire)?, application.map(take_socket).transpose()?);
-        Ok(self.relay.adopt(Exported { state, wire, application }.try_into()?))
+        Ok(self.relay.adopt(Exported { state, wire, application }.try_into()?, Cause::Resume))
     }
 
     fn news(&self, py: Python) -> PyResult<Vec<Py<PyAny>>> {
@@ -144,5 +144,6 @@ impl From<Fault> for PyErr {
 
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add("EXPORT_FORMAT", export::FORMAT)?;
     module.add_class::<Engine>()
 }

@@ -38,9 +38,9 @@ impl Relay {
     }
 
     /// Returns the number by which the tunnel is known from now on. Numbers are not reused.
-    pub fn adopt(&self, tunnel: Tunnel) -> u64 {
+    pub fn adopt(&self, tunnel: Tunnel, cause: Cause) -> u64 {
         let number = self.next_number.fetch_add(1, Ordering::Relaxed);
-        self.worker(number).adopt(number, tunnel);
+        self.worker(number).adopt(number, tunnel, cause);
         number
     }
 

@@ -30,6 +30,8 @@ pub enum Cause {
     Carry(Option<OwnedFd>),
     /// It has just been adopted, and may have come with bytes.
     Start,
+    /// It has just been imported. Its new owner is told again what the last one may have missed.
+    Resume,
     Wire {
         readable: bool,
     },
@@ -87,6 +89,8 @@ pub struct State {
     stream: Stream,
     phase: Phase,
     connection: u32,
+    /// What the last OPEN said.
+    asked_port: u16,
     /// Plaintext that has yet to be acted on.
     #[serde(with = "serde_bytes")]
     backlog: Vec<u8>,
@@ -111,8 +115,8 @@ struct Output<'a> {
 
 impl State {
     pub fn new(stream: Stream) -> Self {
-        let (connection, backlog, data_left, traffic) = Default::default();
-        Self { stream, phase: Phase::Idle, connection, backlog, data_left, traffic }
+        let (connection, asked_port, backlog, data_left, traffic) = Default::default();
+        Self { stream, phase: Phase::Idle, connection, asked_port, backlog, data_left, traffic }
     }
 }
 
@@ -143,7 +147,7 @@ impl Tunnel {
         let Scratch { batch, ciphertext, plaintext } = scratch;
         batch.clear();
         let out = &mut Output { batch, tell };
-        let wire_readable = matches!(cause, Cause::Start | Cause::Wire { readable: true });
+        let wire_readable = matches!(cause, Cause::Start | Cause::Resume | Cause::Wire { readable: true });
         self.respond(cause, out)?;
 
         self.take_backlog(out)?;
@@ -205,7 +209,17 @@ impl Tunnel {
             (Cause::Open { .. } | Cause::Refuse { .. } | Cause::Carry(_), ..) => {
                 Err(Fault::Internal("the tunnel cannot do that now"))
             }
-            (Cause::Start | Cause::Wire { .. }, ..) => self.state.stream.send_backlog(&self.wire),
+            (Cause::Resume, Phase::Opening | Phase::Deciding, Role::Client) => {
+                Err(Fault::Internal("no one is waiting for this connection"))
+            }
+            (Cause::Resume, phase @ (Phase::Idle | Phase::Deciding), _) => {
+                (out.tell)(Event::Idle);
+                if phase == Phase::Deciding {
+                    (out.tell)(Event::Asked { port: self.state.asked_port });
+                }
+                self.state.stream.send_backlog(&self.wire)
+            }
+            (Cause::Start | Cause::Resume | Cause::Wire { .. }, ..) => self.state.stream.send_backlog(&self.wire),
             (Cause::Application { readable: true, ending }, ..) if self.wants_data() => {
                 self.read_application(ending, out)
             }
@@ -309,6 +323,7 @@ impl Tunnel {
             (Body::Data { .. } | Body::End | Body::Reset, _) if is_late => {}
             (Body::Open { port }, Phase::Idle) if is_server && current.checked_add(1) == Some(frame.connection) => {
                 (self.state.connection, self.state.phase) = (frame.connection, Phase::Deciding);
+                self.state.asked_port = port;
                 (out.tell)(Event::Asked { port });
             }
             _ if !is_current => return Err(Fault::OutOfTurn(frame)),

@@ -96,9 +96,9 @@ impl Worker {
         let _ = io::write(&self.stop, &1u64.to_ne_bytes());
     }
 
-    pub fn adopt(&self, number: u64, tunnel: Tunnel) {
+    pub fn adopt(&self, number: u64, tunnel: Tunnel, cause: Cause) {
         self.tunnels.lock().insert(number, Arc::new(Mutex::new(Some(tunnel))));
-        self.turn(number, Cause::Start);
+        self.turn(number, cause);
     }
 
     /// Once this returns, no thread reads or writes for the tunnel.
@@ -129,7 +129,7 @@ impl Worker {
 
     fn take_turn(&self, number: u64, slot: &mut Option<Tunnel>, cause: Cause) {
         let Some(tunnel) = slot else { return };
-        let timed = if matches!(cause, Cause::Start) { None } else { tunnel.reset_step() };
+        let timed = if matches!(cause, Cause::Resume) { None } else { tunnel.reset_step() };
         let turn = AssertUnwindSafe(|| {
             SCRATCH
                 .with_borrow_mut(|scratch| tunnel.turn(cause, scratch, &mut |event| self.news.post(number, event)))?;

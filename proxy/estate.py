@@ -1,0 +1,92 @@
+"""What one agent's proxy hands to the next. docs/protocol.md describes the hand-over.
+
+These cross between versions. A field may be added with a default; any other change needs a new format number.
+Whoever has an estate owns its sockets, and closing them resets their connections.
+"""
+
+from socket import SocketType
+
+from msgspec import Struct
+
+from policy.objects import Pod
+
+
+class PodName(Struct, frozen=True):
+    namespace: str
+    name: str
+    uid: str
+    service_account: str
+
+
+class TunnelEstate(Struct):
+    server: bool
+    source: str
+    destination: str
+    port: int
+    peer: PodName
+    peer_root: int  # among the pod's `roots`
+    peer_serial: str
+    expiry: float
+    state: bytearray  # the relay's own, with the keys. It may be resumed once at most
+    wire: SocketType
+    application: SocketType | None
+    carried_port: int | None  # the client application's, if a connection is under way
+    tunnel_port: int = 0  # for a server
+    connections: int = 0  # for a client
+
+
+class LegEstate(Struct):
+    """One side of a connection that is relayed with no tunnel."""
+
+    socket: SocketType
+    unsent: bytearray
+    read_to_end: bool
+
+
+class Affinity(Struct):
+    namespace: str
+    service: str
+    port_name: str
+    address: str
+    port: int
+    seconds_left: float
+
+
+class CaptureEstate(Struct):
+    syns: SocketType
+    listeners: dict[int, SocketType]  # by IP version
+
+
+class PodEstate(Struct):
+    pod: PodName
+    network_namespace: int  # its inode
+    capture: CaptureEstate
+    held_syns: list[tuple[bool, bytes]]  # whether it is outgoing, and the packet
+    roots: list[bytes]
+    tunnels: list[TunnelEstate]
+    joints: list[tuple[LegEstate, LegEstate]]
+    affinities: list[Affinity]
+    past_traffic: tuple[int, int]
+
+    def close_connections(self) -> None:
+        for tunnel in self.tunnels:
+            discard(tunnel)
+        for legs in self.joints:
+            for leg in legs:
+                leg.socket.close()
+
+    def close(self) -> None:
+        self.close_connections()
+        for sock in (self.capture.syns, *self.capture.listeners.values()):
+            sock.close()
+
+
+def discard(tunnel: TunnelEstate) -> None:
+    tunnel.state[:] = bytes(len(tunnel.state))
+    tunnel.wire.close()
+    if tunnel.application:
+        tunnel.application.close()
+
+
+def name_of(pod: Pod | None) -> PodName | None:
+    return PodName(pod.ref.namespace, pod.ref.name, pod.uid, pod.service_account) if pod else None

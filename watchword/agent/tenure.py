@@ -1,0 +1,133 @@
+"""Being in charge of a node: taking it, from another agent if need be, and giving it to the next."""
+
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import structlog
+import trio
+
+from identity.keyring import Keyring
+from proxy.node import NodeProxy
+from watchword.agent.enforcer import Enforcer
+from watchword.agent.handover.giving import Giver
+from watchword.agent.handover.link import HandOverError
+from watchword.agent.handover.taking import take_over
+from watchword.agent.run_directory import AgentRunningError, Claim, claim
+from watchword.agent.settings import Settings
+
+_LOOK_INTERVAL = 0.1
+# An attempt can pause the old agent's connections, so a fault that repeats must not do that often.
+_FIRST_RETRY, _SLOWEST_RETRY = 0.5, 60.0
+
+log = structlog.get_logger()
+
+
+class Duty:
+    """Work that only the agent in charge may do."""
+
+    def __init__(self, work: Callable[[], Awaitable[object]]) -> None:
+        self._work = work
+        self._scope = trio.CancelScope()
+        self._running = trio.Lock()
+
+    def start(self, nursery: trio.Nursery) -> None:
+        self._scope = trio.CancelScope()
+        nursery.start_soon(self._run, self._scope)
+
+    async def stop(self) -> None:
+        self._scope.cancel()
+        async with self._running:
+            pass
+
+    async def _run(self, scope: trio.CancelScope) -> None:
+        with scope:
+            async with self._running:
+                await self._work()
+
+
+class Tenure:
+    def __init__(
+        self, settings: Settings, enforcer: Enforcer, proxy: NodeProxy, keyring: Keyring, duties: list[Duty]
+    ) -> None:
+        self._directory = settings.run_directory
+        self._born = _birth(settings.health_directory)
+        self._enforcer = enforcer
+        self._proxy = proxy
+        self._keyring = keyring
+        self._duties = duties
+        self._changing = trio.Lock()
+        self._last_of_line = False
+        self.in_charge = self.retired = False
+
+    async def hold(self, held: Claim | None) -> None:
+        """Without a claim, begin by taking over. Returns if the node was handed on, and its next agent has gone."""
+        with held or await self._succeed() as own:
+            async with trio.open_nursery() as self._nursery:
+                self._take_charge()
+                await Giver(self._proxy, self._keyring, own, self._born, self._hands_off).serve(self._directory)
+        # To end now would have the kubelet start this agent again, beside the one that has replaced it.
+        while (free := self._try_claim()) is None:  # noqa: ASYNC110 (a file lock cannot be awaited)
+            await trio.sleep(_LOOK_INTERVAL)
+        free.close()
+
+    async def end_succession(self) -> bool:
+        """Hand over to no one from now on. Returns whether this agent is still in charge."""
+        async with self._changing:
+            self._last_of_line = True
+            return self.in_charge
+
+    def _take_charge(self) -> None:
+        self.in_charge = True
+        self._enforcer.take_charge()
+        for duty in self._duties:
+            duty.start(self._nursery)
+
+    @asynccontextmanager
+    async def _hands_off(self) -> AsyncIterator[None]:
+        async with self._changing:
+            if self._last_of_line:
+                raise HandOverError("this agent is leaving the node")
+            try:
+                for duty in self._duties:
+                    await duty.stop()
+                await self._enforcer.stand_aside()
+                yield
+            except BaseException:
+                self._take_charge()
+                raise
+            self.in_charge, self.retired = False, True
+
+    async def _succeed(self) -> Claim:
+        log.info("waiting to take over")
+        await self._enforcer.enforce()
+        next_attempt, delay = 0.0, _FIRST_RETRY
+        while (free := self._try_claim()) is None:
+            # With no roots yet, every tunnel would look untrusted.
+            if trio.current_time() >= next_attempt and self._keyring.has_roots:
+                try:
+                    return await take_over(
+                        self._directory, self._born, self._proxy, self._keyring, self._enforcer.read_sandboxes
+                    )
+                except HandOverError as error:
+                    log.warning("hand-over failed", reason=str(error), outcome=f"trying again in {delay:g} s")
+                next_attempt, delay = trio.current_time() + delay, min(2 * delay, _SLOWEST_RETRY)
+            await trio.sleep(_LOOK_INTERVAL)
+        await self._enforcer.read_sandboxes()
+        return free
+
+    def _try_claim(self) -> Claim | None:
+        with suppress(AgentRunningError):
+            return claim(self._directory)
+        return None
+
+
+def _birth(health_directory: Path | None) -> float:
+    """When this agent's pod began. An old pod whose container restarts must not take the node back from a new one."""
+    if health_directory is None:
+        return time.time()
+    mark = health_directory / "born"
+    with suppress(FileExistsError):
+        mark.touch(exist_ok=False)
+    return mark.stat().st_mtime
