@@ -11,6 +11,10 @@ class TrustBundle(Struct, frozen=True):
 
     trust_domain: str
     roots: tuple[x509.Certificate, ...]
+    # These vouch for nothing new, but connections that they once vouched for go on. Any other root is revoked.
+    retired: tuple[x509.Certificate, ...] = ()
+    # The root that every leaf should move to, if the signer says.
+    signing: x509.Certificate | None = None
 
     def root_above(self, top_of_chain: x509.Certificate) -> x509.Certificate:
         for root in self.roots:

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 
 from identity.authority import CLOCK_ALLOWANCE, generate_key
+from identity.bundle import TrustBundle
 from identity.signer import Signer, signing_request
 from identity.spiffe import SpiffeID
 from identity.svid import CertificateError
@@ -32,6 +33,7 @@ log = structlog.get_logger()
 class _Held(NamedTuple):
     credentials: Credentials
     renew_at: datetime
+    obtained_under: TrustBundle
 
 
 class _Failure(NamedTuple):
@@ -54,8 +56,15 @@ class Keyring:
         held = self._held.get(identity)
         if held is None or held.credentials.leaf.not_valid_after_utc <= self._clock():
             raise CertificateError(f"this node has no valid certificate for {identity}")
-        if not all(map(self.trusts, held.credentials.bundle.roots)):
-            raise CertificateError(f"a root has been removed, and the certificate of {identity} is not renewed yet")
+        if held.credentials.bundle.roots != (bundle := self._signer.bundle).roots:
+            # The same certificate, judging peers by today's roots. That needs no word from the signer.
+            try:
+                credentials = Credentials(held.credentials.key, held.credentials.chain, bundle)
+            except CertificateError:
+                raise CertificateError(
+                    f"a root has been removed, and the certificate of {identity} is not renewed yet"
+                ) from None
+            held = self._held[identity] = held._replace(credentials=credentials)
         return held.credentials
 
     @property
@@ -63,14 +72,26 @@ class Keyring:
         return bool(self._signer.bundle.roots)
 
     def trusts(self, root: x509.Certificate) -> bool:
+        """Whether a new connection may rest on this root."""
         return root in self._signer.bundle.roots
+
+    def honours(self, root: x509.Certificate) -> bool:
+        """Whether an open connection that rests on this root may go on."""
+        return self.trusts(root) or root in self._signer.bundle.retired
+
+    @property
+    def is_renewed(self) -> bool:
+        """Whether no certificate in use is from before the signer's last change of root."""
+        now = self._clock()
+        in_use = (held for held in self._held.values() if now < held.credentials.leaf.not_valid_after_utc)
+        return not any(map(self._is_outdated, in_use))
 
     def export(self) -> list[bytes]:
         """Each key with its chain, in PEM, for the next agent."""
         return [
             each.key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
             + b"".join(certificate.public_bytes(Encoding.PEM) for certificate in each.chain)
-            for each, _ in self._held.values()
+            for each in (held.credentials for held in self._held.values())
         ]
 
     def adopt(self, exported: list[bytes]) -> None:
@@ -81,7 +102,8 @@ class Keyring:
                 if isinstance(key, ec.EllipticCurvePrivateKey):
                     credentials = Credentials(key, chain, self._signer.bundle)
                     issued = min(self._clock(), credentials.leaf.not_valid_before_utc + CLOCK_ALLOWANCE)
-                    self._held[credentials.identity] = _Held(credentials, _renewal_time(credentials, issued))
+                    renew_at = _renewal_time(credentials, issued)
+                    self._held[credentials.identity] = _Held(credentials, renew_at, credentials.bundle)
 
     async def hold(self, identities: Set[SpiffeID]) -> None:
         """Forget every other identity. Waits a moment for those that are new, but never long for a slow signer."""
@@ -108,10 +130,17 @@ class Keyring:
         held, failure = self._held.get(identity), self._failures.get(identity)
         if failure and trio.current_time() < failure.retry_at:
             return False
-        if held is None or held.credentials.bundle != self._signer.bundle:
+        if held is None or self._is_outdated(held):
             return True
         # The clock may also have been set back, to before the certificate began.
         return not held.credentials.leaf.not_valid_before_utc <= self._clock() < held.renew_at
+
+    def _is_outdated(self, held: _Held) -> bool:
+        bundle = self._signer.bundle
+        if bundle.signing is None:
+            return held.obtained_under != bundle
+        # A root that was issued again with the same key is another certificate, and vouches for the same leaves.
+        return held.credentials.root.public_key() != bundle.signing.public_key()
 
     async def _renew(self, identity: SpiffeID) -> None:
         try:
@@ -130,7 +159,7 @@ class Keyring:
         self._failures.pop(identity, None)
         if identity in self._wanted:
             expiry = credentials.leaf.not_valid_after_utc
-            self._held[identity] = _Held(credentials, _renewal_time(credentials, self._clock()))
+            self._held[identity] = _Held(credentials, _renewal_time(credentials, self._clock()), credentials.bundle)
             serial = f"{credentials.leaf.serial_number:x}"
             log.info("certificate issued", identity=str(identity), serial=serial, expires=expiry.isoformat())
 

@@ -54,7 +54,7 @@ class Credentials:
         if self.leaf.public_key() != key.public_key():
             raise CertificateError(f"the certificate of {self.identity} is for another key")
         # While the CA is being replaced, a signer may be a step behind the bundle. Every peer would refuse its work.
-        bundle.root_above(chain[-1])
+        self.root = bundle.root_above(chain[-1])
 
         context = SSL.Context(SSL.TLS_METHOD)
         context.set_min_proto_version(SSL.TLS1_3_VERSION)

@@ -81,7 +81,8 @@ class Inbound:
         """Decide one connection, and dial its application."""
         source, destination, port = tunnel.flow.source, tunnel.flow.destination, tunnel.flow.port
         ruling = self._judge.rule(source.address, destination.address, port, tunnelled=True)
-        if self._retired or tunnel.expired or ruling is None or not ruling.flow.source.has_owner_of(source):
+        lapsed = tunnel.expired or not self._keyring.trusts(tunnel.peer_root)
+        if self._retired or lapsed or ruling is None or not ruling.flow.source.has_owner_of(source):
             return tunnel.abort()
         if self._nursery is None:
             return self._put_off.append((tunnel, source_port))

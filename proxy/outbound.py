@@ -110,7 +110,7 @@ class Outbound:
     async def _through_tunnel(self, syn: HeldSyn, ruling: Ruling) -> bool:
         """Returns False if the connection must be decided and tried again."""
         watch = self._judge.watch(ruling.flow, syn.ends.source_port, needs_allow=True)
-        idle = self.pool.take(ruling.flow)
+        idle = self.pool.take(ruling.flow, self._keyring.trusts)
         if (tunnel := idle or await self._dial_under(watch)) is None:
             return False
         watch.peer_root = tunnel.peer_root

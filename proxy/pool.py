@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import trio
+from cryptography import x509
 
 from policy.flow import Flow
 from proxy import limits
@@ -21,12 +22,12 @@ class Pool:
     def __init__(self) -> None:
         self._idle: dict[object, list[_Idle]] = {}
 
-    def take(self, flow: Flow) -> ClientTunnel | None:
+    def take(self, flow: Flow, trusts: Callable[[x509.Certificate], bool]) -> ClientTunnel | None:
         # The newest first, so that those left over from a burst stay unused and expire.
         idle = self._idle.get(_key(flow), [])
         while idle:
             tunnel = idle.pop().tunnel
-            if tunnel.reusable:
+            if tunnel.reusable and trusts(tunnel.peer_root):
                 return tunnel
             tunnel.close()
         return None

@@ -112,7 +112,7 @@ class Workload:
         self.tunnels.past_traffic = Traffic(*estate.past_traffic)
         await nursery.start(self._work, self._working)
         roots = [x509.load_der_x509_certificate(each) for each in estate.roots]
-        trusted = [root if self._keyring.trusts(root) else None for root in roots]
+        trusted = [root if self._keyring.honours(root) else None for root in roots]
         for tunnel in estate.tunnels:
             try:
                 self._resume_tunnel(tunnel, trusted[tunnel.peer_root])
@@ -171,9 +171,9 @@ class Workload:
                 leg.socket.close()
 
     def _end_untrusted(self) -> None:
-        if not all(map(self._keyring.trusts, self.tunnels.peer_roots)):
+        if not all(map(self._keyring.honours, self.tunnels.peer_roots)):
             for judge in self._judges.values():
-                judge.end_untrusted(self._keyring.trusts)
+                judge.end_untrusted(self._keyring.honours)
             self.tunnels.peer_roots = {tunnel.peer_root for tunnel in self.tunnels.live}
 
     def _is_wanted(self, tunnel: ClientTunnel) -> bool:
