@@ -2,18 +2,14 @@
 
 import resource
 from contextlib import suppress
-from pathlib import Path
 
 import trio
 
-from identity.authority import CertificateAuthority
-from identity.signer import EmbeddedSigner
-from identity.svid import CertificateError
 from watchword.agent import interpreter
+from watchword.agent.file_signer import FileSigner
 from watchword.agent.life import Agent, Origin
 from watchword.agent.run_directory import AgentRunningError, claim, require_nftables
 from watchword.agent.settings import FromFiles, FromKubernetes, Settings
-from watchword.errors import WatchwordError
 from watchword.telemetry import log_as_json
 
 _UNINSTALL_CHECK_TIMEOUT = 15  # the agent goes on serving meanwhile
@@ -40,8 +36,8 @@ def _files(settings: FromFiles) -> Origin:
     # Each source is imported only where it is used, since each takes a noticeable part of an agent's start.
     from watchword.sources.reload import FileSource
 
-    signer = EmbeddedSigner(_read_authority(settings.authority), settings.certificate_lifetime)
-    return Origin(FileSource(settings.paths, settings.default_namespace), signer)
+    signer = FileSigner(settings.authority, settings.certificate_lifetime)
+    return Origin(FileSource(settings.paths, settings.default_namespace), signer, signer.follow_bundle)
 
 
 def _kubernetes(settings: FromKubernetes) -> Origin:
@@ -65,10 +61,3 @@ def _kubernetes(settings: FromKubernetes) -> Origin:
         return False
 
     return Origin(KubernetesSource(api), signer, signer.follow_bundle, is_being_uninstalled)
-
-
-def _read_authority(path: Path) -> CertificateAuthority:
-    try:
-        return CertificateAuthority.from_pem(path.read_bytes())
-    except (OSError, CertificateError) as error:
-        raise WatchwordError(f"{path} cannot be used as the CA: {error}") from None
