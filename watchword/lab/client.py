@@ -88,6 +88,14 @@ class Lab:
         """As an upgrade does, with a hand-over, or with `kill` as a crash does."""
         self._call(protocol.RestartAgent(node, kill, relay))
 
+    def replace_authority(self, pem: bytes) -> None:
+        """Replace the file that every agent has as its `--ca`. They notice within a second."""
+        self._call(protocol.ReplaceAuthority(pem))
+
+    def partition(self, *nodes: str) -> None:
+        """Lose every packet between each of these nodes and the rest of the lab. With none, the network is whole."""
+        self._call(protocol.Partition(list(nodes)))
+
     def down(self) -> bool:
         """Returns whether the lab was up."""
         try:

@@ -14,6 +14,7 @@ from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple
 
+from kernel import nftables
 from kernel.netns import NetworkNamespace
 from policy.addresses import Address, Network
 from watchword.errors import WatchwordError
@@ -114,6 +115,21 @@ class Fabric:
             commands.append(f"route replace {address} via {via} dev {node.uplink} onlink metric {_SERVICE_METRIC}")
         _ip(self.namespace, commands)
         self._service_addresses = list(routes)
+
+    def cut_off(self, hosts: Sequence[Host]) -> None:
+        """Drop what these hosts send and are sent, in place of those of the last call. No link goes down."""
+        commands = [
+            "add table inet partition",
+            "add chain inet partition forward { type filter hook forward priority 0; }",
+            "flush chain inet partition forward",
+            *(
+                f'add rule inet partition forward {side} "{host.uplink}" drop'
+                for host in hosts
+                for side in ("iifname", "oifname")
+            ),
+        ]
+        with self.namespace.entered():
+            nftables.run("\n".join(commands))
 
     def unplug_hosts(self, hosts: Sequence[Host]) -> None:
         _unplug(self.namespace, hosts)

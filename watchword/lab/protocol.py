@@ -54,11 +54,21 @@ class RestartAgent(_Request, frozen=True):
     relay: str | None = None
 
 
+class ReplaceAuthority(_Request, frozen=True):
+    pem: bytes
+
+
+class Partition(_Request, frozen=True):
+    nodes: list[str]
+
+
 class Down(_Request, frozen=True):
     pass
 
 
-Request = Apply | Describe | Locate | OpenSocket | StopAgent | StartAgent | RestartAgent | Down
+Request = (
+    Apply | Describe | Locate | OpenSocket | StopAgent | StartAgent | RestartAgent | ReplaceAuthority | Partition | Down
+)
 
 
 class Description(Struct, frozen=True):

@@ -88,6 +88,10 @@ class Supervisor:
                 world.agent(node).wait_until_started()
             case protocol.RestartAgent(node, kill, relay):
                 world.agent(node).restart(kill=kill, arguments=[f"--relay={relay}"] if relay else [])
+            case protocol.ReplaceAuthority(pem):
+                world.replace_authority(pem)
+            case protocol.Partition(nodes):
+                world.partition(nodes)
             case protocol.Down():
                 self._end()
         return Reply()

@@ -51,9 +51,9 @@ class World:
         self.nodes: dict[str, _Node] = {}
         self.manifests: list[Manifest] = []
         # In memory, so that the CA's key never touches a disk and goes when the lab does.
-        memory = os.memfd_create("authority")
-        os.write(memory, CertificateAuthority.generate(options.trust_domain).to_pem())
-        self.authority = f"/proc/{os.getpid()}/fd/{memory}"
+        self._authority_file = os.memfd_create("authority")
+        self.replace_authority(CertificateAuthority.generate(options.trust_domain).to_pem())
+        self.authority = f"/proc/{os.getpid()}/fd/{self._authority_file}"
         self._agent_arguments = [
             f"--filename={self._manifests_file}",
             f"--ca={self.authority}",
@@ -107,9 +107,17 @@ class World:
         return self._outside[address]
 
     def agent(self, node: str) -> AgentProcess:
-        if node not in self.nodes:
-            raise WatchwordError(f"the lab has no node {node}; its nodes are {', '.join(self.nodes)}")
-        return self.nodes[node].agent
+        return self._node(node).agent
+
+    def replace_authority(self, pem: bytes) -> None:
+        """In one step, so that no agent reads half of it."""
+        with os.fdopen(os.memfd_create("authority"), "wb") as draft:
+            draft.write(pem)
+            draft.flush()
+            os.dup2(draft.fileno(), self._authority_file, inheritable=False)
+
+    def partition(self, nodes: Sequence[str]) -> None:
+        self._fabric.cut_off([self._node(name).host for name in nodes])
 
     def end(self) -> None:
         """End every process. The namespaces go with this one."""
@@ -117,6 +125,11 @@ class World:
             node.agent.stop(signal.SIGKILL)
         hosts = [*(each.host for each in self.nodes.values()), *(each.host for each in self._sandboxes.values())]
         self._release([*hosts, *self._outside.values()])
+
+    def _node(self, name: str) -> _Node:
+        if name not in self.nodes:
+            raise WatchwordError(f"the lab has no node {name}; its nodes are {', '.join(self.nodes)}")
+        return self.nodes[name]
 
     def _publish(self, manifests: Sequence[Manifest]) -> None:
         draft = self._manifests_file.with_suffix(".new")
