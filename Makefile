@@ -7,7 +7,7 @@ PLUGIN := --manifest-path watchword/cni/plugin/Cargo.toml
 # It is checked in the profile that `setup` has built, so that AWS-LC is compiled once.
 RELAY := --manifest-path proxy/relay/crate/Cargo.toml
 
-.PHONY: demo test bench image manifest lint cases lock setup
+.PHONY: demo test bench soak image manifest lint cases lock setup
 
 demo: setup  ## Start the example shop in a lab, and show what happens on real packets
 	@$(BIN)/python examples/demo.py
@@ -21,6 +21,9 @@ test: setup  ## Every test, with a sample of the cases on real packets
 
 bench: setup  ## Watchword beside no mesh and an HAProxy pair, into build/bench.json; ARGS=--help lists the options
 	@$(BIN)/python -m bench $(ARGS)
+
+soak: setup  ## Twenty minutes of checked traffic under faults, in a lab; ARGS=--help lists the options
+	@$(BIN)/python -m soak $(ARGS)
 
 image: setup  ## dist/watchword-image.tar, tagged localhost/watchword:dev
 	scripts/image
