@@ -31,8 +31,8 @@ class TunnelEstate(Struct):
     wire: SocketType
     application: SocketType | None
     carried_port: int | None  # the client application's, if a connection is under way
+    requests: int
     tunnel_port: int = 0  # for a server
-    connections: int = 0  # for a client
 
 
 class LegEstate(Struct):

@@ -28,6 +28,7 @@ class Inbound:
         self._judge = judge
         self._dialler = dialler
         self._tunnels = tunnels
+        self._share = tunnels.shares[Direction.INGRESS]
         self._nursery: trio.Nursery | None = None
         self._put_off: list[tuple[ServerTunnel, int]] = []
         self._retired = False
@@ -61,13 +62,23 @@ class Inbound:
         if not ruling.flow.mtls:
             self._judge.settle_at_syn(syn, ruling)
         elif is_tunnel_port(source_port):
-            with self._judge.watch(ruling.flow, source_port, needs_allow=False) as watch:
-                if wire := await syn.accept(Mark.INBOUND):
-                    with wire:
-                        await self._establish(wire, watch)
+            if not self._share.is_lane_crowded(source):  # else its sender retransmits
+                with self._judge.watch(ruling.flow, source_port, needs_allow=False) as watch:
+                    async with self._share.lane(source):
+                        await self._admit(syn, watch)
         elif self._judge.is_first_silence(ruling.flow, source_port):
             # Most likely the sender's agent has yet to capture its pod, and will catch the retransmission.
             log_tunnel_failure(ruling.flow, source_port, Direction.INGRESS, "an enrolled pod dialled without its proxy")
+
+    async def _admit(self, syn: HeldSyn, watch: Watch) -> None:
+        if shortage := self._share.shortage():
+            log_tunnel_failure(watch.flow, watch.source_port, Direction.INGRESS, shortage)
+            return syn.release(Mark.REFUSE)
+        with self._share.opening():
+            if wire := await syn.accept(Mark.INBOUND):
+                with wire:
+                    await self._establish(wire, watch)
+        return None
 
     async def _establish(self, wire: Socket, watch: Watch) -> None:
         flow = watch.flow

@@ -13,6 +13,9 @@ HANDSHAKE_TIMEOUT = 5.0
 ACCEPT_TIMEOUT = 5.0
 # An application whose backlog stays full this long is reported as silent, and the client's next SYN tries again.
 APPLICATION_TIMEOUT = 10.0
+ANSWER_TIMEOUT = 2 * APPLICATION_TIMEOUT
+# For a frame that has begun. As long as keepalives take to give up, since the cause may be a partition that will heal.
+FRAME_TIMEOUT = 180.0
 # After a reset, a tunnel that is not ready again this soon is closed. Dialling another is cheaper than waiting.
 RESET_TIMEOUT = 2.0
 
@@ -35,7 +38,6 @@ KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES = 60, 15, 8
 # In each of the proxy's sockets. What a sender has handed over is lost if its pod goes before the reader catches up.
 MOST_UNSENT_BYTES = 128 << 10
 
-# For each pod and direction. A SYN beyond it is not lost: its sender retransmits.
-MOST_HELD_SYNS = 1024
-# What one pod may start before the others get a turn.
+# What one pod may start before the others get a turn. If another has been connecting too, it is one.
 SYNS_PER_TURN = 16
+CONTENTION_MEMORY = 1.0

@@ -21,6 +21,7 @@ from policy.objects import Ref
 from proxy.capture.pod import Capture, remove_rules
 from proxy.capture.rules import Held
 from proxy.estate import PodEstate, name_of
+from proxy.fairness import Commons
 from proxy.relay.interface import Relay
 from proxy.sandbox import Sandbox
 from proxy.view import View
@@ -33,10 +34,11 @@ log = structlog.get_logger()
 
 
 class NodeProxy:
-    def __init__(self, view: View, keyring: Keyring, relay: Relay) -> None:
+    def __init__(self, view: View, keyring: Keyring, relay: Relay, commons: Commons) -> None:
         self._view = view
         self._keyring = keyring
         self.relay = relay
+        self._commons = commons
         self._nursery: trio.Nursery | None = None
         self._inspected: set[NetworkNamespace] = set()  # known to hold no rules of an earlier agent
         self.workloads: dict[NetworkNamespace, Workload] = {}
@@ -143,7 +145,7 @@ class NodeProxy:
                 estate.close()
             else:
                 self.workloads[sandbox.namespace] = Workload(
-                    sandbox.pod, capture, self._view, self._keyring, self.relay
+                    sandbox.pod, capture, self._view, self._keyring, self.relay, self._commons
                 )
                 inherited.append(estate)
                 captured.update(sandbox.addresses if self._enrolled(sandbox) else ())
@@ -171,7 +173,7 @@ class NodeProxy:
             workload = None
         if workload is None:
             capture = Capture(sandbox.namespace, sandbox.addresses)
-            workload = Workload(sandbox.pod, capture, self._view, self._keyring, self.relay)
+            workload = Workload(sandbox.pod, capture, self._view, self._keyring, self.relay, self._commons)
             self.workloads[sandbox.namespace] = workload
         rules = workload.capture.rules
         await _apply(workload.capture, replace(held, pods=held.pods | rules.held.pods) if rules else held, holding=True)

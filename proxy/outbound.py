@@ -31,6 +31,10 @@ class _DialError(TunnelError):
         self.refused = error.errno == errno.ECONNREFUSED
 
 
+class _ShortageError(Exception):
+    pass
+
+
 class Outbound:
     def __init__(
         self,
@@ -47,6 +51,7 @@ class Outbound:
         self._judge = judge
         self._dialler = dialler
         self._tunnels = tunnels
+        self._share = tunnels.shares[Direction.EGRESS]
         self._joints = joints
         self._balancer = balancer
         self.pool = Pool()
@@ -70,10 +75,15 @@ class Outbound:
             if syn.abandoned():
                 return None
             if not flow.mtls:
-                return await self._in_plaintext(syn, ruling)
+                if shortage := self._share.shortage():
+                    return self._fail(syn, ruling, Outcome.REFUSED, limit=shortage)
+                with self._share.opening():
+                    return await self._in_plaintext(syn, ruling)
             try:
                 if await self._through_tunnel(syn, ruling):
                     return None
+            except _ShortageError as error:
+                return self._fail(syn, ruling, Outcome.REFUSED, limit=str(error))
             except TunnelError as error:
                 if isinstance(error, _DialError) and error.unreachable:
                     return self._fail(syn, ruling, Outcome.UNREACHABLE)
@@ -143,7 +153,9 @@ class Outbound:
         """None if the watch ends first. It goes on only if this succeeds."""
         with watch:
             watch.dialling = True
-            tunnel = await self._dial(watch.flow)
+            async with self._share.lane((watch.flow.destination.address, watch.flow.port)):
+                # In a burst, one may have come free meanwhile.
+                tunnel = self.pool.take(watch.flow, self._keyring.trusts) or await self._dial(watch.flow)
             watch.dialling = False
             watch.pass_to(tunnel.abort)
             return tunnel
@@ -152,6 +164,12 @@ class Outbound:
     async def _dial(self, flow: Flow) -> ClientTunnel:
         if self._view.is_local(flow.destination) and flow.destination.address not in self._view.captured:
             raise TunnelError("the destination is enrolled, and not captured yet")
+        if shortage := self._share.shortage():
+            raise _ShortageError(shortage)
+        with self._share.opening():
+            return await self._establish(flow)
+
+    async def _establish(self, flow: Flow) -> ClientTunnel:
         session = new_session(self._keyring, flow.source, flow.destination, server=False)
         try:
             wire = await self._dialler.tunnel(flow.source.address, flow.destination.address, flow.port)
@@ -162,7 +180,7 @@ class Outbound:
             await tunnel.establish(wire, session)
         return tunnel
 
-    def _fail(self, syn: HeldSyn, ruling: Ruling, outcome: Outcome) -> None:
-        self._judge.log(ruling, syn.ends.source_port, outcome)
+    def _fail(self, syn: HeldSyn, ruling: Ruling, outcome: Outcome, **more: object) -> None:
+        self._judge.log(ruling, syn.ends.source_port, outcome, **more)
         if outcome in _MARKS:
             syn.release(_MARKS[outcome])

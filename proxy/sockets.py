@@ -52,6 +52,9 @@ class Socket:
         """Nothing is congested there, and an algorithm that paces, such as BBR, costs a timer for each packet."""
         self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")  # which every kernel allows
 
+    def keep_alive_every(self, seconds: int) -> None:
+        self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
+
     def start_connecting(self, ends: FourTuple) -> None:
         peer = text_of(ends.destination), ends.destination_port
         self._raw.bind((text_of(ends.source), ends.source_port))

@@ -4,7 +4,7 @@ The relay does the carrying. No task waits on a tunnel meanwhile, which is why a
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 import trio
@@ -15,6 +15,7 @@ from kernel.inet import text_of
 from policy.flow import Direction, Flow
 from proxy.connection_log import log_cut
 from proxy.estate import TunnelEstate, name_of
+from proxy.fairness import Share
 from proxy.frames import LAST_CONNECTION, Outcome, TunnelError
 from proxy.handshake import shake_hands
 from proxy.relay.interface import Channel, Exported, Relay, Traffic
@@ -27,8 +28,9 @@ _OUTCOMES = {outcome.value: outcome for outcome in Outcome}
 class Tunnels:
     """One pod's tunnels, from their handshakes until the relay has let go of them."""
 
-    def __init__(self, relay: Relay) -> None:
+    def __init__(self, relay: Relay, shares: Mapping[Direction, Share]) -> None:
         self.relay = relay
+        self.shares = shares
         self.live: set[Tunnel] = set()
         self.peer_roots: set[x509.Certificate] = set()  # of the live tunnels, and perhaps more
         self.past_traffic = Traffic()
@@ -41,6 +43,7 @@ class Tunnels:
 
     def retire(self, tunnel: "Tunnel") -> None:
         self.live.remove(tunnel)
+        self.shares[tunnel.direction].count(-1)
         self.past_traffic = self.past_traffic.plus(tunnel.channel.traffic)
 
     def close_idle(self) -> None:
@@ -56,9 +59,9 @@ class Tunnels:
 class Tunnel:
     """What the two ends have in common. It is the owner of its channel."""
 
-    __slots__ = ("_carried", "_expiry", "_tunnels", "alive", "channel", "flow", "peer_root", "peer_serial")
+    __slots__ = ("_carried", "_expiry", "_tunnels", "alive", "channel", "flow", "peer_root", "peer_serial", "requests")
 
-    _direction: ClassVar[Direction]
+    direction: ClassVar[Direction]
     channel: Channel
 
     def __init__(self, tunnels: Tunnels, flow: Flow) -> None:
@@ -66,10 +69,14 @@ class Tunnel:
         self._carried: Watch | None = None
         self.flow = flow
         self.alive = False
+        self.requests = 0
 
     async def establish(self, wire: Socket, session: Session) -> None:
         """If this succeeds, the socket is the relay's."""
-        unread = await shake_hands(wire, session)
+        share = self._tunnels.shares[self.direction]
+        wire.keep_alive_every(share.commons.keepalive)
+        async with share.handshake():
+            unread = await shake_hands(wire, session)
         await trio.lowlevel.checkpoint_if_cancelled()
         self._expiry = session.expiry.timestamp()
         self.peer_root = session.peer_root
@@ -80,11 +87,12 @@ class Tunnel:
             raise TunnelError(str(error)) from None
 
     def resume(self, estate: TunnelEstate, peer_root: x509.Certificate, carried: Watch | None) -> None:
+        self.requests = estate.requests
         self._expiry, self.peer_root, self.peer_serial = estate.expiry, peer_root, estate.peer_serial
         try:
             self._begin(self._tunnels.relay.resume(Exported(estate.state, estate.wire, estate.application), self))
         except ValueError as error:
-            log_cut(self.flow, estate.carried_port or 0, self._direction, str(error))
+            log_cut(self.flow, estate.carried_port or 0, self.direction, str(error))
             self._release()
         if carried:
             carried.established, carried.peer_root = True, None if estate.server else peer_root
@@ -92,11 +100,11 @@ class Tunnel:
 
     def export(self, roots: list[x509.Certificate]) -> TunnelEstate | None:
         """None if it has ended."""
-        carried, flow, peer = self._carried, self.flow, name_of(self.flow.peer(self._direction).pod)
+        carried, flow, peer = self._carried, self.flow, name_of(self.flow.peer(self.direction).pod)
         if peer is None or not self.alive or (exported := self.channel.export()) is None:
             return None
         return TunnelEstate(
-            server=self._direction is Direction.INGRESS,
+            server=self.direction is Direction.INGRESS,
             source=text_of(flow.source.address),
             destination=text_of(flow.destination.address),
             port=flow.port,
@@ -107,6 +115,7 @@ class Tunnel:
             state=exported.state,
             wire=exported.wire,
             application=exported.application,
+            requests=self.requests,
             carried_port=carried.source_port if carried else None,
         )
 
@@ -117,6 +126,10 @@ class Tunnel:
     @property
     def busy(self) -> bool:
         return self._carried is not None
+
+    @property
+    def awaits_answer(self) -> bool:
+        return False
 
     def guard(self, watch: Watch) -> None:
         """Keep a watch on the current connection until that is over. If the watch ends first, so does the tunnel."""
@@ -156,6 +169,7 @@ class Tunnel:
     def _begin(self, channel: Channel) -> None:
         self.channel, self.alive = channel, True
         self._tunnels.live.add(self)
+        self._tunnels.shares[self.direction].count(1)
         self._tunnels.peer_roots.add(self.peer_root)
 
     def _release(self) -> None:
@@ -173,19 +187,22 @@ class Tunnel:
 
 
 class ClientTunnel(Tunnel):
-    __slots__ = ("_answer", "_asker", "_connections", "_when_idle")
-    _direction = Direction.EGRESS
+    __slots__ = ("_answer", "_asker", "_when_idle")
+    direction = Direction.EGRESS
 
     def __init__(self, tunnels: Tunnels, flow: Flow, when_idle: Callable[["ClientTunnel"], None]) -> None:
         super().__init__(tunnels, flow)
         self._when_idle = when_idle
-        self._connections = 0
         self._asker: trio.Event | None = None
         self._answer: Outcome | str = ""
 
     @property
     def reusable(self) -> bool:
-        return self.alive and not self.expired and self._connections < LAST_CONNECTION
+        return self.alive and not self.expired and self.requests < LAST_CONNECTION
+
+    @property
+    def awaits_answer(self) -> bool:
+        return self._asker is not None
 
     async def open(self, source_port: int) -> Outcome:
         """Ask for a connection. No application byte goes with the request, so a failed one is safe to repeat.
@@ -194,7 +211,7 @@ class ClientTunnel(Tunnel):
         """
         if not self.alive:
             raise TunnelError("the tunnel has ended")
-        self._connections += 1
+        self.requests += 1
         self._asker = asker = trio.Event()
         self.channel.open(source_port)
         try:
@@ -205,15 +222,6 @@ class ClientTunnel(Tunnel):
         if isinstance(self._answer, str):
             raise TunnelError(self._answer)
         return self._answer
-
-    def resume(self, estate: TunnelEstate, peer_root: x509.Certificate, carried: Watch | None) -> None:
-        self._connections = estate.connections
-        super().resume(estate, peer_root, carried)
-
-    def export(self, roots: list[x509.Certificate]) -> TunnelEstate | None:
-        if estate := super().export(roots):
-            estate.connections = self._connections
-        return estate
 
     def answered(self, outcome: int) -> None:
         self._reply(_OUTCOMES.get(outcome, Outcome.REFUSED))  # a later version may have more reasons for saying no
@@ -235,7 +243,7 @@ class ClientTunnel(Tunnel):
 
 class ServerTunnel(Tunnel):
     __slots__ = ("_watch", "_when_asked", "when_ended")
-    _direction = Direction.INGRESS
+    direction = Direction.INGRESS
 
     def __init__(self, tunnels: Tunnels, watch: Watch, when_asked: Callable[["ServerTunnel", int], None]) -> None:
         """The watch is for the tunnel itself, whatever it carries."""
@@ -255,6 +263,7 @@ class ServerTunnel(Tunnel):
 
     def asked(self, source_port: int) -> None:
         if self.alive:
+            self.requests += 1
             self._when_asked(self, source_port)
 
     def _begin(self, channel: Channel) -> None:

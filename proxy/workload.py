@@ -1,5 +1,7 @@
 """The proxy of one captured pod."""
 
+import itertools
+
 import trio
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -14,7 +16,9 @@ from proxy.capture.dial import Dialler
 from proxy.capture.hold import Holder
 from proxy.capture.pod import Capture
 from proxy.connection_log import log_cut
+from proxy.deadlines import Deadlines
 from proxy.estate import PodEstate, TunnelEstate, discard, name_of
+from proxy.fairness import Commons, Share
 from proxy.inbound import Inbound
 from proxy.judge import Judge
 from proxy.outbound import Outbound
@@ -24,23 +28,27 @@ from proxy.tunnel import ClientTunnel, Tunnels
 from proxy.view import View
 
 _PRUNE_INTERVAL = 1.0
+_ROUNDS_PER_SWEEP = 5
 
 
 class Workload:
-    def __init__(self, pod: Pod, capture: Capture, view: View, keyring: Keyring, relay: Relay) -> None:
+    def __init__(
+        self, pod: Pod, capture: Capture, view: View, keyring: Keyring, relay: Relay, commons: Commons
+    ) -> None:
         self.pod = pod
         self.capture = capture
         self._view = view
         self._keyring = keyring
-        self.tunnels = Tunnels(relay)
-        self._joints = Joints()
+        self._shares = {direction: Share(commons) for direction in Direction}
+        self.tunnels = Tunnels(relay, self._shares)
+        self._joints = Joints(self._shares[Direction.EGRESS].count)
         self._judges = {direction: Judge(view, pod, direction) for direction in Direction}
         self._balancer = Balancer(view)
         dialler = Dialler(capture)
         egress, ingress = self._judges[Direction.EGRESS], self._judges[Direction.INGRESS]
         self._outbound = Outbound(view, keyring, egress, dialler, self.tunnels, self._joints, self._balancer)
         self._inbound = Inbound(view, keyring, ingress, dialler, self.tunnels)
-        self._holder = Holder(capture, self._outbound.handle, self._inbound.handle)
+        self._holder = Holder(capture, self._outbound.handle, self._inbound.handle, commons)
         self._tending: trio.CancelScope | None = None
         self._working = trio.CancelScope()  # everything but the tunnels, which need no task
         self._at_work = trio.Lock()
@@ -73,6 +81,8 @@ class Workload:
         await self.stop_work()
         self._reset_all()
         self.capture.close()
+        for share in self._shares.values():
+            share.close()
 
     async def settle(self) -> None:
         await self._holder.settle()
@@ -155,13 +165,18 @@ class Workload:
                 await self._holder.run()
 
     async def _tend(self, scope: trio.CancelScope) -> None:
+        deadlines = Deadlines()
         with scope:
-            while True:
+            for rounds in itertools.count():
                 await trio.sleep(_PRUNE_INTERVAL)
                 self._outbound.pool.prune(self._is_wanted)
                 self._end_untrusted()
-                if self._retired:
+                if self._retired or any(share.ran_short for share in self._shares.values()):
                     self.tunnels.close_idle()
+                    for share in self._shares.values():
+                        share.ran_short = False
+                if rounds % _ROUNDS_PER_SWEEP == 0:
+                    deadlines.sweep(self.tunnels.live)
 
     def _reset_all(self) -> None:
         self.tunnels.close_idle()

@@ -13,6 +13,10 @@ import msgspec
 import structlog
 import trio
 
+from watchword.log_limit import Kind, LogLimit
+
+LINES_PER_SECOND = 500  # of one kind
+
 _BEAT_INTERVAL = 0.5
 _ENCODER = msgspec.json.Encoder(enc_hook=repr)
 
@@ -21,6 +25,7 @@ class _Logger(structlog.BoundLoggerBase):
     """There is a line for each connection, so this goes straight to JSON, with no chain of processors."""
 
     constant: ClassVar[dict[str, str]] = {}
+    limit: ClassVar[LogLimit | None] = None
 
     def info(self, event: str, **fields: object) -> None:
         self._write("info", event, fields)
@@ -36,13 +41,24 @@ class _Logger(structlog.BoundLoggerBase):
         self._write("error", event, fields | {"exception": traceback.format_exc().rstrip()})
 
     def _write(self, level: str, event: str, fields: dict[str, object]) -> None:
+        if self.limit is None or self.limit.admits(time.monotonic(), event, fields):
+            self.write_unlimited(level, event, fields)
+
+    def write_unlimited(self, level: str, event: str, fields: dict[str, object]) -> None:
         second, microsecond = divmod(time.time_ns() // 1000, 1_000_000)
         now = f"{_clock_reading(second)}.{microsecond:06}Z"
         self._logger.msg(_encode({"time": now, "event": event, **self.constant, **fields, "level": level}))
 
 
-def log_as_json(**constant: str) -> None:
+def log_as_json(lines_per_second: int = LINES_PER_SECOND, **constant: str) -> None:
+    """With a rate of 0, nothing is left out."""
+
+    def report(kind: Kind, count: int) -> None:
+        like = {name: value for name, value in kind._asdict().items() if value}
+        structlog.get_logger().write_unlimited("warning", "lines left out", {"count": count, "like": like})
+
     _Logger.constant = constant
+    _Logger.limit = LogLimit(lines_per_second, report) if lines_per_second else None
     structlog.configure(
         wrapper_class=_Logger,
         logger_factory=structlog.BytesLoggerFactory(sys.stdout.buffer),

@@ -15,8 +15,15 @@ serviceNetworks: []
 
 # enforce, or observe to log what the node table would drop and let it pass.
 nodeTable: enforce
-# How long proxied connections get to finish at uninstall.
+# How long proxied connections get to finish at uninstall, or at an upgrade if they cannot be handed over.
 drainTimeout: 30s
+
+# For each pod and direction: connects that wait for an answer, TLS handshakes at once, and proxied connections.
+limits: {heldSyns: 1024, handshakes: 64, connections: 16384}
+# Between the TCP keepalives of a silent tunnel. Keep it below the time after which your network forgets a flow.
+keepaliveSeconds: 60
+# Lines a second, for each event, source and verdict. 0 is no limit.
+logRate: 500
 
 # Where the container runtime keeps these on each node.
 cni:

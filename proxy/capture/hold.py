@@ -13,6 +13,7 @@ from proxy import limits
 from proxy.capture.marks import Mark
 from proxy.capture.pod import Capture
 from proxy.capture.syn import Syn
+from proxy.fairness import Commons
 from proxy.sockets import Socket
 
 _OUT_OF_DESCRIPTORS_PAUSE = 0.1
@@ -71,7 +72,8 @@ Handler = Callable[[HeldSyn], Awaitable[None]]
 
 
 class Holder:
-    def __init__(self, capture: Capture, outgoing: Handler, incoming: Handler) -> None:
+    def __init__(self, capture: Capture, outgoing: Handler, incoming: Handler, commons: Commons) -> None:
+        self._commons = commons
         self._capture = capture
         self._handlers = {True: outgoing, False: incoming}
         self._waiting: dict[bool, dict[FourTuple, HeldSyn]] = {True: {}, False: {}}  # by whether they are outgoing
@@ -112,8 +114,9 @@ class Holder:
                     self.tasks += 1
                     nursery.start_soon(self._see_through, held, packet.outgoing, name="held SYN")
             await trio.lowlevel.wait_readable(self._capture.syns)
-            packets, sent_after = self._capture.syns.read(limits.SYNS_PER_TURN), last_empty
-            if len(packets) < limits.SYNS_PER_TURN:
+            most = 1 if self._commons.is_contended(self) else limits.SYNS_PER_TURN
+            packets, sent_after = self._capture.syns.read(most), last_empty
+            if len(packets) < most:
                 last_empty = trio.current_time()
 
     def _hold(self, packet: LoggedPacket, sent_after: float) -> HeldSyn | None:
@@ -131,7 +134,7 @@ class Holder:
                     earlier.release(earlier.awaited_as)
                 return None
             earlier.scope.cancel()
-        elif len(waiting) >= limits.MOST_HELD_SYNS:
+        elif len(waiting) >= self._commons.quotas.held_syns:  # the SYN is not lost: its sender retransmits
             return None
         held = waiting[syn.ends] = HeldSyn(self._capture, syn, sent_after, self._collect_one)
         return held

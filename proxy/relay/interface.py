@@ -45,6 +45,10 @@ class Channel(Protocol):
     @property
     def traffic(self) -> Traffic: ...
 
+    @property
+    def mid_frame(self) -> bool:
+        """Whether it is waiting for the rest of a record or a frame."""
+
     def open(self, source_port: int) -> None:
         """For an idle client."""
 

@@ -78,6 +78,10 @@ class _Channel:
         self._last_traffic = self._engine.traffic(self._number) or self._last_traffic
         return Traffic(*self._last_traffic)
 
+    @property
+    def mid_frame(self) -> bool:
+        return self._engine.mid_frame(self._number)
+
     def open(self, source_port: int) -> None:
         self._engine.open(self._number, source_port)
 

@@ -1,5 +1,7 @@
 """Joining two sockets with no tunnel between, for a Service's endpoint that is not enrolled or is the pod itself."""
 
+from collections.abc import Callable
+
 import trio
 
 from proxy import limits
@@ -14,7 +16,9 @@ Joint = tuple[LegEstate, LegEstate]
 class Joints:
     """One pod's. All of a joint's state is in its legs, so it can be stopped at any point and go on elsewhere."""
 
-    def __init__(self) -> None:
+    def __init__(self, count: Callable[[int], None]) -> None:
+        """`count` is told of each change in their number."""
+        self._count = count
         self.live: dict[int, Joint] = {}
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
@@ -28,10 +32,12 @@ class Joints:
 
     def resume(self, joint: Joint) -> None:
         self.live[id(joint)] = joint
+        self._count(1)
         self._nursery.start_soon(self._relay, joint)
 
     def take_all(self) -> list[Joint]:
         joints, self.live = list(self.live.values()), {}
+        self._count(-len(joints))
         return joints
 
     async def _relay(self, joint: Joint) -> None:
@@ -68,5 +74,6 @@ class Joints:
         finally:
             if over or broken:
                 del self.live[id(joint)]
+                self._count(-1)
                 for leg in joint:
                     leg.socket.close() if broken else Socket(leg.socket).finish()

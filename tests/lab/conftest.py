@@ -16,13 +16,14 @@ def new_site():
     sites = []
     with ExitStack() as stack:
 
-        def start(*, bridged=False, certificate_seconds=3600, observing=False, relays=()):
+        def start(*, bridged=False, certificate_seconds=3600, observing=False, relays=(), arguments=()):
             options = Options(
                 "cluster.local",
                 certificate_seconds,
                 bridged,
                 observing,
                 dict(zip(("node-a", "node-b"), relays, strict=False)),
+                arguments,
             )
             site = Site(stack.enter_context(Lab.temporary(options)))
             stack.enter_context(site.resources)

@@ -12,7 +12,19 @@ from pathlib import Path
 import pytest
 
 from tests import manifests as m
-from tests.lab.site import CLIENT, SERVER, SILENCE, abort, eventually, is_cut, read, read_to_end, talks, two_pods
+from tests.lab.site import (
+    CLIENT,
+    SERVER,
+    SILENCE,
+    abort,
+    eventually,
+    is_cut,
+    read,
+    read_to_end,
+    resident_bytes,
+    talks,
+    two_pods,
+)
 
 
 @pytest.fixture(params=["native", "python"])
@@ -24,10 +36,6 @@ def mesh(new_site, request):
 
 def tunnel_ports(tap, port=8080):
     return {packet.source_port for packet in tap.packets() if packet.port == port and packet.is_tls}
-
-
-def resident_bytes(pid):
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 @pytest.mark.parametrize(

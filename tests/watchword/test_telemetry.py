@@ -26,3 +26,13 @@ def test_a_traceback_shows_no_variable():
     assert line["level"] == "error"
     assert "TypeError" in line["exception"]
     assert "secret" not in str(line)
+
+
+def test_a_flood_is_counted_and_hides_no_other_source_or_verdict():
+    flood = "for _ in range(2000): log.info('connection', source={'address': 'a'}, verdict='allow')\n"
+    others = "log.info('connection', source={'address': 'a'}, verdict='deny'); log.info('connection', source='b')"
+    lines = list(map(json.loads, logged(flood + others).splitlines()))
+    summaries = [line for line in lines if line["event"] == "lines left out"]
+    allowed = [line for line in lines if line.get("verdict") == "allow"]
+    assert [line["like"] for line in summaries] == [{"event": "connection", "source": "a", "verdict": "allow"}]
+    assert (len(allowed), summaries[0]["count"], len(lines)) == (500, 1500, 503)

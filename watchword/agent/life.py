@@ -12,6 +12,7 @@ from identity.keyring import Keyring
 from identity.signer import Signer
 from kernel.nftables import NftablesError
 from policy.cluster import Cluster
+from proxy.fairness import Commons
 from proxy.node import NodeProxy
 from proxy.observer import log_observations
 from proxy.relay.choice import choose_relay
@@ -54,7 +55,7 @@ class Agent:
         cluster = Cluster((), origin.signer.bundle.trust_domain, settings.pod_networks, settings.service_networks)
         self._view = View(cluster, settings.node, observing=settings.observing, is_stale=lambda: origin.source.stale)
         self._keyring = Keyring(origin.signer)
-        self._proxy = NodeProxy(self._view, self._keyring, relay)
+        self._proxy = NodeProxy(self._view, self._keyring, relay, Commons(settings.quotas, settings.keepalive))
         attachments = Attachments(settings.run_directory / FILE_NAME)
         self._enforcer = Enforcer(self._view, self._proxy, attachments, settings.netns_directory)
         self._server = Server(origin.source, attachments, self._enforcer, self._proxy, self._leave)

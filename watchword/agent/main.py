@@ -18,7 +18,7 @@ _UNINSTALL_CHECK_TIMEOUT = 15  # the agent goes on serving meanwhile
 def run_agent(settings: Settings) -> None:
     """Whatever can be wrong with the input shows before the node is touched."""
     interpreter.prepare_to_load()
-    log_as_json(node=settings.node)
+    log_as_json(settings.log_rate, node=settings.node)
     origin = _files(settings.origin) if isinstance(settings.origin, FromFiles) else _kubernetes(settings.origin)
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))

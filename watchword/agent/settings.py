@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from policy.addresses import Network
+from proxy.fairness import Quotas
+from proxy.limits import KEEPALIVE_IDLE
 from watchword.cni.installer import CniInstaller
+from watchword.telemetry import LINES_PER_SECOND
 
 
 class FromFiles(NamedTuple):
@@ -34,3 +37,6 @@ class Settings(NamedTuple):
     installer: CniInstaller | None
     relay: str = "auto"
     take_over: bool = False
+    quotas: Quotas = Quotas()
+    keepalive: int = KEEPALIVE_IDLE
+    log_rate: int = LINES_PER_SECOND

@@ -1,17 +1,26 @@
 """`watchword agent`."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from ipaddress import ip_network
 from pathlib import Path
+from typing import Any
 
 import click
 
 from policy.addresses import Network
+from proxy.fairness import Quotas
+from proxy.limits import KEEPALIVE_IDLE
 from watchword.agent.main import run_agent
 from watchword.agent.protocol import SOCKET_NAME
 from watchword.agent.settings import FromFiles, FromKubernetes, Settings
 from watchword.cli import options
 from watchword.cni.installer import CniInstaller
+from watchword.telemetry import LINES_PER_SECOND
+
+
+def _number(flag: str, default: int, help_text: str, least: int = 1, most: int | None = None) -> Callable[[Any], Any]:
+    return click.option(flag, type=click.IntRange(least, most), default=default, show_default=True, help=help_text)
 
 
 @click.command()
@@ -30,7 +39,14 @@ from watchword.cni.installer import CniInstaller
 @options.node_table
 @options.relay
 @click.option("--take-over", is_flag=True, help="If an agent runs on this node, take its place and its connections.")
-@click.option("--drain-timeout", type=options.duration, default="30s", show_default=True, help="For leaving the node.")
+@_number("--max-held-syns", Quotas().held_syns, "For each pod and direction: connects that wait for an answer.")
+@_number("--max-handshakes", Quotas().handshakes, "Likewise: TLS handshakes at once.")
+@_number("--max-connections", Quotas().connections, "Likewise: proxied connections, and idle tunnels.")
+@_number("--keepalive-seconds", KEEPALIVE_IDLE, "Between the TCP keepalives of a silent tunnel.", most=32767)
+@_number("--log-rate", LINES_PER_SECOND, "Lines a second, for each event, source and verdict. 0 is no limit.", least=0)
+@click.option(
+    "--drain-timeout", type=options.duration, default="30s", show_default=True, help="For connections that must end."
+)
 @options.run_directory
 @options.directory("--netns-dir", "Where to find the network namespaces of pods that already run.")
 @options.directory("--cni-bin-dir", "Install the CNI plugin here.")
@@ -51,6 +67,11 @@ def agent(
     node_table: str,
     relay: str,
     take_over: bool,
+    max_held_syns: int,
+    max_handshakes: int,
+    max_connections: int,
+    keepalive_seconds: int,
+    log_rate: int,
     drain_timeout: timedelta,
     run_dir: Path,
     netns_dir: Path | None,
@@ -85,6 +106,9 @@ def agent(
             observing=node_table == "observe",
             relay=relay,
             take_over=take_over,
+            quotas=Quotas(max_held_syns, max_handshakes, max_connections),
+            keepalive=keepalive_seconds,
+            log_rate=log_rate,
             drain_timeout=drain_timeout,
             run_directory=run_dir,
             netns_directory=netns_dir,

@@ -14,6 +14,7 @@ class Options(Struct, frozen=True):
     bridged: bool = False
     observing: bool = False
     relays: dict[str, str] = {}  # by node, where it is not to be "auto"
+    agent_arguments: tuple[str, ...] = ()
 
 
 class _Request(Struct, frozen=True, tag=True):

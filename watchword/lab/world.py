@@ -59,6 +59,7 @@ class World:
             f"--ca={self.authority}",
             f"--certificate-lifetime={options.certificate_seconds}s",
             f"--node-table={'observe' if options.observing else 'enforce'}",
+            *options.agent_arguments,
         ]
 
     def apply(self, manifests: Sequence[Manifest]) -> None:

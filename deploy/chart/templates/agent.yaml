@@ -40,6 +40,11 @@ spec:
         - {{ print "--netns-dir=" .Values.netnsDir | quote }}
         - --cni-bin-dir=/host/cni/bin
         - --cni-conf-dir=/host/cni/conf
+        - --max-held-syns={{ int .Values.limits.heldSyns }}
+        - --max-handshakes={{ int .Values.limits.handshakes }}
+        - --max-connections={{ int .Values.limits.connections }}
+        - --keepalive-seconds={{ int .Values.keepaliveSeconds }}
+        - --log-rate={{ int .Values.logRate }}
         - --take-over
         - --health-dir=/health
         - --drain-timeout={{ .Values.drainTimeout }}

@@ -27,9 +27,7 @@ class PythonRelay:
             await trio.sleep_forever()
 
     def adopt(self, wire: Socket, session: Session, unread: bytes, owner: Owner) -> "_Channel":
-        if unread:
-            session.feed(unread)
-        channel = _Channel(Socket(wire.unwrapped()), session, owner)
+        channel = _Channel(Socket(wire.unwrapped()), session, unread, owner)
         self._nursery.start_soon(channel.run, session.is_server)
         return channel
 
@@ -38,9 +36,9 @@ class PythonRelay:
 
 
 class _Channel:
-    def __init__(self, wire: Socket, session: Session, owner: Owner) -> None:
+    def __init__(self, wire: Socket, session: Session, unread: bytes, owner: Owner) -> None:
         self._wire = wire
-        self._stream = FrameStream(wire, session)
+        self._stream = FrameStream(wire, session, unread)
         self._owner = owner
         self._connection = 0
         self._application: Socket | None = None
@@ -56,6 +54,10 @@ class _Channel:
     def traffic(self) -> Traffic:
         current = Traffic(self._carriage.sent, self._carriage.received) if self._carriage else Traffic()
         return self._earlier_traffic.plus(current)
+
+    @property
+    def mid_frame(self) -> bool:
+        return self._stream.mid_frame
 
     def open(self, source_port: int) -> None:
         self._source_port = source_port

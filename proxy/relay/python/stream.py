@@ -5,14 +5,22 @@ from proxy.frames import Decoder, Frame, TunnelError
 from proxy.sockets import Socket
 
 _READ_SIZE = 1 << 17
+_RECORD_HEADER = 5
 
 
 class FrameStream:
-    def __init__(self, wire: Socket, session: Session) -> None:
+    def __init__(self, wire: Socket, session: Session, unread: bytes) -> None:
         self._wire = wire
         self._session = session
         self._decoder = Decoder()
         self._unsent = bytearray()
+        self._part_of_record = b""
+        self._listening = False
+        self._feed(unread)
+
+    @property
+    def mid_frame(self) -> bool:
+        return self._listening and bool(self._part_of_record or self._decoder.mid_frame)
 
     def queue(self, frame: Frame) -> None:
         try:
@@ -32,10 +40,26 @@ class FrameStream:
             while (frame := self._decoder.next()) is None:
                 if plaintext := self._session.read():
                     self._decoder.feed(plaintext)
-                elif ciphertext := await self._wire.receive(_READ_SIZE):
-                    self._session.feed(ciphertext)
+                elif ciphertext := await self._listen():
+                    self._feed(ciphertext)
                 else:
                     raise TunnelError("the peer closed the tunnel")
         except (OSError, TlsError) as error:
             raise TunnelError(str(error)) from None
         return frame
+
+    async def _listen(self) -> bytes:
+        self._listening = True
+        try:
+            return await self._wire.receive(_READ_SIZE)
+        finally:
+            self._listening = False
+
+    def _feed(self, ciphertext: bytes) -> None:
+        """Only whole records, since OpenSSL does not say when it holds part of one."""
+        ciphertext, whole = self._part_of_record + ciphertext, 0
+        while (end := whole + _RECORD_HEADER + int.from_bytes(ciphertext[whole + 3 : whole + 5])) <= len(ciphertext):
+            whole = end
+        if whole:
+            self._session.feed(ciphertext[:whole])
+        self._part_of_record = ciphertext[whole:]

@@ -139,7 +139,7 @@ async def test_a_tunnel_goes_on_in_another_engine_from_any_point():
 
 @pytest.mark.parametrize("damage", [lambda state: state[:-1], lambda state: bytearray(b"\2") + state[1:]])
 async def test_a_state_that_cannot_be_read_resets_its_sockets(damage):
-    client, _, near, _ = await moving_connection()
+    client, _server, near, _far = await moving_connection()
     with pytest.raises(ValueError, match="state cannot be read"):
         client.move(damage)
     assert await is_reset(near)

@@ -74,7 +74,11 @@ impl Engine {
     }
 
     fn traffic(&self, tunnel: u64) -> Option<(u64, u64)> {
-        self.relay.traffic(tunnel).map(pair)
+        self.relay.inspect(tunnel, Tunnel::traffic).map(pair)
+    }
+
+    fn mid_frame(&self, tunnel: u64) -> bool {
+        self.relay.inspect(tunnel, Tunnel::is_mid_frame) == Some(true)
     }
 
     fn end(&self, tunnel: u64, cleanly: bool) -> Option<(u64, u64)> {

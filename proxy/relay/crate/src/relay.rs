@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crate::news::News;
-use crate::tunnel::{Cause, Event, Traffic, Tunnel};
+use crate::tunnel::{Cause, Event, Tunnel};
 use crate::worker::Worker;
 
 /// Dropping it resets the tunnels that it still has. Its descriptor is readable whenever there is news.
@@ -48,8 +48,8 @@ impl Relay {
         self.worker(number).turn(number, cause);
     }
 
-    pub fn traffic(&self, number: u64) -> Option<Traffic> {
-        self.worker(number).inspect(number, Tunnel::traffic)
+    pub fn inspect<T>(&self, number: u64, look: impl FnOnce(&Tunnel) -> T) -> Option<T> {
+        self.worker(number).inspect(number, look)
     }
 
     /// None if the tunnel has ended, and then the news says so.

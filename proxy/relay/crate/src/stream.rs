@@ -79,6 +79,10 @@ impl Stream {
         !self.unsent.is_empty()
     }
 
+    pub fn is_mid_record(&self) -> bool {
+        !self.unopened.is_empty()
+    }
+
     pub fn queue(&mut self, batch: &mut Batch, frame: Frame) -> Result<(), Fault> {
         batch.length += self.records.update_key(batch.room())?;
         self.seal(batch, frame, 0)

@@ -133,6 +133,12 @@ impl Tunnel {
         self.state.traffic
     }
 
+    /// Whether it is waiting for the rest of a record or a frame.
+    pub fn is_mid_frame(&self) -> bool {
+        let State { stream, backlog, data_left, .. } = &self.state;
+        !self.stalled && (stream.is_mid_record() || !backlog.is_empty() || *data_left > 0)
+    }
+
     /// The step of a reset that is under way, if one is. Each gets only so long.
     pub fn reset_step(&self) -> Option<(u32, bool)> {
         match self.state.phase {

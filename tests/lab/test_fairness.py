@@ -1,0 +1,155 @@
+"""One pod's appetite, and a peer's silence, cost the others nothing. L5 and the like are the scenarios' numbers."""
+
+import json
+import resource
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests import manifests as m
+from tests.lab.site import CLIENT, SERVER, SILENCE, eventually, resident_bytes, talks, two_pods
+
+NEIGHBOUR, OTHER = "shop/neighbour", "shop/other"
+PODS = [*two_pods(), m.pod(NEIGHBOUR, "node-a"), m.pod(OTHER, "node-b")]
+
+
+def descriptors(pid):
+    return len(list(Path(f"/proc/{pid}/fd").iterdir()))
+
+
+def cpu_seconds(pid):
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])) / 100
+
+
+def start_connecting(site, source, destination, port, source_port=0):
+    client = site.socket(source)
+    client.bind(("", source_port))
+    client.setblocking(False)
+    client.connect_ex((str(site.address(destination)), port))
+    return client
+
+
+def is_connected(client):
+    with suppress(OSError):
+        return bool(client.getpeername())
+    return False
+
+
+def test_a_pod_at_its_limit_of_connections_is_refused_in_both_directions_until_it_closes_some(new_site):
+    site = new_site(arguments=["--max-connections=5"])
+    site.apply(*PODS)
+    connections = [site.connect() for _ in range(5)]
+    assert site.is_refused(CLIENT, OTHER)
+    assert "its limit of 5" in site.logs("connection", outcome="refused")[0]["limit"]
+    assert site.is_refused(NEIGHBOUR, SERVER)
+    assert "its limit of 5" in site.logs("tunnel failed", direction="ingress")[0]["reason"]
+    assert site.works(NEIGHBOUR, OTHER)
+    assert site.works(SERVER, CLIENT)
+    assert all(talks(*ends) for ends in connections)
+    for end in (*connections[0], *connections[1]):
+        end.close()
+    eventually(lambda: not site.is_refused(CLIENT, OTHER, 8081))
+    assert site.works(NEIGHBOUR, SERVER)
+
+
+def test_l5_a_pod_that_wants_more_than_the_agent_has_descriptors_harms_no_other(new_site):
+    site = new_site(arguments=["--log-rate=20"])
+    site.apply(*PODS)
+    site.listen(SERVER, 8080)
+    agent = site.agent_pid("node-a")
+    resource.prlimit(agent, resource.RLIMIT_NOFILE, (400, 400))
+    greedy = [start_connecting(site, CLIENT, SERVER, 8080) for _ in range(600)]
+    eventually(lambda: site.logs("lines left out"))
+    assert 50 < eventually(lambda: sum(map(is_connected, greedy))) < 200
+    assert all(site.works(NEIGHBOUR, OTHER) for _ in range(5))
+    site.apply(*PODS, m.pod("shop/late", "node-a"))
+    assert site.works("shop/late", OTHER)
+
+    def is_at_rest():
+        before = cpu_seconds(agent)
+        time.sleep(0.5)  # what it does over time is what is tested
+        return cpu_seconds(agent) - before < 0.1
+
+    eventually(is_at_rest)
+    lines = [each for each in site.logs("connection", direction="egress") if each["source"]["pod"] == CLIENT]
+    left_out = [each for each in site.logs("lines left out", node="node-a") if each["like"]["event"] == "connection"]
+    assert len(lines) < 300
+    assert len(lines) + sum(each["count"] for each in left_out) == 600
+    for client in greedy:
+        client.close()
+    site.listen(SERVER, 8080).close()
+    eventually(lambda: not site.is_refused(CLIENT, OTHER, 8081))
+
+
+def test_syns_beyond_the_limit_wait_for_their_retransmission(new_site):
+    site = new_site(arguments=["--max-held-syns=3"])
+    site.apply(*PODS, m.network_policy("shop/closed", "server"))
+    stuck = [start_connecting(site, CLIENT, SERVER, 8080) for _ in range(2)]
+    assert site.works(CLIENT, OTHER)
+    stuck.append(start_connecting(site, CLIENT, SERVER, 8080))
+    assert site.is_silent(CLIENT, OTHER)
+    assert site.works(NEIGHBOUR, OTHER)
+    stuck.pop().close()
+    assert site.works(CLIENT, OTHER)
+
+
+def test_a_peer_that_stalls_its_handshakes_gets_a_part_of_them_and_only_for_a_while(new_site):
+    site = new_site(arguments=["--max-handshakes=8"])
+    site.apply(*PODS, m.pod("shop/honest", "node-b"))
+    site.listen(SERVER, 8080)
+    site.lab.stop_agent("node-a")  # or it would put the rules back
+    site.run(CLIENT, "nft", "flush", "ruleset")
+    stallers = [start_connecting(site, CLIENT, SERVER, 8080, 41001 + 2 * number) for number in range(20)]
+    eventually(lambda: sum(map(is_connected, stallers)) >= 2)
+    assert site.works("shop/honest")
+    assert sum(map(is_connected, stallers)) == 2
+    assert "took more than 5 s" in eventually(lambda: site.logs("tunnel failed"))[0]["reason"]
+    site.lab.start_agent("node-a")
+
+
+def test_s3_descriptors_and_memory_come_back_after_idle_connections_that_closed_one_side_first(site):
+    site.apply(*two_pods())
+    agents = [site.agent_pid(node) for node in ("node-a", "node-b")]
+    baseline, memory = sum(map(descriptors, agents)), []
+    for _ in range(2):
+        connections = [site.connect() for _ in range(1000)]
+        for _, server in connections:
+            server.close()
+        assert all(client.recv(1) == b"" for client, _ in connections)
+        assert sum(map(descriptors, agents)) >= baseline + 4000
+        for client, _ in connections:
+            client.close()
+        eventually(lambda: sum(map(descriptors, agents)) <= baseline + 2 * 64)  # the pool of idle tunnels
+        memory.append(sum(map(resident_bytes, agents)))
+    assert memory[1] - memory[0] < 2 << 20
+
+
+@pytest.mark.parametrize(("keepalive", "survives"), [(1, True), (60, False)])
+def test_s4_s5_keepalives_hold_an_idle_flow_in_a_middlebox_past_its_certificates(new_site, keepalive, survives):
+    site = new_site(arguments=[f"--keepalive-seconds={keepalive}"], certificate_seconds=4)
+    site.apply(*two_pods())
+    middlebox = """
+        table ip middlebox {
+            set flows { type inet_service; flags dynamic, timeout; timeout 2500ms; }
+            chain forward {
+                type filter hook forward priority -10;
+                tcp dport 8080 tcp flags syn update @flows { tcp sport } accept
+                tcp dport 8080 tcp sport @flows update @flows { tcp sport } accept
+                tcp dport 8080 drop
+            }
+        }"""
+    site.run("node-b", "nft", "-f", "-", stdin=middlebox)
+    client, server = site.connect()
+    assert talks(client, server)
+    time.sleep(4.5)  # the passing of time is what is tested
+    flows = json.loads(site.run("node-b", "nft", "-j", "list", "set", "ip", "middlebox", "flows"))["nftables"][1]["set"]
+    assert ("elem" in flows) == survives
+    assert len(site.logs("certificate issued")) > 2
+    server.settimeout(SILENCE)
+    if survives:
+        assert talks(client, server)
+    else:
+        with pytest.raises(TimeoutError):
+            talks(client, server)
