@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from bench import docs, limits, programs, report, scale
+from bench import disruption, docs, limits, programs, report, scale
 from bench.chart import chart
 from bench.figures import TARGETS, ratios
 from bench.loads import LOADS
@@ -17,7 +17,7 @@ from bench.rounds import CONTENDERS, run_rounds
 from watchword.errors import WatchwordError
 
 _RESULT = Path(__file__).parent.parent / "build/bench.json"
-_MEASURES = [*TARGETS, "scale"]
+_MEASURES = [*TARGETS, "disruption", "scale"]
 
 
 @click.command()
@@ -48,6 +48,10 @@ def main(only: tuple[str, ...], contender: tuple[str, ...], rounds: int, seconds
         _publish(result, "data path", report.table(result), into_docs=into_docs)
         if into_docs:
             docs.CHART.write_text(chart(result.ratios))
+    if "disruption" in measures:
+        programs.fetch_missing()
+        result.disruption = disruption.measure()
+        _publish(result, "disruption", disruption.table(result.disruption), into_docs=into_docs)
     if "scale" in measures:
         result.scale = scale.measure()
         _publish(result, "scale", scale.table(result.scale), into_docs=into_docs)

@@ -28,6 +28,7 @@ class Result(Struct):
     contenders: dict[str, dict[str, str]] = {}
     samples: Samples = {}
     ratios: dict[str, float] = {}
+    disruption: dict[str, float] | None = None
     scale: dict[str, Any] | None = None
 
 

@@ -54,6 +54,7 @@ class Socket:
 
     def keep_alive_every(self, seconds: int) -> None:
         self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
+        self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, min(seconds, limits.KEEPALIVE_INTERVAL))
 
     def start_connecting(self, ends: FourTuple) -> None:
         peer = text_of(ends.destination), ends.destination_port

@@ -74,9 +74,11 @@ def test_l5_a_pod_that_wants_more_than_the_agent_has_descriptors_harms_no_other(
 
     eventually(is_at_rest)
     lines = [each for each in site.logs("connection", direction="egress") if each["source"]["pod"] == CLIENT]
-    left_out = [each for each in site.logs("lines left out", node="node-a") if each["like"]["event"] == "connection"]
+    like = {"event": "connection", "source": str(site.address(CLIENT)), "verdict": "allow"}
     assert len(lines) < 300
-    assert len(lines) + sum(each["count"] for each in left_out) == 600
+    eventually(
+        lambda: sum(each["count"] for each in site.logs("lines left out", node="node-a", like=like)) == 600 - len(lines)
+    )
     for client in greedy:
         client.close()
     site.listen(SERVER, 8080).close()
