@@ -1336,6 +1336,11 @@ spec:
         - "--netns-dir=/var/run/netns"
         - --cni-bin-dir=/host/cni/bin
         - --cni-conf-dir=/host/cni/conf
+        - --max-held-syns=1024
+        - --max-handshakes=64
+        - --max-connections=16384
+        - --keepalive-seconds=60
+        - --log-rate=500
         - --take-over
         - --health-dir=/health
         - --drain-timeout=30s
