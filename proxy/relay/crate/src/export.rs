@@ -45,6 +45,9 @@ impl TryFrom<Exported> for Tunnel {
         let [FORMAT, encoded @ ..] = &state[..] else { return Err(UNREADABLE) };
         // The decoder's own message could quote a key.
         let state: State = rmp_serde::from_slice(encoded).map_err(|_| UNREADABLE)?;
+        if !state.is_possible() {
+            return Err(UNREADABLE);
+        }
         let tunnel = Self::new(state, wire, application);
         if matches!(tunnel.phase(), Phase::Carrying { .. }) != tunnel.application.is_some() {
             return Err(Fault::Internal("a tunnel's sockets do not match its state"));

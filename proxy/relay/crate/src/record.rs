@@ -75,7 +75,8 @@ impl Records {
 
     /// Ask for a new key from a peer that cannot start an update itself, such as the Python relay.
     pub fn request_update(&mut self, out: &mut [u8]) -> Result<usize, Fault> {
-        if self.update_requested || self.opening.sequence() <= self.records_per_key + self.records_per_key / 2 {
+        let tolerated = self.records_per_key.saturating_add(self.records_per_key / 2);
+        if self.update_requested || self.opening.sequence() <= tolerated {
             return Ok(0);
         }
         self.update_requested = true;

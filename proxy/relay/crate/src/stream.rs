@@ -83,6 +83,11 @@ impl Stream {
         !self.unopened.is_empty()
     }
 
+    /// Whether there is room to read behind what has arrived in part. Only an imported stream can lack it.
+    pub(crate) fn fits_buffers(&self) -> bool {
+        self.unopened.len() < BYTES_PER_CALL
+    }
+
     pub fn queue(&mut self, batch: &mut Batch, frame: Frame) -> Result<(), Fault> {
         batch.length += self.records.update_key(batch.room())?;
         self.seal(batch, frame, 0)

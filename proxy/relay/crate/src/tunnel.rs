@@ -16,6 +16,9 @@ use crate::record::Role;
 use crate::socket::Socket;
 use crate::stream::{discard_front, Batch, Scratch, Stream, RECORDS_PER_CALL};
 
+/// Years of traffic at any speed, and far from where adding to it overflows.
+const MOST_TRAFFIC: u64 = 1 << 62;
+
 /// Why a tunnel gets a turn.
 pub enum Cause {
     /// For a client: ask for a connection.
@@ -117,6 +120,11 @@ impl State {
     pub fn new(stream: Stream) -> Self {
         let (connection, asked_port, backlog, data_left, traffic) = Default::default();
         Self { stream, phase: Phase::Idle, connection, asked_port, backlog, data_left, traffic }
+    }
+
+    /// Whether a tunnel could have come to this. An imported state need not be one that was exported.
+    pub(crate) fn is_possible(&self) -> bool {
+        self.stream.fits_buffers() && self.traffic.sent.max(self.traffic.received) < MOST_TRAFFIC
     }
 }
 

@@ -192,6 +192,11 @@ fn a_peer_that_keeps_its_key_is_asked_once_and_answers_before_more_data() {
 }
 
 #[test]
+fn the_highest_limit_asks_for_no_key() {
+    assert!(written(|out| server(u64::MAX).request_update(out)).is_empty());
+}
+
+#[test]
 fn a_flood_of_key_updates_is_refused() {
     for (count, result) in [(64, Ok(())), (65, Err(Fault::BadRecord("too many handshake records")))] {
         let sender = &mut client(0);
