@@ -32,6 +32,8 @@ _WORDS: dict[str, object] = {
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,30}|0x[0-9a-fA-F_]{1,30}|0o?[0-7_]{1,30}|0b[01_]{1,64})")
 _FLOAT = re.compile(r"[-+]?([0-9]{1,30}\.[0-9]{0,30}|\.[0-9]{1,30})([eE][-+]?[0-9]{1,2})?")
 _ESCAPE = re.compile(r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
+# JSON allows these in a string. YAML refuses them, or takes them for the end of a line.
+_RAW_IN_JSON = re.compile(r"[\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 _SPACE = re.compile(r"\s*")
 
 
@@ -81,8 +83,9 @@ def parse(text: str) -> Iterator[Document]:
     # Counting values takes as long as building them, so the usual way to have too many is caught beforehand.
     if text.count("\n") + text.count(",") > MOST_VALUES:
         raise UnreadableError(f"has more than {MOST_VALUES:,} lines and commas; split it")
-    builder = _Builder()
-    for first_line, part in _split_json(text) or [(1, text)]:
+    json_parts = _split_json(text)
+    builder = _Builder(is_json=bool(json_parts))
+    for first_line, part in json_parts or [(1, text)]:
         try:
             yield from builder.documents(part, first_line)
         except yaml.MarkedYAMLError as error:
@@ -121,8 +124,9 @@ def _split_json(text: str) -> list[tuple[int, str]]:
         except (ValueError, RecursionError):
             return []
         line += text.count("\n", position, start)
-        # JSON is YAML, but for its pairs of surrogates.
-        parts.append((line, _ESCAPE.sub(_join_surrogates, text[start:end])))
+        # JSON is YAML, but for its pairs of surrogates and a few raw characters.
+        part = _ESCAPE.sub(_join_surrogates, text[start:end])
+        parts.append((line, _RAW_IN_JSON.sub(lambda raw: f"\\u{ord(raw[0]):04x}", part)))
         line += text.count("\n", start, end)
         position = end
     return parts
@@ -142,7 +146,8 @@ class _Anchored(NamedTuple):
 
 
 class _Builder:
-    def __init__(self) -> None:
+    def __init__(self, *, is_json: bool) -> None:
+        self._is_json = is_json
         self._events: Iterator[yaml.Event] = iter(())
         self._first_line = 1
         self._anchors: dict[str, _Anchored] = {}
@@ -205,7 +210,8 @@ class _Builder:
             return _WORDS[text]
         if _INTEGER.fullmatch(text) and _INTEGER.fullmatch(digits := text.replace("_", "")):
             return int(digits, 8 if re.fullmatch(r"[-+]?0[0-7]+", digits) else 0)
-        return float(text) if _FLOAT.fullmatch(text) else text
+        # What JSON leaves unquoted is a number, however it is spelt.
+        return float(text) if self._is_json or _FLOAT.fullmatch(text) else text
 
     def _sequence(self, depth: int) -> Sequence:
         sequence = Sequence()
