@@ -6,8 +6,10 @@ CARGO := CARGO_TARGET_DIR=build/cargo PYO3_NO_PYTHON=1 PATH="$$PATH:$$HOME/.carg
 PLUGIN := --manifest-path watchword/cni/plugin/Cargo.toml
 # It is checked in the profile that `setup` has built, so that AWS-LC is compiled once.
 RELAY := --manifest-path proxy/relay/crate/Cargo.toml
+FUZZ := proxy/relay/crate/fuzz
+FUZZ_SECONDS ?= 60
 
-.PHONY: demo test bench soak image manifest lint cases lock setup
+.PHONY: demo test bench soak image manifest lint cases fuzz lock setup
 
 demo: setup  ## Start the example shop in a lab, and show what happens on real packets
 	@$(BIN)/python examples/demo.py
@@ -39,12 +41,27 @@ lint: setup  ## Style, types, and the direction of imports
 	$(CARGO) fmt --check $(PLUGIN)
 	$(CARGO) clippy --quiet --locked --all-targets $(PLUGIN) -- -D warnings
 	$(CARGO) fmt --check $(RELAY)
+	$(CARGO) fmt --check --manifest-path $(FUZZ)/Cargo.toml
 	$(CARGO) clippy --quiet --locked --release --all-targets --all-features $(RELAY) -- -D warnings
 
 cases: setup  ## Every case in CASES: offline, live, and upstream's once more under mTLS
 	$(BIN)/watchword verify $(CASES)
 	$(BIN)/watchword verify --live $(CASES)
 	$(BIN)/watchword verify --live --mesh audit $(filter-out $(CASES)/story-%,$(wildcard $(CASES)/*/))
+
+# Safe Rust needs no sanitizer, and without one cargo-fuzz needs no nightly compiler.
+fuzz: setup build/tools/bin/cargo-fuzz  ## Every fuzz target in turn, each for FUZZ_SECONDS
+	for target in $(basename $(notdir $(wildcard $(FUZZ)/targets/*.rs))); do \
+		mkdir -p build/fuzz/$$target && export PATH="$(CURDIR)/build/tools/bin:$$PATH" && \
+		$(CARGO) fuzz run --sanitizer none --fuzz-dir $(FUZZ) --target-dir build/fuzz/cargo $$target build/fuzz/$$target \
+			-- -max_total_time=$(FUZZ_SECONDS) -max_len=512 -len_control=0 -timeout=10 -verbosity=0 -print_final_stats=1 \
+			|| exit; \
+	done
+	WATCHWORD_FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest --quiet --capture=no tests/fuzz
+
+build/tools/bin/cargo-fuzz:
+	command -v c++ >/dev/null || $$([ "$$(id -u)" = 0 ] || echo sudo) apt-get install -qq -y g++
+	$(CARGO) install --quiet --locked --debug --root build/tools cargo-fuzz
 
 lock:  ## Pin the dependencies again; needs uv
 	uv pip compile --quiet --no-header --no-annotate --generate-hashes --python-version 3.11 --python-platform linux \

@@ -1,0 +1,45 @@
+//! The fuzz targets on seeded random input, which needs no fuzzer. `make fuzz` runs them under libFuzzer.
+
+mod properties;
+
+use std::collections::BTreeSet;
+
+/// `ends` are the ways in which inputs must have ended, or the target no longer gets as far as it should.
+fn run(check: fn(&[u8]) -> &'static str, count: u64, ends: &[&str]) {
+    let reached: BTreeSet<_> = (1..=count)
+        .map(|seed| std::panic::catch_unwind(|| check(&input(seed))).unwrap_or_else(|_| panic!("with seed {seed}")))
+        .collect();
+    assert_eq!(reached, ends.iter().copied().collect());
+}
+
+/// Small numbers are favoured, since kinds and lengths are made of them.
+fn input(seed: u64) -> Vec<u8> {
+    let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let mut next = || {
+        state ^= state << 13;
+        state ^= state >> 7;
+        state ^= state << 17;
+        (state >> 32) as u8
+    };
+    (0..next()).map(|_| next() & [0, 3, 7, 255, 255][usize::from(next()) % 5]).collect()
+}
+
+#[test]
+fn frames() {
+    run(properties::frames::check, 50_000, &["frame", "incomplete", "malformed"]);
+}
+
+#[test]
+fn records() {
+    run(properties::records::check, 5_000, &["open", "closed", "alert", "bad record"]);
+}
+
+#[test]
+fn tunnel() {
+    run(properties::tunnel::check, 2_000, &["carried", "carried nothing"]);
+}
+
+#[test]
+fn import() {
+    run(properties::import::check, 3_000, &["imported", "refused"]);
+}
