@@ -1160,7 +1160,7 @@ rules:
   resources: [pods]
   verbs: [list]
 - apiGroups: [""]
-  resources: [namespaces]
+  resources: [namespaces, nodes]
   verbs: [get]
 - apiGroups: [""]
   resources: [serviceaccounts]
@@ -1245,6 +1245,10 @@ rules:
   resources: [daemonsets]
   resourceNames: [watchword-agent]
   verbs: [get]
+# Its report to the issuer. An admission policy keeps it to its own node's.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create, patch]
 ---
 # Source: watchword/templates/issuer-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -1260,14 +1264,14 @@ rules:
   verbs: [create]
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  verbs: [create]
+  verbs: [create, list]
 - apiGroups: [""]
   resources: [secrets]
-  resourceNames: ["watchword-ca"]
-  verbs: [get]
+  resourceNames: [watchword-ca-rotation, watchword-ca]
+  verbs: [get, update]
 - apiGroups: [""]
   resources: [configmaps]
-  resourceNames: [watchword-trust-bundle]
+  resourceNames: [watchword-trust-bundle, watchword-ca-status]
   verbs: [get, update]
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
@@ -1732,6 +1736,32 @@ spec:
       entry.except.exists(port, port < entry.?endPort.orValue(entry.port) && !(port + 1 in entry.except))))
     message: spec.egress[].ports[].except leaves no port; remove the whole entry
 ---
+# Source: watchword/templates/report-admission.yaml
+# RBAC cannot tie an agent to one Lease. Without this, a node could report for another, or take the issuer's turn.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: watchword-agent-report
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups: [coordination.k8s.io]
+      apiVersions: ["*"]
+      resources: [leases]
+      operations: [CREATE, UPDATE]
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: "watchword"}
+  matchConditions:
+  - name: from-an-agent
+    expression: request.userInfo.username == 'system:serviceaccount:watchword:watchword-agent'
+  validations:
+  - expression: >-
+      request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+      .exists(node, object.metadata.name == 'watchword-agent-' + node)
+    message: an agent may write only the Lease of the node that its token names
+---
 # Source: watchword/templates/label-admission.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -1760,4 +1790,14 @@ metadata:
   labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
 spec:
   policyName: watchword-clusteridentitypolicies
+  validationActions: [Deny]
+---
+# Source: watchword/templates/report-admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: watchword-agent-report
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  policyName: watchword-agent-report
   validationActions: [Deny]

@@ -18,6 +18,7 @@ from identity.svid import CertificateError, is_authority, is_issued_by, named_id
 
 SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey | ed25519.Ed25519PrivateKey
 
+ROOT_NAME = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Watchword root")])
 ROOT_LIFETIME = timedelta(days=3650)
 LEAF_LIFETIME = timedelta(hours=24)
 # Certificates start this early, so that a peer whose clock is behind accepts a new one.
@@ -39,17 +40,18 @@ class CertificateAuthority:
             raise CertificateError("the CA's key does not belong to its certificate")
         path = [*self.intermediates, bundle.root_above(self.intermediates[-1]) if self.intermediates else chain[0]]
         _check_path(path, bundle.trust_domain)
-        self._expiry = min(each.not_valid_after_utc for each in path)
+        self.root = path[-1]
+        self._start = max(each.not_valid_before_utc for each in path)
+        self.expiry = min(each.not_valid_after_utc for each in path)
 
     @classmethod
-    def generate(cls, trust_domain: str) -> Self:
+    def generate(cls, trust_domain: str, now: datetime | None = None) -> Self:
         key = generate_key()
-        name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Watchword root")])
-        now = datetime.now(UTC)
+        now = now or datetime.now(UTC)
         root = (
             _certificate(key.public_key(), now, now + ROOT_LIFETIME, signs_certificates=True)
-            .subject_name(name)
-            .issuer_name(name)
+            .subject_name(ROOT_NAME)
+            .issuer_name(ROOT_NAME)
             .add_extension(_alternative_name(SpiffeID(trust_domain)), critical=False)
             .sign(key, hashes.SHA256())
         )
@@ -95,11 +97,10 @@ class CertificateAuthority:
         now = now or datetime.now(UTC)
         if identity.trust_domain != self.bundle.trust_domain or not identity.path:
             raise CertificateError(f"{identity} is not a workload of {self.bundle.trust_domain}")
-        if self._expiry <= now:
-            raise CertificateError(f"the CA expired at {self._expiry.isoformat()}")
+        self._check_unexpired(now)
         usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         return (
-            _certificate(key, now, min(now + lifetime, self._expiry), signs_certificates=False)
+            _certificate(key, now, min(now + lifetime, self.expiry), signs_certificates=False)
             .subject_name(x509.Name([]))
             .issuer_name(self._certificate.subject)
             .add_extension(_alternative_name(identity), critical=True)  # critical, as there is no subject
@@ -107,6 +108,15 @@ class CertificateAuthority:
             .add_extension(self._key_identifier(), critical=False)
             .sign(self._key, None if isinstance(self._key, ed25519.Ed25519PrivateKey) else hashes.SHA256())
         )
+
+    def check_valid(self, now: datetime) -> None:
+        self._check_unexpired(now)
+        if now < self._start:
+            raise CertificateError(f"the CA is not valid before {self._start.isoformat()}")
+
+    def _check_unexpired(self, now: datetime) -> None:
+        if self.expiry <= now:
+            raise CertificateError(f"the CA expired at {self.expiry.isoformat()}")
 
     def _key_identifier(self) -> x509.AuthorityKeyIdentifier:
         for extension in self._certificate.extensions:

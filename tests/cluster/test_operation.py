@@ -3,6 +3,8 @@
 import base64
 import json
 import socket
+import ssl
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -10,15 +12,20 @@ from contextlib import contextmanager, suppress
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from identity.authority import generate_key
+from identity.authority import CertificateAuthority, generate_key
+from identity.spiffe import SpiffeID
 from identity.svid import leaf_identity
 from proxy.capture.marks import Mark
 from tests import manifests as m
 from tests.cluster.mesh import RELEASE, SLOW, VALUES, pod
 from tests.identity.intermediate import users_intermediate
 from tests.lab.site import SILENCE, eventually, leaked, read, talks
+from tests.lab.test_certificates import CONNECTED, OPEN
+from watchword.issuer.rotation import root_id
+
+CA_KEYS = ("tls.crt", "tls.key", "ca.crt")
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +45,11 @@ def pair(mesh, namespace, enrolment, *more, **server):
 def allow(namespace, *accounts, **rule):
     peers = [m.account(f"{namespace}/{each}") for each in accounts]
     return m.identity_policy(f"{namespace}/allow", ingress=[m.ingress("Allow", *peers, **rule)])
+
+
+def bearing(mesh, token):
+    server = ("--server=https://10.99.0.1:6443", f"--certificate-authority={mesh.kubernetes.directory}/pki/ca.crt")
+    return "--kubeconfig=/dev/null", *server, f"--token={token.strip()}"
 
 
 @contextmanager
@@ -203,6 +215,24 @@ def test_a_policys_status_says_what_is_wrong_with_it(mesh):
     eventually(lambda: conditions("p")["ReferencesResolved"] == ("True", ""))
 
 
+def test_an_agent_reports_only_for_its_own_node(mesh):
+    create = ("create", "token", "-n", "watchword", "watchword-agent")
+    bound = mesh.kubectl(*create, "--bound-object-kind=Pod", f"--bound-object-name={mesh.own_pod('a', 'agent')}").stdout
+
+    def refusal(token, name):
+        lease = m.document("coordination.k8s.io/v1", "Lease", f"watchword/{name}", spec={"leaseTransitions": 1})
+        apply = ("apply", "--server-side", "--validate=false", "--dry-run=server", "-f", "-")
+        return mesh.kubectl(*bearing(mesh, token), *apply, stdin=json.dumps(lease), check=False).stderr
+
+    eventually(lambda: "only the Lease of the node" in refusal(bound, "watchword-agent-b"))
+    for name in ("watchword-issuer", "watchword-agent-new"):
+        assert "only the Lease of the node" in refusal(bound, name)
+    assert "only the Lease of the node" in refusal(mesh.kubectl(*create).stdout, "watchword-agent-a")
+    assert refusal(bound, "watchword-agent-a") == ""
+    [owner] = mesh.kubernetes.get("lease", "-n", "watchword", "watchword-agent-a")["metadata"]["ownerReferences"]
+    assert owner["uid"] == mesh.kubernetes.get("node", "a")["metadata"]["uid"]
+
+
 def test_a_bad_policy_that_gets_past_admission_fails_closed_and_says_why(mesh):
     client, server = pair(mesh, "bad", "enforce", allow("bad", "client"))
     eventually(lambda: mesh.is_open(client, server, 8080))
@@ -245,8 +275,7 @@ def test_the_issuer_signs_only_for_the_agent_of_a_node_that_runs_the_identity(me
         request = base64.b64encode(builder.sign(generate_key(), hashes.SHA256()).public_bytes(Encoding.PEM)).decode()
         spec = {"signerName": "watchword.dev/workload", "request": request, "usages": usages}
         body = {"apiVersion": "certificates.k8s.io/v1", "kind": "CertificateSigningRequest", "spec": spec}
-        server = ("--server=https://10.99.0.1:6443", f"--certificate-authority={mesh.kubernetes.directory}/pki/ca.crt")
-        who = ("--kubeconfig=/dev/null", *server, f"--token={token.strip()}") if token else ()
+        who = bearing(mesh, token) if token else ()
         stdin = json.dumps(body | {"metadata": {"generateName": "test-"}})
         name = mesh.kubectl(*who, "create", "--validate=false", "-o", "name", "-f", "-", stdin=stdin).stdout.strip()
 
@@ -313,19 +342,78 @@ def test_l1_a_node_that_has_lost_every_rule_recovers_in_place_and_starts_no_pod_
     assert mesh.restarts("l1") == 0
 
 
-def test_leaves_of_a_users_intermediate_rotate_under_load_while_the_leader_is_killed(mesh):
-    old_pair = pair(mesh, "old-root", "audit")
-    under_old_root = mesh.connect(*old_pair)
-    data = dict(zip(("tls.crt", "tls.key", "ca.crt"), (part.decode() for part in users_intermediate()), strict=True))
+def ca(mesh, *arguments, check=True):
+    kubeconfig = f"--kubeconfig={mesh.kubernetes.directory}/pki/admin.conf"
+    return mesh.kubernetes.on("cp", sys.executable, "-m", "watchword", "ca", *arguments, kubeconfig, check=check)
+
+
+def ca_status(mesh):
+    """What `ca status` shows, without the time that it takes to start."""
+    return json.loads(mesh.kubernetes.get("configmap", "-n", "watchword", "watchword-ca-status")["data"]["status"])
+
+
+def settles_with(mesh, *roles):
+    def settled():
+        status = ca_status(mesh)
+        return status["step"] == "steady" and tuple(root["role"] for root in status["roots"]) == roles and status
+
+    return eventually(settled, SLOW)
+
+
+def authority_in(mesh, secret):
+    data = mesh.kubernetes.get("secret", "-n", "watchword", secret)["data"]
+    return CertificateAuthority.from_parts("cluster.local", *(base64.b64decode(data[key]) for key in CA_KEYS))
+
+
+def put_users_ca(mesh, parts):
+    data = {key: part.decode() for key, part in zip(CA_KEYS, parts, strict=True)}
     mesh.kubernetes.apply(m.document("v1", "Secret", "watchword/ours", type="kubernetes.io/tls", stringData=data))
-    mesh.kubernetes.helm("upgrade", *RELEASE, *VALUES, "--set", "certificateLifetime=8s,caSecret=ours", "--wait")
-    eventually(lambda: len(mesh.pods("watchword")) == 4, SLOW)
-    bundle = ("configmap", "-n", "watchword", "watchword-trust-bundle")
-    eventually(lambda: mesh.kubernetes.get(*bundle)["data"]["ca.crt"] == data["ca.crt"])
-    with pytest.raises(ConnectionResetError):
-        under_old_root[0].recv(1)
-    assert mesh.works(*old_pair)
-    client, server = pair(mesh, "rotation", "audit")
+
+
+def accepts_leaf_of(mesh, authority, source, destination, port):
+    """The source has thrown off its capture, and opens a tunnel by hand."""
+    key, identity = generate_key(), SpiffeID.of_service_account("cluster.local", *source.split("/"))
+    chain = b"".join(
+        x.public_bytes(Encoding.PEM) for x in (authority.issue(identity, key.public_key()), *authority.intermediates)
+    )
+    file = mesh.kubernetes.directory / "leaf.pem"
+    file.write_bytes(chain + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.set_alpn_protocols(["watchword/1"])
+    context.load_cert_chain(file)
+    mesh.listen(destination, 8090)
+    with mesh.socket(source) as wire:
+        wire.bind(("", port))
+        wire.connect((str(mesh.address(destination)), 8090))
+        with suppress(ssl.SSLError, ConnectionError), context.wrap_socket(wire) as tunnel:
+            tunnel.sendall(OPEN)
+            return read(tunnel, len(CONNECTED)) == CONNECTED
+    return False
+
+
+def test_a_lost_ca_is_replaced_only_when_asked_and_a_compromised_root_is_cut(mesh):
+    client, server = pair(mesh, "stolen", "audit")
+    stream, [root] = mesh.connect(client, server), ca_status(mesh)["roots"]
+    # As an installation from before rotation has it: a CA and a bundle, and nothing else.
+    mesh.kubectl("delete", "secret", "-n", "watchword", "watchword-ca-rotation")
+    eventually(lambda: "watchword-ca-rotation" in mesh.kubectl("get", "secrets", "-n", "watchword").stdout)
+    mesh.kubectl("delete", "secret", "-n", "watchword", "watchword-ca")
+    assert "there is no Secret watchword-ca" in eventually(lambda: ca_status(mesh)["problem"])
+    assert ca_status(mesh)["roots"] == [root]
+    assert talks(*stream)
+    assert json.loads(ca(mesh, "rotate", "--compromised", "-o", "json").stdout)["revoked"] == [root["id"]]
+    for end in stream:
+        with pytest.raises(ConnectionResetError):
+            end.recv(1)
+    assert mesh.works(client, server)
+    settles_with(mesh, "signing")
+
+
+def test_l9_no_connection_is_lost_to_an_upgrade_or_a_new_root_and_a_compromised_root_is_cut(mesh):
+    client, server = pair(mesh, "l9", "audit", *pod("l9/by-hand", "a"), *pod("l9/near", "b"))
+    first, restarts = authority_in(mesh, "watchword-ca"), mesh.restarts("watchword")
+    stream = mesh.connect(client, server)
 
     def serials():
         lines = mesh.logs("connection", direction="ingress", outcome="connected")
@@ -334,16 +422,67 @@ def test_leaves_of_a_users_intermediate_rotate_under_load_while_the_leader_is_ki
     def leader():
         return mesh.kubernetes.get("lease", "-n", "watchword", "watchword-issuer")["spec"]["holderIdentity"]
 
-    stream = mesh.connect(client, server)
     with traffic(mesh, client, server) as outcomes:
-        eventually(lambda: len(serials()) >= 2, SLOW)
+        # The issuer's own root gives way to another.
+        assert succeeds_again(outcomes)
+        assert "Step: publishing" in ca(mesh, "rotate").stdout
+        settles_with(mesh, "signing", "retired")
+        assert succeeds_again(outcomes)
+        assert talks(*stream)
+        assert mesh.restarts("watchword") == restarts
+
+        # An upgrade rolls the agents and the issuers, and brings a user's CA. At first that is the same CA.
+        second = authority_in(mesh, "watchword-ca")
+        put_users_ca(mesh, second.to_parts())
+        changes = "certificateLifetime=20s,caSecret=ours,drainTimeout=29s"
+        mesh.kubernetes.helm("upgrade", *RELEASE, *VALUES, "--set", changes, "--wait")
+        eventually(lambda: len(mesh.pods("watchword")) == 4, SLOW)
+        assert {line["node"] for line in mesh.logs("took over")} == {"a", "b"}
+        assert succeeds_again(outcomes)
+        assert talks(*stream)
+        assert set(outcomes) == {True}
+
+    mesh.in_pod("l9/by-hand", "nft", "flush", "ruleset")
+    assert accepts_leaf_of(mesh, second, "l9/by-hand", server, 41001)
+    assert not accepts_leaf_of(mesh, first, "l9/by-hand", server, 41003)
+    eventually(lambda: [line for line in mesh.logs("tunnel failed") if "no trusted root signed it" in line["reason"]])
+
+    # The user's CA changes. A slow agent is waited for, and the leader dies meanwhile.
+    with traffic(mesh, client, server, 7002) as outcomes, traffic(mesh, "l9/near", server, 7003) as near:
         killed = leader()
-        mesh.signal(killed.partition("-")[0], "issuer", "KILL")  # a holder's name starts with its node's
-        eventually(lambda: len(serials()) >= 4, SLOW)
+        with mesh.agent_frozen("a"):
+            put_users_ca(mesh, users_intermediate())
+            eventually(lambda: list(ca_status(mesh)["awaited"]) == ["a"])
+            status = json.loads(ca(mesh, "status", "-o", "json").stdout)
+            assert (status["step"], list(status["awaited"])) == ("publishing", ["a"])
+            assert succeeds_again(near)
+            mesh.signal(killed.partition("-")[0], "issuer", "KILL")  # a holder's name starts with its node's
+        settles_with(mesh, "signing", "retired", "retired")
+        assert succeeds_again(outcomes)
+        seen = serials()
+        eventually(lambda: serials() - seen, SLOW)  # and its short leaves are renewed
     assert leader() != killed
-    assert set(outcomes) == {True}
+    assert set(outcomes) == set(near) == {True}
     assert talks(*stream)
-    mesh.kubernetes.helm("upgrade", *RELEASE, *VALUES, "--set", "caSecret=ours", "--wait")
+    assert mesh.restarts("l9") == 0
+
+    under_new_root = mesh.connect(client, server)
+    assert "put a new root in Secret ours" in ca(mesh, "rotate", check=False).stderr
+    revoked = json.loads(ca(mesh, "rotate", "--compromised", "-o", "json").stdout)["revoked"]
+    assert {root_id(first.root), root_id(second.root)} <= set(revoked)
+    for end in stream:
+        with pytest.raises(ConnectionResetError):
+            end.recv(1)
+    assert talks(*under_new_root)
+
+    # A revoked root cannot come back, and the CA in force goes on signing.
+    in_force = authority_in(mesh, "ours")
+    put_users_ca(mesh, second.to_parts())
+    assert "has been revoked" in eventually(lambda: ca_status(mesh)["problem"])
+    assert ca(mesh, "status", check=False).returncode == 1
+    assert mesh.works(client, server)
+    put_users_ca(mesh, in_force.to_parts())
+    mesh.kubernetes.helm("upgrade", *RELEASE, *VALUES, "--set", "caSecret=ours,drainTimeout=29s", "--wait")
     eventually(lambda: len(mesh.pods("watchword")) == 4, SLOW)
 
 

@@ -42,6 +42,7 @@ class Origin(NamedTuple):
     signer: Signer
     follow_bundle: Callable[[], Awaitable[object]] | None = None
     is_being_uninstalled: Callable[[], Awaitable[bool]] | None = None
+    report_trust: Callable[[Keyring], Awaitable[object]] | None = None
 
 
 class Agent:
@@ -62,6 +63,8 @@ class Agent:
         self._plugin_trouble: str | None = "it is not installed yet" if settings.installer else None
         self._installing = Duty(self._keep_plugin_installed)
         duties = [Duty(partial(self._server.serve, settings.run_directory / SOCKET_NAME)), self._installing]
+        if origin.report_trust:
+            duties.append(Duty(partial(origin.report_trust, self._keyring)))
         if settings.observing:
             duties.append(Duty(partial(log_observations, self._view)))
         self._tenure = Tenure(settings, self._enforcer, self._proxy, self._keyring, duties)

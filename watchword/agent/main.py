@@ -19,7 +19,11 @@ def run_agent(settings: Settings) -> None:
     """Whatever can be wrong with the input shows before the node is touched."""
     interpreter.prepare_to_load()
     log_as_json(settings.log_rate, node=settings.node)
-    origin = _files(settings.origin) if isinstance(settings.origin, FromFiles) else _kubernetes(settings.origin)
+    origin = (
+        _files(settings.origin)
+        if isinstance(settings.origin, FromFiles)
+        else _kubernetes(settings.origin, settings.node)
+    )
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     require_nftables()
@@ -40,7 +44,8 @@ def _files(settings: FromFiles) -> Origin:
     return Origin(FileSource(settings.paths, settings.default_namespace), signer, signer.follow_bundle)
 
 
-def _kubernetes(settings: FromKubernetes) -> Origin:
+def _kubernetes(settings: FromKubernetes, node: str) -> Origin:
+    from watchword.agent.reporter import Reporter
     from watchword.agent.signer import KubernetesSigner
     from watchword.kube import names
     from watchword.kube.api import Api, ApiError
@@ -60,4 +65,5 @@ def _kubernetes(settings: FromKubernetes) -> Origin:
                 await trio.sleep(1)
         return False
 
-    return Origin(KubernetesSource(api), signer, signer.follow_bundle, is_being_uninstalled)
+    reporter = Reporter(api, settings.system_namespace, node, signer)
+    return Origin(KubernetesSource(api), signer, signer.follow_bundle, is_being_uninstalled, reporter.run)

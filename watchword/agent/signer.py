@@ -15,6 +15,7 @@ from policy.objects import Ref
 from watchword.kube import names
 from watchword.kube.api import Api, ApiError, Json
 from watchword.kube.resources import CONFIG_MAPS, SIGNING_REQUESTS
+from watchword.kube.trust import read_bundle
 from watchword.kube.watch import Watch
 
 _FIRST_LOOK, _SLOWEST_LOOK = 0.03, 0.5
@@ -63,8 +64,6 @@ class KubernetesSigner:
         """A bundle that is deleted or damaged leaves the last one in use, until the issuer publishes it again."""
         for published in filter(None, changes.values()):
             try:
-                roots = x509.load_pem_x509_certificates(published["data"][names.TRUST_BUNDLE_KEY].encode())
-            except (KeyError, ValueError):
-                log.error("trust bundle refused", reason=f"{names.TRUST_BUNDLE_KEY} holds no PEM certificate")
-            else:
-                self.bundle = TrustBundle(self.bundle.trust_domain, tuple(roots))
+                self.bundle = read_bundle(self.bundle.trust_domain, published)
+            except ValueError as error:
+                log.error("trust bundle refused", reason=str(error))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import trio
 
+from watchword.issuer.custodian import Custodian
 from watchword.issuer.signing import Signing
 from watchword.issuer.status import StatusWriter
 from watchword.issuer.store import Store
@@ -36,12 +37,13 @@ def run_issuer(settings: Settings) -> None:
 
 async def _serve(settings: Settings, api: Api, replica: str) -> None:
     namespace = settings.system_namespace
-    store = Store(api, namespace, settings.trust_domain, settings.ca_secret)
-    signing = Signing(api, store, namespace, settings.certificate_lifetime)
+    custodian = Custodian(api, Store(api, namespace, settings.trust_domain, settings.ca_secret))
+    signing = Signing(api, custodian, namespace, settings.certificate_lifetime)
     lease = Lease(api, namespace, names.ISSUER_LEASE, replica)
 
     async def work_as_leader() -> None:
         async with trio.open_nursery() as work:
+            work.start_soon(custodian.lead)
             work.start_soon(signing.answer_requests)
             work.start_soon(StatusWriter(api).run)
 
@@ -49,9 +51,9 @@ async def _serve(settings: Settings, api: Api, replica: str) -> None:
         async with trio.open_nursery() as nursery:
             if settings.health_directory:
                 nursery.start_soon(
-                    report_health, settings.health_directory, lambda: lease.reachable and bool(signing.authority)
+                    report_health, settings.health_directory, lambda: lease.reachable and custodian.healthy
                 )
-            nursery.start_soon(signing.keep_authority)
+            nursery.start_soon(custodian.check_health)
             nursery.start_soon(lease.lead, work_as_leader)
             await anext(signals)
             nursery.cancel_scope.cancel()

@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from identity.authority import CertificateAuthority
 from identity.svid import CertificateError
 from policy.objects import Ref
+from watchword.issuer.custodian import Custodian
 from watchword.issuer.review import RefusalError, review
-from watchword.issuer.store import Store
 from watchword.kube import names
 from watchword.kube.api import Api, ApiError, Json
 from watchword.kube.resources import SIGNING_REQUESTS
@@ -20,33 +20,17 @@ from watchword.kube.watch import Watch
 
 _AT_ONCE = 8
 _RETRY_INTERVAL = 1.0
-_RELOAD_INTERVAL = 5.0  # cert-manager renews an intermediate in place
 
 log = structlog.get_logger()
 
 
 class Signing:
-    def __init__(self, api: Api, store: Store, system_namespace: str, lifetime: timedelta) -> None:
+    def __init__(self, api: Api, custodian: Custodian, system_namespace: str, lifetime: timedelta) -> None:
         self._api = api
-        self._store = store
+        self._custodian = custodian
         self._system_namespace = system_namespace
         self._lifetime = lifetime
         self._turns = trio.CapacityLimiter(_AT_ONCE)
-        self.authority: CertificateAuthority | None = None
-
-    async def keep_authority(self) -> None:
-        """Every replica does this, so that each one's readiness says whether it could sign."""
-        complaint = None
-        while True:
-            try:
-                self.authority, complaint = await self._store.load(), None
-            except (ApiError, CertificateError) as error:
-                if isinstance(error, CertificateError):
-                    self.authority = None
-                raced = isinstance(error, ApiError) and error.is_conflict  # with the other replica
-                if not raced and complaint != (complaint := str(error)):
-                    log.error("the CA cannot be loaded", reason=complaint)
-            await trio.sleep(_RELOAD_INTERVAL if self.authority else _RETRY_INTERVAL)
 
     async def answer_requests(self) -> None:
         busy: set[Ref] = set()
@@ -71,9 +55,9 @@ class Signing:
     async def _answer_in_the_end(self, name: str) -> None:
         while True:
             try:
-                if self.authority:
-                    async with self._turns:
-                        return await self._answer(name, self.authority)
+                async with self._turns:
+                    if authority := self._custodian.authority:
+                        return await self._answer(name, authority)
             except (ApiError, CertificateError) as error:
                 if isinstance(error, ApiError) and error.status == HTTPStatus.NOT_FOUND:
                     return None

@@ -1,64 +1,106 @@
-"""The CA in its Secret, and its roots in the ConfigMap that the agents follow."""
+"""Two Secrets: one with the CA that is wanted, and one with the CA in force and its rotation.
+
+The second has its own copy of the key, since the old CA must go on signing after the first has been overwritten.
+"""
 
 import base64
-
-import structlog
-from cryptography.hazmat.primitives.serialization import Encoding
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from identity.authority import CertificateAuthority
 from identity.svid import CertificateError
+from watchword.issuer.rotation import Rotation, Step
 from watchword.kube import names
 from watchword.kube.api import Api, Json
-from watchword.kube.resources import CONFIG_MAPS, SECRETS
+from watchword.kube.resources import SECRETS, Resource
+from watchword.kube.trust import from_pem, to_pem
+
+Parts = dict[str, bytes]
+Value = TypeVar("Value")
 
 # As cert-manager writes them: the signing certificate and its chain, its key, and the root.
 _KEYS = ("tls.crt", "tls.key", "ca.crt")
-
-log = structlog.get_logger()
+_SUCCESSOR = "next."
 
 
 class Store:
+    """Secrets are passed as they were read, so that a write fails if another issuer has written since."""
+
     def __init__(self, api: Api, namespace: str, trust_domain: str, users_secret: str | None) -> None:
         self._api = api
-        self._namespace = namespace
-        self._trust_domain = trust_domain
-        self._users_secret = users_secret
+        self.namespace = namespace
+        self.trust_domain = trust_domain
+        self.is_users_own = users_secret is not None
+        self.wanted_name = users_secret or names.CA_SECRET
+        self._opened: dict[str, tuple[Json, Any]] = {}  # checking an RSA key is slow
 
-    async def load(self) -> CertificateAuthority:
-        """The CA as it is now, with its roots published. Raises CertificateError or ApiError."""
-        name = self._users_secret or names.CA_SECRET
-        published = await self._api.find(CONFIG_MAPS.path(self._namespace, names.TRUST_BUNDLE))
-        secret = await self._api.find(SECRETS.path(self._namespace, name)) or await self._create(published)
-        chain, key, roots = (base64.b64decode(secret.get("data", {}).get(each, "")) for each in _KEYS)
-        try:
-            authority = CertificateAuthority.from_parts(self._trust_domain, chain, key, roots)
-        except CertificateError as error:
-            raise CertificateError(f"Secret {name} cannot be used as the CA: {error}") from None
-        await self._publish(authority, published)
-        return authority
+    async def find(self, resource: Resource, name: str) -> Json | None:
+        return await self._api.find(resource.path(self.namespace, name))
 
-    async def _create(self, published: Json | None) -> Json:
-        if self._users_secret:
-            raise CertificateError(f"there is no Secret {self._users_secret} in namespace {self._namespace}")
-        if published:
-            raise CertificateError(
-                f"Secret {names.CA_SECRET} has gone, and agents still trust its root. Restore it, or delete"
-                f" ConfigMap {names.TRUST_BUNDLE} to start again with a new root"
-            )
-        parts = CertificateAuthority.generate(self._trust_domain).to_parts()
-        data = {key: base64.b64encode(part).decode() for key, part in zip(_KEYS, parts, strict=True)}
-        secret = {"metadata": {"name": names.CA_SECRET}, "type": "kubernetes.io/tls", "data": data}
-        created = await self._api.call("POST", SECRETS.path(self._namespace), secret)
-        log.info("root created", secret=names.CA_SECRET)
-        return created
+    async def put(self, resource: Resource, name: str, found: Json | None, data: Json, **if_new: str) -> Json:
+        if found is None:
+            created = {"metadata": {"name": name}, "data": data, **if_new}
+            return await self._api.call("POST", resource.path(self.namespace), created)
+        if found.get("data") == data:
+            return found
+        return await self._api.call("PUT", resource.path(self.namespace, name), found | {"data": data})
 
-    async def _publish(self, authority: CertificateAuthority, published: Json | None) -> None:
-        roots = b"".join(root.public_bytes(Encoding.PEM) for root in authority.bundle.roots)
-        data = {names.TRUST_BUNDLE_KEY: roots.decode()}
-        if published is None:
-            bundle = {"metadata": {"name": names.TRUST_BUNDLE}, "data": data}
-            await self._api.call("POST", CONFIG_MAPS.path(self._namespace), bundle)
-        elif published.get("data") != data:
-            await self._api.call(
-                "PUT", CONFIG_MAPS.path(self._namespace, names.TRUST_BUNDLE), published | {"data": data}
-            )
+    def open_wanted(self, secret: Json | None) -> CertificateAuthority:
+        if secret is None:
+            raise CertificateError(f"there is no Secret {self.wanted_name} in namespace {self.namespace}")
+        return self._open(secret, _unpack_authority)
+
+    def open_rotation(self, secret: Json) -> Rotation:
+        return self._open(secret, unpack)
+
+    async def save_new_root(self, found: Json | None) -> Json:
+        data = _encode(_pack_authority(CertificateAuthority.generate(self.trust_domain)))
+        return await self.put(SECRETS, names.CA_SECRET, found, data, type="kubernetes.io/tls")
+
+    async def save_rotation(self, found: Json | None, rotation: Rotation) -> Json:
+        return await self.put(SECRETS, names.ROTATION_SECRET, found, _encode(pack(rotation)))
+
+    def _open(self, secret: Json, read: Callable[[str, Parts], Value]) -> Value:
+        name, data = secret["metadata"]["name"], secret.get("data") or {}
+        if name not in self._opened or self._opened[name][0] != data:
+            try:
+                parts = {key: base64.b64decode(part) for key, part in data.items()}
+                self._opened[name] = data, read(self.trust_domain, parts)
+            except CertificateError as error:
+                raise CertificateError(f"Secret {name} cannot be used as the CA: {error}") from None
+        value: Value = self._opened[name][1]
+        return value
+
+
+def pack(rotation: Rotation) -> Parts:
+    texts = {
+        "step": rotation.step.value,
+        "outgoing.crt": to_pem(rotation.outgoing),
+        "retired.crt": to_pem(rotation.retired),
+        "revoked": " ".join(sorted(rotation.revoked)),
+    }
+    successor = _pack_authority(rotation.successor, _SUCCESSOR) if rotation.successor else {}
+    return _pack_authority(rotation.signer) | successor | {key: text.encode() for key, text in texts.items() if text}
+
+
+def unpack(trust_domain: str, parts: Parts) -> Rotation:
+    try:
+        step = Step(parts.get("step", b"").decode())
+        outgoing, retired = (from_pem(parts.get(key, b"").decode()) for key in ("outgoing.crt", "retired.crt"))
+        revoked = frozenset(parts.get("revoked", b"").decode().split())
+    except ValueError:
+        raise CertificateError("its record of the rotation is damaged") from None
+    successor = _unpack_authority(trust_domain, parts, _SUCCESSOR) if step is Step.PUBLISHING else None
+    return Rotation(_unpack_authority(trust_domain, parts), step, successor, outgoing, retired, revoked)
+
+
+def _pack_authority(authority: CertificateAuthority, prefix: str = "") -> Parts:
+    return {prefix + key: part for key, part in zip(_KEYS, authority.to_parts(), strict=True)}
+
+
+def _unpack_authority(trust_domain: str, parts: Parts, prefix: str = "") -> CertificateAuthority:
+    return CertificateAuthority.from_parts(trust_domain, *(parts.get(prefix + key, b"") for key in _KEYS))
+
+
+def _encode(parts: Parts) -> dict[str, str]:
+    return {key: base64.b64encode(part).decode() for key, part in parts.items()}

@@ -2,7 +2,10 @@
 
 SIGNER = "watchword.dev/workload"
 AGENT = "watchword-agent"  # its DaemonSet and its ServiceAccount
+AGENT_SELECTOR = "app.kubernetes.io/name=watchword,app.kubernetes.io/component=agent"
+REPORT_PREFIX = "watchword-agent-"  # with a node's name, its agent's Lease
 ISSUER_LEASE = "watchword-issuer"
 CA_SECRET = "watchword-ca"
+ROTATION_SECRET = "watchword-ca-rotation"
+CA_STATUS = "watchword-ca-status"
 TRUST_BUNDLE = "watchword-trust-bundle"
-TRUST_BUNDLE_KEY = "ca.crt"

@@ -22,11 +22,13 @@ class Resource(NamedTuple):
 NAMESPACES = Resource("v1", "Namespace", "namespaces", shapes.Bare)
 SERVICE_ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts", shapes.Bare)
 PODS = Resource("v1", "Pod", "pods", shapes.Pod)
+NODES = Resource("v1", "Node", "nodes", shapes.Node)
 SERVICES = Resource("v1", "Service", "services")
 CONFIG_MAPS = Resource("v1", "ConfigMap", "configmaps")
 SECRETS = Resource("v1", "Secret", "secrets")
 LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases")
 SIGNING_REQUESTS = Resource("certificates.k8s.io/v1", "CertificateSigningRequest", "certificatesigningrequests")
+SELF_REVIEWS = Resource("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews")
 DAEMON_SETS = Resource("apps/v1", "DaemonSet", "daemonsets")
 
 POLICIES_WITH_STATUS = (
@@ -41,7 +43,7 @@ CLUSTER_VIEW = (
     SERVICE_ACCOUNTS,
     PODS,
     SERVICES,
-    Resource("v1", "Node", "nodes", shapes.Node),
+    NODES,
     Resource("discovery.k8s.io/v1", "EndpointSlice", "endpointslices", shapes.EndpointSlice),
     Resource("networking.k8s.io/v1", "ServiceCIDR", "servicecidrs", optional=True),
     Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"),

@@ -40,3 +40,7 @@ rules:
   resources: [daemonsets]
   resourceNames: [watchword-agent]
   verbs: [get]
+# Its report to the issuer. An admission policy keeps it to its own node's.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create, patch]

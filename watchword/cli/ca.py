@@ -1,0 +1,139 @@
+"""`watchword ca`."""
+
+import click
+import msgspec
+import trio
+
+from watchword.cli import options
+from watchword.cli.output import print_json, print_table
+from watchword.errors import WatchwordError, printable
+from watchword.issuer import progress
+from watchword.issuer.progress import REQUEST_KEY, STATUS_KEY, Request, Status
+from watchword.issuer.rotation import Step
+from watchword.kube import names
+from watchword.kube.api import Api, ApiError, Json
+from watchword.kube.resources import CONFIG_MAPS
+
+_PATIENCE = 30  # long enough for a new leader to take over
+_LOOK_INTERVAL = 0.2
+_MEANINGS = {
+    None: "no CA is in force",
+    Step.STEADY: "no rotation is under way",
+    Step.PUBLISHING: "1 of 3: the agents learn the new root",
+    Step.RENEWING: "2 of 3: the new root signs, and the agents renew",
+    Step.RETIRING: "3 of 3: the agents drop the old root",
+}
+
+
+@click.group()
+def ca() -> None:
+    """Look at the cluster's root, or replace it.
+
+    \b
+    Examples:
+      watchword ca status
+      watchword ca rotate
+    """
+
+
+@ca.command()
+@options.kubeconfig
+@options.system_namespace
+@options.output
+def status(kubeconfig: str | None, system_namespace: str, output: str) -> None:
+    """Show the roots, the step of a rotation, and the nodes that it waits for.
+
+    Exit status is 1 if the issuer reports a problem.
+
+    \b
+    Example:
+      watchword ca status -o json
+    """
+    _, found = trio.run(_read, Api(kubeconfig), system_namespace)
+    _show(found, output)
+
+
+@ca.command()
+@click.option("--compromised", is_flag=True, help="Revoke the old roots at once, and cut what rests on them.")
+@options.kubeconfig
+@options.system_namespace
+@options.output
+def rotate(compromised: bool, kubeconfig: str | None, system_namespace: str, output: str) -> None:
+    """Have the issuer replace the root, with no connection lost. This returns once it has begun.
+
+    With your own CA, change its Secret instead. After that, --compromised revokes every root that is not in it.
+
+    \b
+    Example:
+      watchword ca rotate
+    """
+    found = trio.run(_ask, Api(kubeconfig), system_namespace, compromised)
+    if found.users_own:
+        kept = f"Secret {found.secret} still vouches for {', '.join(found.wanted)}"
+        click.echo(printable(f"{kept}. If that is compromised too, replace it and run this again."), err=True)
+    _show(found, output)
+
+
+def request_for(found: Status, *, compromised: bool) -> Request:
+    if found.step is None or (found.users_own and found.problem):
+        raise WatchwordError(f"mend this first: {found.problem}")
+    known = frozenset(root.id for root in found.roots)
+    if found.users_own:
+        if not (compromised and (others := known.difference(found.wanted))):
+            raise WatchwordError(f"the CA is your own; put a new root in Secret {found.secret} to begin a rotation")
+        return Request(revoke=others)
+    if compromised:
+        return Request(found.wanted, known.union(found.wanted))
+    if found.step is not Step.STEADY and not found.problem:
+        raise WatchwordError("a rotation is under way; watchword ca status shows what it waits for")
+    return Request(found.wanted)
+
+
+async def _read(api: Api, namespace: str) -> tuple[Json, Status]:
+    board = await api.find(CONFIG_MAPS.path(namespace, names.CA_STATUS))
+    if board is None or (found := progress.read(board, STATUS_KEY, Status)) is None:
+        raise WatchwordError(f"no issuer has reported in namespace {namespace}; check --system-namespace, and its pods")
+    return board, found
+
+
+async def _ask(api: Api, namespace: str, compromised: bool) -> Status:
+    while True:
+        board, found = await _read(api, namespace)
+        if REQUEST_KEY in board["data"] and not (compromised or found.problem):
+            raise WatchwordError("an earlier request is waiting for the issuer; check that its pods run")
+        request = request_for(found, compromised=compromised)
+        if earlier := progress.read(board, REQUEST_KEY, Request):
+            request = Request(request.replace, request.revoke | earlier.revoke)  # a revocation is never taken back
+        board["data"][REQUEST_KEY] = progress.write(request)
+        try:
+            await api.call("PUT", CONFIG_MAPS.path(namespace, names.CA_STATUS), board)
+            break
+        except ApiError as error:
+            if not error.is_conflict:
+                raise
+    with trio.move_on_after(_PATIENCE):
+        while True:
+            await trio.sleep(_LOOK_INTERVAL)
+            board, found = await _read(api, namespace)
+            if REQUEST_KEY not in board["data"]:
+                return found
+    reason = found.problem or "check that its pods run"
+    raise WatchwordError(f"the request stands, but the issuer has not acted on it in {_PATIENCE} s: {reason}")
+
+
+def _show(found: Status, output: str) -> None:
+    if output == "json":
+        print_json(msgspec.to_builtins(found))
+    else:
+        click.echo(f"Step: {found.step or 'none'} ({_MEANINGS[found.step]})\n")
+        rows = [(root.id, root.role, root.expires, root.subject) for root in found.roots]
+        print_table(
+            ("root", "role", "expires", "subject"), [*rows, *((x, "revoked", None, None) for x in found.revoked)]
+        )
+        if found.awaited:
+            click.echo()
+            print_table(("awaited node", "why"), found.awaited.items())
+        if found.problem:
+            click.secho(printable(f"problem: {found.problem}"), fg="red", err=True)
+    if found.problem:
+        click.get_current_context().exit(1)

@@ -1,0 +1,158 @@
+"""Keeping the CA: making the first root, publishing the trust bundle, and taking a rotation through its steps."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import NoReturn
+
+import structlog
+import trio
+from msgspec.structs import replace
+
+from identity.authority import CertificateAuthority
+from identity.svid import CertificateError
+from watchword.issuer import progress
+from watchword.issuer.progress import REQUEST_KEY, STATUS_KEY, Request, Status
+from watchword.issuer.roll_call import awaited_nodes
+from watchword.issuer.rotation import Rotation, Step, advance, aim, begin, is_due, root_id
+from watchword.issuer.store import Store
+from watchword.kube import names
+from watchword.kube.api import Api, ApiError, Json
+from watchword.kube.resources import CONFIG_MAPS, SECRETS
+from watchword.kube.trust import read_bundle, write_bundle
+
+_ROUND_INTERVAL = 1.0
+_HEALTH_INTERVAL = 5.0
+
+log = structlog.get_logger()
+
+
+class Custodian:
+    def __init__(self, api: Api, store: Store) -> None:
+        self._api = api
+        self._store = store
+        self.authority: CertificateAuthority | None = None  # only while leading
+        self.healthy = False
+
+    async def check_health(self) -> NoReturn:
+        """Every replica does this, so that each one's readiness says whether its CA could be used."""
+        store, complaint = self._store, None
+        while True:
+            try:
+                stored = await store.find(SECRETS, names.ROTATION_SECRET)
+                wanted = store.open_wanted(await store.find(SECRETS, store.wanted_name))
+                self._aim(store.open_rotation(stored) if stored else Rotation(wanted), wanted, Request())
+                self.healthy, complaint = True, None
+            except (ApiError, CertificateError) as error:
+                self.healthy = self.healthy and isinstance(error, ApiError)
+                if complaint != (complaint := str(error)):
+                    log.warning("not ready", reason=complaint)
+            await trio.sleep(_HEALTH_INTERVAL if self.healthy else _ROUND_INTERVAL)
+
+    async def lead(self) -> NoReturn:
+        complaint = None
+        try:
+            while True:
+                try:
+                    problem = await self._round()
+                except ApiError as error:
+                    problem = complaint if error.is_conflict else str(error)
+                if complaint != (complaint := problem) and problem:
+                    log.error("the CA cannot be loaded", reason=problem)
+                await trio.sleep(_ROUND_INTERVAL)
+        finally:
+            self.authority = None  # another leader may revoke it
+
+    async def _round(self) -> str | None:
+        """Takes at most one step, and returns what is wrong. It remembers nothing, so each round is a recovery."""
+        store = self._store
+        board = await store.find(CONFIG_MAPS, names.CA_STATUS)
+        request = progress.read(board, REQUEST_KEY, Request)
+        status = Status(store.wanted_name, store.is_users_own)
+        try:
+            status = await self._take_step(status, request or Request())
+        except CertificateError as error:
+            self.authority, status = None, replace(status, problem=str(error))
+        pending = {REQUEST_KEY: progress.write(request)} if request and status.problem else {}
+        await store.put(CONFIG_MAPS, names.CA_STATUS, board, {STATUS_KEY: progress.write(status)} | pending)
+        return status.problem
+
+    async def _take_step(self, status: Status, request: Request) -> Status:
+        store, now = self._store, datetime.now(UTC)
+        # Read before the rotation, so that a deposed leader cannot publish an older bundle over a newer one.
+        published = await store.find(CONFIG_MAPS, names.TRUST_BUNDLE)
+        stored = await store.find(SECRETS, names.ROTATION_SECRET) or await self._begin(published)
+        before = rotation = store.open_rotation(stored)
+        self.authority = before.signer
+        try:
+            wanted = await self._wanted(request, now)
+            status = replace(status, wanted=_ids(wanted))
+            rotation = self._aim(rotation, wanted, request)
+        except CertificateError as error:
+            status = replace(status, problem=str(error))  # the CA in force stays so, for as long as it is valid
+        awaited = {}
+        # A change of aim goes out first, so that a revocation depends on nothing that an agent has written.
+        if _is_same_step(rotation, before) and (published or {}).get("data") == write_bundle(rotation.bundle):
+            awaited = await self._awaited(rotation, now)
+            rotation = advance(rotation, awaiting=bool(awaited), now=now)
+        await store.save_rotation(stored, rotation)
+        self.authority = rotation.signer
+        await store.put(CONFIG_MAPS, names.TRUST_BUNDLE, published, write_bundle(rotation.bundle))
+        if not _is_same_step(rotation, before):
+            revoked = sorted(rotation.revoked - before.revoked)
+            log.info("root rotation", step=rotation.step.value, signing=root_id(rotation.signer.root), revoked=revoked)
+            awaited = await self._awaited(rotation, now)
+        roots, revoked = progress.describe_roots(rotation), sorted(rotation.revoked)
+        return replace(status, step=rotation.step, roots=roots, revoked=tuple(revoked), awaited=awaited)
+
+    async def _awaited(self, rotation: Rotation, now: datetime) -> dict[str, str]:
+        if rotation.step is Step.STEADY:
+            return {}
+        return await awaited_nodes(self._api, self._store.namespace, rotation, now)
+
+    async def _begin(self, published: Json | None) -> Json:
+        store, bundle = self._store, None
+        secret = await store.find(SECRETS, store.wanted_name)
+        remedy = f"Restore the Secret, or delete ConfigMap {names.TRUST_BUNDLE} to start again and cut every connection"
+        if secret is None and not store.is_users_own:
+            if published:
+                raise CertificateError(f"Secret {names.CA_SECRET} has gone, and agents still trust its root. {remedy}")
+            secret = await self._make_root(None, "there was none")
+        wanted = store.open_wanted(secret)
+        with suppress(ValueError):
+            bundle = read_bundle(store.trust_domain, published or {})
+        try:
+            return await store.save_rotation(None, begin(wanted, bundle))
+        except CertificateError as error:
+            raise CertificateError(f"Secret {store.wanted_name} cannot be used as the CA: {error}. {remedy}") from None
+
+    async def _wanted(self, request: Request, now: datetime) -> CertificateAuthority:
+        store = self._store
+        secret = await store.find(SECRETS, store.wanted_name)
+        if not store.is_users_own:
+            present = None
+            with suppress(CertificateError):
+                present = store.open_wanted(secret)
+            if request.replace == _ids(present):
+                secret = await self._make_root(secret, "it was asked for")
+            elif present and is_due(present, now):
+                secret = await self._make_root(secret, "the last one is near its end")
+        return store.open_wanted(secret)
+
+    async def _make_root(self, found: Json | None, reason: str) -> Json:
+        secret = await self._store.save_new_root(found)
+        log.info("root created", secret=names.CA_SECRET, reason=reason)
+        return secret
+
+    def _aim(self, rotation: Rotation, wanted: CertificateAuthority, request: Request) -> Rotation:
+        try:
+            return aim(rotation, wanted, request.revoke, datetime.now(UTC))
+        except CertificateError as error:
+            raise CertificateError(f"Secret {self._store.wanted_name} cannot be used as the CA: {error}") from None
+
+
+def _is_same_step(one: Rotation, other: Rotation) -> bool:
+    return one.step is other.step and one.bundle == other.bundle
+
+
+def _ids(authority: CertificateAuthority | None) -> tuple[str, ...]:
+    return tuple(map(root_id, authority.bundle.roots)) if authority else ()

@@ -1,0 +1,111 @@
+"""The steps by which one CA gives way to another. No I/O.
+
+Each step is stored before anything acts on it, and what is published follows from what is stored. So an issuer can
+stop anywhere, and the next goes on from there.
+"""
+
+import hashlib
+from collections.abc import Iterable, Set
+from datetime import datetime
+from enum import StrEnum
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+from msgspec import Struct
+from msgspec.structs import replace
+
+from identity.authority import ROOT_NAME, CertificateAuthority
+from identity.bundle import TrustBundle
+from identity.svid import CertificateError
+
+# The issuer replaces its own root when this much of its life is left.
+_LAST_PART = 0.2
+# Bounds the bundle's size. A connection that outlives this many roots is cut.
+_MOST_RETIRED = 32
+
+Roots = tuple[x509.Certificate, ...]
+
+
+class Step(StrEnum):
+    STEADY = "steady"
+    PUBLISHING = "publishing"  # both roots are trusted, and the old one signs
+    RENEWING = "renewing"  # both are trusted, and the new one signs
+    RETIRING = "retiring"  # only the new one is trusted
+
+
+class Rotation(Struct, frozen=True):
+    signer: CertificateAuthority
+    step: Step = Step.STEADY
+    successor: CertificateAuthority | None = None  # while publishing
+    outgoing: Roots = ()  # while renewing
+    retired: Roots = ()
+    revoked: frozenset[str] = frozenset()  # remembered, so that a restored backup cannot bring one back
+
+    @property
+    def bundle(self) -> TrustBundle:
+        incoming = self.successor.bundle.roots if self.successor else ()
+        roots = tuple(dict.fromkeys((*self.signer.bundle.roots, *incoming, *self.outgoing)))
+        retired = tuple(each for each in self.retired if each not in roots)
+        return TrustBundle(self.signer.bundle.trust_domain, roots, retired, self.signer.root)
+
+
+def root_id(root: x509.Certificate) -> str:
+    """It names the key, since that is what can be stolen."""
+    key = root.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    return hashlib.sha256(key).hexdigest()[:16]
+
+
+def is_due(authority: CertificateAuthority, now: datetime) -> bool:
+    """Whether the issuer replaces this unasked: never one that it did not make, nor one that has expired."""
+    start, end = authority.root.not_valid_before_utc, authority.root.not_valid_after_utc
+    own = authority.root.subject == ROOT_NAME and not authority.intermediates
+    return own and end - (end - start) * _LAST_PART <= now < end
+
+
+def begin(authority: CertificateAuthority, published: TrustBundle | None) -> Rotation:
+    """With nothing stored. The published bundle is no source of trust, but what it contradicts is not put in force."""
+    if published and authority.root not in published.roots:
+        raise CertificateError("its root is not one that the agents trust")
+    return Rotation(authority)
+
+
+def aim(rotation: Rotation, wanted: CertificateAuthority, revoke: Set[str], now: datetime) -> Rotation:
+    """Head for the wanted CA. Raises CertificateError if that must not be used."""
+    wanted.check_valid(now)
+    revoked = rotation.revoked | revoke
+    if stolen := revoked.intersection(map(root_id, wanted.bundle.roots)):
+        raise CertificateError(f"its root {min(stolen)} has been revoked as compromised")
+    if revoked != rotation.revoked:
+        return _revoke(rotation, wanted, revoked)
+    if (wanted.root, set(wanted.bundle.roots)) == (rotation.signer.root, set(rotation.signer.bundle.roots)):
+        # At most the intermediate differs, and every agent accepts its leaves already.
+        step = Step.RETIRING if rotation.step is Step.PUBLISHING else rotation.step
+        return replace(rotation, signer=wanted, successor=None, step=step)
+    if rotation.step is Step.RENEWING and now < rotation.signer.expiry:
+        return rotation  # leaves of two roots are in use, so a third waits its turn
+    return replace(rotation, step=Step.PUBLISHING, successor=wanted)
+
+
+def advance(rotation: Rotation, *, awaiting: bool, now: datetime) -> Rotation:
+    """The next step, unless an agent has yet to report on this one."""
+    # Once the old CA has expired so have its leaves, and waiting protects nothing.
+    if rotation.successor and not (awaiting and now < rotation.signer.expiry):
+        outgoing = (*rotation.signer.bundle.roots, *rotation.outgoing)
+        return replace(rotation, step=Step.RENEWING, signer=rotation.successor, successor=None, outgoing=outgoing)
+    if awaiting:
+        return rotation
+    if rotation.step is Step.RENEWING:
+        retired = _newest((*rotation.outgoing, *rotation.retired))
+        return replace(rotation, step=Step.RETIRING, outgoing=(), retired=retired)
+    return replace(rotation, step=Step.STEADY)
+
+
+def _revoke(rotation: Rotation, wanted: CertificateAuthority, revoked: frozenset[str]) -> Rotation:
+    """No agent is waited for. A root that is replaced here without being revoked is retired."""
+    known = (*rotation.bundle.roots, *rotation.retired)
+    retired = _newest(each for each in known if root_id(each) not in revoked)
+    return Rotation(wanted, Step.RENEWING, retired=retired, revoked=revoked)
+
+
+def _newest(roots: Iterable[x509.Certificate]) -> Roots:
+    return tuple(dict.fromkeys(roots))[:_MOST_RETIRED]

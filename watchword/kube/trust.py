@@ -1,0 +1,62 @@
+"""The trust bundle as the issuer publishes it, and each agent's report on it."""
+
+import hashlib
+from collections.abc import Iterable
+from datetime import datetime
+from typing import NamedTuple, Self
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from identity.bundle import TrustBundle
+from watchword.kube.api import Json
+
+_ROOTS, _RETIRED, _SIGNING = "ca.crt", "retired.crt", "signing.crt"
+_BUNDLE, _RENEWED = "watchword.dev/bundle", "watchword.dev/renewed"
+
+
+def to_pem(certificates: Iterable[x509.Certificate]) -> str:
+    return b"".join(each.public_bytes(Encoding.PEM) for each in certificates).decode()
+
+
+def from_pem(text: str) -> tuple[x509.Certificate, ...]:
+    return tuple(x509.load_pem_x509_certificates(text.encode())) if text else ()
+
+
+def write_bundle(bundle: TrustBundle) -> dict[str, str]:
+    signing = [bundle.signing] if bundle.signing else []
+    return {_ROOTS: to_pem(bundle.roots), _RETIRED: to_pem(bundle.retired), _SIGNING: to_pem(signing)}
+
+
+def read_bundle(trust_domain: str, config_map: Json) -> TrustBundle:
+    """Raises ValueError."""
+    data = config_map.get("data") or {}
+    roots, retired, signing = (from_pem(data.get(key, "")) for key in (_ROOTS, _RETIRED, _SIGNING))
+    if not roots:
+        raise ValueError(f"{_ROOTS} holds no PEM certificate")
+    return TrustBundle(trust_domain, roots, retired, next((each for each in signing if each in roots), None))
+
+
+def digest_of(bundle: TrustBundle) -> str:
+    return hashlib.sha256("\0".join(write_bundle(bundle).values()).encode()).hexdigest()
+
+
+class Report(NamedTuple):
+    """It is kept in a Lease that only its node's agent can write."""
+
+    bundle: str  # the digest of the one in force
+    renewed: bool  # whether every certificate in use is from that bundle's signing root
+    time: datetime
+
+    def to_lease(self, metadata: Json) -> Json:
+        annotations = {_BUNDLE: self.bundle, _RENEWED: str(self.renewed).lower()}
+        return {"metadata": metadata | {"annotations": annotations}, "spec": {"renewTime": f"{self.time:%FT%T.%fZ}"}}
+
+    @classmethod
+    def from_lease(cls, lease: Json) -> Self | None:
+        try:
+            annotations = lease["metadata"]["annotations"]
+            time = datetime.fromisoformat(lease["spec"]["renewTime"])
+            return cls(annotations[_BUNDLE], annotations[_RENEWED] == "true", time)
+        except (KeyError, TypeError, ValueError):
+            return None
