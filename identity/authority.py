@@ -114,6 +114,13 @@ class CertificateAuthority:
         if now < self._start:
             raise CertificateError(f"the CA is not valid before {self._start.isoformat()}")
 
+    def is_confusable_with(self, root: x509.Certificate) -> bool:
+        """OpenSSL tries only the first root of the right name, unless key identifiers tell it to pass that one over."""
+        if root.subject != self.root.subject or root.public_key() == self.root.public_key():
+            return False
+        names_its_root = not self.intermediates or _has(self.intermediates[-1], x509.AuthorityKeyIdentifier)
+        return not (names_its_root and _has(root, x509.SubjectKeyIdentifier))
+
     def _check_unexpired(self, now: datetime) -> None:
         if self.expiry <= now:
             raise CertificateError(f"the CA expired at {self.expiry.isoformat()}")
@@ -123,6 +130,10 @@ class CertificateAuthority:
             if isinstance(extension.value, x509.SubjectKeyIdentifier):
                 return x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(extension.value)
         return x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+
+
+def _has(certificate: x509.Certificate, kind: type[x509.ExtensionType]) -> bool:
+    return any(isinstance(each.value, kind) for each in certificate.extensions)
 
 
 def _load_certificates(pem: bytes, complaint: str) -> list[x509.Certificate]:

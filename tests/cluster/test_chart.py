@@ -307,7 +307,11 @@ def test_only_the_issuer_reads_the_ca_and_signs(api):
     assert not api.may(ISSUER, "get", "secrets", "watchword", "another")
     for verb in ("get", "list", "watch"):
         assert not api.may(AGENT, verb, "secrets", "watchword", "watchword-ca")
+        assert not api.may(AGENT, verb, "secrets", "watchword", "watchword-ca-rotation")
         assert not api.may(AGENT, verb, "secrets", "a")
+    for name in ("watchword-trust-bundle", "watchword-ca-status"):
+        assert api.may(ISSUER, "update", "configmaps", "watchword", name)
+        assert not api.may(AGENT, "update", "configmaps", "watchword", name)
     for verb in ("approve", "sign"):
         assert api.may(ISSUER, verb, "signers.certificates.k8s.io", name="watchword.dev/workload")
         assert not api.may(ISSUER, verb, "signers.certificates.k8s.io", name="kubernetes.io/kube-apiserver-client")

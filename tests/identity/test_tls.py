@@ -137,3 +137,17 @@ def test_a_server_that_has_sent_a_ticket_keeps_its_keys():
     api.context.set_session_id(b"test")
     with pytest.raises(TlsError, match="not fresh"):
         shake_hands(credentials(WEB), api)[1].surrender_keys()
+
+
+def test_l8_a_leaf_from_a_clock_that_is_ahead_works_or_the_error_gives_both_times():
+    def issued_ahead(lead):
+        key = generate_key()
+        leaf = AUTHORITY.issue(WEB, key.public_key(), now=datetime.now(UTC) + lead)
+        return Credentials(key, [leaf], AUTHORITY.bundle)
+
+    _, server = shake_hands(issued_ahead(timedelta(seconds=60)), credentials(API))
+    assert server.peer_leaf
+    early = issued_ahead(timedelta(minutes=10))
+    times = rf"not valid yet \(valid from {early.leaf.not_valid_before_utc:%F %T} .* and it is [-\d]+ [:\d]+ here"
+    with pytest.raises(TlsError, match=times):
+        shake_hands(early, credentials(API))

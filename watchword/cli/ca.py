@@ -75,7 +75,7 @@ def rotate(compromised: bool, kubeconfig: str | None, system_namespace: str, out
 
 
 def request_for(found: Status, *, compromised: bool) -> Request:
-    if found.step is None or (found.users_own and found.problem):
+    if found.step is None or (found.users_own and not found.wanted):
         raise WatchwordError(f"mend this first: {found.problem}")
     known = frozenset(root.id for root in found.roots)
     if found.users_own:

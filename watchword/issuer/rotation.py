@@ -79,17 +79,25 @@ def aim(rotation: Rotation, wanted: CertificateAuthority, revoke: Set[str], now:
         return _revoke(rotation, wanted, revoked)
     if (wanted.root, set(wanted.bundle.roots)) == (rotation.signer.root, set(rotation.signer.bundle.roots)):
         # At most the intermediate differs, and every agent accepts its leaves already.
-        step = Step.RETIRING if rotation.step is Step.PUBLISHING else rotation.step
+        step = rotation.step
+        if step is Step.PUBLISHING:  # and is called off
+            step = Step.RENEWING if rotation.outgoing else Step.RETIRING
         return replace(rotation, signer=wanted, successor=None, step=step)
     if rotation.step is Step.RENEWING and now < rotation.signer.expiry:
         return rotation  # leaves of two roots are in use, so a third waits its turn
+    if wanted.is_confusable_with(rotation.signer.root) or rotation.signer.is_confusable_with(wanted.root):
+        raise CertificateError(
+            "its root has the name of the one in force, and no key identifiers tell them apart; give it another name"
+        )
     return replace(rotation, step=Step.PUBLISHING, successor=wanted)
 
 
 def advance(rotation: Rotation, *, awaiting: bool, now: datetime) -> Rotation:
     """The next step, unless an agent has yet to report on this one."""
-    # Once the old CA has expired so have its leaves, and waiting protects nothing.
-    if rotation.successor and not (awaiting and now < rotation.signer.expiry):
+    if rotation.successor:
+        # Once the old CA has expired so have its leaves, and waiting protects nothing.
+        if (awaiting and now < rotation.signer.expiry) or rotation.successor.expiry <= now:
+            return rotation
         outgoing = (*rotation.signer.bundle.roots, *rotation.outgoing)
         return replace(rotation, step=Step.RENEWING, signer=rotation.successor, successor=None, outgoing=outgoing)
     if awaiting:

@@ -1,0 +1,176 @@
+"""The steps of a rotation, with real certificates and handshakes. The issuer crashes after each one."""
+
+import itertools
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from identity.authority import ROOT_LIFETIME, CertificateAuthority, generate_key
+from identity.svid import CertificateError
+from identity.tls import Credentials, TlsError
+from tests.identity.intermediate import users_intermediate
+from tests.identity.test_tls import API, WEB, shake_hands
+from watchword.cli.ca import request_for
+from watchword.errors import WatchwordError
+from watchword.issuer import progress
+from watchword.issuer.roll_call import DEAD_AFTER, is_dead, is_recent, shortfall
+from watchword.issuer.rotation import Rotation, Step, advance, aim, begin, is_due, root_id
+from watchword.issuer.store import pack, unpack
+from watchword.kube.trust import Report, digest_of, read_bundle, write_bundle
+
+DOMAIN = "cluster.local"
+NOW = datetime.now(UTC)
+A, B, C = (CertificateAuthority.generate(DOMAIN) for _ in range(3))
+EXPIRED = CertificateAuthority.generate(DOMAIN, NOW - ROOT_LIFETIME - timedelta(days=1))
+
+
+def users():
+    return CertificateAuthority.from_parts(DOMAIN, *users_intermediate())
+
+
+def crashed(rotation):
+    return unpack(DOMAIN, pack(rotation))
+
+
+def published(rotation):
+    return read_bundle(DOMAIN, {"data": write_bundle(rotation.bundle)})
+
+
+def steps(old, new):
+    """Every state from one steady one to the next."""
+    states = [Rotation(old), crashed(aim(Rotation(old), new, set(), NOW))]
+    while states[-1].step is not Step.STEADY:
+        states.append(crashed(advance(aim(states[-1], new, set(), NOW), awaiting=False, now=NOW)))
+    return states
+
+
+def node(identity, authority, rotation):
+    key = generate_key()
+    chain = [authority.issue(identity, key.public_key()), *authority.intermediates]
+    return Credentials(key, chain, published(rotation))
+
+
+@pytest.mark.parametrize("make", [lambda: (A, B), lambda: (A, users()), lambda: (users(), B)])
+def test_l9_agents_a_step_apart_accept_each_other_and_in_the_end_the_old_leaf_is_refused(make):
+    old, new = make()
+    states = steady, publishing, renewing, retiring, done = steps(old, new)
+    assert [each.step for each in states] == ["steady", "publishing", "renewing", "retiring", "steady"]
+    assert [each.signer.root for each in states] == [old.root] * 2 + [new.root] * 3
+    for possible in (
+        [(old, steady), (old, publishing)],
+        [(old, publishing), (new, publishing), (old, renewing), (new, renewing)],
+        [(new, renewing), (new, retiring), (new, done)],
+    ):
+        for client, server in itertools.product(possible, repeat=2):
+            shake_hands(node(WEB, *client), node(API, *server))
+    with pytest.raises(TlsError, match="no trusted root"):
+        shake_hands(node(WEB, old, renewing), node(API, new, retiring))
+    assert (published(done).roots, published(done).retired) == ((new.root,), (old.root,))
+    assert old.to_parts()[1] not in pack(renewing).values()
+
+
+@pytest.mark.parametrize("state", steps(A, B)[1:-1], ids=lambda state: state.step)
+def test_a_new_leader_publishes_the_same_and_waits_as_the_last_did(state):
+    resumed = advance(aim(crashed(state), B, set(), NOW), awaiting=True, now=NOW)
+    assert (pack(resumed), digest_of(published(resumed))) == (pack(state), digest_of(state.bundle))
+
+
+def test_a_report_on_one_step_does_not_count_for_the_next():
+    assert len({digest_of(each.bundle) for each in steps(A, B)[:-1]}) == 4
+
+
+@pytest.mark.parametrize("state", steps(A, B), ids=lambda state: state.step)
+def test_compromise_revokes_at_any_step_with_no_wait_and_for_good(state):
+    stolen = {root_id(A.root), root_id(B.root)}
+    after = crashed(aim(state, C, stolen, NOW))
+    assert (after.signer.root, after.bundle.roots, after.bundle.retired) == (C.root, (C.root,), ())
+    assert pack(aim(after, C, stolen, NOW)) == pack(after)
+    with pytest.raises(CertificateError, match="revoked"):
+        aim(after, A, set(), NOW)
+
+
+def test_a_change_of_mind_drops_no_root_that_has_signed():
+    _, publishing, renewing, _, done = steps(A, B)
+    assert aim(publishing, A, set(), NOW).bundle.roots == (A.root,)
+    assert aim(publishing, C, set(), NOW).bundle.roots == (A.root, C.root)
+    assert aim(renewing, C, set(), NOW) == renewing
+    back = aim(done, A, set(), NOW).bundle
+    assert (back.roots, back.retired) == ((B.root, A.root), ())
+
+
+def test_only_the_issuers_own_root_is_replaced_unasked_and_only_before_it_expires():
+    assert [is_due(A, NOW + ROOT_LIFETIME * part) for part in (0.79, 0.81, 1.01)] == [False, True, False]
+    theirs = users()
+    assert not is_due(theirs, theirs.expiry - timedelta(minutes=1))
+
+
+def test_a_ca_that_is_out_of_date_or_unknown_to_the_agents_is_refused():
+    with pytest.raises(CertificateError, match="expired at"):
+        aim(Rotation(A), EXPIRED, set(), NOW)
+    with pytest.raises(CertificateError, match="not valid before"):
+        aim(Rotation(A), CertificateAuthority.generate(DOMAIN, NOW + timedelta(days=1)), set(), NOW)
+    with pytest.raises(CertificateError, match="not one that the agents trust"):
+        begin(B, A.bundle)
+    assert begin(A, A.bundle).signer is A
+
+
+def test_roots_that_a_handshake_could_not_tell_apart_are_never_trusted_together():
+    old, new = users(), users()
+    with pytest.raises(CertificateError, match="give it another name"):
+        aim(Rotation(old), new, set(), NOW)
+    assert aim(Rotation(old), new, {root_id(old.root)}, NOW).bundle.roots == (new.root,)
+
+
+def test_no_agent_is_awaited_for_an_expired_ca_and_an_expired_successor_never_signs():
+    assert advance(aim(Rotation(EXPIRED), A, set(), NOW), awaiting=True, now=NOW).signer is A
+    assert advance(Rotation(A, Step.PUBLISHING, EXPIRED), awaiting=False, now=NOW).signer is A
+
+
+@pytest.mark.parametrize("part", ["step", "tls.key", "next.tls.key"])
+def test_a_damaged_record_is_an_error(part):
+    with pytest.raises(CertificateError):
+        unpack(DOMAIN, pack(steps(A, B)[1]) | {part: b"damaged"})
+
+
+def test_a_bundle_with_only_roots_is_read_and_one_without_is_refused():
+    assert read_bundle(DOMAIN, {"data": {"ca.crt": A.to_parts()[2].decode()}}) == A.bundle
+    with pytest.raises(ValueError, match="no PEM certificate"):
+        read_bundle(DOMAIN, {"data": {"retired.crt": A.to_parts()[2].decode()}})
+
+
+def test_an_agent_is_awaited_until_it_reports_on_this_step():
+    report = Report.from_lease(Report("this", False, NOW).to_lease({}))
+    assert shortfall(report, Step.PUBLISHING, "this") is None
+    assert "not renewed" in shortfall(report, Step.RENEWING, "this")
+    assert shortfall(report._replace(renewed=True), Step.RENEWING, "this") is None
+    assert "not taken up" in shortfall(report, Step.PUBLISHING, "another")
+    assert "not reported" in shortfall(Report.from_lease({"metadata": {}, "spec": {}}), Step.PUBLISHING, "this")
+
+
+def test_a_node_is_given_up_only_when_it_has_long_been_down_and_silent():
+    def ready(status, ago):
+        condition = {"type": "Ready", "status": status, "lastTransitionTime": (NOW - ago).isoformat()}
+        return {"status": {"conditions": [condition]}}
+
+    assert is_dead(None, NOW)
+    assert is_dead(ready("Unknown", DEAD_AFTER), NOW)
+    assert not is_dead(ready("Unknown", DEAD_AFTER / 2), NOW)
+    assert not is_dead(ready("True", 100 * DEAD_AFTER), NOW)
+    times = (NOW - DEAD_AFTER / 2, NOW - DEAD_AFTER, NOW + DEAD_AFTER)
+    assert [is_recent(Report("", True, time), NOW) for time in times] == [True, False, False]
+
+
+def test_a_request_revokes_every_known_root_but_a_users_present_one():
+    a, b = root_id(A.root), root_id(B.root)
+
+    def status(state, users_own):
+        return progress.Status("ca", users_own, (b,), state.step, progress.describe_roots(state))
+
+    _, publishing, _, _, done = steps(A, B)
+    assert request_for(status(done, False), compromised=False) == progress.Request((b,))
+    assert request_for(status(publishing, False), compromised=True) == progress.Request((b,), frozenset({a, b}))
+    assert request_for(status(done, True), compromised=True) == progress.Request(None, frozenset({a}))
+    with pytest.raises(WatchwordError, match="under way"):
+        request_for(status(publishing, False), compromised=False)
+    with pytest.raises(WatchwordError, match="put a new root"):
+        request_for(status(Rotation(B), True), compromised=True)
