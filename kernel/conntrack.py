@@ -14,6 +14,7 @@ from kernel.inet import Address, FourTuple
 
 _UPDATE, _GET, _DELETE = 0x100, 0x101, 0x102
 _ORIGINAL, _REPLY, _PROTOCOL_INFO, _ID, _ZONE, _LABELS, _LABELS_MASK = 1, 2, 4, 12, 18, 22, 23
+_MARK = 8
 _FILTER, _FILTER_ON, _BY_SOURCE = 25, {_ORIGINAL: 1, _REPLY: 2}, struct.pack("=I", 1)
 _TUPLE_ADDRESSES, _TUPLE_PROTOCOL, _IPV4_SOURCE = 1, 2, 1
 _PROTOCOL_NUMBER, _SOURCE_PORT, _DESTINATION_PORT = 1, 2, 3
@@ -35,6 +36,7 @@ class Entry(NamedTuple):
     reply: FourTuple  # as the server answers; it differs from the reverse of `original` under NAT
     tcp_state: int | None
     labels: int
+    mark: int
     key: bytes  # names this entry in a request, and no later one with the same tuple
 
 
@@ -106,6 +108,7 @@ def _parse(message: bytes) -> Entry:
         reply=reply,
         tcp_state=netlink.attributes(tcp)[_TCP_STATE][0] if tcp else None,
         labels=int.from_bytes(found.get(_LABELS, b""), sys.byteorder),
+        mark=int.from_bytes(found.get(_MARK, b"")),
         key=key,
     )
 

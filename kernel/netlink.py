@@ -1,7 +1,9 @@
 """Netlink messages and attributes, and a socket that makes one request at a time."""
 
 import errno
+import itertools
 import os
+import random
 import socket
 import struct
 from collections.abc import Iterator
@@ -18,6 +20,15 @@ _ATTRIBUTE = struct.Struct("=HH")
 _NETFILTER_HEADER = struct.Struct("!BBH")
 LARGEST_DATAGRAM = 65536
 _PAGE = 4096
+
+# The upper half of the ports that this process writes from. The kernel gives out process IDs and negative numbers.
+OWN_PORT_PREFIX = random.SystemRandom().randrange(0x4000, 0x8000)
+_ports_used = itertools.count()
+
+
+def sign(sock: socket.socket) -> None:
+    """Call before a socket's first use, and notices of the changes that it makes will show them as this process's."""
+    sock.bind((OWN_PORT_PREFIX << 16 | next(_ports_used) & 0xFFFF, 0))
 
 
 def attribute(kind: int, value: bytes) -> bytes:

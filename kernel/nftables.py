@@ -61,6 +61,7 @@ def fill(table: str, sets: Mapping[str, Sequence[str]]) -> None:
     encoded = functools.cache(_encode_element)  # an address tends to be in many sets
     begin, end = (_message(kind, 0, netlink.netfilter_header(0, _SUBSYSTEM)) for kind in (_BATCH_BEGIN, _BATCH_END))
     with closing(netlink.Netlink(netlink.NETFILTER)) as link:
+        netlink.sign(link.socket)
         for name, elements in sets.items():
             head = netlink.netfilter_header(_FAMILIES[family]) + netlink.attribute(_TABLE, f"{table_name}\0".encode())
             head += netlink.attribute(_SET, f"{name}\0".encode())
@@ -134,6 +135,7 @@ def _execute(script: str, flags: int) -> str:
         context = library.nft_ctx_new(0)
         stack.callback(library.nft_ctx_free, context)
         sock = after_unlocking.enter_context(stack.enter_context(_renumbered_socket(context)))
+        netlink.sign(sock)
         if len(script) > _SMALL_SCRIPT:  # old versions only try SO_SNDBUFFORCE, which a user namespace refuses
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGEST_BUFFER)
         library.nft_ctx_output_set_flags(context, flags)

@@ -43,6 +43,7 @@ class LoopbackRoute(NamedTuple):
 
     def add(self) -> None:
         with closing(netlink.Netlink(netlink.ROUTE)) as link:
+            netlink.sign(link.socket)
             for route in self._routes():
                 link.call(_NEW_ROUTE, route, netlink.CREATE | netlink.REPLACE)
             with suppress(FileExistsError):

@@ -53,7 +53,12 @@ class TcpSockets:
 
     def connected(self) -> list[TcpSocket]:
         unconnected = (State.SYN_SENT, State.TIME_WAIT, State.CLOSED, State.LISTEN)
-        states = sum(1 << state for state in State if state not in unconnected)
+        return self._in_states(sum(1 << state for state in State if state not in unconnected))
+
+    def listening_ports(self) -> set[int]:
+        return {each.ends.source_port for each in self._in_states(1 << State.LISTEN)}
+
+    def _in_states(self, states: int) -> list[TcpSocket]:
         return [
             _parse(reply)
             for family in FAMILIES.values()

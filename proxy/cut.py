@@ -17,12 +17,14 @@ from kernel.inet import Address, FourTuple
 from kernel.netns import NetworkNamespace
 from kernel.routing import local_addresses
 from kernel.sockdiag import State, TcpSockets
+from policy.addresses import AddressSet
 from policy.cluster import Tiers
 from policy.decide import Answer, decide
 from policy.events import Change
 from policy.flow import Direction, Flow
 from policy.nftables.hooks import CUT_LABEL
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
+from policy.ports import Protocol
 from proxy.capture.marks import Mark
 from proxy.connection_log import log_connection
 from proxy.sandbox import Sandbox
@@ -33,6 +35,11 @@ class Cutter:
     def __init__(self, view: View) -> None:
         self._view = view
         self._swept_under: dict[Address, Tiers] | None = None  # the policies that each local address's flows have met
+        self._after_gap = False
+
+    def note_gap(self) -> None:
+        """The table was out of force for a while, so the next sweep takes nothing as judged, or even as tracked."""
+        self._swept_under, self._after_gap = None, True
 
     def cut_denied_flows(self, sandboxes: Collection[Sandbox], change: Change) -> None:
         """Call once the node table is current. Blocks, and reads the cluster meanwhile."""
@@ -46,7 +53,7 @@ class Cutter:
             concerned = change.addresses.union(each for each in now if now[each] != (earlier or {}).get(each))
         if earlier is None or concerned:
             self._sweep(sandboxes, None if earlier is None else concerned, change.vacated)
-        self._swept_under = now
+        self._swept_under, self._after_gap = now, False
 
     def _local_policies(self) -> dict[Address, Tiers]:
         cluster = self._view.cluster
@@ -62,6 +69,8 @@ class Cutter:
                     conntrack.delete(entry)
                 elif entry.tcp_state not in (TcpState.TIME_WAIT, TcpState.CLOSED):
                     sweep.review(entry)
+            if self._after_gap:
+                sweep.review_untracked()
 
 
 class _Sweep:
@@ -104,6 +113,51 @@ class _Sweep:
             over_already = self.destroy_sockets(entry) == {False}
             if not (flow.mtls or over_already):  # the proxy logs its own
                 log_connection(self._view, flow, entry.original.source_port, *denial, "cut")
+
+    def review_untracked(self) -> None:
+        """With no rules at all a node tracks nothing, and later takes whichever end speaks first for the client."""
+        entries = list(self._conntrack.entries())
+        as_client, as_server = {each.original for each in entries}, {each.reply for each in entries}
+        for sandbox in self._sandboxes:
+            with sandbox.namespace.entered():
+                sockets = TcpSockets()
+            with closing(sockets):
+                listening = sockets.listening_ports()
+                low, high = map(int, sandbox.namespace.read_sysctl("ipv4/ip_local_port_range").split())
+                for found in sockets.connected():
+                    own, own_port, far, far_port = found.ends
+                    serves = own_port in listening or not (low <= own_port <= high)
+                    if (
+                        own not in sandbox.addresses
+                        or found.mark in tuple(Mark)
+                        or found.ends in (as_server if serves else as_client)
+                    ):
+                        continue
+                    ends = FourTuple(far, far_port, own, own_port) if serves else found.ends
+                    if not self._is_held(own, far) and self._denies_untracked(ends):
+                        with suppress(OSError):
+                            sockets.destroy(found)
+
+    def _is_held(self, own: Address, far: Address) -> bool:
+        """Whether the pod's proxy has decided the connection, which may then never leave the pod."""
+        cluster = self._view.cluster
+        return own in self._view.captured and (far in cluster.pod_networks or far in self._service_addresses)
+
+    @functools.cached_property
+    def _service_addresses(self) -> AddressSet:
+        cluster = self._view.cluster
+        return AddressSet.union([region.addresses for region in cluster.frontends.regions(cluster.node_addresses())])
+
+    def _denies_untracked(self, ends: FourTuple) -> bool:
+        if ends.source in self._own_addresses or ends.source == ends.destination:
+            return False
+        flow = Flow.new(
+            self._endpoint(ends.source), self._endpoint(ends.destination), Protocol.TCP, ends.destination_port
+        )
+        flow = replace(flow, mtls=False, predates_enrolment=flow.mtls)
+        if denial := self._denial(flow):
+            log_connection(self._view, flow, ends.source_port, *denial, "cut")
+        return denial is not None
 
     def destroy_sockets(self, entry: Entry, spared: State | None = None) -> set[bool]:
         """For each end in a local pod, whether it still had a socket."""

@@ -113,6 +113,13 @@ class NodeProxy:
             except (OSError, NftablesError) as error:
                 self.failures.setdefault(sandbox.pod.ref, str(error))
 
+    async def repair(self, workload: Workload) -> None:
+        """Put back what someone has changed in a pod."""
+        if workload.capture.damage:
+            damage = sorted(workload.capture.damage)
+            reset = await trio.to_thread.run_sync(workload.capture.repair)
+            log.warning("pod rules restored", pod=str(workload.pod.ref), changed=damage, connections_reset=reset)
+
     async def suspend(self, *, with_tunnels: bool) -> list[PodEstate]:
         """Stop, and give up what can go on in another process. `resume` or `retire` must follow."""
         workloads = [each for each in self.workloads.values() if each.capture.in_force]
@@ -161,7 +168,7 @@ class NodeProxy:
 
     def _is_captured(self, sandbox: Sandbox, held: Held) -> bool:
         workload = self.workloads.get(sandbox.namespace)
-        if not (workload and sandbox.pod and (rules := workload.capture.rules)):
+        if not (workload and sandbox.pod and (rules := workload.capture.rules)) or workload.capture.beyond_repair:
             return False
         return workload.pod.instance == sandbox.pod.instance and rules.holding and rules.held == held
 
@@ -175,6 +182,7 @@ class NodeProxy:
             capture = Capture(sandbox.namespace, sandbox.addresses)
             workload = Workload(sandbox.pod, capture, self._view, self._keyring, self.relay, self._commons)
             self.workloads[sandbox.namespace] = workload
+        await self.repair(workload)
         rules = workload.capture.rules
         await _apply(workload.capture, replace(held, pods=held.pods | rules.held.pods) if rules else held, holding=True)
         if rules is None or not rules.holding:
@@ -184,6 +192,8 @@ class NodeProxy:
         workload = self.workloads.get(sandbox.namespace)
         enrolled = self._enrolled(sandbox) is not None
         if workload and workload.capture.in_force:
+            if workload.capture.beyond_repair and not enrolled:
+                await self.repair(workload)
             await _apply(workload.capture, held, holding=enrolled)
         if enrolled or (workload and workload.capture.rules and not workload.drained):
             return

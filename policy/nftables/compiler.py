@@ -65,7 +65,7 @@ def _declare(old: Layout, new: Layout) -> Iterator[str]:
             yield f"add ct timeout {TABLE} {family.timeouts_name} {half_close_timeouts(family)}"
     for name, chain in new.chains.items():
         if name not in old.chains:
-            yield f"add chain {name}" + (f" {{ type filter hook {chain.hook}; }}" if chain.hook else "")
+            yield f"add chain {name}" + (f" {{ type filter hook {chain.hook}; policy accept; }}" if chain.hook else "")
     for name, members in new.members.items():
         if name not in old.members:
             yield f"add set {name} {{ type {members.type}; }}"

@@ -24,6 +24,10 @@ class Programmer:
         self._cluster = cluster
         self._compiler: Compiler | None = None  # None while what the kernel holds is unknown
 
+    def forget(self) -> None:
+        """Someone else has written to the tables, so the next change writes them whole."""
+        self._compiler = None
+
     def prepare(self, host: Host, change: Change) -> Callable[[], None]:
         """Blocks, and reads the cluster meanwhile. Returns what writes to the kernel, which blocks too.
 

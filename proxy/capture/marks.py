@@ -5,6 +5,8 @@ from enum import IntEnum
 from kernel.inet import FAMILIES
 from kernel.routing import LoopbackRoute
 
+ROUTING_TABLE = 5757
+
 
 class Mark(IntEnum):
     PROXY = 0x5757_0001  # the proxy's tunnel sockets and listeners
@@ -19,4 +21,4 @@ class Mark(IntEnum):
 
 
 def loopback_route(version: int) -> LoopbackRoute:
-    return LoopbackRoute(FAMILIES[version], mark=Mark.OUTBOUND, mask=0xFFFF_FFF0, table=5757, priority=57)
+    return LoopbackRoute(FAMILIES[version], mark=Mark.OUTBOUND, mask=0xFFFF_FFF0, table=ROUTING_TABLE, priority=57)

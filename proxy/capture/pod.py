@@ -2,6 +2,7 @@
 
 import functools
 import socket
+from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -9,13 +10,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kernel import nftables
+from kernel.conntrack import Conntrack
 from kernel.inet import FAMILIES, Address, FourTuple, address_from, text_of
 from kernel.netns import NetworkNamespace
 from kernel.nflog import PacketLog
+from kernel.notices import Notices
 from kernel.routing import local_addresses
 from kernel.sockdiag import State, TcpSockets
 from policy.addresses import AddressSet
-from proxy.capture.marks import Mark, loopback_route
+from proxy.capture.marks import ROUTING_TABLE, Mark, loopback_route
 from proxy.capture.rules import LOG_GROUP, LOOPBACK, TABLE, Held, Rules
 from proxy.capture.syn import COPIED_BYTES, Syn
 from proxy.estate import CaptureEstate
@@ -40,7 +43,9 @@ class Capture:
         self.rules: Rules | None = None  # as this process has last written them
         self._inherited = estate is not None
         self.foreign_tables: list[str] = []
-        self._old_flows: frozenset[FourTuple] = frozenset()
+        self.damage: set[str] = set()  # what someone else has changed: "table" or "routing"
+        self.beyond_repair = False  # the last attempt failed
+        self._old_flows: dict[FourTuple, bytes] = {}  # each with its socket's cookie, since ports are used again
         self.listeners: dict[int, socket.SocketType] = {}
         self._injectors: dict[int, socket.socket] = {}
         with ExitStack() as stack:
@@ -48,6 +53,10 @@ class Capture:
                 syns = PacketLog(estate.syns) if estate else PacketLog.open(LOG_GROUP, COPIED_BYTES, _SYN_BUFFER_BYTES)
                 self.syns = stack.enter_context(closing(syns))
                 self.sockets = stack.enter_context(closing(TcpSockets()))
+                self._notices = {
+                    "table": stack.enter_context(closing(Notices.of_tables(TABLE))),
+                    "routing": stack.enter_context(closing(Notices.of_routing_table(ROUTING_TABLE))),
+                }
             for version in sorted({address.version for address in addresses}):
                 raw = namespace.socket(FAMILIES[version], socket.SOCK_RAW, socket.IPPROTO_RAW)
                 self._injectors[version] = stack.enter_context(raw)
@@ -73,6 +82,29 @@ class Capture:
         with self.namespace.entered():
             nftables.run(rules.script(self._move_in(rules) if self.rules is None else ()))
         self.rules = rules
+
+    def look_for_damage(self) -> bool:
+        """Whether `repair` has new work. Cheap, and never waits."""
+        if self.rules is None or self.beyond_repair:
+            return False
+        self.damage.update(part for part, notices in self._notices.items() if notices.take())
+        return bool(self.damage)
+
+    def repair(self) -> int:
+        """Mend `damage`, and return how many connections had begun without the rules and were reset. Blocks."""
+        assert self.rules is not None
+        self.beyond_repair, reset = True, 0
+        with self.namespace.entered():
+            for version in self.listeners:
+                loopback_route(version).add()
+            if "table" in self.damage:
+                # A fresh listing would take the application's proxied connections for old ones, and let them out.
+                now = _connections()
+                self._old_flows = {ends: cookie for ends, cookie in self._old_flows.items() if now.get(ends) == cookie}
+                nftables.run(f"add table {TABLE}\ndelete table {TABLE}\n{self.rules.script(self._old_flows)}")
+                reset = self._reset_undecided()
+        self.damage, self.beyond_repair = set(), False
+        return reset
 
     def new_socket(self, version: int, mark: Mark) -> socket.SocketType:
         sock = self.namespace.socket_from(_home(), FAMILIES[version], _NON_BLOCKING_STREAM)
@@ -100,8 +132,7 @@ class Capture:
 
     def plaintext_connections(self) -> int:
         """How many connections with cluster addresses are still open from before capture."""
-        held = self.rules.held if self.rules else Held()
-        cluster = AddressSet.union([held.pods, *(region.addresses for region in held.services if not region.ports)])
+        cluster = self._cluster_addresses()
         return sum(ends.destination in cluster and self.sockets.find(ends) is not None for ends in self._old_flows)
 
     def has_proxied_sockets(self) -> bool:
@@ -112,25 +143,54 @@ class Capture:
     def close(self) -> None:
         self._resources.close()
 
-    def _move_in(self, rules: Rules) -> frozenset[FourTuple]:
+    def _cluster_addresses(self) -> AddressSet:
+        held = self.rules.held if self.rules else Held()
+        return AddressSet.union([held.pods, *(region.addresses for region in held.services if not region.ports)])
+
+    def _reset_undecided(self) -> int:
+        """The rules refuse these connections' next packets, but an idle application would not hear of that."""
+        cluster, marks = self._cluster_addresses(), set(Mark)
+        with closing(TcpSockets()) as sockets, closing(Conntrack()) as conntrack:
+            unmarked = [each for each in sockets.connected() if each.mark not in marks]
+            entries = (each for each in conntrack.entries() if each.mark in marks)
+            decided = {ends for each in entries for ends in (each.original, each.reply)}.union(self._old_flows)
+            undecided = [
+                each
+                for each in unmarked
+                if each.ends not in decided
+                and each.ends.source in self.addresses
+                and each.ends.destination not in self.addresses
+                and each.ends.destination in cluster
+            ]
+            for each in undecided:
+                with suppress(OSError):  # it has ended, or the kernel is built without this
+                    sockets.destroy(each)
+        return len(undecided)
+
+    def _move_in(self, rules: Rules) -> Iterable[FourTuple]:
         """Prepare the pod for its first rules from this process, and return the flows that they must spare."""
         for version in self.listeners:
             loopback_route(version).add()
         self.foreign_tables = sorted(_tables() - {TABLE})
-        if lists := [each for each in nftables.declarations("set") if each.table == TABLE]:
+        lists = [each for each in nftables.declarations("set") if each.table == TABLE]
+        if lists or self._inherited:
             # An earlier agent listed them, and a new list could take in connections that it proxied.
-            self._old_flows = frozenset(
+            listed = frozenset(
                 FourTuple(ip_address(own), own_port, ip_address(far), far_port)
                 for each in lists
                 for own, own_port, far, far_port in nftables.concatenations(each)
             )
+            self._old_flows = {ends: cookie for ends, cookie in _connections().items() if ends in listed}
         else:
             # Hold new connections first, so that none can begin between the listing and the rules.
             nftables.run(replace(rules, knows_old_flows=False).script())
-            with closing(TcpSockets()) as sockets:
-                connected = (each.ends for each in sockets.connected())
-                self._old_flows = frozenset(ends for ends in connected if ends.source in self.addresses)
+            self._old_flows = {ends: cookie for ends, cookie in _connections().items() if ends.source in self.addresses}
         return self._old_flows
+
+
+def _connections() -> dict[FourTuple, bytes]:
+    with closing(TcpSockets()) as sockets:
+        return {each.ends: each.cookie for each in sockets.connected()}
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives import serialization as pem
 
 from identity.authority import CertificateAuthority, generate_key
 from identity.spiffe import SpiffeID
+from proxy.capture.marks import Mark
 from tests import manifests as m
 from tests.lab.site import CLIENT, PROGRAMS, SERVER, eventually, read, two_pods
 
@@ -18,11 +19,20 @@ CONNECTED = bytes.fromhex("02 00000001 0001 00")
 HELLO = bytes.fromhex("03 00000001 0005") + b"hello"
 
 
+def throw_off_capture(site, pod):
+    """By a table of its own, which no agent repairs: it marks what leaves, and hides the source of what arrives."""
+    site.run(pod, "nft", "-f", "-", stdin=f"""table inet hostile {{
+        chain sent {{ type filter hook output priority -160; meta mark set {Mark.DIRECT}; }}
+        chain disguise {{ type filter hook prerouting priority -160; meta l4proto tcp @nh,96,8 set 11; }}
+        chain restore {{ type filter hook prerouting priority -140; meta l4proto tcp @nh,96,8 set 10; }}
+    }}""")  # fmt: skip
+
+
 @pytest.fixture
 def mesh(site):
     """The client pod has thrown off its capture, as a pod with CAP_NET_ADMIN can, and dials for itself."""
     site.apply(*two_pods(), m.pod("shop/other", "node-a"))
-    site.run(CLIENT, "nft", "flush", "ruleset")
+    throw_off_capture(site, CLIENT)
     site.listen(SERVER, 8080)
     return site
 
@@ -129,7 +139,7 @@ def test_plaintext_from_an_enrolled_pod_never_reaches_the_application(mesh):
 def test_the_sender_refuses_a_server_with_the_wrong_certificate(site, tmp_path):
     site.apply(*two_pods())
     assert site.works(port=8081)
-    site.run(SERVER, "nft", "flush", "ruleset")
+    throw_off_capture(site, SERVER)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["watchword/1"])
     site.listen(SERVER, 8080)

@@ -18,8 +18,10 @@ def test_no_one_can_send_from_a_local_pods_address(new_site, bridged):
     assert arrives(receiver, udp(site, CLIENT), target)
     forgeries = [udp(site, forger, address=borrowed) for forger in ("shop/forger", "203.0.113.9")]
     assert not any(arrives(receiver, forgery, target) for forgery in forgeries)
+    site.lab.stop_agent("node-b")
     site.run("node-b", "nft", "flush", "ruleset")
     assert all(arrives(receiver, forgery, target) for forgery in forgeries)
+    site.lab.start_agent("node-b")
 
 
 def test_the_agent_is_not_ready_while_bridged_traffic_would_bypass_it(new_site):
@@ -58,8 +60,10 @@ def test_a_pod_on_a_bridge_cannot_answer_for_an_address_that_is_not_its_own(new_
     sender, receiver = (site.socket(pod, version, socket.SOCK_DGRAM) for pod in (CLIENT, "shop/forger"))
     receiver.bind(("", 53))
     assert not any(arrives(receiver, sender, (stolen, 53)) for _ in range(3))
+    site.lab.stop_agent("node-a")
     site.run("node-a", "nft", "flush", "ruleset")
     eventually(lambda: arrives(receiver, sender, (stolen, 53)))
+    site.lab.start_agent("node-a")
 
 
 def test_a_pod_that_changes_its_address_is_still_guarded_after_a_restart(site):
@@ -70,5 +74,7 @@ def test_a_pod_that_changes_its_address_is_still_guarded_after_a_restart(site):
     site.lab.stop_agent("node-a")
     site.lab.start_agent("node-a")
     assert not arrives(receiver, udp(site, CLIENT), target)
+    site.lab.stop_agent("node-a")
     site.run("node-a", "nft", "flush", "ruleset")
     assert arrives(receiver, udp(site, CLIENT), target)
+    site.lab.start_agent("node-a")

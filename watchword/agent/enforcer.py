@@ -71,6 +71,8 @@ class Enforcer:
         self._wanted = trio.Event()
         self._next_pass = trio.Event()
         self._in_charge = False  # until then, and after a hand-over, it only keeps the view up to date
+        self._table_damaged = False
+        self.writing = trio.Lock()  # held for a pass, and by whoever writes to the kernel between two
         self.fault: str | None = STARTING
 
     def submit(self, events: Iterable[Event]) -> None:
@@ -81,9 +83,17 @@ class Enforcer:
 
     async def enforce(self) -> None:
         """Return after a pass that took in the events and attachments so far. Then see `fault`."""
+        self.survey_now()
+        await self._next_pass.wait()
+
+    def survey_now(self) -> None:
         self._survey_due = _AT_ONCE
         self._wanted.set()
-        await self._next_pass.wait()
+
+    def rewrite_table(self) -> None:
+        """The kernel's tables are not as they were written, and any flow may have got past them."""
+        self._table_damaged = True
+        self.survey_now()
 
     def take_charge(self) -> None:
         self._in_charge, self._survey = True, None
@@ -136,11 +146,12 @@ class Enforcer:
     async def _make_passes(self) -> NoReturn:
         await self._synced.wait()
         while True:
-            finished, self._next_pass, self._wanted = self._next_pass, trio.Event(), trio.Event()
-            try:
-                fault = await self._pass()
-            except (OSError, NftablesError) as error:
-                fault = f"the node could not be brought up to date: {error}"
+            async with self.writing:
+                finished, self._next_pass, self._wanted = self._next_pass, trio.Event(), trio.Event()
+                try:
+                    fault = await self._pass()
+                except (OSError, NftablesError) as error:
+                    fault = f"the node could not be brought up to date: {error}"
             if fault and fault != self.fault:
                 log.error("not ready", reason=fault)
             elif self.fault and not fault:
@@ -167,6 +178,11 @@ class Enforcer:
             self._announce_with_local_pods(news)
             self._survey_due = math.inf
             return self.fault
+        if self._table_damaged:
+            self._table_damaged, self._survey = False, None
+            self._programmer.forget()
+            self._cutter.note_gap()
+            self._unenforced.add(Change(policies=True))
         # Whoever has called `enforce` counts on every denied flow being cut by the end of this pass.
         with_flows = self._scout.take(doubtful_too=self._survey_due == _AT_ONCE)
         self._unenforced.add(with_flows)

@@ -21,6 +21,7 @@ from watchword.agent.attachments import FILE_NAME, Attachments
 from watchword.agent.cleanup import clean_node
 from watchword.agent.enforcer import Enforcer
 from watchword.agent.protocol import SOCKET_NAME
+from watchword.agent.repairer import Repairer
 from watchword.agent.run_directory import Claim
 from watchword.agent.server import Server
 from watchword.agent.settings import Settings
@@ -62,7 +63,12 @@ class Agent:
         self._server = Server(origin.source, attachments, self._enforcer, self._proxy, self._leave)
         self._plugin_trouble: str | None = "it is not installed yet" if settings.installer else None
         self._installing = Duty(self._keep_plugin_installed)
-        duties = [Duty(partial(self._server.serve, settings.run_directory / SOCKET_NAME)), self._installing]
+        self._repairing = Duty(Repairer(self._enforcer, self._proxy).run)
+        duties = [
+            Duty(partial(self._server.serve, settings.run_directory / SOCKET_NAME)),
+            self._installing,
+            self._repairing,
+        ]
         if origin.report_trust:
             duties.append(Duty(partial(origin.report_trust, self._keyring)))
         if settings.observing:
@@ -149,6 +155,7 @@ class Agent:
             log.info("leaving the node")
             self._following.cancel()
             await self._installing.stop()
+            await self._repairing.stop()
             try:
                 async with self._still_following:
                     if settings.installer:
