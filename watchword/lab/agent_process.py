@@ -54,7 +54,7 @@ class AgentProcess:
             self.stop(signal.SIGKILL)
         old, self._process = self._process, self._spawn(["--take-over", *arguments])
         try:
-            self.wait_until_started()
+            self.wait_until_started(as_successor=True)
         except WatchwordError:
             old, self._process = self._process, old
             raise
@@ -63,12 +63,12 @@ class AgentProcess:
                 old.terminate()
                 self._replaced = [old, *(each for each in self._replaced if each.poll() is None)]
 
-    def wait_until_started(self) -> None:
+    def wait_until_started(self, *, as_successor: bool = False) -> None:
         deadline = time.monotonic() + _START_TIMEOUT
         while self.pid and time.monotonic() < deadline:
             with suppress(WatchwordError):
                 call = Call(self.directory, Status())
-                if call.reply().error != STARTING and call.agent_pid == self.pid:
+                if call.reply().error != STARTING and (call.agent_pid == self.pid or not as_successor):
                     return
             time.sleep(_POLL_INTERVAL)
         raise WatchwordError(self.explain("the agent did not start"))
