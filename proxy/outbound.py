@@ -93,7 +93,8 @@ class Outbound:
                     log_tunnel_failure(flow, ends.source_port, Direction.EGRESS, error)
                 await self._view.wait_for_change(delay)
                 delay = min(2 * delay, limits.SLOWEST_RETRY)
-        return syn.release(Mark.DIRECT)
+        syn.release(Mark.DIRECT)
+        return None
 
     def blank_tunnel(self, flow: Flow, _tunnel_port: int = 0) -> ClientTunnel:
         return ClientTunnel(self._tunnels, flow, self.pool.put)

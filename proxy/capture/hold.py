@@ -1,6 +1,7 @@
 """Held SYNs: one task for each, from the kernel's copy until it has its answer."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
 import structlog
@@ -18,6 +19,7 @@ from proxy.sockets import Socket
 
 _OUT_OF_DESCRIPTORS_PAUSE = 0.1
 _SETTLING_LOOK = 0.002
+_MOST_REMEMBERED_SYNS = 256  # an older one's copy is no longer fresh, so the kernel is asked about it
 
 log = structlog.get_logger()
 
@@ -36,13 +38,18 @@ class HeldSyn:
         self._patience: trio.CancelScope | None = None
         self._socket: Socket | None = None
 
-    def release(self, mark: Mark) -> None:
+    def release(self, mark: Mark) -> bool:
+        """False if it is too late. The mark would then re-steer a connection that an earlier copy has opened."""
+        if self.ends.source in self._capture.addresses and self.abandoned():
+            return False
         self._capture.inject(self.syn, mark)
+        return True
 
     async def accept(self, mark: Mark) -> Socket | None:
         """Steer the connection to the proxy's listener, and take it from there. None if it never arrives."""
+        if not self.release(mark):
+            return None
         self.awaited_as = mark
-        self.release(mark)
         self._collect(self.ends.source.version)  # for the pod's own SYN, the kernel has done the handshake by now
         if self._socket is None:
             with trio.move_on_after(limits.ACCEPT_TIMEOUT) as self._patience:
@@ -77,6 +84,7 @@ class Holder:
         self._capture = capture
         self._handlers = {True: outgoing, False: incoming}
         self._waiting: dict[bool, dict[FourTuple, HeldSyn]] = {True: {}, False: {}}  # by whether they are outgoing
+        self._accepted: OrderedDict[FourTuple, int] = OrderedDict()  # the latest, with their SYNs' sequence numbers
         self._unanswered: list[LoggedPacket] = []
         self._reading = trio.CancelScope()
         self.tasks = 0
@@ -127,6 +135,8 @@ class Holder:
             return None
         if syn.ends.source.version not in self._capture.listeners:
             return None
+        if self._accepted.get(syn.ends) == syn.sequence:
+            return None  # a retransmission that was in the queue while the first was answered
         waiting = self._waiting[packet.outgoing]
         if earlier := waiting.get(syn.ends):
             if earlier.syn.sequence == syn.sequence:
@@ -179,6 +189,9 @@ class Holder:
             if held.awaited_as is Mark.OUTBOUND:
                 accepted.stays_in_pod()
             waiting.pop(ends).deliver(accepted)
+            self._accepted[ends] = held.syn.sequence
+            if len(self._accepted) > _MOST_REMEMBERED_SYNS:
+                self._accepted.popitem(last=False)
         else:
             accepted.close()  # someone dialled the listener itself
 
