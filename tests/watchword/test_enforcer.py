@@ -12,6 +12,7 @@ from identity.signer import EmbeddedSigner
 from kernel import nftables
 from policy.cluster import Cluster
 from proxy.cut import Cutter
+from proxy.fairness import Commons, Quotas
 from proxy.node import NodeProxy
 from proxy.relay.python.relay import PythonRelay
 from proxy.view import View
@@ -26,7 +27,7 @@ class Node:
     def __init__(self, folder):
         view = View(Cluster(), "here", observing=False, is_stale=lambda: False)
         keyring = Keyring(EmbeddedSigner(CertificateAuthority.generate("cluster.local")))
-        self.proxy = NodeProxy(view, keyring, PythonRelay())
+        self.proxy = NodeProxy(view, keyring, PythonRelay(), Commons(Quotas()))
         self.enforcer = Enforcer(view, self.proxy, Attachments(folder / "attachments"), None)
         self.scripts, self.swept = [], set()
 
@@ -50,6 +51,7 @@ async def node(tmp_path, monkeypatch, nursery):
     monkeypatch.setattr(scout, "may_have_flows", lambda addresses: False)
     monkeypatch.setattr(interpreter, "settle", lambda: None)
     await nursery.start(node.proxy.run)
+    node.enforcer.take_charge()
     nursery.start_soon(node.enforcer.run)
     await node.transactions(
         m.node("there", ["172.18.0.3"], ["10.244.2.0/24"]),
