@@ -11,12 +11,15 @@ SECONDS = float(os.environ.get("WATCHWORD_FUZZ_SECONDS", 0))
 _BATCH = 500
 
 
-def target(*strategies, examples, ends):
-    """The property returns how its input ended. Each of `ends` must be met, so that it cannot pass by doing nothing."""
+def target(*strategies, examples, ends, always=()):
+    """The property returns how its input ended. Each of `ends` must be met, so that it cannot pass by doing nothing.
+
+    `always` holds the arguments of cases that are not left to chance.
+    """
 
     def decorate(check):
         def test():
-            reached = Counter()
+            reached = Counter(check(*case) for case in always)
 
             @settings(
                 max_examples=_BATCH if SECONDS else examples,

@@ -70,7 +70,12 @@ def is_accepted(der):
     raise AssertionError("the handshake does not end")
 
 
-@target(CHANGES, examples=200, ends=("accepted", "refused"))
+@target(
+    CHANGES,
+    examples=100,
+    ends=("accepted", "refused"),
+    always=[([(place, (action, None))],) for place in range(60) for action in ("remove", "repeat")],
+)
 def test_a_leaf_is_accepted_only_if_openssl_too_reads_it_as_the_peers_svid(changes):
     der = resigned(LEAF.public_bytes(Encoding.DER), changes, AUTHORITY_KEY)
     try:
@@ -92,7 +97,13 @@ def test_a_leaf_is_accepted_only_if_openssl_too_reads_it_as_the_peers_svid(chang
     return "accepted"
 
 
-@target(CHANGES, edits(st.binary(max_size=2), most=1), examples=150, ends=("read", "refused"))
+@target(
+    CHANGES,
+    edits(st.binary(max_size=2), most=1),
+    examples=100,
+    ends=("read", "refused"),
+    always=[([], [(place, 1, b"x")]) for place in range(len(REQUEST))],
+)
 def test_a_request_is_refused_or_yields_what_its_key_has_signed(changes, later_changes):
     signed = resigned(REQUEST, changes, KEY)
     der = edited(signed, later_changes)
