@@ -55,7 +55,8 @@ class Share:
     def __init__(self, commons: Commons) -> None:
         self.commons = commons
         self._connections = 0
-        self._handshakes = trio.Semaphore(commons.quotas.handshakes)
+        self.handshakes = trio.Semaphore(commons.quotas.handshakes)
+        self.turn = trio.Lock()
         self._lanes: dict[Hashable, _Lane] = {}
         self._lane_width = max(1, commons.quotas.handshakes // _PEERS_TO_USE_ALL_HANDSHAKES)
         self.ran_short = False
@@ -100,9 +101,6 @@ class Share:
             lane.users -= 1
             if not lane.users:
                 del self._lanes[peer]
-
-    def handshake(self) -> trio.Semaphore:
-        return self._handshakes
 
     def close(self) -> None:
         self.commons.descriptors -= _DESCRIPTORS_PER_SHARE

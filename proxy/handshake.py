@@ -26,21 +26,24 @@ def new_session(keyring: Keyring, own: Endpoint, peer: Endpoint, *, server: bool
         raise TunnelError(str(error)) from None
 
 
-async def shake_hands(wire: Socket, session: Session) -> bytes:
-    """Returns what came behind the peer's last handshake record."""
+async def shake_hands(wire: Socket, session: Session, turn: trio.Lock) -> bytes:
+    """Returns what came behind the peer's last handshake record.
+
+    A step can take a millisecond. Handshakes that share `turn` take one between them in each round of the event loop.
+    """
     try:
         with trio.fail_after(limits.HANDSHAKE_TIMEOUT):
-            return await _exchange(wire, session)
+            return await _exchange(wire, session, turn)
     except trio.TooSlowError:
         raise TunnelError(f"the TLS handshake took more than {limits.HANDSHAKE_TIMEOUT:g} s") from None
     except (OSError, TlsError) as error:
         raise TunnelError(str(error)) from None
 
 
-async def _exchange(wire: Socket, session: Session) -> bytes:
+async def _exchange(wire: Socket, session: Session, turn: trio.Lock) -> bytes:
     """OpenSSL gives nothing back that it has been fed, so it is fed no further than the end of a record."""
     unread, left_of_record = b"", 0
-    while not await _step(wire, session):
+    while not await _step(wire, session, turn):
         while len(unread) < (1 if left_of_record else _RECORD_HEADER):
             if not (more := await wire.receive(_READ_SIZE)):
                 raise TlsError("the peer closed the connection during the TLS handshake")
@@ -52,9 +55,10 @@ async def _exchange(wire: Socket, session: Session) -> bytes:
     return unread
 
 
-async def _step(wire: Socket, session: Session) -> bool:
+async def _step(wire: Socket, session: Session, turn: trio.Lock) -> bool:
     try:
-        complete = session.handshake()
+        async with turn:
+            complete = session.handshake()
     except TlsError:
         with suppress(OSError):
             await wire.send(bytearray(session.outgoing()))  # the alert, which tells the peer why

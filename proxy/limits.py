@@ -32,6 +32,7 @@ SETTLING_TIME = 0.1
 
 IDLE_TUNNEL_LIFETIME = 60.0
 MOST_IDLE_TUNNELS = 64  # for each peer and port
+SURPLUS_LIFETIME = 1.0  # for those beyond that. To close them at once would have a busy pod shake hands all the time
 # Below the few minutes after which cloud firewalls and load balancers forget an idle flow.
 KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES = 60, 15, 8
 

@@ -35,16 +35,15 @@ class Pool:
     def put(self, tunnel: ClientTunnel) -> None:
         idle = self._idle.setdefault(_key(tunnel.flow), [])
         idle.append(_Idle(tunnel, trio.current_time()))
-        if len(idle) > limits.MOST_IDLE_TUNNELS:
-            idle.pop(0).tunnel.close()
 
     def prune(self, wanted: Callable[[ClientTunnel], bool]) -> None:
         """Close the tunnels that are old or dead, or no longer wanted."""
-        oldest = trio.current_time() - limits.IDLE_TUNNEL_LIFETIME
+        now = trio.current_time()
         before, self._idle = self._idle, {}
         for key, idle in before.items():
-            for each in idle:
-                if each.since > oldest and each.tunnel.reusable and wanted(each.tunnel):
+            for newer, each in zip(reversed(range(len(idle))), idle, strict=True):
+                lifetime = limits.IDLE_TUNNEL_LIFETIME if newer < limits.MOST_IDLE_TUNNELS else limits.SURPLUS_LIFETIME
+                if now < each.since + lifetime and each.tunnel.reusable and wanted(each.tunnel):
                     self._idle.setdefault(key, []).append(each)
                 else:
                     each.tunnel.close()

@@ -75,8 +75,8 @@ class Tunnel:
         """If this succeeds, the socket is the relay's."""
         share = self._tunnels.shares[self.direction]
         wire.keep_alive_every(share.commons.keepalive)
-        async with share.handshake():
-            unread = await shake_hands(wire, session)
+        async with share.handshakes:
+            unread = await shake_hands(wire, session, share.turn)
         await trio.lowlevel.checkpoint_if_cancelled()
         self._expiry = session.expiry.timestamp()
         self.peer_root = session.peer_root

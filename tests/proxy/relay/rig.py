@@ -86,7 +86,7 @@ class End:
 
     async def establish(self, relay, raw, tls):
         wire = for_relay(raw)
-        self.channel = relay.adopt(wire, tls, await shake_hands(wire, tls), self)
+        self.channel = relay.adopt(wire, tls, await shake_hands(wire, tls, trio.Lock()), self)
 
     async def next(self):
         with trio.fail_after(PATIENCE):
