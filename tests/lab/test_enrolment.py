@@ -2,6 +2,7 @@
 
 import json
 import socket
+import struct
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -111,6 +112,21 @@ def test_no_connect_fails_while_enrolment_comes_and_goes(site, client_node):
         finally:
             stop.set()
     assert site.logs("connection", outcome="connected")
+
+
+def test_a_late_copy_of_a_syn_cannot_steer_an_open_connection_out_of_its_tunnel(site):
+    def pods(servers_mesh):
+        return *two_pods(), m.namespace("far", servers_mesh), m.pod("far/server", "node-b")
+
+    site.apply(*pods("audit"))
+    ends, tap = site.connect(destination="far/server"), site.tap()
+    site.apply(*pods(None))
+    syn = struct.pack("!HHIIBBHHH", ends[0].getsockname()[1], 8080, 1, 0, 5 << 4, 2, 1024, 0, 0)
+    with pytest.raises(PermissionError):  # which is how a raw socket learns that its packet was held
+        site.socket(CLIENT, kind=socket.SOCK_RAW, protocol=socket.IPPROTO_TCP).sendto(syn, ends[0].getpeername())
+    eventually(lambda: site.logs("connection", outcome="direct"))
+    assert talks(*ends, b"a secret")
+    assert not leaked(tap)
 
 
 @pytest.mark.parametrize("ignorant", ["node-a", "node-b"])

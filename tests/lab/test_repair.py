@@ -89,6 +89,18 @@ def test_a_pods_rules_come_back_and_only_plaintext_from_before_enrolment_lives_o
     assert not leaked(tap)
 
 
+def test_after_a_hand_over_only_the_new_agent_repairs(site):
+    site.apply(*two_pods())
+    proxied, tap = site.connect(), site.tap()
+    site.watchword("restart", "node-b")
+    for target in (SERVER, "node-b"):
+        site.run(target, "nft", "flush", "ruleset")
+    eventually(lambda: site.logs("pod rules restored") and "watchword" in site.run("node-b", "nft", "list", "tables"))
+    assert talks(*proxied, b"a secret")
+    assert not leaked(tap)
+    assert [len(site.logs(event)) for event in ("pod rules restored", "node table changed")] == [1, 1]
+
+
 def test_others_tables_cause_no_repair_and_a_pod_that_keeps_flushing_gets_one_a_second(site):
     site.apply(*two_pods())
     rules = "".join(f"add chain ip own c{n}\nadd rule ip own c{n} tcp dport {n} accept\n" for n in range(1, 301))
