@@ -73,7 +73,8 @@ class Inbound:
     async def _admit(self, syn: HeldSyn, watch: Watch) -> None:
         if shortage := self._share.shortage():
             log_tunnel_failure(watch.flow, watch.source_port, Direction.INGRESS, shortage)
-            return syn.release(Mark.REFUSE)
+            syn.release(Mark.REFUSE)
+            return None
         with self._share.opening():
             if wire := await syn.accept(Mark.INBOUND):
                 with wire:
