@@ -34,12 +34,6 @@ class Ruling:
         )
 
 
-def log_connection(
-    view: View, flow: Flow, source_port: int, direction: Direction, answer: Answer, outcome: str
-) -> None:
-    Ruling(view, flow, direction, answer).log(source_port, outcome)
-
-
 def log_observation(flow: Flow, source_port: int, direction: Direction, denial: Answer) -> None:
     log.info("would be denied", **_describe(flow, source_port, direction), **denial.fields())
 

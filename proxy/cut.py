@@ -26,7 +26,7 @@ from policy.nftables.hooks import CUT_LABEL
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
 from policy.ports import Protocol
 from proxy.capture.marks import Mark
-from proxy.connection_log import log_connection
+from proxy.connection_log import Ruling
 from proxy.sandbox import Sandbox
 from proxy.view import View
 
@@ -112,7 +112,7 @@ class _Sweep:
             self._label(entry)
             over_already = self.destroy_sockets(entry) == {False}
             if not (flow.mtls or over_already):  # the proxy logs its own
-                log_connection(self._view, flow, entry.original.source_port, *denial, "cut")
+                Ruling(self._view, flow, *denial).log(entry.original.source_port, "cut")
 
     def review_untracked(self) -> None:
         """With no rules at all a node tracks nothing, and later takes whichever end speaks first for the client."""
