@@ -156,7 +156,7 @@ class _Sweep:
         )
         flow = replace(flow, mtls=False, predates_enrolment=flow.mtls)
         if denial := self._denial(flow):
-            log_connection(self._view, flow, ends.source_port, *denial, "cut")
+            Ruling(self._view, flow, *denial).log(ends.source_port, "cut")
         return denial is not None
 
     def destroy_sockets(self, entry: Entry, spared: State | None = None) -> set[bool]:
