@@ -74,12 +74,12 @@ class Inbound:
         if shortage := self._share.shortage():
             log_tunnel_failure(watch.flow, watch.source_port, Direction.INGRESS, shortage)
             syn.release(Mark.REFUSE)
-            return None
+            return
         with self._share.opening():
             if wire := await syn.accept(Mark.INBOUND):
                 with wire:
                     await self._establish(wire, watch)
-        return None
+        return
 
     async def _establish(self, wire: Socket, watch: Watch) -> None:
         flow = watch.flow
