@@ -30,6 +30,7 @@ from identity.authority import CertificateAuthority, generate_key
 from identity.spiffe import DEFAULT_TRUST_DOMAIN, SpiffeID
 from watchword.kube import names
 from watchword.kube.resources import CLUSTER_VIEW, CONFIG_MAPS, SIGNING_REQUESTS
+from watchword.kube.trust import write_bundle
 
 _LOOPBACK = "127.0.0.1"
 _KINDS = {resource.plural: resource.kind for resource in (*CLUSTER_VIEW, CONFIG_MAPS)}
@@ -53,8 +54,7 @@ class Feeder(ThreadingHTTPServer):
         self._watching = threading.Condition()
         self._authority = CertificateAuthority.generate(DEFAULT_TRUST_DOMAIN)
         self._certificates: list[bytes] = []
-        roots = {names.TRUST_BUNDLE_KEY: self._authority.to_parts()[2].decode()}
-        self.store([document("v1", "ConfigMap", names.TRUST_BUNDLE, data=roots)])
+        self.store([document("v1", "ConfigMap", names.TRUST_BUNDLE, data=write_bundle(self._authority.bundle))])
         self.store(documents)
         self._secure(directory)
 
@@ -175,7 +175,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self._answer(msgspec.json.encode(self.server.sign(asked)))
+        is_signing = self.path.startswith(SIGNING_REQUESTS.path())
+        self._answer(msgspec.json.encode(self.server.sign(asked) if is_signing else {"status": {"userInfo": {}}}))
+
+    def do_PATCH(self) -> None:
+        """The agent's report on its trust bundle."""
+        self._answer(self.rfile.read(int(self.headers["Content-Length"])))
 
     def send_lines(self, lines: bytes) -> None:
         """Each in a chunk of its own, as the API server sends them."""
