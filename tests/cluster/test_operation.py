@@ -67,7 +67,7 @@ def traffic(mesh, source, destination, port=7000, patience=30):
         listener.settimeout(0.2)
         while not (stop.is_set() and calling.done()):
             with suppress(OSError), listener.accept()[0] as server:
-                server.settimeout(1)
+                server.settimeout(patience)  # the caller may be behind an agent that a test has frozen
                 server.sendall(server.recv(8))
 
     def call():
