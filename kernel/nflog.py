@@ -1,5 +1,6 @@
 """Copies of the packets that an nftables `log group` statement sees."""
 
+import select
 import socket
 import struct
 from typing import NamedTuple, Self
@@ -25,6 +26,8 @@ class PacketLog:
 
     def __init__(self, bound: socket.SocketType) -> None:
         self.socket = bound
+        self._poll = select.poll()
+        self._poll.register(bound, select.POLLIN)
 
     @classmethod
     def open(cls, group: int, copied_bytes: int, buffer_bytes: int) -> Self:
@@ -54,13 +57,16 @@ class PacketLog:
         for _ in range(most):
             try:
                 datagram = self.socket.recv(netlink.LARGEST_DATAGRAM, socket.MSG_DONTWAIT)
-            except BlockingIOError:
+            except OSError:  # most likely, there is no more
                 break
             for kind, body in netlink.messages(datagram):
                 if kind == _PACKET:
                     found = netlink.netfilter_attributes(body)
                     packets.append(LoggedPacket(found[_PACKET_HEADER][2] == _OUTPUT_HOOK, found[_PAYLOAD]))
         return packets
+
+    def is_empty(self) -> bool:
+        return not self._poll.poll(0)
 
     def close(self) -> None:
         self.socket.close()

@@ -2,6 +2,7 @@
 
 import math
 import resource
+from collections import Counter
 from collections.abc import AsyncIterator, Hashable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import NamedTuple
@@ -15,6 +16,7 @@ _DESCRIPTORS_PER_SHARE = 4  # a pod has two shares, and its capture takes up to 
 _AGENTS_OWN_DESCRIPTORS = 64
 # When descriptors run low, the last ones go only to pods that have few.
 _RESERVED_DESCRIPTORS, _FEW_CONNECTIONS = 512, 16
+_OPEN_TO_ANY_CLIENT = 0.75  # of a pod's quota. The rest is for clients that have less than is left
 _PEERS_TO_USE_ALL_HANDSHAKES = 4
 
 
@@ -55,6 +57,7 @@ class Share:
     def __init__(self, commons: Commons) -> None:
         self.commons = commons
         self._connections = 0
+        self._by_peer: Counter[Hashable] = Counter()
         self.handshakes = trio.Semaphore(commons.quotas.handshakes)
         self.turn = trio.Lock()
         self._lanes: dict[Hashable, _Lane] = {}
@@ -62,20 +65,26 @@ class Share:
         self.ran_short = False
         commons.descriptors += _DESCRIPTORS_PER_SHARE
 
-    def shortage(self) -> str | None:
-        """Why the pod may open no more, if it may not."""
-        commons = self.commons
-        if self._connections >= commons.quotas.connections:
-            reason = f"the pod has reached its limit of {commons.quotas.connections} connections"
-        elif not commons.has_room(in_reserve=self._connections < _FEW_CONNECTIONS):
+    def shortage(self, client: Hashable = None) -> str | None:
+        """Why the pod may open no more, or take no more from this client, if it may not."""
+        commons, own = self.commons, self._connections if client is None else self._by_peer[client]
+        most = commons.quotas.connections
+        if self._connections >= most:
+            reason = f"the pod has reached its limit of {most} connections"
+        elif client is not None and own >= most - self._connections and self._connections >= most * _OPEN_TO_ANY_CLIENT:
+            reason = f"the pod is near its limit of {most} connections, and this client has {own}"
+        elif not commons.has_room(in_reserve=own < _FEW_CONNECTIONS):
             reason = f"the agent is short of descriptors, and the pod has {self._connections} connections"
         else:
             return None
         self.ran_short = True
         return reason
 
-    def count(self, connections: int) -> None:
+    def count(self, connections: int, peer: Hashable = None) -> None:
         self._connections += connections
+        self._by_peer[peer] += connections
+        if not self._by_peer[peer]:
+            del self._by_peer[peer]
         self.commons.descriptors += connections * _DESCRIPTORS_PER_CONNECTION
 
     @contextmanager

@@ -71,7 +71,7 @@ class Inbound:
             log_tunnel_failure(ruling.flow, source_port, Direction.INGRESS, "an enrolled pod dialled without its proxy")
 
     async def _admit(self, syn: HeldSyn, watch: Watch) -> None:
-        if shortage := self._share.shortage():
+        if shortage := self._share.shortage(watch.flow.source.address):
             log_tunnel_failure(watch.flow, watch.source_port, Direction.INGRESS, shortage)
             syn.release(Mark.REFUSE)
             return

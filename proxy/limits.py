@@ -42,3 +42,5 @@ MOST_UNSENT_BYTES = 128 << 10
 # What one pod may start before the others get a turn. If another has been connecting too, it is one.
 SYNS_PER_TURN = 16
 CONTENTION_MEMORY = 1.0
+# A pod that asks for more than the agent can do then waits before each, so that the others find the agent idle.
+TOLERATED_BACKLOG, FLOOD_PAUSE = 0.1, 0.001

@@ -43,7 +43,7 @@ class Tunnels:
 
     def retire(self, tunnel: "Tunnel") -> None:
         self.live.remove(tunnel)
-        self.shares[tunnel.direction].count(-1)
+        self.shares[tunnel.direction].count(-1, tunnel.flow.source.address)
         self.past_traffic = self.past_traffic.plus(tunnel.channel.traffic)
 
     def close_idle(self) -> None:
@@ -169,7 +169,7 @@ class Tunnel:
     def _begin(self, channel: Channel) -> None:
         self.channel, self.alive = channel, True
         self._tunnels.live.add(self)
-        self._tunnels.shares[self.direction].count(1)
+        self._tunnels.shares[self.direction].count(1, self.flow.source.address)
         self._tunnels.peer_roots.add(self.peer_root)
 
     def _release(self) -> None:

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 _WINDOW = 1.0
@@ -40,7 +41,8 @@ class LogLimit:
             count = self._counts[kind] = self._counts[kind] + 1
             if count > self._most and self._timer is None:  # in case no later line comes to close the window
                 self._timer = threading.Timer(_WINDOW, self.close_window)
-                self._timer.start()
+                with suppress(RuntimeError):  # no thread is to be had
+                    self._timer.start()
         return count <= self._most
 
     def close_window(self) -> None:

@@ -47,7 +47,10 @@ class _Logger(structlog.BoundLoggerBase):
     def write_unlimited(self, level: str, event: str, fields: dict[str, object]) -> None:
         second, microsecond = divmod(time.time_ns() // 1000, 1_000_000)
         now = f"{_clock_reading(second)}.{microsecond:06}Z"
-        self._logger.msg(_encode({"time": now, "event": event, **self.constant, **fields, "level": level}))
+        try:
+            self._logger.msg(_encode({"time": now, "event": event, **self.constant, **fields, "level": level}))
+        except OSError:
+            return  # a full disk is no reason to reset the node's connections
 
 
 def log_as_json(lines_per_second: int = LINES_PER_SECOND, **constant: str) -> None:

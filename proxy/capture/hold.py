@@ -62,7 +62,10 @@ class HeldSyn:
         """For a SYN of the pod's own: whether the application has stopped waiting."""
         if trio.current_time() < self._sent_after + limits.FRESH_SYN:
             return False
-        found = self._capture.sockets.find(self.ends)
+        try:
+            found = self._capture.sockets.find(self.ends)
+        except OSError:
+            return True  # if it is still waiting, it retransmits
         return found is None or found.state != State.SYN_SENT
 
     def deliver(self, accepted: Socket) -> None:
@@ -116,16 +119,21 @@ class Holder:
     async def _read(self, nursery: trio.Nursery) -> None:
         packets, self._unanswered = self._unanswered, []
         last_empty = sent_after = -math.inf
+        backlog_since = math.inf
         while True:
             for packet in packets:
                 if held := self._hold(packet, sent_after):
                     self.tasks += 1
                     nursery.start_soon(self._see_through, held, packet.outgoing, name="held SYN")
             await trio.lowlevel.wait_readable(self._capture.syns)
-            most = 1 if self._commons.is_contended(self) else limits.SYNS_PER_TURN
-            packets, sent_after = self._capture.syns.read(most), last_empty
-            if len(packets) < most:
-                last_empty = trio.current_time()
+            contended = self._commons.is_contended(self)
+            if contended and trio.current_time() > backlog_since + limits.TOLERATED_BACKLOG:
+                await trio.sleep(limits.FLOOD_PAUSE)
+            packets, sent_after = self._capture.syns.read(1 if contended else limits.SYNS_PER_TURN), last_empty
+            if self._capture.syns.is_empty():
+                last_empty, backlog_since = trio.current_time(), math.inf
+            else:
+                backlog_since = min(backlog_since, trio.current_time())
 
     def _hold(self, packet: LoggedPacket, sent_after: float) -> HeldSyn | None:
         """The new connection that a packet asks for, if it does."""

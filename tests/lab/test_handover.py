@@ -15,6 +15,7 @@ from tests import manifests as m
 from tests.lab.site import CLIENT, SERVER, abort, eventually, is_cut, leaked, read, read_to_end, talks, two_pods
 from watchword.agent.handover import messages
 from watchword.agent.handover.link import HandOverError, Link
+from watchword.errors import WatchwordError
 
 NODES = ("node-a", "node-b")
 
@@ -217,6 +218,32 @@ def test_the_old_agent_goes_on_if_the_new_one_fails_before_the_commit(mesh, last
     mesh.apply(*two_pods(), m.identity_policy("shop/closed", isolate=["Ingress"]))
     assert all(map(is_cut, ends))
     assert mesh.agent_pid("node-b") == old
+
+
+def test_a_successor_that_hangs_with_the_sockets_delays_no_cut(mesh):
+    client, server = mesh.connect()
+    with successor(mesh, "node-b") as (receive, send):
+        receive(messages.Offer)
+        send(messages.Ready())
+        receive(messages.Estate)
+        eventually(lambda: mesh.logs("hand-over failed"))
+        assert talks(client, server)
+        mesh.apply(*two_pods(), m.identity_policy("shop/closed", isolate=["Ingress"]))
+        assert is_cut(server)
+        assert is_cut(client)
+
+
+def test_an_unready_agent_that_is_told_to_stop_waits_for_its_successor(new_site):
+    site = new_site(bridged=True, arguments=["--take-over"])
+    site.expects_errors = True
+    site.apply(*two_pods())
+    ends = site.connect()
+    site.sysctl("node-b", "bridge/bridge-nf-call-iptables", 0)
+    with pytest.raises(WatchwordError, match="would bypass"):
+        site.apply(*two_pods())
+    os.kill(site.agent_pid("node-b"), signal.SIGTERM)
+    site.lab.restart_agent("node-b")
+    assert talks(*ends)
 
 
 def test_after_the_commit_the_old_agent_never_writes_again(mesh):

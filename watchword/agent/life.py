@@ -73,7 +73,7 @@ class Agent:
             duties.append(Duty(partial(origin.report_trust, self._keyring)))
         if settings.observing:
             duties.append(Duty(partial(log_observations, self._view)))
-        self._tenure = Tenure(settings, self._enforcer, self._proxy, self._keyring, duties)
+        self._tenure = Tenure(settings, self._enforcer, self._proxy, self._keyring, duties, self._is_informed)
         self._following = trio.CancelScope()  # what brings news to the node
         self._enforcing = trio.CancelScope()
         self._still_following, self._still_enforcing, self._leaving = trio.Lock(), trio.Lock(), trio.Lock()
@@ -91,7 +91,7 @@ class Agent:
                     await self._tenure.hold(held)
                     term.cancel_scope.cancel()
                 if self._tenure.retired:
-                    await self._drain_leftovers()
+                    await self._wait_while(lambda: self._proxy.tunnel_count() > 0)  # those that could not move
                 log.info("stopping")  # unless it has left, the table and every pod's rules stay, so nothing opens
                 nursery.cancel_scope.cancel()
 
@@ -102,15 +102,23 @@ class Agent:
             except WatchwordError as error:
                 log.error("manifests refused", reason=str(error))
         uninstalled = self._origin.is_being_uninstalled
-        if await self._tenure.end_succession() and uninstalled and await uninstalled():
-            await self._server.leave()
+        if self._tenure.in_charge and uninstalled and await uninstalled():
+            if await self._tenure.end_succession():
+                await self._server.leave()
+        elif self._settings.take_over and not self._is_ready():
+            # A rollout deletes an unready agent's pod at once, and only then starts the new one.
+            await self._wait_while(lambda: self._tenure.in_charge and self._proxy.tunnel_count() > 0)
+        await self._tenure.end_succession()
         term.cancel()
 
-    async def _drain_leftovers(self) -> None:
-        """The tunnels that could not be handed over."""
+    async def _wait_while(self, condition: Callable[[], bool]) -> None:
         with trio.move_on_after(self._settings.drain_timeout.total_seconds()):
-            while self._proxy.tunnel_count():  # noqa: ASYNC110 (they end in a hundred pods, and this is no hurry)
+            while condition():  # noqa: ASYNC110 (tunnels end in a hundred pods, and this is no hurry)
                 await trio.sleep(_DRAIN_CHECK_INTERVAL)
+
+    def _is_informed(self) -> bool:
+        """With no roots every tunnel would look untrusted, and with old news a denied one could look allowed."""
+        return self._keyring.has_roots and not self._origin.source.stale
 
     def _is_ready(self) -> bool:
         working = self._tenure.in_charge and not self._following.cancel_called and self._keyring.has_roots

@@ -49,7 +49,13 @@ class Duty:
 
 class Tenure:
     def __init__(
-        self, settings: Settings, enforcer: Enforcer, proxy: NodeProxy, keyring: Keyring, duties: list[Duty]
+        self,
+        settings: Settings,
+        enforcer: Enforcer,
+        proxy: NodeProxy,
+        keyring: Keyring,
+        duties: list[Duty],
+        is_informed: Callable[[], bool],
     ) -> None:
         self._directory = settings.run_directory
         self._born = _birth(settings.health_directory)
@@ -57,16 +63,18 @@ class Tenure:
         self._proxy = proxy
         self._keyring = keyring
         self._duties = duties
+        self._is_informed = is_informed
         self._changing = trio.Lock()
         self._last_of_line = False
         self.in_charge = self.retired = False
 
     async def hold(self, held: Claim | None) -> None:
         """Without a claim, begin by taking over. Returns if the node was handed on, and its next agent has gone."""
-        with held or await self._succeed() as own:
-            async with trio.open_nursery() as self._nursery:
-                self._take_charge()
-                await Giver(self._proxy, self._keyring, own, self._born, self._hands_off).serve(self._directory)
+        # It is not closed when this is cancelled: a worker thread may write rules until the process ends.
+        self._claim = held or await self._succeed()
+        async with trio.open_nursery() as self._nursery:
+            self._take_charge()
+            await Giver(self._proxy, self._keyring, self._claim, self._born, self._hands_off).serve(self._directory)
         # To end now would have the kubelet start this agent again, beside the one that has replaced it.
         while (free := self._try_claim()) is None:  # noqa: ASYNC110 (a file lock cannot be awaited)
             await trio.sleep(_LOOK_INTERVAL)
@@ -104,8 +112,7 @@ class Tenure:
         await self._enforcer.enforce()
         next_attempt, delay = 0.0, _FIRST_RETRY
         while (free := self._try_claim()) is None:
-            # With no roots yet, every tunnel would look untrusted.
-            if trio.current_time() >= next_attempt and self._keyring.has_roots:
+            if trio.current_time() >= next_attempt and self._is_informed():
                 try:
                     return await take_over(
                         self._directory, self._born, self._proxy, self._keyring, self._enforcer.read_sandboxes
@@ -125,9 +132,11 @@ class Tenure:
 
 def _birth(health_directory: Path | None) -> float:
     """When this agent's pod began. An old pod whose container restarts must not take the node back from a new one."""
+    now = time.clock_gettime(time.CLOCK_BOOTTIME)  # which no one can set back
     if health_directory is None:
-        return time.time()
+        return now
     mark = health_directory / "born"
-    with suppress(FileExistsError):
-        mark.touch(exist_ok=False)
-    return mark.stat().st_mtime
+    with suppress(FileNotFoundError, ValueError):
+        return float(mark.read_text())
+    mark.write_text(str(now))
+    return now

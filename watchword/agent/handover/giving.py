@@ -10,6 +10,7 @@ import structlog
 import trio
 
 from identity.keyring import Keyring
+from proxy.estate import PodEstate
 from proxy.node import NodeProxy
 from watchword.agent.handover.link import HandOverError, Link
 from watchword.agent.handover.messages import (
@@ -61,12 +62,20 @@ class Giver:
                 await trio.lowlevel.wait_readable(listener)
                 try:
                     with listener.accept()[0] as sock:
-                        return await self._hand_over(Link(sock))
+                        pods = await self._hand_over(Link(sock))
+                    break
                 except (HandOverError, OSError) as error:
                     log.warning("hand-over failed", reason=str(error), outcome="this agent goes on")
                 await trio.sleep(0.1)  # with no descriptor to spare, accept() fails at once
+        # At once: until this, a reset by the new agent might not reach the application.
+        for pod in pods:
+            pod.close()
+        self._claim.close()
+        self._proxy.retire()
+        tunnels = sum(len(pod.tunnels) for pod in pods)
+        log.info("handed over", pods=len(pods), tunnels=tunnels, draining=self._proxy.tunnel_count())
 
-    async def _hand_over(self, link: Link) -> None:
+    async def _hand_over(self, link: Link) -> list[PodEstate]:
         hello = await _receive(link, Hello, _PATIENCE)
         if reason := self._objection(hello):
             await trio.to_thread.run_sync(link.send, Refusal(reason), _PATIENCE)
@@ -76,7 +85,8 @@ class Giver:
             await _receive(link, Ready, _PATIENCE)
             # A cancellation could not tell whether Commit has gone.
             with trio.CancelScope(shield=True):
-                await self._transfer(link, with_tunnels=self._proxy.relay.export_format in hello.tunnel_formats)
+                return await self._transfer(link, with_tunnels=self._proxy.relay.export_format in hello.tunnel_formats)
+        raise AssertionError("nothing cancels that scope")
 
     def _objection(self, hello: Hello) -> str | None:
         if FORMAT not in hello.formats:
@@ -85,7 +95,7 @@ class Giver:
             return "it is the newer of the two"
         return None
 
-    async def _transfer(self, link: Link, *, with_tunnels: bool) -> None:
+    async def _transfer(self, link: Link, *, with_tunnels: bool) -> list[PodEstate]:
         pods = await self._proxy.suspend(with_tunnels=with_tunnels)
 
         def exchange() -> None:
@@ -96,16 +106,10 @@ class Giver:
         with ExitStack() as resources:
             try:
                 await trio.to_thread.run_sync(exchange)
-            except HandOverError:
+            except Exception as error:  # so Commit has not gone, since that is the last step
                 await self._proxy.resume(pods)
-                raise
-        # At once: until this, a reset by the new agent would not reach the application.
-        for pod in pods:
-            pod.close()
-        self._claim.close()
-        self._proxy.retire()
-        tunnels = sum(len(pod.tunnels) for pod in pods)
-        log.info("handed over", pods=len(pods), tunnels=tunnels, draining=self._proxy.tunnel_count())
+                raise HandOverError(str(error)) from error
+        return pods
 
 
 async def _receive(link: Link, kind: type[Message], patience: float) -> Message:

@@ -43,23 +43,27 @@ async def take_over(
             link.send(Hello((FORMAT,), tunnel_formats, born), _PATIENCE)
             return link.receive(Offer, _PATIENCE, resources)[0]
 
-        def exchange() -> tuple[Estate, Claim]:
+        def receive() -> tuple[Estate, int]:
             link.send(Ready(), _PATIENCE)
             estate, others = link.receive(Estate, _PATIENCE, resources)
             if len(others) != 1:
                 raise HandOverError("the lock on the node did not come with its connections")
+            return estate, others[0]
+
+        def commit() -> None:
             link.send(Received(), _PATIENCE)
             link.receive(Commit, _PATIENCE, resources)
-            resources.pop_all()
-            return estate, Claim(others[0])
 
         keyring.adopt((await trio.to_thread.run_sync(greet, abandon_on_cancel=True)).credentials)
         sandboxes = await survey()
+        estate, lock = await trio.to_thread.run_sync(receive)
+        await trio.lowlevel.checkpoint_if_cancelled()  # the last moment at which the old agent can go on
         with trio.CancelScope(shield=True):
-            estate, claim = await trio.to_thread.run_sync(exchange)
+            await trio.to_thread.run_sync(commit)
+            resources.pop_all()
             await proxy.inherit(estate.pods, sandboxes)
     log.info("took over", pods=len(proxy.workloads), tunnels=proxy.tunnel_count())
-    return claim
+    return Claim(lock)
 
 
 def _make_room_for_descriptors() -> None:

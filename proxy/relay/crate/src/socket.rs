@@ -16,6 +16,7 @@ const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 pub struct Socket {
     registration: Option<Registration>,
     descriptor: Arc<OwnedFd>,
+    resets: bool,
 }
 
 /// Closing alone would leave a socket in the epoll for as long as another process holds it too.
@@ -27,7 +28,7 @@ struct Registration {
 
 impl Socket {
     pub fn new(descriptor: OwnedFd) -> Self {
-        Self { descriptor: Arc::new(descriptor), registration: None }
+        Self { descriptor: Arc::new(descriptor), registration: None, resets: true }
     }
 
     /// None if there is nothing to read yet, and zero at the end of the stream.
@@ -60,13 +61,16 @@ impl Socket {
     }
 
     /// Close, and let the kernel deliver what it still holds.
-    pub fn finish(self) {
+    pub fn finish(mut self) {
+        self.resets = false;
         let _ = net::sockopt::set_socket_linger(&self.descriptor, None); // if this fails, it is a reset
     }
 
-    pub fn into_descriptor(self) -> OwnedFd {
-        drop(self.registration);
-        Arc::into_inner(self.descriptor).expect("only the registration shares it")
+    pub fn into_descriptor(mut self) -> OwnedFd {
+        self.resets = false;
+        let descriptor = self.descriptor.clone();
+        drop(self);
+        Arc::into_inner(descriptor).expect("only the registration shares it")
     }
 
     pub fn wait_for(&mut self, epoll: &Arc<OwnedFd>, token: u64, readable: bool, writable: bool) -> Result<()> {
@@ -89,6 +93,15 @@ impl Socket {
             }
         }
         Ok(())
+    }
+}
+
+impl Drop for Socket {
+    /// Closing would not be enough after a failed hand-over, while the other process still holds the socket.
+    fn drop(&mut self) {
+        if self.resets {
+            let _ = net::connect_unspec(&self.descriptor);
+        }
     }
 }
 
