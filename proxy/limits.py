@@ -39,8 +39,8 @@ KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES = 60, 15, 8
 # In each of the proxy's sockets. What a sender has handed over is lost if its pod goes before the reader catches up.
 MOST_UNSENT_BYTES = 128 << 10
 
-# What one pod may start before the others get a turn. If another has been connecting too, it is one.
-SYNS_PER_TURN = 16
+# What one pod may start before the others get a turn. It is fewer if another has been connecting too.
+SYNS_PER_TURN, SYNS_PER_CONTENDED_TURN = 16, 2
 CONTENTION_MEMORY = 1.0
-# A pod that asks for more than the agent can do then waits before each, so that the others find the agent idle.
+# A pod that asks for more than the agent can do then waits before each turn, so that the others find the agent idle.
 TOLERATED_BACKLOG, FLOOD_PAUSE = 0.1, 0.001

@@ -127,9 +127,10 @@ class Holder:
                     nursery.start_soon(self._see_through, held, packet.outgoing, name="held SYN")
             await trio.lowlevel.wait_readable(self._capture.syns)
             contended = self._commons.is_contended(self)
+            most = limits.SYNS_PER_CONTENDED_TURN if contended else limits.SYNS_PER_TURN
             if contended and trio.current_time() > backlog_since + limits.TOLERATED_BACKLOG:
                 await trio.sleep(limits.FLOOD_PAUSE)
-            packets, sent_after = self._capture.syns.read(1 if contended else limits.SYNS_PER_TURN), last_empty
+            packets, sent_after = self._capture.syns.read(most), last_empty
             if self._capture.syns.is_empty():
                 last_empty, backlog_since = trio.current_time(), math.inf
             else:

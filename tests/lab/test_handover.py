@@ -239,6 +239,7 @@ def test_an_unready_agent_that_is_told_to_stop_waits_for_its_successor(new_site)
     site.apply(*two_pods())
     ends = site.connect()
     site.sysctl("node-b", "bridge/bridge-nf-call-iptables", 0)
+    site.run("node-b", "ip", "link", "set", "bridge0", "type", "bridge", "nf_call_iptables", "0")
     with pytest.raises(WatchwordError, match="would bypass"):
         site.apply(*two_pods())
     os.kill(site.agent_pid("node-b"), signal.SIGTERM)
