@@ -79,7 +79,6 @@ class Inbound:
             if wire := await syn.accept(Mark.INBOUND):
                 with wire:
                     await self._establish(wire, watch)
-        return
 
     async def _establish(self, wire: Socket, watch: Watch) -> None:
         flow = watch.flow

@@ -82,3 +82,10 @@ async def test_a_pipe_is_read_once():
     signer = FileSigner(Path(f"/proc/self/fd/{reading}"), HOUR)
     os.close(reading)
     assert is_issued_by(await leaf_from(signer), OLD_ROOT)
+
+
+@pytest.mark.parametrize("heading", [b"# retired\n", b"# retired\r", b"  ## Retired roots:\r\n", b"#retired\n"])
+def test_a_retired_root_is_never_trusted_for_the_way_its_heading_is_typed(path, heading):
+    path.write_bytes(NEW.to_pem() + heading + OLD_PEM)
+    bundle = FileSigner(path, HOUR).bundle
+    assert (bundle.roots, bundle.retired) == ((NEW_ROOT,), (OLD_ROOT,))

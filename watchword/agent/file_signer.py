@@ -21,6 +21,8 @@ from identity.svid import CertificateError, is_authority
 from watchword.errors import WatchwordError
 
 RETIRED_HEADING = b"# retired"
+# However it is typed, since a heading that went unnoticed would leave its roots trusted.
+_ANY_RETIRED_HEADING = re.compile(rb"#+[ \t]*retired[^\r\n]*", re.IGNORECASE)
 _CHECK_INTERVAL = 0.5
 
 log = structlog.get_logger()
@@ -72,7 +74,7 @@ class FileSigner:
 
 
 def _parse(pem: bytes) -> tuple[CertificateAuthority, TrustBundle]:
-    current, *rest = re.split(rb"(?m)^%b\s*$" % RETIRED_HEADING, pem)
+    current, *rest = _ANY_RETIRED_HEADING.split(pem)
     authority = CertificateAuthority.from_pem(current)
     roots, retired = _roots(current), _roots(b"".join(rest))
     if not set(roots).isdisjoint(retired):
