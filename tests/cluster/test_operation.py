@@ -371,7 +371,7 @@ def put_users_ca(mesh, parts):
 
 
 def accepts_leaf_of(mesh, authority, source, destination, port):
-    """The source has thrown off its capture, and opens a tunnel by hand."""
+    """The source passes its capture with the proxy's own mark, and opens a tunnel by hand."""
     key, identity = generate_key(), SpiffeID.of_service_account("cluster.local", *source.split("/"))
     chain = b"".join(
         x.public_bytes(Encoding.PEM) for x in (authority.issue(identity, key.public_key()), *authority.intermediates)
@@ -384,6 +384,7 @@ def accepts_leaf_of(mesh, authority, source, destination, port):
     context.load_cert_chain(file)
     mesh.listen(destination, 8090)
     with mesh.socket(source) as wire:
+        wire.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, Mark.PROXY)
         wire.bind(("", port))
         wire.connect((str(mesh.address(destination)), 8090))
         with suppress(ssl.SSLError, ConnectionError), context.wrap_socket(wire) as tunnel:
@@ -442,7 +443,6 @@ def test_l9_no_connection_is_lost_to_an_upgrade_or_a_new_root_and_a_compromised_
         assert talks(*stream)
         assert set(outcomes) == {True}
 
-    mesh.in_pod("l9/by-hand", "nft", "flush", "ruleset")
     assert accepts_leaf_of(mesh, second, "l9/by-hand", server, 41001)
     assert not accepts_leaf_of(mesh, first, "l9/by-hand", server, 41003)
     eventually(lambda: [line for line in mesh.logs("tunnel failed") if "no trusted root signed it" in line["reason"]])
