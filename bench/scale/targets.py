@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from bench.scale import trials
 from bench.scale.manifests import Json
-from bench.scale.rig import running
+from bench.scale.rig import nft, running
 from bench.scale.traffic import track_flows
 from watchword.lab.isolation import leave_the_machine
 
@@ -42,11 +42,11 @@ def _cluster(size: int, starts: int, quick: bool) -> Json:
             cold_starts.append(trials.cold_start(rig))
     with running(size) as rig:
         cold_starts.append(trials.cold_start(rig))
+        listing = nft(rig.node, "list", "ruleset")
         track_flows(rig, TRACKED_FLOWS)
-        return {
+        figures = {
             "pods": size,
             "cold_start": sorted(cold_starts, key=lambda each: each["seconds"])[starts // 2],
-            "bare_load": statistics.median(each["bare_load"] for each in cold_starts),
             "memory": rig.memory(),
             "pod_event": trials.pod_events(rig, 40 if quick else 300),
             "policy_event": trials.policy_events(rig, 2 if quick else 10),
@@ -56,6 +56,8 @@ def _cluster(size: int, starts: int, quick: bool) -> Json:
             "memory_at_end": rig.memory(),
             "restart": trials.restart(rig),
         }
+    bare_load = statistics.median(trials.bare_load(listing) for _ in range(3))
+    return figures | {"table_bytes": len(listing), "bare_load": bare_load}
 
 
 def _targets(figures: Json) -> Iterator[tuple[str, Json]]:

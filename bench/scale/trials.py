@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -20,26 +21,28 @@ _QUIET = 1.0
 _CONNECTIONS_PER_TURN = 500
 
 
-def cold_start(rig: Rig) -> Json:
-    """From launching the process until it is ready and has every certificate, against `nft -f` of the table it built.
+def bare_load(listing: bytes) -> float:
+    """`nft -f` of a table's listing, into an empty namespace. It does not include the pods' own tables.
 
-    The bare load is of that table's listing, into an empty namespace. It does not include the pods' own tables.
+    No agent may be running: while anyone listens for notices, the kernel writes one for each element, in any namespace.
     """
-    listing = rig.agent.directory / "table.nft"
-    listing.write_bytes(nft(rig.node, "list", "ruleset"))
-    with closing(NetworkNamespace.create()) as empty:
+    with tempfile.NamedTemporaryFile() as file, closing(NetworkNamespace.create()) as empty:
+        file.write(listing)
+        file.flush()
         began = time.perf_counter()
-        nft(empty, "-f", str(listing))
-        bare_load = time.perf_counter() - began
+        nft(empty, "-f", file.name)
+        return time.perf_counter() - began
+
+
+def cold_start(rig: Rig) -> Json:
+    """From launching the process until it is ready and has every certificate."""
     total = rig.seconds_to_ready()
     assert rig.feeder.first_request is not None
     imported, listed = rig.feeder.first_request - rig.started, rig.feeder.last_watch - rig.started
     phases = {"imports": imported, "list_and_decode": listed - imported, **rig.log("ready")[0]["seconds"]}
     return {
         "seconds": total,
-        "bare_load": bare_load,
         "phases": phases | {"other": total - sum(phases.values())},
-        "table_bytes": listing.stat().st_size,
     }
 
 

@@ -1,6 +1,7 @@
 """From install to uninstall, with each mode of kube-proxy and each CNI. The tests of one cluster run in order."""
 
 import json
+import os
 import re
 import select
 import sys
@@ -17,9 +18,11 @@ from tests.lab.site import eventually, leaked, talks
 CLIENT, NEAR, FAR = "shop/client", "shop/near", "shop/far"
 PORTS = [{"name": "http", "containerPort": 8080}]
 EVERY_POD = {"namespaces": {}}
+# The first two have each mode and each CNI once.
+PLATFORMS = ["nftables-ptp", "iptables-bridge", "nftables-bridge", "iptables-ptp"]
 
 
-@pytest.fixture(scope="module", params=["nftables-ptp", "iptables-bridge", "nftables-bridge", "iptables-ptp"])
+@pytest.fixture(scope="module", params=PLATFORMS if os.environ.get("WATCHWORD_PLATFORMS") == "all" else PLATFORMS[:2])
 def mesh(request, new_mesh):
     """The shop is running before Watchword is installed."""
     proxy, cni = request.param.split("-")
