@@ -14,6 +14,7 @@ from bench.figures import TARGETS, ratios
 from bench.loads import LOADS
 from bench.result import Result, own_versions, this_machine
 from bench.rounds import CONTENDERS, run_rounds
+from kernel.descriptors import allow_most_descriptors
 from watchword.errors import WatchwordError
 
 _RESULT = Path(__file__).parent.parent / "build/bench.json"
@@ -38,7 +39,7 @@ def main(only: tuple[str, ...], contender: tuple[str, ...], rounds: int, seconds
         click.echo("Leaving out the scale measure, which needs root.", err=True)
         measures.remove("scale")
 
-    limits.allow_most_descriptors()
+    allow_most_descriptors()
     result = Result(this_machine(), own_versions(), rounds, seconds, limits.IDLE_CONNECTIONS)
     if loads:
         programs.fetch_missing()

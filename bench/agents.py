@@ -2,7 +2,6 @@
 
 import json
 import socket
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from bench.errors import BenchError
 from bench.proxies import Proxies
 from bench.testbed import NODES, SERVER, SERVER_ADDRESS, Testbed
+from kernel.unix import peer_of
 from watchword.agent.protocol import SOCKET_NAME, Call, Reply, Status
 
 
@@ -39,8 +39,7 @@ def _facts(status: Reply) -> dict[str, str]:
 def _pid(directory: Path) -> int:
     with socket.socket(socket.AF_UNIX) as sock:
         sock.connect(str(directory / SOCKET_NAME))
-        pid, _, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        return int(pid)
+        return peer_of(sock).pid
 
 
 def _tunnels_accepted(testbed: Testbed) -> int:

@@ -7,7 +7,3 @@ _SPARE_DESCRIPTORS = 700  # an agent keeps some for other pods
 # A proxy needs two descriptors for each, so a low limit on open files means fewer. The result says how many.
 IDLE_CONNECTIONS = min(10_000, (MOST_DESCRIPTORS - _SPARE_DESCRIPTORS) // 2)
 MOST_CONNECTIONS = IDLE_CONNECTIONS + 32
-
-
-def allow_most_descriptors() -> None:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (MOST_DESCRIPTORS, MOST_DESCRIPTORS))

@@ -68,15 +68,12 @@ class PodEstate(Struct):
     affinities: list[Affinity]
     past_traffic: tuple[int, int]
 
-    def close_connections(self) -> None:
+    def close(self) -> None:
         for tunnel in self.tunnels:
             discard(tunnel)
         for legs in self.joints:
             for leg in legs:
                 leg.socket.close()
-
-    def close(self) -> None:
-        self.close_connections()
         for sock in (self.capture.syns, *self.capture.listeners.values()):
             sock.close()
 

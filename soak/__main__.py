@@ -1,6 +1,5 @@
 """`python -m soak`."""
 
-import resource
 import shutil
 import sys
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import click
 import trio
 
+from kernel.descriptors import allow_most_descriptors
 from soak import cluster
 from soak.ledger import Ledger
 from soak.run import report, soak
@@ -23,8 +23,7 @@ _LOGS = Path(__file__).parent.parent / "build/soak"
 @click.option("--seed", default=1, show_default=True, help="Chooses the faults and their order.")
 def main(minutes: float, seed: int) -> None:
     """Run checked traffic through a lab under faults. Exit 1 if anything is found. Agents' logs go to build/soak."""
-    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    allow_most_descriptors()
     ledger = Ledger()
     ledger.say(f"{minutes:g} minutes with seed {seed}")
     with Lab.temporary(Options(cluster.TRUST_DOMAIN, cluster.LEAF_SECONDS)) as lab:

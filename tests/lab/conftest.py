@@ -1,13 +1,13 @@
-import resource
 from contextlib import ExitStack
 
 import pytest
 
+from kernel.descriptors import allow_most_descriptors
 from tests.lab.site import Site
 from watchword.lab.client import Lab
 from watchword.lab.protocol import Options
 
-resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+allow_most_descriptors()
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from kernel.inet import FAMILIES
+from kernel.unix import peer_of
 from policy.cluster import Cluster
 from policy.objects import Node
 from tests import manifests as m
@@ -235,4 +236,4 @@ class Site:
     def agent_pid(self, node):
         with socket.socket(socket.AF_UNIX) as sock:
             sock.connect(str(self.agent_directory(node) / "agent.sock"))
-            return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+            return peer_of(sock).pid

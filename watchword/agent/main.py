@@ -1,10 +1,10 @@
 """Putting the agent together and running it."""
 
-import resource
 from contextlib import suppress
 
 import trio
 
+from kernel.descriptors import allow_most_descriptors
 from watchword.agent import interpreter
 from watchword.agent.file_signer import FileSigner
 from watchword.agent.life import Agent, Origin
@@ -24,8 +24,7 @@ def run_agent(settings: Settings) -> None:
         if isinstance(settings.origin, FromFiles)
         else _kubernetes(settings.origin, settings.node)
     )
-    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    allow_most_descriptors()
     require_nftables()
     try:
         held = claim(settings.run_directory)

@@ -1,18 +1,16 @@
 """The agent's Unix socket: one line of JSON in, one line out. The CNI plugin and the lab are its clients."""
 
 import socket
-import struct
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from kernel.unix import peer_of
 from watchword.errors import WatchwordError
 
 SOCKET_NAME = "agent.sock"
 STARTING = "the agent is starting"
-
-_CREDENTIALS = struct.Struct("iII")
 
 
 class _Request(Struct, frozen=True, tag_field="command", tag=str.lower, rename="camel"):
@@ -80,8 +78,7 @@ class Call:
         self._socket.settimeout(timeout)
         try:
             self._socket.connect(str(directory / SOCKET_NAME))
-            credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            self.agent_pid: int = _CREDENTIALS.unpack(credentials)[0]
+            self.agent_pid = peer_of(self._socket).pid
             self._socket.sendall(msgspec.json.encode(request) + b"\n")
         except OSError as error:
             self._socket.close()

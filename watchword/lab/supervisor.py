@@ -7,7 +7,6 @@ listening, or why it is not, and then closes its output.
 
 import fcntl
 import os
-import resource
 import select
 import shutil
 import signal
@@ -20,6 +19,7 @@ from typing import BinaryIO
 import msgspec
 
 from kernel import nftables
+from kernel.descriptors import allow_most_descriptors
 from watchword.errors import WatchwordError
 from watchword.lab import protocol
 from watchword.lab.isolation import leave_the_machine
@@ -123,8 +123,7 @@ def _claim(directory: Path) -> BinaryIO:
 
 
 def main(directory: str, options: str, lifetime: str) -> None:
-    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    allow_most_descriptors()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         supervisor = Supervisor(Path(directory), msgspec.json.decode(options, type=Options))

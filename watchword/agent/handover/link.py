@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from kernel.unix import peer_of
 from watchword.agent.handover.messages import Refusal
 
 Message = TypeVar("Message")
@@ -17,7 +18,6 @@ Message = TypeVar("Message")
 _HEADER = struct.Struct("!QI")  # the lengths of the MessagePack and of the list of descriptors
 _LONGEST_MESSAGE = 1 << 33
 _DESCRIPTORS_AT_ONCE = 250  # the kernel takes 253
-_CREDENTIALS = struct.Struct("iII")
 
 
 class HandOverError(Exception):
@@ -27,8 +27,7 @@ class HandOverError(Exception):
 class Link:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
-        _, user, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-        if user != os.geteuid():
+        if (user := peer_of(sock).user) != os.geteuid():
             raise HandOverError(f"the other process belongs to user {user}")
 
     def send(self, message: object, patience: float, others: Sequence[int] = ()) -> None:
