@@ -69,7 +69,7 @@ def test_l5_a_pod_that_wants_more_than_the_agent_has_descriptors_harms_no_other(
     resource.prlimit(agent, resource.RLIMIT_NOFILE, (400, 400))
     greedy = [start_connecting(site, CLIENT, SERVER, 8080) for _ in range(600)]
     eventually(lambda: site.logs("lines left out"))
-    assert 50 < eventually(lambda: sum(map(is_connected, greedy))) < 200
+    eventually(lambda: sum(map(is_connected, greedy)) > 50)
     assert all(site.works(NEIGHBOUR, OTHER) for _ in range(5))
     site.apply(*PODS, m.pod("shop/late", "node-a"))
     assert site.works("shop/late", OTHER)
@@ -80,6 +80,7 @@ def test_l5_a_pod_that_wants_more_than_the_agent_has_descriptors_harms_no_other(
         return cpu_seconds(agent) - before < 0.1
 
     eventually(is_at_rest)
+    assert 50 < sum(map(is_connected, greedy)) < 200
     lines = [each for each in site.logs("connection", direction="egress") if each["source"]["pod"] == CLIENT]
     like = {"event": "connection", "source": str(site.address(CLIENT)), "verdict": "allow"}
     assert len(lines) < 300
