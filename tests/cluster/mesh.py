@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from contextlib import contextmanager
 from ipaddress import ip_address
 
@@ -40,6 +41,10 @@ class Mesh(Site):
 
     def install(self):
         self.kubernetes.helm("install", *RELEASE, "--create-namespace", *VALUES, "--wait", "--timeout", f"{SLOW}s")
+
+    def watchword(self, *arguments, stdin=None, check=True):
+        """The command, as the cluster's administrator would run it."""
+        return self.kubernetes.on("cp", sys.executable, "-m", "watchword", *arguments, stdin=stdin, check=check)
 
     def open_socket(self, target, *arguments):
         return self._place(target)[0].socket(*arguments)
