@@ -38,9 +38,10 @@ def ca() -> None:
 
 @ca.command()
 @options.kubeconfig
+@options.context
 @options.system_namespace
 @options.output
-def status(kubeconfig: str | None, system_namespace: str, output: str) -> None:
+def status(kubeconfig: str | None, context: str | None, system_namespace: str, output: str) -> None:
     """Show the roots, the step of a rotation, and the nodes that it waits for.
 
     Exit status is 1 if the issuer reports a problem.
@@ -49,16 +50,17 @@ def status(kubeconfig: str | None, system_namespace: str, output: str) -> None:
     Example:
       watchword ca status -o json
     """
-    _, found = trio.run(_read, Api(kubeconfig), system_namespace)
+    _, found = trio.run(_read, Api(kubeconfig, context), system_namespace)
     _show(found, output)
 
 
 @ca.command()
 @click.option("--compromised", is_flag=True, help="Revoke the old roots at once, and cut what rests on them.")
 @options.kubeconfig
+@options.context
 @options.system_namespace
 @options.output
-def rotate(compromised: bool, kubeconfig: str | None, system_namespace: str, output: str) -> None:
+def rotate(compromised: bool, kubeconfig: str | None, context: str | None, system_namespace: str, output: str) -> None:
     """Have the issuer replace the root, with no connection lost. This returns once it has begun.
 
     With your own CA, change its Secret instead. After that, --compromised revokes every root that is not in it.
@@ -67,7 +69,7 @@ def rotate(compromised: bool, kubeconfig: str | None, system_namespace: str, out
     Example:
       watchword ca rotate
     """
-    found = trio.run(_ask, Api(kubeconfig), system_namespace, compromised)
+    found = trio.run(_ask, Api(kubeconfig, context), system_namespace, compromised)
     if found.users_own:
         kept = f"Secret {found.secret} still vouches for {', '.join(found.wanted)}"
         click.echo(printable(f"{kept}. If that is compromised too, replace it and run this again."), err=True)

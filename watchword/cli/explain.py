@@ -4,34 +4,22 @@ import sys
 
 import click
 
-from policy.cluster import Cluster
 from policy.decide import Decision, decide_both, is_silent
 from policy.flow import Endpoint, Flow
 from policy.ports import Protocol
 from watchword.cli import options
-from watchword.cli.output import print_findings, print_json, print_table
+from watchword.cli.origin import Origin, with_origin
+from watchword.cli.output import print_json, print_table
 from watchword.ends import flow_between, parse_port, parse_protocol
-from watchword.placement import place
-from watchword.sources.files import Manifests, objects_of
 
 
 @click.command()
 @click.argument("source", metavar="FROM")
 @click.argument("destination", metavar="TO")
 @click.argument("port", metavar="PORT[/PROTOCOL]")
-@options.files()
-@options.namespace
-@options.trust_domain
+@with_origin
 @options.output
-def explain(
-    source: str,
-    destination: str,
-    port: str,
-    files: tuple[str, ...],
-    namespace: str,
-    trust_domain: str,
-    output: str,
-) -> None:
+def explain(source: str, destination: str, port: str, origin: Origin, output: str) -> None:
     """Say whether a connection is allowed, and why.
 
     FROM and TO are each NAMESPACE/POD, a node's name or an address. The protocol is TCP (the default), UDP or SCTP.
@@ -44,9 +32,7 @@ def explain(
     """
     number, slash, protocol_name = port.partition("/")
     protocol = parse_protocol(protocol_name) if slash else Protocol.TCP
-    manifests = Manifests(files, namespace)
-    cluster = Cluster(objects_of(place(manifests.checked())), trust_domain)
-    print_findings(manifests.warnings)
+    cluster = origin.snapshot().cluster
     flow = flow_between(cluster, source, destination, protocol, parse_port(number))
     decision = decide_both(cluster, flow)
     if output == "json":

@@ -7,7 +7,16 @@ import click
 
 from watchword.errors import WatchwordError, printable
 
-_COMMANDS = ("check", "explain", "verify", "lab", "ca", "agent", "issuer", "cleanup")
+_COMMANDS = (
+    "check",
+    "explain",
+    "verify",
+    "lab",
+    "ca",
+    "agent",
+    "issuer",
+    "cleanup",
+)
 
 
 class _Commands(click.Group):

@@ -78,7 +78,12 @@ relay = click.option(
     show_default=True,
     help="What moves the tunnels' bytes. With auto it is the native relay, wherever that has been built.",
 )
-kubeconfig = click.option("--kubeconfig", metavar="FILE", help="By default, the pod's own ServiceAccount.")
+kubeconfig = click.option(
+    "--kubeconfig",
+    type=click.Path(dir_okay=False),
+    help="By default, a pod's own ServiceAccount, else $KUBECONFIG or ~/.kube/config.",
+)
+context = click.option("--context", metavar="NAME", help="Of the kubeconfig. By default, its current one.")
 system_namespace = click.option(
     "--system-namespace", type=name, default="watchword", show_default=True, help="Where Watchword is installed."
 )

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 import trio
 import urllib3
+import yaml
 from kubernetes import client, config
 
 from watchword.errors import WatchwordError
@@ -18,6 +19,8 @@ from watchword.kube.decoding import decode
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
+
+PAGE_SIZE = 500
 
 _CONNECT_TIMEOUT, _READ_TIMEOUT = 5, 30
 # A watch can be quiet for minutes, so only the kernel can tell soon that its server has gone without a word.
@@ -44,8 +47,9 @@ class ApiError(WatchwordError):
 class Api:
     """Uses the pod's own ServiceAccount, unless there is a kubeconfig or this is no pod."""
 
-    def __init__(self, kubeconfig: str | None = None) -> None:
+    def __init__(self, kubeconfig: str | None = None, context: str | None = None) -> None:
         self._kubeconfig = kubeconfig
+        self._context = context
         self._client = self._connect()
         # Each watch holds a thread, which must not count against those that program the node.
         self._threads = trio.CapacityLimiter(math.inf)
@@ -68,6 +72,16 @@ class Api:
                 return None
             raise
 
+    async def items(self, path: str, **query: str) -> list[Json]:
+        """A whole list, page by page."""
+        found: list[Json] = []
+        while True:
+            page = await self.call("GET", path, None, limit=str(PAGE_SIZE), **query)
+            found += page.get("items") or ()
+            if not (next_page := page["metadata"].get("continue")):
+                return found
+            query["continue"] = next_page
+
     async def stream(self, path: str, take: Callable[[list[bytes]], None], patience: float, **query: str) -> None:
         """Hand over an answer's lines as they come, starting with none, until it ends or is silent for too long."""
         response = await self._in_thread(lambda: self._send("GET", path, query, read_timeout=patience))
@@ -87,7 +101,8 @@ class Api:
         try:
             return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
         except (urllib3.exceptions.HTTPError, client.ApiException, config.ConfigException, OSError) as error:
-            raise ApiError(f"the API server cannot be reached: {error}") from None
+            host = self._client.configuration.host
+            raise ApiError(f"the API server at {host} cannot be reached: {_first_cause(error)}") from None
 
     def _send(
         self,
@@ -109,6 +124,9 @@ class Api:
         response: urllib3.HTTPResponse = self._client.call_api(*request, (_CONNECT_TIMEOUT, read_timeout)).response
         if response.status == HTTPStatus.UNAUTHORIZED:
             self._client = self._connect()  # by itself, the client looks for a rotated token only once a minute
+            raise ApiError("the API server does not accept these credentials", response.status)
+        if response.status == HTTPStatus.FORBIDDEN:
+            raise ApiError(f"permission is lacking: {_message(response.data)}", response.status)
         if response.status >= HTTPStatus.MULTIPLE_CHOICES:
             raise ApiError(f"{method} {path}: {response.status} {_message(response.data)}", response.status)
         return response
@@ -116,16 +134,26 @@ class Api:
     def _connect(self) -> client.ApiClient:
         settings = client.Configuration()
         try:
-            if self._kubeconfig or "KUBERNETES_SERVICE_HOST" not in os.environ:
-                config.load_kube_config(self._kubeconfig, client_configuration=settings, persist_config=False)
+            if self._kubeconfig or self._context or "KUBERNETES_SERVICE_HOST" not in os.environ:
+                # The library reads this variable only once, when it is imported.
+                file = self._kubeconfig or os.environ.get("KUBECONFIG")
+                config.load_kube_config(file, self._context, settings, persist_config=False)
             else:
                 config.load_incluster_config(settings)
         except (config.ConfigException, OSError) as error:
-            raise ApiError(f"there are no credentials for an API server: {error}") from None
+            raise ApiError(f"no cluster is set up; check --kubeconfig and --context ({error})") from None
+        except (yaml.YAMLError, ValueError, TypeError, AttributeError):  # whose messages may quote a key
+            raise ApiError("the kubeconfig is malformed; kubectl config view says where") from None
         settings.retries = False  # callers know better when to try again
         settings.socket_options = _KEEPALIVE
         settings.connection_pool_maxsize = _MOST_CONNECTIONS
         return client.ApiClient(settings)
+
+
+def _first_cause(error: BaseException) -> str:
+    while cause := error.__cause__:
+        error = cause
+    return getattr(error, "strerror", None) or " ".join(str(error).split())
 
 
 def _message(data: bytes) -> str:

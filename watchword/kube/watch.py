@@ -12,13 +12,12 @@ import trio
 from msgspec import Raw, Struct
 
 from policy.objects import Ref
-from watchword.kube.api import Api, ApiError, Json
+from watchword.kube.api import PAGE_SIZE, Api, ApiError, Json
 from watchword.kube.decoding import decode
 from watchword.kube.resources import Resource
 
 Value = TypeVar("Value")
 
-_PAGE_SIZE = 500
 # Connections share the event loop, and each step of a connect waits for at most this much reading.
 _TURN_SECONDS = 0.0005
 _FIRST_RETRY, _SLOWEST_RETRY = 0.1, 4.0
@@ -57,7 +56,7 @@ class Watch(Generic[Value]):
         report: Callable[[dict[Ref, Value | None]], None],
         namespace: str = "",
         selector: str = "",
-        page_size: int = _PAGE_SIZE,
+        page_size: int = PAGE_SIZE,
         news_only: bool = False,
     ) -> None:
         """With `news_only`, an object that reads as it did before is not reported again."""
