@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from ipaddress import IPv4Address, IPv6Address
 from typing import TypeVar
 
 from identity.spiffe import DEFAULT_TRUST_DOMAIN, SpiffeID
@@ -31,6 +32,7 @@ Tiers = Mapping[Tier, Sequence[Policy]]
 Kind = TypeVar("Kind", bound=Object)
 
 _CLUSTER_WIDE = ""
+_UNSPECIFIED: dict[int, Address] = {4: IPv4Address(0), 6: IPv6Address(0)}
 
 # Checking an ID's spelling costs more than all the rest of a lookup.
 _identity = functools.lru_cache(maxsize=4096)(SpiffeID.of_service_account)
@@ -43,9 +45,12 @@ class Cluster:
         trust_domain: str = DEFAULT_TRUST_DOMAIN,
         pod_networks: Iterable[Network] = (),
         service_networks: Iterable[Network] = (),
+        *,
+        kubelet_only: bool = False,
     ) -> None:
         """The networks add to those that Nodes and ServiceCIDRs declare."""
         self.trust_domain = trust_domain
+        self.kubelet_only = kubelet_only  # of a node's traffic to its own pods, only the kubelet's passes unjudged
         self.frontends = Frontends(service_networks)
         self._objects: dict[Ref, Object] = {}
         self._pods_at = Index[Address, Pod]()
@@ -132,6 +137,11 @@ class Cluster:
             namespace_labels={NAMESPACE_NAME_LABEL: name} if labels is None else labels,
             mesh=mesh,
         )
+
+    def node_endpoint(self, name: str, version: int) -> Endpoint:
+        """A node as its own pods' policies see it, whichever of its addresses it sends from."""
+        node = self.get(Node, "", name) or Node(Ref("Node", "", name), {}, (), ())
+        return Endpoint(next((x for x in node.addresses if x.version == version), _UNSPECIFIED[version]), node=node)
 
     def policies_for(self, subject: Endpoint) -> Tiers:
         """The policies that select a pod, in order within each tier."""

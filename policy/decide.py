@@ -90,13 +90,14 @@ def decide(cluster: Cluster, flow: Flow, direction: Direction, *, audit: bool = 
         return Answer(True, Step.DEFAULT)
     if subject.has_owner_of(peer):
         return Answer(True, Step.SELF)
-    if ingress and peer.node and peer.node.ref.name == subject.pod.node:
+    from_own_node = ingress and peer.node is not None and peer.node.ref.name == subject.pod.node
+    if from_own_node and not cluster.kubelet_only:  # the kubelet itself is never asked about
         return Answer(True, Step.NODE)
 
     ask = _Question(cluster, flow, direction, audit)
 
     def heeded(answer: Answer | None) -> Answer | None:
-        return None if observe and answer and not answer.allowed else answer
+        return None if (observe or from_own_node) and answer and not answer.allowed else answer
 
     admin = heeded(ask.first_match(Tier.ADMIN))
     if admin and not admin.allowed:  # 1
@@ -114,7 +115,7 @@ def decide(cluster: Cluster, flow: Flow, direction: Direction, *, audit: bool = 
         or ask.isolation(Tier.IDENTITY)  # 7
         or network_allow  # 8
         or ask.first_match(Tier.ANNOTATION)  # 9
-        or heeded(ask.first_match(Tier.BASELINE))  # 10
+        or (None if from_own_node else heeded(ask.first_match(Tier.BASELINE)))  # 10
         or ask.isolation(Tier.CLUSTER_IDENTITY, Step.DEFAULT)  # 11
         or Answer(not denied_by_default, Step.DEFAULT)  # 11
     )

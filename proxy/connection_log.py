@@ -14,17 +14,21 @@ class Ruling:
 
     __slots__ = ("_direction", "_line", "_observed", "_source", "answer", "flow")
 
-    def __init__(self, view: View, flow: Flow, direction: Direction, answer: Answer) -> None:
+    def __init__(self, view: View, flow: Flow, direction: Direction, answer: Answer, by: str = "proxy") -> None:
         self.flow = flow
         self.answer = answer
         self._direction = direction
         self._source = flow.source.fields()
-        self._line = {**_describe(flow, 0, direction), **answer.fields()}
+        self._line = {**_describe(flow, 0, direction), **answer.fields(), "by": by}
         audited = decide(view.cluster, flow, direction, audit=True, observe=view.observing)
         if audited.allowed != answer.allowed:
             finding = f"would be {'allowed' if audited.allowed else 'denied'}"
             self._line["audit"] = {"finding": finding, **audited.fields()}
         self._observed = decide(view.cluster, flow, direction) if view.observing and answer.allowed else None
+
+    @property
+    def has_audit_finding(self) -> bool:
+        return "audit" in self._line
 
     def log(self, source_port: int, outcome: str, **more: object) -> None:
         if self._observed and not self._observed.allowed:

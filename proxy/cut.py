@@ -112,7 +112,7 @@ class _Sweep:
             self._label(entry)
             over_already = self.destroy_sockets(entry) == {False}
             if not (flow.mtls or over_already):  # the proxy logs its own
-                Ruling(self._view, flow, *denial).log(entry.original.source_port, "cut")
+                Ruling(self._view, flow, *denial, by="table").log(entry.original.source_port, "cut")
 
     def review_untracked(self) -> None:
         """With no rules at all a node tracks nothing, and later takes whichever end speaks first for the client."""
@@ -156,7 +156,7 @@ class _Sweep:
         )
         flow = replace(flow, mtls=False, predates_enrolment=flow.mtls)
         if denial := self._denial(flow):
-            Ruling(self._view, flow, *denial).log(ends.source_port, "cut")
+            Ruling(self._view, flow, *denial, by="table").log(ends.source_port, "cut")
         return denial is not None
 
     def destroy_sockets(self, entry: Entry, spared: State | None = None) -> set[bool]:

@@ -71,6 +71,13 @@ node_table = click.option(
     show_default=True,
     help="With observe, the node table logs what it would drop, and lets it pass.",
 )
+node_traffic = click.option(
+    "--node-traffic",
+    type=click.Choice(["all", "kubelet"]),
+    default="all",
+    show_default=True,
+    help="Which of a node's traffic may always reach that node's pods.",
+)
 relay = click.option(
     "--relay",
     type=click.Choice(RELAYS),
