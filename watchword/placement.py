@@ -1,4 +1,4 @@
-"""Making up what a cluster would add to manifests: nodes, addresses and UIDs."""
+"""Making up what a cluster would add to manifests: pods, nodes, addresses and UIDs."""
 
 import itertools
 import uuid
@@ -9,9 +9,9 @@ from typing import Any
 
 from policy.addresses import Address, Network
 from policy.objects import MESH_LABEL, Mesh, Namespace, Node, Pod, Ref
-from policy.readers.document import read_document
 from watchword.errors import WatchwordError
-from watchword.sources.files import Manifest
+from watchword.sources.files import Manifest, read_manifest
+from watchword.workloads import stand_ins
 
 _DEFAULT_NODES = ("node-a", "node-b")
 _NODE_ADDRESSES = {4: ip_network("172.18.0.0/16"), 6: ip_network("fd00:172:18::/112")}
@@ -21,7 +21,7 @@ _FIRST_NODE, _FIRST_POD = 2, 10
 
 
 def manifest_of(document: dict[str, Any]) -> Manifest:
-    found, problems = read_document(document)
+    found, problems = read_manifest(document)
     if found is None:
         raise WatchwordError(f"a manifest cannot be read: {'; '.join(problem.message for problem in problems)}")
     return Manifest(found, document)
@@ -47,7 +47,8 @@ def enrol_every_namespace(manifests: Sequence[Manifest], mesh: Mesh) -> list[Man
 
 
 def place(manifests: Sequence[Manifest], previous: Sequence[Manifest] = ()) -> list[Manifest]:
-    """Give every live pod a node and addresses, and every node addresses. What `previous` made up is kept."""
+    """Give controllers pods, live pods nodes, and pods and nodes addresses. What `previous` made up is kept."""
+    manifests = [*manifests, *map(manifest_of, stand_ins(manifests))]
     placement = _Placement(manifests, previous)
     placed = {each.object.ref: with_namespace(each) for each in manifests}
     for name, addresses in placement.node_addresses.items():
@@ -58,6 +59,8 @@ def place(manifests: Sequence[Manifest], previous: Sequence[Manifest] = ()) -> l
         placed[ref] = edited(document, spec={"podCIDRs": networks}, status={"addresses": listed})
 
     for pod in placement.pods:
+        if pod.uid and pod.node and pod.addresses:
+            continue
         node, addresses = placement.node_of[pod.ref], placement.addresses_of[pod.ref]
         uid = pod.uid or str(uuid.uuid5(uuid.NAMESPACE_URL, f"{pod.ref} {pod.service_account} {node} {addresses}"))
         status = {"podIPs": [{"ip": str(address)} for address in addresses]}

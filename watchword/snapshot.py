@@ -4,35 +4,50 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from identity.spiffe import DEFAULT_TRUST_DOMAIN
+from policy.addresses import Network
 from policy.cluster import Cluster
-from policy.objects import Pod, Ref
+from policy.readers.controllers import Controller
 from watchword.placement import place
 from watchword.sources.files import Manifest, objects_of
+from watchword.workloads import Workload, workloads_of
+
+__all__ = ["Installation", "Snapshot", "Workload"]
 
 
-class Workload(NamedTuple):
-    """A controller with its live pods, or a pod that has no controller."""
+class Installation(NamedTuple):
+    """The agents' settings that bear on a verdict."""
 
-    ref: Ref
-    pods: tuple[Pod, ...]
-
-    @property
-    def name(self) -> str:
-        """As users write it for an end of a connection."""
-        return str(self.ref)
+    trust_domain: str = DEFAULT_TRUST_DOMAIN
+    pod_networks: tuple[Network, ...] = ()
+    service_networks: tuple[Network, ...] = ()
+    kubelet_only: bool = False
 
 
 class Snapshot:
-    def __init__(self, manifests: Sequence[Manifest], trust_domain: str) -> None:
-        self.manifests = place(manifests)
-        self.cluster = Cluster(objects_of(self.manifests), trust_domain)
+    def __init__(
+        self, manifests: Sequence[Manifest], installation: Installation | str, previous: Sequence[Manifest] = ()
+    ) -> None:
+        """A trust domain alone stands for an installation with no other setting. What `previous` made up is kept."""
+        self.installation = Installation(installation) if isinstance(installation, str) else installation
+        self.given = manifests
+        self.manifests = place(manifests, previous)
+        self.cluster = Cluster(objects_of(self.manifests), **self.installation._asdict())
 
     @cached_property
     def workloads(self) -> list[Workload]:
         """In the order of their names. Each has at least one pod, with an address."""
-        return sorted(Workload(pod.ref, (pod,)) for pod in self.cluster.every(Pod) if not pod.finished)
+        return workloads_of(self.manifests)
 
     def with_applied(self, manifests: Iterable[Manifest]) -> "Snapshot":
-        """As after `kubectl apply`."""
-        by_ref = {each.object.ref: each for each in (*self.manifests, *manifests)}
-        return Snapshot(list(by_ref.values()), self.cluster.trust_domain)
+        """As after `kubectl apply`, and the rollouts that it starts."""
+        by_ref = {each.object.ref: each for each in self.given}
+        pods_of = dict(workloads_of(self.given))
+        for manifest in manifests:
+            new, old = manifest.object, by_ref.get(manifest.object.ref)
+            if old and isinstance(new, Controller) and isinstance(old.object, Controller):  # noqa: SIM102
+                if new.template != old.object.template:
+                    for pod in pods_of.pop(new.ref, ()):
+                        del by_ref[pod.ref]
+            by_ref[new.ref] = manifest
+        return Snapshot(list(by_ref.values()), self.installation, self.manifests)

@@ -30,6 +30,14 @@ LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases")
 SIGNING_REQUESTS = Resource("certificates.k8s.io/v1", "CertificateSigningRequest", "certificatesigningrequests")
 SELF_REVIEWS = Resource("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews")
 DAEMON_SETS = Resource("apps/v1", "DaemonSet", "daemonsets")
+CONTROLLERS = (
+    Resource("apps/v1", "Deployment", "deployments"),
+    Resource("apps/v1", "ReplicaSet", "replicasets"),
+    Resource("apps/v1", "StatefulSet", "statefulsets"),
+    DAEMON_SETS,
+    Resource("batch/v1", "Job", "jobs"),
+    Resource("batch/v1", "CronJob", "cronjobs"),
+)
 
 POLICIES_WITH_STATUS = (
     Resource(f"{_UPSTREAM}/v1alpha1", "AdminNetworkPolicy", "adminnetworkpolicies", optional=True),

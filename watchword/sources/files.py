@@ -10,8 +10,9 @@ from msgspec import Struct
 
 from policy.events import Object
 from policy.objects import Ref
+from policy.readers.controllers import Controller, is_controller, read_controller
 from policy.readers.document import read_document
-from policy.readers.field import FieldPath, spell
+from policy.readers.field import FieldPath, Problem, spell
 from policy.rules import Policy, ties
 from watchword.errors import WatchwordError, printable
 from watchword.sources.documents import Document, parse
@@ -45,8 +46,14 @@ class BadFilesError(WatchwordError):
 
 
 class Manifest(NamedTuple):
-    object: Object
+    object: Object | Controller
     document: dict[str, Any]
+
+
+def read_manifest(
+    value: object, default_namespace: str = "default"
+) -> tuple[Object | Controller | None, list[Problem]]:
+    return (read_controller if is_controller(value) else read_document)(value, default_namespace)
 
 
 class Manifests:
@@ -85,6 +92,10 @@ class Manifests:
             raise WatchwordError("the manifests hold no object, so nothing was changed")
         return self.checked()
 
+    def warning_at(self, ref: Ref, path: FieldPath, message: str) -> Finding:
+        file, document = self._places[ref]
+        return Finding(file, document.line_of(path), spell(path) or None, message, warning=True)
+
     def _files_in(self, path: str) -> list[str]:
         if path == "-" or not os.path.isdir(path):  # noqa: PTH112 (Path would read "" as ".")
             return [path]
@@ -122,7 +133,7 @@ class Manifests:
                 self._read(file, item)
             return
 
-        found, problems = read_document(document.value, self._default_namespace)
+        found, problems = read_manifest(document.value, self._default_namespace)
         for problem in problems:
             self._report(file, document.line_of(problem.path), problem.path, problem.message, problem.warning)
         unrelated = found is None and all(problem.warning for problem in problems)
@@ -151,9 +162,8 @@ class Manifests:
     def _warn_of_ties(self) -> None:
         policies = (each.object for each in self._manifests.values() if isinstance(each.object, Policy))
         for loser, winner in ties(policies).items():
-            file, document = self._places[loser]
             message = f"ties with {winner.kind} {winner}, which goes first by name; give each its own priority"
-            self._report(file, document.line_of(("spec", "priority")), ("spec", "priority"), message, True)
+            self.findings.append(self.warning_at(loser, ("spec", "priority"), message))
 
     def _report(self, file: str, line: int, path: FieldPath, message: str, warning: bool = False) -> None:
         self.findings.append(Finding(file, line, spell(path) or None, message, warning))
@@ -184,4 +194,5 @@ def _items(document: Document) -> list[Document] | None:
 
 
 def objects_of(manifests: Iterable[Manifest]) -> Iterator[Object]:
-    return (manifest.object for manifest in manifests)
+    """Without the controllers: only pods are ever enforced for."""
+    return (each for each, _ in manifests if not isinstance(each, Controller))

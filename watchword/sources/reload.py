@@ -7,6 +7,7 @@ import trio
 
 from policy.events import Deleted, Event, Object
 from policy.objects import Ref
+from watchword.errors import WatchwordError
 from watchword.sources.files import Manifests, objects_of
 from watchword.sources.source import Sink
 
@@ -37,7 +38,10 @@ class FileSource:
 
     def _read(self) -> list[Event]:
         manifests = Manifests(self._paths, self._default_namespace)
-        before, self._objects = self._objects, {each.ref: each for each in objects_of(manifests.whole_state())}
+        objects = {each.ref: each for each in objects_of(manifests.whole_state())}
+        if not objects:
+            raise WatchwordError("the manifests hold nothing but controllers, so nothing was changed")
+        before, self._objects = self._objects, objects
         for warning in manifests.warnings:
             log.warning("manifest warning", finding=str(warning))
         changed = [each for ref, each in self._objects.items() if before.get(ref) != each]

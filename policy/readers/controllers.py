@@ -1,0 +1,88 @@
+"""Deployments and the other kinds that make pods. They decide nothing, but tell of pods that do not exist yet."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from policy.objects import Pod, Ref
+from policy.readers.core import read_pod
+from policy.readers.field import Field, Problem
+from policy.readers.values import read_name
+
+_GROUPS = ("apps", "batch", "extensions")
+_MOST_REPLICAS = 2**31 - 1
+
+
+class ControllerKind(NamedTuple):
+    short_name: str
+    spec_path: tuple[str, ...] = ("spec",)  # to the mapping that holds the pod template
+    replicas_key: str = "replicas"
+
+
+CONTROLLER_KINDS = {
+    "Deployment": ControllerKind("deploy"),
+    "ReplicaSet": ControllerKind("rs"),
+    "StatefulSet": ControllerKind("sts"),
+    "DaemonSet": ControllerKind("ds"),
+    "Job": ControllerKind("job", replicas_key="parallelism"),
+    "CronJob": ControllerKind("cronjob", ("spec", "jobTemplate", "spec"), "parallelism"),
+}
+
+
+class Controller(Struct, frozen=True):
+    ref: Ref
+    template: Pod
+    replicas: int
+
+
+def is_controller(value: object) -> bool:
+    match value:
+        case {"apiVersion": str(version), "kind": str(kind), "spec": _}:
+            return kind in CONTROLLER_KINDS and version.partition("/")[0] in _GROUPS
+    return False
+
+
+def read_controller(value: object, default_namespace: str) -> tuple[Controller | None, list[Problem]]:
+    """There is no controller after an error, or without a template, as in a patch."""
+    document = Field(value)
+    name = document["kind"].text()
+    kind, spec = CONTROLLER_KINDS[name], spec_of(document)
+    template = spec["template"].mapping()
+    if not template.present:
+        if not document.failed:
+            template.warn(f"is missing, so this {name} is skipped")
+        return None, document.problems
+
+    metadata = document["metadata"].required("metadata with a name").mapping()
+    namespace = read_name(metadata["namespace"]) if metadata["namespace"].value else default_namespace
+    ref = Ref(name, namespace, _read_own_name(metadata))
+    template["metadata"].mapping()
+    replicas = spec[kind.replicas_key]
+    count = replicas.leniently().integer(0, _MOST_REPLICAS) if replicas.present else 1
+    controller = Controller(ref, read_pod(ref, template), count)
+    return None if document.failed else controller, document.problems
+
+
+def spec_of(controller: Field) -> Field:
+    field = controller
+    for key in CONTROLLER_KINDS[controller["kind"].text()].spec_path:
+        field = field[key].mapping()
+    return field
+
+
+def read_owner(ref: Ref, value: object) -> Ref | None:
+    """The controller that made an object, if it is of a kind that is known here."""
+    for owner in Field(value)["metadata"]["ownerReferences"].items():
+        kind, name, version = (owner[key].text() for key in ("kind", "name", "apiVersion"))
+        known = kind in CONTROLLER_KINDS and version.partition("/")[0] in ("", *_GROUPS)
+        if known and name and owner["controller"].value is not False:
+            return Ref(kind, ref.namespace, name)
+    return None
+
+
+def _read_own_name(metadata: Field) -> str:
+    prefix = metadata["generateName"]
+    if prefix.present and not metadata["name"].present:  # as hooks are often written
+        prefix.value = prefix.text().rstrip("-")
+        return read_name(prefix)
+    return read_name(metadata["name"].required("the object's name"))

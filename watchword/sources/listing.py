@@ -1,0 +1,81 @@
+"""A cluster's objects, listed once from its API server."""
+
+from collections.abc import Iterator
+from http import HTTPStatus
+from ipaddress import ip_network
+from itertools import pairwise
+
+import trio
+
+from identity.spiffe import DEFAULT_TRUST_DOMAIN, check_trust_domain
+from policy.objects import Ref
+from policy.readers.field import Field, FieldPath, spell
+from watchword.errors import WatchwordError
+from watchword.kube.api import Api, ApiError, Json
+from watchword.kube.names import AGENT
+from watchword.kube.resources import CLUSTER_VIEW, CONTROLLERS, Resource
+from watchword.snapshot import Installation
+from watchword.sources.files import Finding, Manifest, read_manifest
+
+
+class Listing:
+    """As in the agent, a bad object is reported and costs nothing else: its bad parts fail closed."""
+
+    def __init__(self, api: Api) -> None:
+        self.manifests: list[Manifest] = []
+        self.findings: list[Finding] = []
+        for resource in (*CLUSTER_VIEW, *CONTROLLERS):
+            for item in trio.run(_items, api, resource):
+                self._read(item | {"apiVersion": resource.api_version, "kind": resource.kind})
+
+    def warning_at(self, ref: Ref, path: FieldPath, message: str) -> Finding:
+        return _finding(ref, path, message, warning=True)
+
+    def installation(self, system_namespace: str) -> Installation | None:
+        agents = Ref("DaemonSet", system_namespace, AGENT)
+        for found, document in self.manifests:
+            if found.ref == agents:
+                try:
+                    return _installation_of(list(_arguments(document)))
+                except ValueError as error:
+                    raise WatchwordError(f"DaemonSet {agents} has a bad argument: {error}") from None
+        return None
+
+    def _read(self, document: Json) -> None:
+        found, problems = read_manifest(document)
+        ref = Ref(document["kind"], document["metadata"].get("namespace", ""), document["metadata"]["name"])
+        self.findings += (_finding(ref, each.path, each.message, warning=each.warning) for each in problems)
+        if found:
+            self.manifests.append(Manifest(found, document))
+
+
+async def _items(api: Api, resource: Resource) -> list[Json]:
+    try:
+        return await api.items(resource.path())
+    except ApiError as error:
+        if resource.optional and error.status == HTTPStatus.NOT_FOUND:
+            return []
+        raise
+
+
+def _finding(ref: Ref, path: FieldPath, message: str, *, warning: bool) -> Finding:
+    return Finding(f"{ref.kind} {ref}", None, spell(path) or None, message, warning)
+
+
+def _arguments(daemon_set: Json) -> Iterator[str]:
+    """With each flag apart from its value."""
+    for container in Field(daemon_set)["spec"]["template"]["spec"]["containers"].items():
+        for argument in container["args"].items():
+            yield from argument.text().split("=", 1)
+
+
+def _installation_of(arguments: list[str]) -> Installation:
+    def values(flag: str) -> list[str]:
+        return [value for name, value in pairwise(arguments) if name == flag]
+
+    return Installation(
+        check_trust_domain([DEFAULT_TRUST_DOMAIN, *values("--trust-domain")][-1]),
+        tuple(map(ip_network, values("--pod-network"))),
+        tuple(map(ip_network, values("--service-network"))),
+        kubelet_only="kubelet" in values("--node-traffic"),
+    )
