@@ -5,7 +5,7 @@ pods, and change none of that, so their pass goes straight to the table with the
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -27,11 +27,11 @@ from proxy.sandbox import Sandbox
 from proxy.view import View
 from watchword.agent import interpreter
 from watchword.agent.attachments import Attachment, Attachments
-from watchword.agent.discovery import discover
+from watchword.agent.finder import Finder
+from watchword.agent.progress import Progress
 from watchword.agent.protocol import STARTING
 from watchword.agent.scout import Scout
 from watchword.agent.stopwatch import Stopwatch
-from watchword.errors import WatchwordError
 
 _AT_ONCE = -math.inf
 _BURST_PAUSE = 0.01  # events that came during a pass are the start of more, and wait this long for those
@@ -55,9 +55,8 @@ class Enforcer:
         self._view = view
         self._proxy = proxy
         self._attachments = attachments
-        self._netns_directory = netns_directory
+        self._finder = Finder(attachments, netns_directory)
         self._synced = trio.Event()
-        self._unfound: set[Ref] = set()  # pods with an address and no attachment
         self._programmer = Programmer(view.cluster)
         self._cutter = Cutter(view)
         self._scout = Scout(lambda: self._wanted.set())
@@ -74,10 +73,18 @@ class Enforcer:
         self._table_damaged = False
         self.writing = trio.Lock()  # held for a pass, and by whoever writes to the kernel between two
         self.fault: str | None = STARTING
+        self.progress = Progress()
+
+    @property
+    def uncovered(self) -> Mapping[Ref, str]:
+        """The running pods whose network namespace is not known, and why."""
+        return self._finder.unfound
 
     def submit(self, events: Iterable[Event]) -> None:
         """The first call must bring the whole cluster. Until then the node is left alone."""
         self._events += events
+        if self._events:
+            self.progress.note_arrival()
         self._synced.set()
         self._wanted.set()
 
@@ -138,6 +145,12 @@ class Enforcer:
             return pod if all(owner == pod for owner in owners) else None
         return None
 
+    def own_addresses(self) -> AddressSet:
+        """What the node sends its pods comes from these, and must not wait for the agent: kubelet probes above all."""
+        node = self._view.cluster.get(Node, "", self._view.node)
+        gateways = (gateway for attachment in self._attachments for gateway in attachment.gateways)
+        return AddressSet.of([*(node.addresses if node else ()), *gateways, *local_addresses()])
+
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._scout.run)
@@ -160,7 +173,7 @@ class Enforcer:
                 interpreter.settle()
             self.fault = fault
             finished.set()
-            if fault or self._proxy.unsettled or self._unfound:
+            if fault or self._proxy.unsettled or self.uncovered:
                 self._survey_within(_RETRY_INTERVAL)
             with trio.move_on_at(self._survey_due):
                 if self._events:
@@ -177,6 +190,7 @@ class Enforcer:
         if not self._in_charge:
             self._announce_with_local_pods(news)
             self._survey_due = math.inf
+            self.progress.note_left_to_another()
             return self.fault
         if self._table_damaged:
             self._table_damaged, self._survey = False, None
@@ -188,9 +202,12 @@ class Enforcer:
         self._unenforced.add(with_flows)
         if self._survey and self._still_holds(self._survey, news):
             await self._quick_pass(self._survey, news, sweep=news.policies or bool(with_flows.addresses))
-            return None
-        self._survey, self._survey_due = None, math.inf
-        return await self._full_pass(news)
+        else:
+            self._survey, self._survey_due = None, math.inf
+            if fault := await self._full_pass(news):
+                return fault
+        self.progress.note_enforced()
+        return None
 
     async def _quick_pass(self, survey: _Survey, news: Change, *, sweep: bool) -> None:
         self._announce(news)
@@ -219,8 +236,7 @@ class Enforcer:
                 self._attachments.remove(attachment.request.sandbox)
         finally:
             self._announce_with_local_pods(news)
-        if self._netns_directory:
-            await self._find_running_pods(self._netns_directory)
+        await self._finder.find(self._view.cluster.pods_on(self._view.node))
         self._removed += self._attachments.take_removed()
         sandboxes = self._sandboxes()
         bridges = {each: bridge_of(each.interface) for each in sandboxes}
@@ -234,7 +250,7 @@ class Enforcer:
             for each, sandbox in sandboxes.items()
         )
         cluster = self._view.cluster
-        held = Held(cluster.pod_networks - self._own_addresses(), cluster.frontends.regions(cluster.node_addresses()))
+        held = Held(cluster.pod_networks - self.own_addresses(), cluster.frontends.regions(cluster.node_addresses()))
         self._stopwatch.lap("survey")
 
         await self._proxy.widen(sandboxes.values(), held)
@@ -256,6 +272,7 @@ class Enforcer:
     def _take_in_events(self) -> Change:
         """Local pods are only noted, for a full pass to apply with their true addresses."""
         events, self._events = self._events, []
+        self.progress.note_taken(events)
         others = []
         for event in events:
             if isinstance(event, Pod) and event.node == self._view.node:
@@ -291,32 +308,6 @@ class Enforcer:
         if self._unenforced.addresses or self._unenforced.policies:
             await trio.to_thread.run_sync(self._cutter.cut_denied_flows, sandboxes, self._unenforced)
         self._unenforced = Change()
-
-    async def _find_running_pods(self, directory: Path) -> None:
-        attached = {each.ref for each in self._attachments}
-        running = (pod for pod in self._view.cluster.pods_on(self._view.node) if pod.addresses and not pod.host_network)
-        missing = [pod for pod in running if pod.ref not in attached and not pod.terminating]
-        reasons = {pod.ref: f"no network namespace in {directory} has its address" for pod in missing}
-        found = await trio.to_thread.run_sync(list, discover(missing, directory)) if missing else ()
-        with self._attachments.adding() as add:
-            for request in found:
-                ref = Ref("Pod", request.namespace, request.name)
-                try:
-                    # A sandbox that the plugin has reported meanwhile, or for another pod, is not up for guessing.
-                    if not any(each.ref == ref or each.request.netns == request.netns for each in self._attachments):
-                        add(request)
-                except WatchwordError as error:
-                    reasons[ref] = str(error)
-        unfound = reasons.keys() - {each.ref for each in self._attachments}
-        for ref in unfound - self._unfound:
-            log.warning("pod not covered", pod=str(ref), reason=reasons[ref])
-        self._unfound = unfound
-
-    def _own_addresses(self) -> AddressSet:
-        """What the node sends its pods comes from these, and must not wait for the agent: kubelet probes above all."""
-        node = self._view.cluster.get(Node, "", self._view.node)
-        gateways = (gateway for attachment in self._attachments for gateway in attachment.gateways)
-        return AddressSet.of([*(node.addresses if node else ()), *gateways, *local_addresses()])
 
 
 def _unfiltered_bridge(bridges: dict[Attachment, Bridge | None]) -> str | None:

@@ -19,7 +19,9 @@ from proxy.relay.choice import choose_relay
 from proxy.view import View
 from watchword.agent.attachments import FILE_NAME, Attachments
 from watchword.agent.cleanup import clean_node
+from watchword.agent.condition import Concern
 from watchword.agent.enforcer import Enforcer
+from watchword.agent.examiner import Examiner
 from watchword.agent.protocol import SOCKET_NAME
 from watchword.agent.repairer import Repairer
 from watchword.agent.run_directory import Claim
@@ -60,7 +62,17 @@ class Agent:
         self._proxy = NodeProxy(self._view, self._keyring, relay, Commons(settings.quotas, settings.keepalive))
         attachments = Attachments(settings.run_directory / FILE_NAME)
         self._enforcer = Enforcer(self._view, self._proxy, attachments, settings.netns_directory)
-        self._server = Server(origin.source, attachments, self._enforcer, self._proxy, self._leave)
+        self._examiner = Examiner(
+            settings,
+            view=self._view,
+            source=origin.source,
+            signer=origin.signer,
+            keyring=self._keyring,
+            enforcer=self._enforcer,
+            proxy=self._proxy,
+            why_unready=self._why_unready,
+        )
+        self._server = Server(origin.source, attachments, self._enforcer, self._proxy, self._examiner, self._leave)
         self._plugin_trouble: str | None = "it is not installed yet" if settings.installer else None
         self._installing = Duty(self._keep_plugin_installed)
         self._repairing = Duty(Repairer(self._enforcer, self._proxy).run)
@@ -68,6 +80,7 @@ class Agent:
             Duty(partial(self._server.serve, settings.run_directory / SOCKET_NAME)),
             self._installing,
             self._repairing,
+            Duty(self._examiner.plaintext.run),
         ]
         if origin.report_trust:
             duties.append(Duty(partial(origin.report_trust, self._keyring)))
@@ -121,8 +134,21 @@ class Agent:
         return self._keyring.has_roots and not self._origin.source.stale
 
     def _is_ready(self) -> bool:
-        working = self._tenure.in_charge and not self._following.cancel_called and self._keyring.has_roots
-        return working and not (self._enforcer.fault or self._plugin_trouble)
+        return self._why_unready() is None
+
+    def _why_unready(self) -> Concern | None:
+        if not self._tenure.in_charge:
+            return Concern("another agent is in charge of the node", "wait for the hand-over to end")
+        if self._following.cancel_called:
+            return Concern("the agent is leaving the node")
+        if self._enforcer.fault:
+            return Concern(self._enforcer.fault)
+        if not self._keyring.has_roots:
+            return Concern("the agent has no trust bundle", "see that the issuer runs, since it publishes the bundle")
+        if self._plugin_trouble:
+            cure = "set cni.confDir and cni.binDir in the chart to the directories that the container runtime uses"
+            return Concern(f"the CNI plugin is not chained: {self._plugin_trouble}", cure)
+        return None
 
     async def _enforce(self, task_status: trio.TaskStatus[None]) -> None:
         with self._enforcing:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from kernel.unix import peer_of
+from watchword.agent.condition import Condition
 from watchword.errors import WatchwordError
 
 SOCKET_NAME = "agent.sock"
@@ -53,7 +54,11 @@ class Status(_Request, frozen=True):
     pass
 
 
-Request = Add | Delete | Check | Leave | Reload | Status
+class Examine(_Request, frozen=True):
+    """The agent's condition, with a fresh count of plaintext connections."""
+
+
+Request = Add | Delete | Check | Leave | Reload | Status | Examine
 
 
 class PodStatus(Struct, frozen=True, rename="camel"):
@@ -68,6 +73,7 @@ class Reply(Struct, frozen=True, omit_defaults=True):
     error: str | None = None
     captured: tuple[PodStatus, ...] = ()
     relay: str | None = None
+    condition: Condition | None = None
 
 
 class Call:

@@ -12,7 +12,8 @@ from policy.objects import Ref
 from proxy.node import NodeProxy
 from watchword.agent.attachments import Attachment, Attachments
 from watchword.agent.enforcer import Enforcer
-from watchword.agent.protocol import Add, Check, Delete, Leave, PodStatus, Reload, Reply, Request, Status
+from watchword.agent.examiner import Examiner
+from watchword.agent.protocol import Add, Check, Delete, Examine, Leave, PodStatus, Reload, Reply, Request, Status
 from watchword.errors import WatchwordError
 from watchword.sources.source import Source
 
@@ -29,12 +30,14 @@ class Server:
         attachments: Attachments,
         enforcer: Enforcer,
         proxy: NodeProxy,
+        examiner: Examiner,
         leave: Callable[[], Awaitable[None]],
     ) -> None:
         self._source = source
         self._attachments = attachments
         self._enforcer = enforcer
         self._proxy = proxy
+        self._examiner = examiner
         self._leave = leave
         self._leaving = False
 
@@ -84,6 +87,9 @@ class Server:
                 return Reply(self._trouble())
             case Status():
                 return Reply(self._trouble(), self._captured(), self._proxy.relay.name)
+            case Examine():
+                await self._examiner.plaintext.count()
+                return Reply(condition=self._examiner.condition())
 
     async def _add(self, request: Add) -> None:
         attachment = self._attachments.add(request)

@@ -9,3 +9,4 @@ CA_SECRET = "watchword-ca"
 ROTATION_SECRET = "watchword-ca-rotation"
 CA_STATUS = "watchword-ca-status"
 TRUST_BUNDLE = "watchword-trust-bundle"
+QUARANTINE_PREFIX = "quarantine."  # of the ClusterIdentityPolicies that `watchword quarantine` writes

@@ -1,0 +1,110 @@
+"""Finding out the agent's condition from its parts."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from importlib.metadata import version
+
+from cryptography import x509
+
+from identity.authority import CLOCK_ALLOWANCE
+from identity.keyring import Keyring
+from identity.signer import Signer
+from identity.svid import CertificateError
+from policy.objects import Node
+from proxy.node import NodeProxy
+from proxy.view import View
+from proxy.workload import Workload
+from watchword.agent.condition import Concern, Condition, Listing
+from watchword.agent.enforcer import Enforcer
+from watchword.agent.plaintext import PlaintextCounter
+from watchword.agent.settings import Settings
+from watchword.sources.source import Source
+
+_OVERDUE = 0.75  # of a certificate's life. It is renewed near half
+
+
+class Examiner:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        view: View,
+        source: Source,
+        signer: Signer,
+        keyring: Keyring,
+        enforcer: Enforcer,
+        proxy: NodeProxy,
+        why_unready: Callable[[], Concern | None],
+    ) -> None:
+        self._settings = settings
+        self._view = view
+        self._source = source
+        self._signer = signer
+        self._keyring = keyring
+        self._enforcer = enforcer
+        self._proxy = proxy
+        self._why_unready = why_unready
+        self._version = version("watchword")
+        self.plaintext = PlaintextCounter(view, self._enrolled, enforcer.own_addresses)
+        # Each gives a warning, or None. They are called often, so none may block.
+        self.checks: list[Callable[[], Concern | None]] = [self._check_pod_networks]
+
+    def condition(self) -> Condition:
+        """Cheap: it reads only what is in memory, once for each of the node's pods."""
+        enrolled, progress = self._enrolled(), self._enforcer.progress
+        leaves, at_risk = self._certificates(enrolled)
+        bundle = self._signer.bundle
+        roots = [bundle.signing] if bundle.signing else bundle.roots
+        own_rules = {
+            str(each.pod.ref): ", ".join(tables) for each in enrolled if (tables := each.capture.foreign_tables)
+        }
+        return Condition(
+            node=self._settings.node,
+            version=self._version,
+            relay=self._proxy.relay.name,
+            observing=self._settings.observing,
+            unready=self._why_unready(),
+            warnings=tuple(warning for check in self.checks if (warning := check())),
+            stale=self._source.stale,
+            policy_lag=progress.lag,
+            backlog=progress.backlog,
+            enrolled_pods=len(enrolled),
+            failed_pods=Listing.of({str(ref): reason for ref, reason in self._proxy.failures.items()}),
+            uncovered_pods=Listing.of({str(ref): reason for ref, reason in self._enforcer.uncovered.items()}),
+            pods_with_own_rules=Listing.of(own_rules),
+            plaintext_connections=self.plaintext.total,
+            plaintext_pods=self.plaintext.pods,
+            identities_at_risk=Listing.of(at_risk),
+            leaf_expiry=min((leaf.not_valid_after_utc for leaf in leaves), default=None),
+            root_expiry=max((root.not_valid_after_utc for root in roots), default=None),
+            quarantines=Listing.of(progress.quarantines),
+        )
+
+    def _enrolled(self) -> list[Workload]:
+        captured = (each for each in self._proxy.workloads.values() if each.capture.in_force and not each.draining)
+        return [each for each in captured if each.pod.ref not in self._proxy.failures]
+
+    def _certificates(self, enrolled: list[Workload]) -> tuple[list[x509.Certificate], dict[str, str]]:
+        """The leaves in use, and what is wrong with each identity that has none or an overdue one."""
+        leaves, at_risk, now = [], {}, datetime.now(UTC)
+        ends = (self._view.cluster.endpoint(each.capture.addresses[0]) for each in enrolled)
+        for identity in {end.identity for end in ends if end.identity}:
+            try:
+                leaf = self._keyring.credentials(identity).leaf
+            except CertificateError:
+                at_risk[str(identity)] = "it has no valid certificate"
+                continue
+            leaves.append(leaf)
+            issued, expiry = leaf.not_valid_before_utc + CLOCK_ALLOWANCE, leaf.not_valid_after_utc
+            if now > issued + (expiry - issued) * _OVERDUE:
+                at_risk[str(identity)] = f"its certificate was not renewed, and expires at {expiry:%FT%TZ}"
+        return leaves, at_risk
+
+    def _check_pod_networks(self) -> Concern | None:
+        node = self._view.cluster.get(Node, "", self._settings.node)
+        if node is None or node.pod_networks or self._settings.pod_networks:
+            return None
+        return Concern(
+            "no pod network is known, so a new pod passes for an outside address until the API server tells of it",
+            "set podNetworks in the chart to the ranges from which the CNI gives pods their addresses",
+        )

@@ -1,0 +1,43 @@
+"""Attaching the running pods that the CNI plugin has not reported."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import structlog
+import trio
+
+from policy.objects import Pod, Ref
+from watchword.agent.attachments import Attachments
+from watchword.agent.discovery import discover
+from watchword.errors import WatchwordError
+
+log = structlog.get_logger()
+
+
+class Finder:
+    def __init__(self, attachments: Attachments, netns_directory: Path | None) -> None:
+        self._attachments = attachments
+        self._directory = netns_directory
+        self.unfound: dict[Ref, str] = {}  # pods with an address and no attachment, and why
+
+    async def find(self, local_pods: Iterable[Pod]) -> None:
+        if self._directory is None:
+            return
+        attached = {each.ref for each in self._attachments}
+        running = (pod for pod in local_pods if pod.addresses and not pod.host_network)
+        missing = [pod for pod in running if pod.ref not in attached and not pod.terminating]
+        reasons = {pod.ref: f"no network namespace in {self._directory} has its address" for pod in missing}
+        found = await trio.to_thread.run_sync(list, discover(missing, self._directory)) if missing else ()
+        with self._attachments.adding() as add:
+            for request in found:
+                ref = Ref("Pod", request.namespace, request.name)
+                try:
+                    # A sandbox that the plugin has reported meanwhile, or for another pod, is not up for guessing.
+                    if not any(each.ref == ref or each.request.netns == request.netns for each in self._attachments):
+                        add(request)
+                except WatchwordError as error:
+                    reasons[ref] = str(error)
+        unfound = reasons.keys() - {each.ref for each in self._attachments}
+        for ref in unfound - self.unfound.keys():
+            log.warning("pod not covered", pod=str(ref), reason=reasons[ref])
+        self.unfound = {ref: reasons[ref] for ref in unfound}
