@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from enum import StrEnum
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -18,10 +19,25 @@ _LARGEST_RECORD = 16384
 _READ_SIZE = 1 << 17
 _CLIENT_SECRET, _SERVER_SECRET = b"CLIENT_TRAFFIC_SECRET_0", b"SERVER_TRAFFIC_SECRET_0"
 
-_UNTRUSTED = "no trusted root signed it"
+
+class Cause(StrEnum):
+    """Why a handshake failed, in few enough kinds to count by."""
+
+    NO_OWN_CERTIFICATE = "no-own-certificate"
+    UNTRUSTED = "untrusted"
+    EXPIRED = "expired"  # or not valid yet
+    WRONG_IDENTITY = "wrong-identity"
+    BAD_CERTIFICATE = "bad-certificate"
+    REFUSED_BY_PEER = "refused-by-peer"
+    CLOSED = "closed"
+    TIMEOUT = "timeout"
+    PROTOCOL = "protocol"
+
+
+_UNTRUSTED = Cause.UNTRUSTED, "no trusted root signed it"
 _VERIFY_ERRORS = {
-    SSL.X509VerificationCodes.ERR_CERT_HAS_EXPIRED: "it has expired",
-    SSL.X509VerificationCodes.ERR_CERT_NOT_YET_VALID: "it is not valid yet",
+    SSL.X509VerificationCodes.ERR_CERT_HAS_EXPIRED: (Cause.EXPIRED, "it has expired"),
+    SSL.X509VerificationCodes.ERR_CERT_NOT_YET_VALID: (Cause.EXPIRED, "it is not valid yet"),
     SSL.X509VerificationCodes.ERR_CERT_SIGNATURE_FAILURE: _UNTRUSTED,
     SSL.X509VerificationCodes.ERR_DEPTH_ZERO_SELF_SIGNED_CERT: _UNTRUSTED,
     SSL.X509VerificationCodes.ERR_SELF_SIGNED_CERT_IN_CHAIN: _UNTRUSTED,
@@ -32,6 +48,10 @@ _VERIFY_ERRORS = {
 
 class TlsError(Exception):
     """The session is over: the handshake failed, a record was bad, or the peer closed it."""
+
+    def __init__(self, message: str, cause: Cause = Cause.PROTOCOL) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class TrafficKeys:
@@ -85,8 +105,12 @@ class _Expectation:
         self.protocol = protocol
         self.leaf: x509.Certificate | None = None
         self.root: x509.Certificate | None = None
-        self.refusal: str | None = None
+        self.refusal: tuple[str, Cause] | None = None
         self.secrets: dict[bytes, bytearray] = {}
+
+    def refuse(self, cause: Cause, reason: object) -> bool:
+        self.refusal = f"the peer's certificate was refused: {reason}", cause
+        return False
 
 
 class Session:
@@ -94,7 +118,7 @@ class Session:
 
     def __init__(self, credentials: Credentials, peer: SpiffeID, protocol: bytes, *, server: bool) -> None:
         if peer.trust_domain != credentials.bundle.trust_domain:
-            raise TlsError(f"there is no trust bundle for {peer.trust_domain}")
+            raise TlsError(f"there is no trust bundle for {peer.trust_domain}", Cause.UNTRUSTED)
         self.is_server = server
         self._roots = credentials.bundle.roots
         self._own_expiry = credentials.leaf.not_valid_after_utc
@@ -133,9 +157,10 @@ class Session:
             return False
         except SSL.Error as error:
             self._forget_secrets()
-            raise TlsError(self._expected.refusal or _reason(error)) from None
+            refusal = self._expected.refusal
+            raise (TlsError(*refusal) if refusal else _translated(error)) from None
         if self._expected.leaf is None:
-            raise TlsError("the peer showed no certificate")
+            raise TlsError("the peer showed no certificate", Cause.BAD_CERTIFICATE)
         if self._tls.get_alpn_proto_negotiated() != self._expected.protocol:
             raise TlsError(f"the peer does not speak {self._expected.protocol.decode()}")
         self._established = True
@@ -173,7 +198,7 @@ class Session:
         try:
             self._tls.sendall(plaintext)
         except SSL.Error as error:
-            raise TlsError(_reason(error)) from None
+            raise _translated(error) from None
 
     def read(self) -> bytes:
         """The plaintext of the next record. Empty if no whole record has been fed."""
@@ -183,7 +208,7 @@ class Session:
         except SSL.WantReadError:
             return b""
         except SSL.Error as error:
-            raise TlsError(_reason(error)) from None
+            raise _translated(error) from None
 
     def _use_keys(self) -> None:
         # OpenSSL would finish the handshake by itself, past the checks in `handshake`.
@@ -210,25 +235,26 @@ def _verify(connection: SSL.Connection, certificate: crypto.X509, code: int, dep
     try:
         parsed = certificate.to_cryptography()
         if not path_valid:
-            raise CertificateError(_describe_path_error(code, parsed))
+            return expected.refuse(*_describe_path_error(code, parsed))
         expected.root = expected.root or parsed  # OpenSSL checks a path from its root down
         if depth == 0:
             if (identity := leaf_identity(parsed)) != expected.peer:
-                raise CertificateError(f"it names {identity}, and the peer's address belongs to {expected.peer}")
+                reason = f"it names {identity}, and the peer's address belongs to {expected.peer}"
+                return expected.refuse(Cause.WRONG_IDENTITY, reason)
             expected.leaf = parsed
     except (CertificateError, ValueError, x509.InvalidVersion) as error:
-        expected.refusal = f"the peer's certificate was refused: {error}"
-        return False
+        return expected.refuse(Cause.BAD_CERTIFICATE, error)
     return True
 
 
-def _describe_path_error(code: int, certificate: x509.Certificate) -> str:
-    reason = _VERIFY_ERRORS.get(code, f"path validation failed with OpenSSL code {code}")
+def _describe_path_error(code: int, certificate: x509.Certificate) -> tuple[Cause, str]:
+    otherwise = Cause.BAD_CERTIFICATE, f"path validation failed with OpenSSL code {code}"
+    cause, reason = _VERIFY_ERRORS.get(code, otherwise)
     now = datetime.now(UTC)
     start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     if start <= now < end:
-        return reason
-    return f"{reason} (valid from {start:%F %T} to {end:%F %T} UTC, and it is {now:%F %T} here)"
+        return cause, reason
+    return cause, f"{reason} (valid from {start:%F %T} to {end:%F %T} UTC, and it is {now:%F %T} here)"
 
 
 def _select_protocol(connection: SSL.Connection, offered: list[bytes]) -> bytes:
@@ -236,7 +262,8 @@ def _select_protocol(connection: SSL.Connection, offered: list[bytes]) -> bytes:
     return expected.protocol if expected.protocol in offered else SSL.NO_OVERLAPPING_PROTOCOLS  # type: ignore[return-value]
 
 
-def _reason(error: SSL.Error) -> str:
+def _translated(error: SSL.Error) -> TlsError:
     if error.args and isinstance(error.args[0], list) and error.args[0]:
-        return f"TLS failed: {error.args[0][0][-1]}"
-    return "the peer closed the TLS session"
+        reason = error.args[0][0][-1]  # pyOpenSSL passes on OpenSSL's words, and not its code
+        return TlsError(f"TLS failed: {reason}", Cause.REFUSED_BY_PEER if " alert " in reason else Cause.PROTOCOL)
+    return TlsError("the peer closed the TLS session", Cause.CLOSED)

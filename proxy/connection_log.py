@@ -1,10 +1,13 @@
-"""One line for each connection or denial."""
+"""One line for each connection or denial, and its count, which no limit on the log affects."""
 
 import structlog
 
 from policy.decide import Answer, decide
 from policy.flow import Direction, Flow
+from proxy.meter import Tally, ground_of, pair_of
 from proxy.view import View
+
+_OPENED = ("connected", "direct")
 
 log = structlog.get_logger()
 
@@ -12,7 +15,7 @@ log = structlog.get_logger()
 class Ruling:
     """One direction's answer to a flow. It serves every connection of that flow, so its log line is prepared once."""
 
-    __slots__ = ("_direction", "_line", "_observed", "_source", "answer", "flow")
+    __slots__ = ("_direction", "_line", "_observed", "_source", "_verdicts", "answer", "flow", "pair")
 
     def __init__(self, view: View, flow: Flow, direction: Direction, answer: Answer, by: str = "proxy") -> None:
         self.flow = flow
@@ -20,17 +23,29 @@ class Ruling:
         self._direction = direction
         self._source = flow.source.fields()
         self._line = {**_describe(flow, 0, direction), **answer.fields(), "by": by}
+        meter, self._verdicts = view.meter, list[Tally]()
+        # The table reports only some of what it lets pass, so that would make a misleading count of connections.
+        self.pair = meter.pairs[pair_of(flow, direction)] if answer.allowed and by == "proxy" else Tally()
+        if not answer.allowed:
+            self._verdicts.append(meter.denials[ground_of(flow, direction, answer)])
         audited = decide(view.cluster, flow, direction, audit=True, observe=view.observing)
         if audited.allowed != answer.allowed:
             finding = f"would be {'allowed' if audited.allowed else 'denied'}"
             self._line["audit"] = {"finding": finding, **audited.fields()}
+            self._verdicts.append(meter.findings[ground_of(flow, direction, audited)])
         self._observed = decide(view.cluster, flow, direction) if view.observing and answer.allowed else None
+        if self._observed and not self._observed.allowed:
+            self._verdicts.append(meter.findings[ground_of(flow, direction, self._observed)])
 
     @property
     def has_audit_finding(self) -> bool:
         return "audit" in self._line
 
     def log(self, source_port: int, outcome: str, **more: object) -> None:
+        if outcome in _OPENED:
+            self.pair.count += 1
+        for tally in self._verdicts:
+            tally.count += 1
         if self._observed and not self._observed.allowed:
             log_observation(self.flow, source_port, self._direction, self._observed)
         log.info(

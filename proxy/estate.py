@@ -18,7 +18,7 @@ class PodName(Struct, frozen=True):
     service_account: str
 
 
-class TunnelEstate(Struct):
+class TunnelEstate(Struct, omit_defaults=True):
     server: bool
     source: str
     destination: str
@@ -33,6 +33,7 @@ class TunnelEstate(Struct):
     carried_port: int | None  # the client application's, if a connection is under way
     requests: int
     tunnel_port: int = 0  # for a server
+    metered: tuple[int, int] = (0, 0)  # of the bytes sent and received, those that an agent has counted
 
 
 class LegEstate(Struct):

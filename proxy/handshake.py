@@ -6,7 +6,7 @@ import trio
 
 from identity.keyring import Keyring
 from identity.svid import CertificateError
-from identity.tls import Session, TlsError
+from identity.tls import Cause, Session, TlsError
 from policy.flow import Endpoint
 from proxy import limits
 from proxy.frames import ALPN, TunnelError
@@ -16,14 +16,22 @@ _READ_SIZE = 16384
 _RECORD_HEADER = 5
 
 
+class HandshakeError(TunnelError):
+    def __init__(self, reason: object, cause: Cause) -> None:
+        super().__init__(str(reason))
+        self.cause = cause
+
+
 def new_session(keyring: Keyring, own: Endpoint, peer: Endpoint, *, server: bool) -> Session:
     """A session that succeeds only if the peer's certificate names the owner of the peer's address."""
     assert own.identity is not None
     assert peer.identity is not None
     try:
         return Session(keyring.credentials(own.identity), peer.identity, ALPN, server=server)
-    except (CertificateError, TlsError) as error:
-        raise TunnelError(str(error)) from None
+    except CertificateError as error:
+        raise HandshakeError(error, Cause.NO_OWN_CERTIFICATE) from None
+    except TlsError as error:
+        raise HandshakeError(error, error.cause) from None
 
 
 async def shake_hands(wire: Socket, session: Session, turn: trio.Lock) -> bytes:
@@ -35,9 +43,12 @@ async def shake_hands(wire: Socket, session: Session, turn: trio.Lock) -> bytes:
         with trio.fail_after(limits.HANDSHAKE_TIMEOUT):
             return await _exchange(wire, session, turn)
     except trio.TooSlowError:
-        raise TunnelError(f"the TLS handshake took more than {limits.HANDSHAKE_TIMEOUT:g} s") from None
-    except (OSError, TlsError) as error:
-        raise TunnelError(str(error)) from None
+        reason = f"the TLS handshake took more than {limits.HANDSHAKE_TIMEOUT:g} s"
+        raise HandshakeError(reason, Cause.TIMEOUT) from None
+    except OSError as error:
+        raise HandshakeError(error, Cause.CLOSED) from None
+    except TlsError as error:
+        raise HandshakeError(error, error.cause) from None
 
 
 async def _exchange(wire: Socket, session: Session, turn: trio.Lock) -> bytes:
@@ -46,7 +57,7 @@ async def _exchange(wire: Socket, session: Session, turn: trio.Lock) -> bytes:
     while not await _step(wire, session, turn):
         while len(unread) < (1 if left_of_record else _RECORD_HEADER):
             if not (more := await wire.receive(_READ_SIZE)):
-                raise TlsError("the peer closed the connection during the TLS handshake")
+                raise TlsError("the peer closed the connection during the TLS handshake", Cause.CLOSED)
             unread += more
         left_of_record = left_of_record or _RECORD_HEADER + int.from_bytes(unread[3:_RECORD_HEADER])
         piece, unread = unread[:left_of_record], unread[left_of_record:]

@@ -10,8 +10,8 @@ from proxy.capture.dial import Dialler, is_tunnel_port
 from proxy.capture.hold import HeldSyn
 from proxy.capture.marks import Mark
 from proxy.connection_log import Ruling, log_tunnel_failure
-from proxy.frames import Outcome, TunnelError
-from proxy.handshake import new_session
+from proxy.frames import Outcome
+from proxy.handshake import HandshakeError, new_session
 from proxy.judge import Judge
 from proxy.sockets import Socket
 from proxy.tunnel import ServerTunnel, Tunnels
@@ -85,7 +85,8 @@ class Inbound:
         try:
             session = new_session(self._keyring, flow.destination, flow.source, server=True)
             await ServerTunnel(self._tunnels, watch, self._asked).establish(wire, session)
-        except TunnelError as error:
+        except HandshakeError as error:
+            self._view.meter.failed_handshakes[Direction.INGRESS, error.cause] += 1
             log_tunnel_failure(flow, watch.source_port, Direction.INGRESS, error)
 
     def _asked(self, tunnel: ServerTunnel, source_port: int) -> None:

@@ -27,6 +27,10 @@ SYN_LIFETIME = 130.0
 MOST_REMEMBERED_DENIALS = 4096
 MOST_REMEMBERED_RULINGS = 256  # for each pod and direction
 
+# What the meter tells apart on one node. The rest is counted together.
+MOST_PAIRS, MOST_GROUNDS = 2000, 1000
+TALLY_LIFETIME = 1800.0  # after its last change, so that a brief job's figures are still there to be read
+
 # Before a hand-over, for connections that are being set up. One that takes longer starts over in the next agent.
 SETTLING_TIME = 0.1
 

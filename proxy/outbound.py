@@ -13,7 +13,7 @@ from proxy.capture.hold import HeldSyn
 from proxy.capture.marks import Mark
 from proxy.connection_log import Ruling, log_tunnel_failure
 from proxy.frames import Outcome, TunnelError
-from proxy.handshake import new_session
+from proxy.handshake import HandshakeError, new_session
 from proxy.judge import Judge
 from proxy.pool import Pool
 from proxy.relay.plain import Joints
@@ -85,6 +85,8 @@ class Outbound:
             except _ShortageError as error:
                 return self._fail(syn, ruling, Outcome.REFUSED, limit=str(error))
             except TunnelError as error:
+                if isinstance(error, HandshakeError):
+                    self._view.meter.failed_handshakes[Direction.EGRESS, error.cause] += 1
                 if isinstance(error, _DialError) and error.unreachable:
                     return self._fail(syn, ruling, Outcome.UNREACHABLE)
                 if isinstance(error, _DialError) and error.refused and trio.current_time() > patience_ends:
@@ -115,7 +117,7 @@ class Outbound:
         with endpoint:
             self._judge.log(ruling, syn.ends.source_port, Outcome.CONNECTED)
             if application := await syn.accept(Mark.OUTBOUND):
-                self._joints.join(application, endpoint)
+                self._joints.join(application, endpoint, ruling.pair)
         return None
 
     async def _through_tunnel(self, syn: HeldSyn, ruling: Ruling) -> bool:

@@ -17,19 +17,22 @@ from proxy.connection_log import log_cut
 from proxy.estate import TunnelEstate, name_of
 from proxy.fairness import Share
 from proxy.frames import LAST_CONNECTION, Outcome, TunnelError
-from proxy.handshake import shake_hands
+from proxy.handshake import HandshakeError, shake_hands
+from proxy.meter import Meter, pair_of
 from proxy.relay.interface import Channel, Exported, Relay, Traffic
 from proxy.sockets import Socket
 from proxy.watch import Watch
 
 _OUTCOMES = {outcome.value: outcome for outcome in Outcome}
+_NO_TRAFFIC = Traffic()
 
 
 class Tunnels:
     """One pod's tunnels, from their handshakes until the relay has let go of them."""
 
-    def __init__(self, relay: Relay, shares: Mapping[Direction, Share]) -> None:
+    def __init__(self, relay: Relay, shares: Mapping[Direction, Share], meter: Meter) -> None:
         self.relay = relay
+        self.meter = meter
         self.shares = shares
         self.live: set[Tunnel] = set()
         self.peer_roots: set[x509.Certificate] = set()  # of the live tunnels, and perhaps more
@@ -41,7 +44,12 @@ class Tunnels:
             total = total.plus(tunnel.channel.traffic)
         return total
 
+    def update_meter(self) -> None:
+        for tunnel in self.live:
+            tunnel.update_meter()
+
     def retire(self, tunnel: "Tunnel") -> None:
+        tunnel.update_meter()
         self.live.remove(tunnel)
         self.shares[tunnel.direction].count(-1, tunnel.flow.source.address)
         self.past_traffic = self.past_traffic.plus(tunnel.channel.traffic)
@@ -59,7 +67,10 @@ class Tunnels:
 class Tunnel:
     """What the two ends have in common. It is the owner of its channel."""
 
-    __slots__ = ("_carried", "_expiry", "_tunnels", "alive", "channel", "flow", "peer_root", "peer_serial", "requests")
+    __slots__ = (
+        *("_carried", "_expiry", "_metered", "_pair", "_tunnels"),
+        *("alive", "channel", "flow", "peer_root", "peer_serial", "requests"),
+    )
 
     direction: ClassVar[Direction]
     channel: Channel
@@ -67,6 +78,8 @@ class Tunnel:
     def __init__(self, tunnels: Tunnels, flow: Flow) -> None:
         self._tunnels = tunnels
         self._carried: Watch | None = None
+        self._pair = tunnels.meter.pairs[pair_of(flow, self.direction)]
+        self._metered = _NO_TRAFFIC
         self.flow = flow
         self.alive = False
         self.requests = 0
@@ -84,10 +97,10 @@ class Tunnel:
         try:
             self._begin(self._tunnels.relay.adopt(wire, session, unread, self))
         except TlsError as error:
-            raise TunnelError(str(error)) from None
+            raise HandshakeError(error, error.cause) from None
 
     def resume(self, estate: TunnelEstate, peer_root: x509.Certificate, carried: Watch | None) -> None:
-        self.requests = estate.requests
+        self.requests, self._metered = estate.requests, Traffic(*estate.metered)
         self._expiry, self.peer_root, self.peer_serial = estate.expiry, peer_root, estate.peer_serial
         try:
             self._begin(self._tunnels.relay.resume(Exported(estate.state, estate.wire, estate.application), self))
@@ -117,7 +130,15 @@ class Tunnel:
             application=exported.application,
             requests=self.requests,
             carried_port=carried.source_port if carried else None,
+            metered=self._metered,
         )
+
+    def update_meter(self) -> None:
+        """Add what has been carried since the last call. The relay's figures run on through reuse and hand-overs."""
+        if (traffic := self.channel.traffic) > self._metered:  # a channel that was exported shows none
+            self._pair.sent += traffic.sent - self._metered.sent
+            self._pair.received += traffic.received - self._metered.received
+            self._metered = traffic
 
     @property
     def expired(self) -> bool:

@@ -1,4 +1,4 @@
-"""The cluster as this node's proxy sees it, and a way to wait for news."""
+"""The cluster as this node's proxy sees it, what has been counted in it, and a way to wait for news."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,7 @@ from kernel.inet import Address
 from policy.cluster import Cluster
 from policy.flow import Endpoint
 from proxy import limits
+from proxy.meter import Meter
 
 
 class View:
@@ -17,6 +18,7 @@ class View:
         self.observing = observing  # the node table only logs, so the upstream tiers deny nothing
         self._is_stale = is_stale
         self.captured: frozenset[Address] = frozenset()
+        self.meter = Meter()
         self._changed = trio.Event()
 
     def announce_change(self) -> None:

@@ -9,18 +9,20 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from identity.keyring import Keyring
 from kernel.inet import address_from
 from policy.events import Change
-from policy.flow import Direction
+from policy.flow import Direction, Flow
 from policy.objects import Pod
+from policy.ports import Protocol
 from proxy.balancer import Balancer
 from proxy.capture.dial import Dialler
 from proxy.capture.hold import Holder
 from proxy.capture.pod import Capture
 from proxy.connection_log import log_cut
 from proxy.deadlines import Deadlines
-from proxy.estate import PodEstate, TunnelEstate, discard, name_of
+from proxy.estate import LegEstate, PodEstate, TunnelEstate, discard, name_of
 from proxy.fairness import Commons, Share
 from proxy.inbound import Inbound
 from proxy.judge import Judge
+from proxy.meter import Tally, pair_of
 from proxy.outbound import Outbound
 from proxy.relay.interface import Relay, Traffic
 from proxy.relay.plain import Joints
@@ -40,7 +42,7 @@ class Workload:
         self._view = view
         self._keyring = keyring
         self._shares = {direction: Share(commons) for direction in Direction}
-        self.tunnels = Tunnels(relay, self._shares)
+        self.tunnels = Tunnels(relay, self._shares, view.meter)
         self._joints = Joints(self._shares[Direction.EGRESS].count)
         self._judges = {direction: Judge(view, pod, direction) for direction in Direction}
         self._balancer = Balancer(view)
@@ -48,7 +50,7 @@ class Workload:
         egress, ingress = self._judges[Direction.EGRESS], self._judges[Direction.INGRESS]
         self._outbound = Outbound(view, keyring, egress, dialler, self.tunnels, self._joints, self._balancer)
         self._inbound = Inbound(view, keyring, ingress, dialler, self.tunnels)
-        self._holder = Holder(capture, self._outbound.handle, self._inbound.handle, commons)
+        self._holder = Holder(capture, self._outbound.handle, self._inbound.handle, commons, view.meter)
         self._tending: trio.CancelScope | None = None
         self._working = trio.CancelScope()  # everything but the tunnels, which need no task
         self._at_work = trio.Lock()
@@ -129,13 +131,21 @@ class Workload:
             finally:
                 discard(tunnel)  # whatever the relay has not taken
         for joint in estate.joints:
-            self._joints.resume(joint)
+            self._joints.resume(joint, self._pair_of(joint[1]))
 
     def retire(self) -> None:
         """Another process has the pod. Tunnels that could not go with it end once their connections have."""
         self._retired = True
         self._inbound.retire()
         self.tunnels.close_idle()
+
+    def _pair_of(self, far: LegEstate) -> Tally:
+        try:
+            addresses = far.socket.getsockname()[0], far.socket.getpeername()[0]
+        except OSError:
+            return Tally()  # it has been reset
+        source, destination = (self._view.cluster.endpoint(address_from(each)) for each in addresses)
+        return self._view.meter.pairs[pair_of(Flow(source, destination, Protocol.TCP, 0), Direction.EGRESS)]
 
     def _resume_tunnel(self, estate: TunnelEstate, root: x509.Certificate | None) -> None:
         direction = Direction.INGRESS if estate.server else Direction.EGRESS

@@ -1,6 +1,7 @@
 """Held SYNs: one task for each, from the kernel's copy until it has its answer."""
 
 import math
+import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
@@ -10,11 +11,13 @@ import trio
 from kernel.inet import FourTuple
 from kernel.nflog import LoggedPacket
 from kernel.sockdiag import State
+from policy.flow import Direction
 from proxy import limits
 from proxy.capture.marks import Mark
 from proxy.capture.pod import Capture
 from proxy.capture.syn import Syn
 from proxy.fairness import Commons
+from proxy.meter import Meter
 from proxy.sockets import Socket
 
 _OUT_OF_DESCRIPTORS_PAUSE = 0.1
@@ -37,12 +40,19 @@ class HeldSyn:
         self.awaited_as: Mark | None = None
         self._patience: trio.CancelScope | None = None
         self._socket: Socket | None = None
+        self._held_at = time.monotonic()
+        self._released_at = 0.0
+
+    @property
+    def seconds_held(self) -> float:
+        return (self._released_at or time.monotonic()) - self._held_at
 
     def release(self, mark: Mark) -> bool:
         """False if it is too late. The mark would then re-steer a connection that an earlier copy has opened."""
         if self.ends.source in self._capture.addresses and self.abandoned():
             return False
         self._capture.inject(self.syn, mark)
+        self._released_at = self._released_at or time.monotonic()
         return True
 
     async def accept(self, mark: Mark) -> Socket | None:
@@ -82,10 +92,11 @@ Handler = Callable[[HeldSyn], Awaitable[None]]
 
 
 class Holder:
-    def __init__(self, capture: Capture, outgoing: Handler, incoming: Handler, commons: Commons) -> None:
+    def __init__(self, capture: Capture, outgoing: Handler, incoming: Handler, commons: Commons, meter: Meter) -> None:
         self._commons = commons
         self._capture = capture
         self._handlers = {True: outgoing, False: incoming}
+        self._durations = {True: meter.held_syns[Direction.EGRESS], False: meter.held_syns[Direction.INGRESS]}
         self._waiting: dict[bool, dict[FourTuple, HeldSyn]] = {True: {}, False: {}}  # by whether they are outgoing
         self._accepted: OrderedDict[FourTuple, int] = OrderedDict()  # the latest, with their SYNs' sequence numbers
         self._unanswered: list[LoggedPacket] = []
@@ -171,6 +182,7 @@ class Holder:
             log.exception("connection failed", source=str(held.ends.source), destination=str(held.ends.destination))
         finally:
             self.tasks -= 1
+            self._durations[outgoing].add(held.seconds_held)
             held.close()
             if self._waiting[outgoing].get(held.ends) is held:
                 del self._waiting[outgoing][held.ends]

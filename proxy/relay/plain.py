@@ -6,11 +6,12 @@ import trio
 
 from proxy import limits
 from proxy.estate import LegEstate
+from proxy.meter import Tally
 from proxy.sockets import Socket
 
 _READ_SIZE = 1 << 16
 
-Joint = tuple[LegEstate, LegEstate]
+Joint = tuple[LegEstate, LegEstate]  # the application's, and the endpoint's
 
 
 class Joints:
@@ -27,20 +28,21 @@ class Joints:
             task_status.started()
             await trio.sleep_forever()
 
-    def join(self, one: Socket, other: Socket) -> None:
-        self.resume((LegEstate(one.unwrapped(), bytearray(), False), LegEstate(other.unwrapped(), bytearray(), False)))
+    def join(self, application: Socket, endpoint: Socket, pair: Tally) -> None:
+        near, far = (LegEstate(each.unwrapped(), bytearray(), False) for each in (application, endpoint))
+        self.resume((near, far), pair)
 
-    def resume(self, joint: Joint) -> None:
+    def resume(self, joint: Joint, pair: Tally) -> None:
         self.live[id(joint)] = joint
         self._count(1)
-        self._nursery.start_soon(self._relay, joint)
+        self._nursery.start_soon(self._relay, joint, pair)
 
     def take_all(self) -> list[Joint]:
         joints, self.live = list(self.live.values()), {}
         self._count(-len(joints))
         return joints
 
-    async def _relay(self, joint: Joint) -> None:
+    async def _relay(self, joint: Joint, pair: Tally) -> None:
         """Move bytes both ways until the connection is over. Both sockets are reset unless both ended cleanly."""
         broken = over = False
 
@@ -53,6 +55,10 @@ class Joints:
                 except OSError:
                     broken, data = True, b""
                 sink.unsent += data
+                if source is joint[0]:
+                    pair.sent += len(data)
+                else:
+                    pair.received += len(data)
                 if broken and not sink.unsent:  # once a socket's error has been taken, its reset reads like an end
                     return nursery.cancel_scope.cancel()
                 try:

@@ -8,7 +8,7 @@ from OpenSSL import SSL
 
 from identity.authority import CertificateAuthority, generate_key
 from identity.spiffe import SpiffeID
-from identity.tls import Credentials, Session, TlsError
+from identity.tls import Cause, Credentials, Session, TlsError
 
 WEB, API = (SpiffeID.of_service_account("cluster.local", "shop", name) for name in ("web", "api"))
 AUTHORITY = CertificateAuthority.generate("cluster.local")
@@ -151,3 +151,30 @@ def test_l8_a_leaf_from_a_clock_that_is_ahead_works_or_the_error_gives_both_time
     times = rf"not valid yet \(valid from {early.leaf.not_valid_before_utc:%F %T} .* and it is [-\d]+ [:\d]+ here"
     with pytest.raises(TlsError, match=times):
         shake_hands(early, credentials(API))
+
+
+def test_a_failed_handshake_has_a_cause_at_each_end():
+    def issued(authority, age=timedelta()):
+        key = generate_key()
+        leaf = authority.issue(API, key.public_key(), timedelta(hours=1), datetime.now(UTC) - age)
+        return Credentials(key, [leaf], authority.bundle)
+
+    for shown, cause in [
+        (issued(CertificateAuthority.generate("cluster.local")), Cause.UNTRUSTED),
+        (issued(AUTHORITY, timedelta(hours=-2)), Cause.EXPIRED),
+        (credentials(WEB), Cause.WRONG_IDENTITY),
+        (misissued(uris=()), Cause.BAD_CERTIFICATE),
+    ]:
+        client, server = (
+            Session(credentials(WEB), API, b"test", server=False),
+            Session(shown, WEB, b"test", server=True),
+        )
+        for sender, receiver in ((client, server), (server, client)):
+            sender.handshake()
+            receiver.feed(sender.outgoing())
+        with pytest.raises(TlsError) as refusing:
+            client.handshake()
+        server.feed(client.outgoing())
+        with pytest.raises(TlsError) as refused:
+            server.handshake()
+        assert (refusing.value.cause, refused.value.cause) == (cause, Cause.REFUSED_BY_PEER)

@@ -11,6 +11,7 @@ from proxy import limits
 from proxy.deadlines import Deadlines
 from proxy.fairness import Commons, Quotas, Share
 from proxy.frames import Frame, Kind, TunnelError
+from proxy.meter import Meter
 from proxy.tunnel import ClientTunnel, ServerTunnel, Tunnels
 from proxy.watch import Watch, Watches
 from tests.proxy.relay.rig import HandPeer, application, connected_pair, for_relay, is_reset, read, session
@@ -28,7 +29,7 @@ def watch():
 async def establish(nursery, relay, monkeypatch):
     for name in ("ANSWER_TIMEOUT", "FRAME_TIMEOUT", "IDLE_TUNNEL_LIFETIME"):
         monkeypatch.setattr(limits, name, LIMIT)
-    tunnels = Tunnels(relay, {direction: Share(Commons(Quotas())) for direction in Direction})
+    tunnels = Tunnels(relay, {direction: Share(Commons(Quotas())) for direction in Direction}, Meter())
 
     async def sweep():
         deadlines = Deadlines()

@@ -1,0 +1,140 @@
+"""What the proxy counts, as plain integers. Whoever shows them does the rest of the work, and only when asked.
+
+A ruling or a tunnel looks its tally up once and keeps it, so a connection costs an increment.
+"""
+
+from bisect import bisect_left
+from enum import StrEnum
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
+from weakref import WeakValueDictionary
+
+from identity.tls import Cause
+from policy.decide import Answer, Step
+from policy.flow import Direction, Endpoint, Flow
+from proxy import limits
+
+OVERFLOW = "(overflow)"  # no identity or policy can have this name
+
+
+class Proof(StrEnum):
+    CERTIFICATE = "certificate"
+    ADDRESS = "address"
+
+
+class Pair(NamedTuple):
+    """Who talked to whom."""
+
+    direction: Direction
+    source: str
+    destination: str
+    proof: Proof
+
+    def blurred(self) -> Self:
+        return self._replace(source=OVERFLOW, destination=OVERFLOW)
+
+
+class Ground(NamedTuple):
+    """What a verdict on a local pod rested on."""
+
+    direction: Direction
+    subject: str
+    verdict: str
+    step: Step
+    kind: str
+    policy: str
+
+    def blurred(self) -> Self:
+        return self._replace(subject=OVERFLOW, kind=OVERFLOW, policy=OVERFLOW)
+
+
+class Blurrable(Protocol):
+    def blurred(self) -> Self:
+        """Without the parts that users name, so that only a few such keys exist."""
+
+
+Key = TypeVar("Key", bound=Blurrable)
+
+
+class Tally:
+    """Bytes are the applications', as the local pod sees them."""
+
+    __slots__ = ("__weakref__", "_last_sum", "_still_since", "count", "received", "sent")
+
+    def __init__(self) -> None:
+        self.count = self.sent = self.received = 0
+        self._last_sum = -1
+        self._still_since = 0.0
+
+    def still_for(self, now: float) -> float:
+        """As far as the calls of this method have shown."""
+        if self._last_sum != (total := self.count + self.sent + self.received):
+            self._last_sum, self._still_since = total, now
+        return now - self._still_since
+
+
+class Tallies(Generic[Key]):
+    """A bounded number of them. The cutter's thread adds some too, so only copies are walked."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._tallies: dict[Key, Tally] = {}
+
+    def __getitem__(self, key: Key) -> Tally:
+        if key not in self._tallies and len(self._tallies) >= self._most:
+            key = key.blurred()
+        return self._tallies.setdefault(key, Tally())
+
+    def copy(self) -> dict[Key, Tally]:
+        return self._tallies.copy()
+
+    def forget_unused(self, now: float) -> None:
+        """Drop those that have long stood still, unless a ruling or a connection could yet add to them.
+
+        Rulings last until the cluster changes, so nothing holds the tally of an identity or a policy that has gone.
+        """
+        still = [key for key, tally in self.copy().items() if tally.still_for(now) >= limits.TALLY_LIFETIME]
+        held_elsewhere = WeakValueDictionary({key: self._tallies.pop(key) for key in still})
+        self._tallies.update(held_elsewhere)
+
+
+class Durations:
+    """How many took up to each bound, and last, how many took longer."""
+
+    BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(self.BOUNDS) + 1)
+        self.total = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(self.BOUNDS, seconds)] += 1
+        self.total += seconds
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.pairs = Tallies[Pair](limits.MOST_PAIRS)
+        self.denials = Tallies[Ground](limits.MOST_GROUNDS)
+        self.findings = Tallies[Ground](limits.MOST_GROUNDS)
+        self.failed_handshakes = {(direction, cause): 0 for direction in Direction for cause in Cause}
+        self.held_syns = {direction: Durations() for direction in Direction}
+
+    def forget_unused(self, now: float) -> None:
+        for tallies in (self.pairs, self.denials, self.findings):
+            tallies.forget_unused(now)
+
+
+def pair_of(flow: Flow, direction: Direction) -> Pair:
+    proof = Proof.CERTIFICATE if flow.mtls else Proof.ADDRESS
+    return Pair(direction, _name(flow.source), _name(flow.destination), proof)
+
+
+def ground_of(flow: Flow, direction: Direction, answer: Answer) -> Ground:
+    kind, policy = (answer.policy.kind, str(answer.policy)) if answer.policy else ("", "")
+    return Ground(direction, _name(flow.subject(direction)), answer.verdict, answer.step, kind, policy)
+
+
+def _name(end: Endpoint) -> str:
+    if end.identity:
+        return str(end.identity)
+    return "node" if end.node else "anonymous"
