@@ -11,6 +11,7 @@ _COMMANDS = (
     "check",
     "explain",
     "verify",
+    "diff",
     "lab",
     "ca",
     "agent",

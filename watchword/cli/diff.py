@@ -1,0 +1,137 @@
+"""`watchword diff`."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import click
+
+from policy.decide import Answer
+from watchword.cli import options
+from watchword.cli.origin import Origin, with_origin
+from watchword.cli.output import count, print_findings, print_json, print_table
+from watchword.errors import WatchwordError, printable
+from watchword.matrix.changes import Change, Effect, changed
+from watchword.matrix.ends import End, ends_of
+from watchword.matrix.grid import Block, Link, count_pairs, regroup, survey
+from watchword.matrix.judge import Judge
+from watchword.matrix.ports import PortSet
+from watchword.matrix.report import Report, spell_ports
+from watchword.snapshot import Snapshot
+from watchword.sources.files import Manifests
+
+_WORDS = {
+    Effect.OPENS: "opens",
+    Effect.CLOSES: "closes",
+    Effect.LOSES_MTLS: "loses mTLS",
+    Effect.GAINS_MTLS: "gains mTLS",
+}
+
+
+@click.command()
+@with_origin
+@click.option("--to", "new_files", metavar="PATH", multiple=True, help="The new manifests, as for -f. May be repeated.")
+@click.option("--overlay", is_flag=True, help="With -f, apply the new manifests on top of the old, as on a cluster.")
+@click.option(
+    "--enforce",
+    type=click.Choice(["new", "both"]),
+    is_flag=False,
+    flag_value="new",
+    help="Judge the new state, or both, as if all that is being audited were enforced. Alone, it means new.",
+)
+@options.output
+def diff(origin: Origin, new_files: tuple[str, ...], overlay: bool, enforce: str | None, output: str) -> None:
+    """List the connections that a change opens and closes, and exit 1 if there are any.
+
+    With -f, those files are the old state, and the files of --to are the whole new state. Without -f, the cluster is
+    the old state, and the files of --to are applied on top of it, as by `kubectl diff`. Nothing is changed.
+
+    \b
+    Examples:
+      watchword diff -f main/manifests --to manifests
+      watchword diff -f examples/shop --overlay --to one-more-policy.yaml
+      watchword diff --to suggested.yaml --enforce
+      watchword diff --enforce
+    """
+    if not new_files and enforce != "new":
+        raise WatchwordError("there is nothing to compare; give --to NEW, or --enforce alone")
+    if "-" in origin.files and "-" in new_files:
+        raise WatchwordError("standard input can be only one of the two states; put the other in a file")
+    manifests = Manifests(new_files, origin.namespace)
+    applied = manifests.checked()
+    print_findings(manifests.warnings)
+    old = origin.snapshot()
+    if origin.files and new_files and not overlay:
+        new = Snapshot(applied, old.installation, previous=old.manifests)
+    else:
+        new = old.with_applied(applied)
+    if not (old.workloads or new.workloads):
+        raise WatchwordError("neither state has a workload, so no connection can be compared; add their manifests")
+
+    before, after = Judge(old, enforce=enforce == "both"), Judge(new, enforce=enforce is not None)
+    ends = ends_of(before, after)
+    links = list(survey(ends, ends, changed))
+    if output == "json":
+        print_json(_as_json(ends, links))
+    else:
+        _print(ends, links)
+        if after.audits:
+            click.echo("What is only audited denies nothing yet; add --enforce to see what it would come to.")
+    sys.exit(1 if count_pairs(links) else 0)
+
+
+def _as_json(ends: list[End], links: list[Block[Link[Change]]]) -> dict[str, object]:
+    return {
+        "ends": [end.fields() for end in ends],
+        "added": _missing_from(0, ends),
+        "removed": _missing_from(1, ends),
+        "changes": Report(ends).entries(regroup(links, iter)),
+    }
+
+
+def _missing_from(state: int, ends: list[End]) -> list[str]:
+    return [end.name for end in ends if not end.roles[state]]
+
+
+class _Row(NamedTuple):
+    effect: Effect
+    cells: tuple[str | None, ...]
+
+
+def _print(ends: list[End], links: list[Block[Link[Change]]]) -> None:
+    for title, names in (("Added", _missing_from(0, ends)), ("Removed", _missing_from(1, ends))):
+        if names:
+            click.echo(f"{title}: {printable(', '.join(names))}\n")
+    report, blocks = Report(ends), regroup(links, _rows)
+    rows, totals = [], []
+    for effect, words in _WORDS.items():
+        if own := [block for block in blocks if block.value.effect is effect]:
+            rows += [[words if row[2] else "", *row] for row in report.rows(own, lambda row: row.cells)]
+            totals.append(f"{words} {count_pairs(own):,}")
+    if rows:
+        print_table(("CHANGE", "FROM", "TO", "PORTS", "DIRECTION", "STEP", "POLICY", "RULE"), rows)
+        click.echo(f"\nThe change touches {count(count_pairs(blocks), 'pair')} of ends: it {', '.join(totals)}.")
+    else:
+        click.echo("No connection changes.")
+
+
+def _rows(link: Link[Change]) -> Iterator[_Row]:
+    merged = defaultdict[tuple[Effect, int | None, tuple[str | None, ...]], PortSet](PortSet)
+    for change, ports, version in link:
+        merged[change.effect, version, (change.direction, *_cause(change))] |= ports
+    for (effect, version, cause), ports in merged.items():
+        yield _Row(effect, (spell_ports(ports, version), *cause))
+
+
+def _cause(change: Change) -> tuple[str | None, str | None, str | None]:
+    """The step, policy and rule that now decide. Where no policy does, the one that did is named."""
+    if change.after is None:
+        return "removed" if change.before else "enrolment", None, None
+    if change.after.policy is None and change.before and change.before.policy:
+        return change.after.step, f"was {_policy(change.before)}", change.before.rule
+    return change.after.step, _policy(change.after), change.after.rule
+
+
+def _policy(answer: Answer) -> str | None:
+    return answer.policy and f"{answer.policy.kind} {answer.policy}"
