@@ -54,6 +54,17 @@ def pod(name, node=None, *addresses, account=None, ports=(), phase="Running", ho
     return document("v1", "Pod", name, {"app": short, **labels}, spec=spec, status=status)
 
 
+def controller(name, kind="Deployment", replicas=None, **options):
+    """Its pods are as `pod` would make them."""
+    made = pod(name, **options)
+    spec = {
+        "replicas": replicas,
+        "template": {"metadata": {"labels": made["metadata"]["labels"]}, "spec": made["spec"]},
+    }
+    version = "batch/v1" if kind.endswith("Job") else "apps/v1"
+    return document(version, kind, name, spec={"jobTemplate": {"spec": spec}} if kind == "CronJob" else spec)
+
+
 def service(name, selector, ports, access=None, **spec):
     return document(
         "v1", "Service", name, None, access and {ACCESS: access}, spec={"selector": selector, "ports": ports, **spec}

@@ -1,52 +1,229 @@
 """The ends and ports of a connection, as users write them."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
 from policy.addresses import Address, parse_address
 from policy.cluster import Cluster
 from policy.flow import Flow
-from policy.objects import Node, Pod
-from policy.ports import HIGHEST_PORT, Protocol
-from policy.readers.field import closest, quote
+from policy.objects import Node, Pod, Ref, Service, ServicePort
+from policy.ports import HIGHEST_PORT, NamedPort, Port, PortRange, Protocol, resolve
+from policy.readers.controllers import CONTROLLER_KINDS
+from policy.readers.field import closest, one_of, quote
+from policy.readers.values import is_port_name
 from watchword.errors import WatchwordError
+from watchword.workloads import Workload
+
+_SHORT_NAMES = {"Pod": "pod", "Service": "svc"} | {kind: each.short_name for kind, each in CONTROLLER_KINDS.items()}
+_KINDS = {"po": "Pod", "cj": "CronJob"} | {
+    spelling: kind for kind, short in _SHORT_NAMES.items() for spelling in (short, kind.lower(), f"{kind.lower()}s")
+}
+
+
+class Host(NamedTuple):
+    """One of the pods, nodes or addresses that an end stands for."""
+
+    name: str  # a pod goes by its workload, unless it was asked for itself
+    addresses: tuple[Address, ...]
+    pod: Pod | None = None
+
+
+class Connection(NamedTuple):
+    source: str
+    destination: str
+    flow: Flow
+    service: Ref | None = None  # through which it was made
+
+
+class Ends:
+    def __init__(self, cluster: Cluster, workloads: Sequence[Workload] = (), namespace: str = "default") -> None:
+        self._cluster = cluster
+        self._workloads = {workload.ref: workload for workload in workloads}
+        self._namespace = namespace
+
+    def names(self) -> list[str]:
+        """Every end in full, but for addresses and the pods of controllers."""
+        services = (f"{each.ref.namespace}/svc/{each.ref.name}" for each in self._cluster.every(Service))
+        nodes = (node.ref.name for node in self._cluster.every(Node))
+        return [*(workload.name for workload in self._workloads.values()), *services, *nodes]
+
+    def hosts(self, end: str) -> list[Host]:
+        """At least one. A Service stands for its backends."""
+        found = self._find(end)
+        return self._backends(found) if isinstance(found, Service) else found
+
+    def addresses(self, end: str) -> tuple[Address, ...]:
+        """Those of the first host, or else the very address that is written."""
+        with suppress(ValueError):
+            return (parse_address(end),)
+        return self.hosts(end)[0].addresses
+
+    def connections(
+        self, source: str, destination: str, port: int | str, protocol: Protocol | None
+    ) -> list[Connection]:
+        """From each host of one end to each of the other. The protocol is by default the port's own, or else TCP."""
+        sources, found = self.hosts(source), self._find(destination)
+        if isinstance(found, Service):
+            targets, service = list(self._service_targets(found, port, protocol)), found.ref
+        else:
+            targets, service = [(host, each) for host in found for each in _ports_of(host, port, protocol)], None
+        if not targets:
+            raise WatchwordError(f"no pod of {destination} declares the port that {quote(port)} stands for")
+        # A replica can always reach itself, which says nothing of how it reaches the others.
+        pairs = [(first, second, to) for first in sources for second, to in targets]
+        pairs = [pair for pair in pairs if pair[0].addresses != pair[1].addresses] or pairs
+        connections = [
+            Connection(first.name, second.name, flow, service)
+            for first, second, to in pairs
+            if (flow := self._flow(first, second, to))
+        ]
+        if not connections:
+            versions = sources[0].addresses[0].version, targets[0][0].addresses[0].version
+            raise WatchwordError(f"{source} has only IPv{versions[0]} and {destination} only IPv{versions[1]}")
+        return connections
+
+    def _flow(self, source: Host, destination: Host, port: PortRange) -> Flow | None:
+        """Between two dual-stack pods, the connection uses the source's first address."""
+        endpoint = self._cluster.endpoint
+        for first in source.addresses:
+            for second in destination.addresses:
+                if first.version == second.version:
+                    return Flow.new(endpoint(first), endpoint(second), port.protocol, port.first)
+        return None
+
+    def _find(self, end: str) -> list[Host] | Service:
+        with suppress(ValueError):
+            return self._at(parse_address(end))
+        if node := self._cluster.get(Node, "", end.removeprefix("node/")):
+            return [Host(node.ref.name, node.addresses)]
+        for ref in self._readings(end):
+            if ref.kind == "Pod" and (pod := self._cluster.get(Pod, ref.namespace, ref.name)):
+                return [self._lone_pod(pod)]
+            if ref.kind == "Service" and (service := self._cluster.get(Service, ref.namespace, ref.name)):
+                return service
+            if (workload := self._workloads.get(ref)) and (hosts := self._hosts_of(workload)):
+                return hosts
+        raise WatchwordError(f"there is no workload, Service or node {quote(end)}; {self._advice(end)}")
+
+    def _readings(self, end: str) -> Iterator[Ref]:
+        """A namespace may be called `jobs`, so NAMESPACE/POD goes before KIND/NAME."""
+        match end.split("/"):
+            case [name]:
+                yield Ref("Pod", self._namespace, name)
+            case [first, name]:
+                yield Ref("Pod", first, name)
+                if kind := _kind(first):
+                    yield Ref(kind, self._namespace, name)
+            case [namespace, spelling, name]:
+                if (kind := _kind(spelling)) is None:
+                    raise WatchwordError(f"{quote(spelling)} is no kind of end; write {one_of(_SHORT_NAMES.values())}")
+                yield Ref(kind, namespace, name)
+
+    def _advice(self, end: str) -> str:
+        names = self.names()
+        namesakes = [each for each in names if each.rpartition("/")[2] == end.rpartition("/")[2]]
+        if meant := closest(end, namesakes, 0) or closest(end, names):
+            return f"did you mean {meant}?"
+        return "write NAMESPACE/deploy/NAME, NAMESPACE/svc/NAME, NAMESPACE/POD, a node's name or an IP address"
+
+    def _at(self, address: Address) -> list[Host] | Service:
+        end = self._cluster.endpoint(address)
+        owner = end.pod or end.node
+        if owner is None and address in self._services_at:
+            return self._services_at[address]
+        return [Host(str(owner.ref if owner else address), (address,), end.pod)]
+
+    @cached_property
+    def _services_at(self) -> dict[Address, Service]:
+        return {address: each for each in self._cluster.every(Service) for address in each.cluster_addresses}
+
+    def _lone_pod(self, pod: Pod) -> Host:
+        if pod.finished:
+            raise WatchwordError(f"pod {pod.ref} has finished, and owns no address")
+        if successor := self._successor(pod):
+            raise WatchwordError(f"the address of pod {pod.ref} belongs to pod {successor.ref}")
+        return Host(str(pod.ref), pod.addresses, pod)
+
+    def _hosts_of(self, workload: Workload) -> list[Host]:
+        return [Host(workload.name, pod.addresses, pod) for pod in workload.pods if not self._successor(pod)]
+
+    def _successor(self, pod: Pod) -> Pod | None:
+        owners = (self._cluster.endpoint(address).pod for address in pod.addresses if not pod.host_network)
+        return next((owner for owner in owners if owner and owner != pod), None)
+
+    def _backends(self, service: Service) -> list[Host]:
+        if (selector := service.selector) is None:
+            addresses = (address for each in self._cluster.slices_of(service.ref) for address in each.addresses)
+            found = [Host(str(address), (address,)) for address in dict.fromkeys(addresses)]
+            why = "it has no selector and no EndpointSlice, so write the address that it leads to"
+        else:
+            near = (each for ref, each in self._workloads.items() if ref.namespace == service.ref.namespace)
+            found = [x for each in near for x in self._hosts_of(each) if x.pod and selector.matches(x.pod.labels)]
+            why = "its selector matches no pod"
+        if not found:
+            raise WatchwordError(f"Service {service.ref} has no backend: {why}")
+        return found
+
+    def _service_targets(
+        self, service: Service, port: int | str, protocol: Protocol | None
+    ) -> Iterator[tuple[Host, PortRange]]:
+        backends = self._backends(service)
+        if not service.ports:  # it is headless, and its clients dial the pods themselves
+            yield from ((host, each) for host in backends for each in _ports_of(host, port, protocol))
+            return
+        own = _service_port(service, port, protocol)
+        if service.selector:
+            yield from ((host, each) for host in backends for each in _resolve(own.target, host))
+            return
+        for endpoints in self._cluster.slices_of(service.ref):
+            for declared in endpoints.ports:
+                if (declared.name, declared.protocol) == (own.name, own.protocol):
+                    target = PortRange(own.protocol, declared.number, declared.number)
+                    yield from ((host, target) for host in backends if host.addresses[0] in endpoints.addresses)
+
+
+def _kind(spelling: str) -> str | None:
+    """As kubectl takes it, which may be with its API group."""
+    return _KINDS.get(spelling.lower().partition(".")[0])
+
+
+def _service_port(service: Service, port: int | str, protocol: Protocol | None) -> ServicePort:
+    found = [each for each in service.ports if port in (each.number, each.name) and protocol in (None, each.protocol)]
+    if not found:
+        own = [f"{each.number}/{each.protocol}" + (f" ({each.name})" if each.name else "") for each in service.ports]
+        wanted = f"{port}/{protocol}" if protocol else port
+        raise WatchwordError(f"Service {service.ref} has no port {wanted}; write {one_of(own)}")
+    return min(found, key=lambda each: each.protocol is not Protocol.TCP)
+
+
+def _ports_of(host: Host, port: int | str, protocol: Protocol | None) -> list[PortRange]:
+    if isinstance(port, int):
+        return [PortRange(protocol or Protocol.TCP, port, port)]
+    return _resolve(NamedPort(port, protocol), host)
+
+
+def _resolve(port: Port, host: Host) -> list[PortRange]:
+    return resolve([port], host.pod.ports if host.pod else ())[:1]
 
 
 def flow_between(cluster: Cluster, source: str, destination: str, protocol: Protocol, port: int) -> Flow:
-    """Between two dual-stack pods, the connection uses the source's first address."""
-    sources, destinations = addresses_of(cluster, source), addresses_of(cluster, destination)
-    for first in sources:
-        for second in destinations:
-            if first.version == second.version:
-                return Flow.new(cluster.endpoint(first), cluster.endpoint(second), protocol, port)
-    raise WatchwordError(
-        f"{source} has only IPv{sources[0].version} and {destination} only IPv{destinations[0].version}"
-    )
+    """For ends that are each one pod, node or address."""
+    return Ends(cluster).connections(source, destination, port, protocol)[0].flow
 
 
 def addresses_of(cluster: Cluster, end: str) -> tuple[Address, ...]:
-    """The addresses of `namespace/pod`, of a node's name, or of an address."""
-    try:
-        return (parse_address(end),)
-    except ValueError:
-        pass
-    if node := cluster.get(Node, "", end):
-        return node.addresses
-    namespace, _, name = end.partition("/")
-    pod = cluster.get(Pod, namespace, name)
-    if pod is None:
-        meant = closest(end, [str(pod.ref) for pod in cluster.every(Pod)] + [n.ref.name for n in cluster.every(Node)])
-        advice = f"did you mean {meant}?" if meant else "write NAMESPACE/POD, a node's name or an IP address"
-        raise WatchwordError(f"the manifests have no pod or node {quote(end)}; {advice}")
-    if pod.finished:
-        raise WatchwordError(f"pod {end} has finished, and owns no address")
-    for address in () if pod.host_network else pod.addresses:
-        if (owner := cluster.endpoint(address).pod) and owner != pod:
-            raise WatchwordError(f"the address of pod {end}, {address}, belongs to pod {owner.ref}")
-    return pod.addresses
+    """Likewise."""
+    return Ends(cluster).addresses(end)
 
 
-def parse_port(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and 1 <= int(text) <= HIGHEST_PORT):
-        raise WatchwordError(f"{quote(text)} is no port; write a number from 1 to {HIGHEST_PORT}")
-    return int(text)
+def parse_port(text: str) -> int | str:
+    if text.isascii() and text.isdigit() and len(text) < 10 and 1 <= int(text) <= HIGHEST_PORT:
+        return int(text)
+    if not is_port_name(text):
+        raise WatchwordError(f"{quote(text)} is no port; write a number from 1 to {HIGHEST_PORT}, or a port's name")
+    return text
 
 
 def parse_protocol(text: str) -> Protocol:

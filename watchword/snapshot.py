@@ -32,7 +32,11 @@ class Snapshot:
         self.installation = Installation(installation) if isinstance(installation, str) else installation
         self.given = manifests
         self.manifests = place(manifests, previous)
-        self.cluster = Cluster(objects_of(self.manifests), **self.installation._asdict())
+        self.cluster = self.new_cluster()
+
+    def new_cluster(self) -> Cluster:
+        """A view of its own, for whoever means to change it."""
+        return Cluster(objects_of(self.manifests), **self.installation._asdict())
 
     @cached_property
     def workloads(self) -> list[Workload]:

@@ -14,6 +14,12 @@ _MADE_UP = "stand-in"
 # Two replicas show how replicas reach each other. Only a StatefulSet's differ, by labels that a policy may select.
 _MOST_ALIKE, _MOST_NUMBERED = 2, 16
 _LONGEST_STEM = 200
+# These differ from one replica, run or release to the next.
+_PASSING_LABELS = (
+    *(_TEMPLATE_HASH, "controller-revision-hash", "pod-template-generation", "controller-uid", "job-name"),
+    *("statefulset.kubernetes.io/", "apps.kubernetes.io/", "batch.kubernetes.io/", "topology.kubernetes.io/"),
+    *("app.kubernetes.io/version", "helm.sh/chart"),
+)
 
 
 class Workload(NamedTuple):
@@ -60,6 +66,10 @@ def stand_ins(manifests: Sequence[Manifest]) -> Iterator[dict[str, Any]]:
                 owner = {"apiVersion": document["apiVersion"], "kind": ref.kind, "name": ref.name, "controller": True}
                 metadata = {"name": name, "namespace": ref.namespace, "labels": labels, "ownerReferences": [owner]}
                 yield {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec["template"]["spec"].value}
+
+
+def lasting_labels(pod: Pod) -> dict[str, str]:
+    return {key: value for key, value in pod.labels.items() if not key.startswith(_PASSING_LABELS)}
 
 
 def _deployment_of(owner: Ref, pod: Pod) -> Ref | None:

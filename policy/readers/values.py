@@ -25,6 +25,10 @@ def is_usable_name(text: str) -> bool:
     return _USABLE_NAME.fullmatch(text) is not None
 
 
+def is_port_name(text: str) -> bool:
+    return _PORT_NAME.fullmatch(text) is not None
+
+
 def read_name(field: Field, default: str = "default") -> str:
     name = field.text(default)
     advice = "write up to 253 lower-case letters, digits, '-' and '.'"
@@ -121,7 +125,7 @@ def read_port_name(field: Field) -> str:
     name = field.text()
     if name.isdigit():
         field.error(f"is {quote(name)}, which is read as a port's name; write the number without quotes")
-    elif isinstance(field.value, str) and not _PORT_NAME.fullmatch(name):
+    elif isinstance(field.value, str) and not is_port_name(name):
         field.error(f"is {quote(name)}; write a port from 1 to {HIGHEST_PORT}, or the name of a container's port")
     return name
 

@@ -1,61 +1,118 @@
 """`watchword explain`."""
 
 import sys
+from collections.abc import Iterator
 
 import click
 
-from policy.decide import Decision, decide_both, is_silent
-from policy.flow import Endpoint, Flow
+from policy.cluster import Cluster
+from policy.decide import Answer, is_silent
+from policy.flow import Direction, Endpoint
+from policy.objects import Ref
 from policy.ports import Protocol
 from watchword.cli import options
+from watchword.cli.completion import complete_end
 from watchword.cli.origin import Origin, with_origin
-from watchword.cli.output import print_json, print_table
-from watchword.ends import flow_between, parse_port, parse_protocol
+from watchword.cli.output import count, print_json, print_table
+from watchword.ends import Ends, parse_port, parse_protocol
+from watchword.errors import printable
+from watchword.explain.outcome import Outcome, outcomes_of, overridden, wanting_certificate
+from watchword.explain.remedy import Remedy, remedy_for
+from watchword.wording import some_of
+from watchword.yaml_text import yaml_text
+
+_SIDES = (Direction.EGRESS, Direction.INGRESS)
 
 
 @click.command()
-@click.argument("source", metavar="FROM")
-@click.argument("destination", metavar="TO")
+@click.argument("source", metavar="FROM", shell_complete=complete_end)
+@click.argument("destination", metavar="TO", shell_complete=complete_end)
 @click.argument("port", metavar="PORT[/PROTOCOL]")
 @with_origin
 @options.output
 def explain(source: str, destination: str, port: str, origin: Origin, output: str) -> None:
-    """Say whether a connection is allowed, and why.
+    """Say whether a connection is allowed, why, and what would allow it.
 
-    FROM and TO are each NAMESPACE/POD, a node's name or an address. The protocol is TCP (the default), UDP or SCTP.
-    Nodes and addresses that the manifests lack are made up, as in the lab.
+    FROM and TO are each NAMESPACE/KIND/NAME, NAMESPACE/POD, a node's name or an address. KIND is deploy, sts, ds, job,
+    cronjob, rs or svc; with -n, leave the namespace out. PORT is a number or a name, and to a Service it is the
+    Service's own. The protocol is TCP, UDP or SCTP.
+
+    Without -f it asks the cluster. Pods, nodes and addresses that manifests lack are made up.
 
     \b
     Examples:
+      watchword explain -n shop deploy/web svc/api 80
       watchword explain -f examples/shop shop/api shop/db 5432
       watchword explain -f examples/shop 203.0.113.9 shop/web 53/UDP -o json
     """
-    number, slash, protocol_name = port.partition("/")
-    protocol = parse_protocol(protocol_name) if slash else Protocol.TCP
-    cluster = origin.snapshot().cluster
-    flow = flow_between(cluster, source, destination, protocol, parse_port(number))
-    decision = decide_both(cluster, flow)
+    number, slash, protocol = port.partition("/")
+    wanted = parse_port(number), parse_protocol(protocol) if slash else None
+    snapshot = origin.snapshot()
+    cluster = snapshot.cluster
+    connections = Ends(cluster, snapshot.workloads, origin.namespace).connections(source, destination, *wanted)
+    outcomes = outcomes_of(cluster, connections)
+    remedy = None if outcomes[0].decision.allowed else remedy_for(snapshot, connections)
     if output == "json":
-        print_json(_as_json(flow, decision))
+        listed = [_as_json(cluster, outcome) for outcome in outcomes]
+        print_json(listed[0] | {"outcomes": listed, "remedy": remedy and _remedy_as_json(remedy)})
     else:
-        _print(flow, decision)
-    sys.exit(0 if decision.allowed else 1)
+        _print_all(cluster, outcomes)
+        if remedy:
+            _print_remedy(remedy)
+    sys.exit(1 if remedy else 0)
 
 
-def _as_json(flow: Flow, decision: Decision) -> dict[str, object]:
+def _as_json(cluster: Cluster, outcome: Outcome) -> dict[str, object]:
+    flow, decision, audit = outcome.flow, outcome.decision, outcome.audit
     return {
         "verdict": decision.decisive[1].verdict,
         "mtls": flow.mtls,
+        "proof": outcome.proof,
         "protocol": flow.protocol,
         "port": flow.port,
         "from": flow.source.fields(),
         "to": flow.destination.fields(),
+        "ends": {"from": outcome.connections[0].source, "to": outcome.connections[0].destination},
+        "pairs": len(outcome.connections),
         "egress": decision.egress.fields(),
         "ingress": decision.ingress.fields(),
+        "audit": {
+            "verdict": audit.decisive[1].verdict,
+            "egress": audit.egress.fields(),
+            "ingress": audit.ingress.fields(),
+        },
+        **{
+            key: [{"direction": side, **each.fields()} for side in _SIDES for each in find(cluster, flow, side)]
+            for key, find in (("overridden", overridden), ("needsCertificate", wanting_certificate))
+        },
     }
 
 
-def _print(flow: Flow, decision: Decision) -> None:
+def _remedy_as_json(remedy: Remedy) -> dict[str, object]:
+    return {
+        "policies": remedy.policies,
+        "yaml": yaml_text(remedy.policies),
+        "alsoCovers": remedy.also_covers,
+        "mustChange": [{"direction": direction, **answer.fields()} for direction, answer in remedy.obstacles],
+    }
+
+
+def _print_all(cluster: Cluster, outcomes: list[Outcome]) -> None:
+    if denied := sum(len(each.connections) for each in outcomes if not each.decision.allowed):  # noqa: SIM102
+        if outcomes[-1].decision.allowed:
+            pairs = count(sum(len(each.connections) for each in outcomes), "pair")
+            click.secho(f"The pods disagree: of {pairs}, the policies deny {denied}.\n", bold=True)
+    for outcome in outcomes:
+        if outcome is not outcomes[0]:
+            click.echo()
+        _print(outcome)
+        click.echo()
+        for note in _notes(cluster, outcome, one_of_many=len(outcomes) > 1):
+            click.echo(printable(note))
+
+
+def _print(outcome: Outcome) -> None:
+    (source, destination, flow, service), decision = outcome.connections[0], outcome.decision
     direction, answer = decision.decisive
     if decision.allowed:
         how = "under mTLS" if flow.mtls else "without mTLS"
@@ -63,25 +120,61 @@ def _print(flow: Flow, decision: Decision) -> None:
         refused = flow.protocol is Protocol.TCP and not is_silent(answer, flow, direction)
         how = f"{'refused' if refused else 'dropped silently'} on {direction}"
     verdict = click.style(answer.verdict, fg="green" if decision.allowed else "red", bold=True)
-    click.echo(f"{verdict}: {_name(flow.source)} -> {_name(flow.destination)} {flow.port}/{flow.protocol}, {how}\n")
+    route = f"{source} -> {destination} {flow.port}/{flow.protocol}" + (f" (Service {service})" if service else "")
+    click.echo(f"{verdict}: {printable(route)}, {how}\n")
     sides = (("egress", flow.source, decision.egress), ("ingress", flow.destination, decision.ingress))
     print_table(
         ("DIRECTION", "ADDRESS", "IDENTITY", "VERDICT", "STEP", "POLICY", "RULE"),
         (
-            (
-                name,
-                end.address,
-                end.identity,
-                each.verdict,
-                each.step,
-                each.policy and f"{each.policy.kind} {each.policy}",
-                each.rule,
-            )
+            (name, end.address, end.identity, each.verdict, each.step, each.policy and _named(each.policy), each.rule)
             for name, end, each in sides
         ),
     )
 
 
-def _name(end: Endpoint) -> str:
+def _notes(cluster: Cluster, outcome: Outcome, *, one_of_many: bool) -> Iterator[str]:
+    flow = outcome.flow
+    if one_of_many:
+        pairs = [f"{_owner(each.flow.source)} -> {_owner(each.flow.destination)}" for each in outcome.connections]
+        yield f"Pods: {some_of(pairs)}"
+    yield f"Proof: {outcome.proof}"
+    direction, audited = outcome.audit.decisive
+    if audited.allowed == outcome.decision.allowed:
+        yield f"Audit: {audited.verdict}"
+    else:
+        would = "allowed" if audited.allowed else "denied"
+        yield f"Audit: would be {would} once enforced, on {direction}, by {_author(audited)}"
+    for side in _SIDES:
+        for policy, rule in overridden(cluster, flow, side):
+            yield f"Overridden: {_named(policy)}, rule {rule.name}, allows this on {side}, but does not decide"
+        for policy, rule in wanting_certificate(cluster, flow, side):
+            yield (
+                f"No certificate: {_named(policy)}, rule {rule.name}, names this client, which is not enrolled;"
+                " enrol it, or set allowPlaintext: true"
+            )
+
+
+def _print_remedy(remedy: Remedy) -> None:
+    click.echo()
+    for direction, answer in remedy.obstacles:
+        click.echo(printable(f"No added Allow opens the {direction}: {_author(answer)} must change."))
+    if remedy.policies:
+        click.echo("To allow it, apply:\n")
+        if remedy.also_covers:
+            click.echo(printable(f"# This also covers {some_of(remedy.also_covers)}."))
+        click.echo(yaml_text(remedy.policies), nl=False)
+
+
+def _author(answer: Answer) -> str:
+    if answer.policy is None:
+        return f"the step {answer.step}"
+    return f"rule {answer.rule} of {_named(answer.policy)}" if answer.rule else _named(answer.policy)
+
+
+def _named(policy: Ref) -> str:
+    return f"{policy.kind} {policy}"
+
+
+def _owner(end: Endpoint) -> str:
     owner = end.pod or end.node
     return str(owner.ref if owner else end.address)

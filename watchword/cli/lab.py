@@ -17,7 +17,7 @@ from watchword.errors import printable
 from watchword.lab.client import Lab
 from watchword.lab.protocol import Options
 from watchword.placement import manifest_of, with_namespace
-from watchword.sources.files import Manifests
+from watchword.sources.files import Manifests, objects_of
 
 _DEFAULT_NAME = "default"
 
@@ -95,8 +95,8 @@ def apply(chosen: Lab, files: tuple[str, ...], namespace: str, output: str) -> N
 def execute(chosen: Lab, target: str, command: tuple[str, ...]) -> None:
     """Run one of this machine's programs in the lab.
 
-    TARGET is NAMESPACE/POD, a node's name, or an address; an outside address gets a host on demand. Write -- before
-    the command. Its input, output and exit status are its own.
+    TARGET is NAMESPACE/POD, NAMESPACE/deploy/NAME or the like, a node's name, or an address; an outside address gets a
+    host on demand. Write -- before the command. Its input, output and exit status are its own.
     """
     chosen.enter(target)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -142,7 +142,7 @@ def _read(files: tuple[str, ...], namespace: str) -> list[dict[str, Any]]:
 
 
 def _show(chosen: Lab, output: str) -> None:
-    cluster = Cluster(manifest_of(document).object for document in chosen.describe().documents)
+    cluster = Cluster(objects_of(map(manifest_of, chosen.describe().documents)))
     nodes = [{"name": node.ref.name, "addresses": list(map(str, node.addresses))} for node in cluster.every(Node)]
     pods = [
         {

@@ -17,6 +17,7 @@ _COMMANDS = (
     "agent",
     "issuer",
     "cleanup",
+    "completion",
 )
 
 

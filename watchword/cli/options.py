@@ -16,6 +16,8 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 PLUGIN = Path("/usr/lib/watchword/watchword-cni")  # in the image
 
+PATH = click.Path(readable=False)  # completed by the shell, and checked by whoever reads it
+
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 # Certificates keep time in whole seconds, and must be renewed before they expire.
 _LIFETIMES = range(3, 366 * 24 * 3600)
@@ -35,9 +37,17 @@ def duration(text: str) -> timedelta:
     raise ValueError(f"write a time from {_LIFETIMES.start}s to a year, such as 30s, 10m or 24h")
 
 
+def _complete_context(line: click.Context, _: click.Parameter, incomplete: str) -> list[str]:
+    from watchword.kube.contexts import context_names  # `kubernetes` is slow to import
+
+    return [each for each in context_names(line.params.get("kubeconfig")) if each.startswith(incomplete)]
+
+
 def files(*, required: bool = True) -> Callable[[Command], Command]:
     help_text = "A manifest file, a folder of them, or - for standard input. May be repeated."
-    return click.option("-f", "--filename", "files", metavar="PATH", multiple=True, required=required, help=help_text)
+    return click.option(
+        "-f", "--filename", "files", type=PATH, metavar="PATH", multiple=True, required=required, help=help_text
+    )
 
 
 def directory(flag: str, help_text: str, default: str | None = None) -> Callable[[Any], Any]:
@@ -90,7 +100,12 @@ kubeconfig = click.option(
     type=click.Path(dir_okay=False),
     help="By default, a pod's own ServiceAccount, else $KUBECONFIG or ~/.kube/config.",
 )
-context = click.option("--context", metavar="NAME", help="Of the kubeconfig. By default, its current one.")
+context = click.option(
+    "--context",
+    metavar="NAME",
+    shell_complete=_complete_context,
+    help="Of the kubeconfig. By default, its current one.",
+)
 system_namespace = click.option(
     "--system-namespace", type=name, default="watchword", show_default=True, help="Where Watchword is installed."
 )

@@ -28,10 +28,11 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, context: click.Context) -> "Origin":
+        """A command's argument `paths` names files too, so it leaves the kubeconfig unread."""
         given = {name: value for name in cls._fields if (value := context.params.get(name)) is not None}
         stated = frozenset(name for name in given if context.get_parameter_source(name) is ParameterSource.COMMANDLINE)
         origin = cls((), "default", Installation().trust_domain, stated=stated)._replace(**given)
-        if origin.files or "namespace" in stated:
+        if origin.files or context.params.get("paths") or "namespace" in stated:
             return origin
         from watchword.kube.contexts import namespace_of
 

@@ -1,16 +1,17 @@
 """`watchword verify`."""
 
 import sys
-from collections.abc import Sequence
 
 import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from identity.authority import LEAF_LIFETIME
+from policy.flow import Endpoint
 from policy.objects import Mesh
 from watchword.cli import options
-from watchword.cli.output import count, print_findings, print_json, print_table
+from watchword.cli.origin import Origin, with_origin
+from watchword.cli.output import count, print_json, print_table
 from watchword.lab.client import Lab
 from watchword.lab.protocol import Options
 from watchword.sources.files import BadFilesError, Finding
@@ -19,44 +20,40 @@ from watchword.verify.live import verify_live
 
 
 @click.command()
-@click.argument("folders", nargs=-1, metavar="DIR...")
-@options.files(required=False)
-@click.option("--expect", metavar="FILE", help="The expected verdicts for the manifests of -f.")
+@click.argument("paths", nargs=-1, type=options.PATH, metavar="[DIR]...")
+@click.option("--expect", type=options.PATH, metavar="FILE", help="The verdicts for -f, or else for the cluster.")
 @click.option("--live", is_flag=True, help="Use real packets in a lab; also check how a denial shows, and the wire.")
 @click.option("--mesh", type=click.Choice(["audit", "enforce"]), help="Enrol every namespace first.")
-@options.namespace
-@options.trust_domain
+@with_origin
 @options.output
 def verify(
-    folders: tuple[str, ...],
-    files: tuple[str, ...],
-    expect: str | None,
-    live: bool,
-    mesh: str | None,
-    namespace: str,
-    trust_domain: str,
-    output: str,
+    paths: tuple[str, ...], expect: str | None, live: bool, mesh: str | None, origin: Origin, output: str
 ) -> None:
-    """Check manifests against expected verdicts.
+    """Check manifests, or a cluster, against expected verdicts.
 
     Each DIR holds manifests and an expect.tsv, or holds folders that do. The table's columns are from, to, protocol,
-    port, verdict (allow or deny) and, if wanted, mtls (yes or no).
+    port, verdict (allow or deny) and, if wanted, mtls (yes or no). Ends and ports are written as for explain. A row
+    must hold for every replica and backend.
 
     \b
     Examples:
-      watchword verify examples/shop
-      watchword verify --live --mesh audit tests/cases/*
-      watchword verify -f policies/ -f pods.yaml --expect expect.tsv
+      watchword verify examples
+      watchword verify --live --mesh audit examples/shop
+      watchword verify -f policies/ -f deployments/ --expect expect.tsv
+      watchword verify --context staging --expect expect.tsv
     """
-    if bool(files) != bool(expect) or not (folders or files):
-        raise click.UsageError("Name one or more folders, or give both -f and --expect.")
-    inputs: list[tuple[Sequence[str], str]] = [(files, expect)] if expect else []
-    inputs += [([str(each)], str(each / EXPECTATIONS_NAME)) for folder in folders for each in case_folders(folder)]
-    cases = _load(inputs, namespace, trust_domain, Mesh[mesh.upper()] if mesh else Mesh.DISABLED)
+    if (origin.files and not expect) or not (paths or expect):
+        raise click.UsageError("Name one or more folders, or give --expect, with -f or for the cluster.")
+    if expect and not origin.files and (live or paths):
+        raise click.UsageError("Beside --live or a folder, --expect needs -f.")
+    inputs = [(origin, expect)] if expect else []
+    folders = (each for path in paths for each in case_folders(path))
+    inputs += [(origin._replace(files=(str(each),)), str(each / EXPECTATIONS_NAME)) for each in folders]
+    cases = _load(inputs, Mesh[mesh.upper()] if mesh else Mesh.DISABLED)
 
-    results = _run_live(cases, trust_domain) if live else [verify_offline(case) for case in cases]
+    results = _run_live(cases, origin) if live else [verify_offline(case) for case in cases]
     mismatches = [(case, each) for case, own in zip(cases, results, strict=True) for each in own if not each.matches]
-    rows = sum(map(len, results))
+    rows = sum(case.rows for case in cases)
     if output == "json":
         print_json(
             {
@@ -78,13 +75,12 @@ def verify(
     sys.exit(1 if mismatches else 0)
 
 
-def _load(inputs: list[tuple[Sequence[str], str]], namespace: str, trust_domain: str, mesh: Mesh) -> list[Case]:
+def _load(inputs: list[tuple[Origin, str]], mesh: Mesh) -> list[Case]:
     cases = []
     errors: list[Finding] = []
-    for paths, expectations in inputs:
+    for origin, table in inputs:
         try:
-            cases.append(Case.load(paths, expectations, namespace, trust_domain, mesh))
-            print_findings(cases[-1].warnings)
+            cases.append(Case.load(origin.snapshot(), table, origin.namespace, mesh))
         except BadFilesError as error:
             errors += error.errors
     if errors:
@@ -92,12 +88,14 @@ def _load(inputs: list[tuple[Sequence[str], str]], namespace: str, trust_domain:
     return cases
 
 
-def _run_live(cases: list[Case], trust_domain: str) -> list[list[Result]]:
+def _run_live(cases: list[Case], origin: Origin) -> list[list[Result]]:
+    arguments = ("--node-traffic=kubelet",) if origin.installation().kubelet_only else ()
+    settings = Options(origin.trust_domain, int(LEAF_LIFETIME.total_seconds()), agent_arguments=arguments)
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with (
         Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
-        Lab.temporary(Options(trust_domain, int(LEAF_LIFETIME.total_seconds()))) as lab,
+        Lab.temporary(settings) as lab,
     ):
         task = progress.add_task("probing", total=sum(len(case.expectations) for case in cases))
         return [verify_live(lab, case, lambda: progress.advance(task)) for case in cases]
@@ -111,13 +109,18 @@ def _row(case: Case, result: Result) -> tuple[object, ...]:
     wanted = describe(expected.allowed, expected.mtls)
     return (
         f"{case.name}:{expected.line}",
-        expected.source,
-        expected.destination,
+        _end(expected.source, expected.flow.source),
+        _end(expected.destination, expected.flow.destination),
         port,
         wanted,
         result.found,
         reason,
     )
+
+
+def _end(written: str, end: Endpoint) -> str:
+    """With the pod at fault, where the row stands for several."""
+    return f"{written} ({end.pod.ref.name})" if end.pod and written != str(end.pod.ref) else written
 
 
 def _as_json(case: Case, result: Result) -> dict[str, object]:
@@ -127,6 +130,7 @@ def _as_json(case: Case, result: Result) -> dict[str, object]:
         "line": expected.line,
         "from": expected.source,
         "to": expected.destination,
+        "pods": {"from": expected.flow.source.fields()["pod"], "to": expected.flow.destination.fields()["pod"]},
         "protocol": expected.flow.protocol,
         "port": expected.flow.port,
         "expected": describe(expected.allowed, expected.mtls),

@@ -1,6 +1,7 @@
 """The contexts of a kubeconfig. One that cannot be read has none, and `Api` says why."""
 
 import os
+from typing import Any
 
 import yaml
 from kubernetes import config
@@ -18,7 +19,8 @@ def context_names(kubeconfig: str | None) -> list[str]:
 
 
 def _read(kubeconfig: str | None) -> tuple[dict[str, Json], str]:
-    merged = config.kube_config.KubeConfigMerger
+    # The library's own list of contexts fails unless one of them is current.
+    merged: Any = config.kube_config.KubeConfigMerger
     try:
         found = merged(kubeconfig or os.environ.get("KUBECONFIG") or config.KUBE_CONFIG_DEFAULT_LOCATION).config
         contexts = {each["name"]: dict(each["context"].value) for each in found["contexts"]}

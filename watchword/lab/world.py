@@ -15,7 +15,7 @@ from policy.addresses import Address
 from policy.cluster import Cluster
 from policy.objects import Node, Pod, Ref
 from watchword.agent import protocol
-from watchword.ends import addresses_of
+from watchword.ends import Ends
 from watchword.errors import WatchwordError
 from watchword.lab.agent_process import AgentProcess
 from watchword.lab.isolation import end_processes_in
@@ -25,6 +25,7 @@ from watchword.lab.protocol import Options
 from watchword.lab.services import complete_services
 from watchword.placement import place
 from watchword.sources.files import Manifest, objects_of
+from watchword.workloads import workloads_of
 
 
 class _Node(NamedTuple):
@@ -45,6 +46,7 @@ class World:
         self._relays = options.relays
         self._numbers = itertools.count()
         self._cluster = Cluster()
+        self._ends = Ends(self._cluster)
         self._sandboxes: dict[Ref, _Sandbox] = {}
         self._outside: dict[Address, Host] = {}
         self._service_rules: dict[NetworkNamespace, str] = {}
@@ -73,6 +75,7 @@ class World:
             self._publish(self.manifests)
             raise
         self.manifests, self._cluster = placed, cluster
+        self._ends = Ends(cluster, workloads_of(placed))
 
         nodes = {node.ref.name: node for node in cluster.every(Node)}
         stale = [
@@ -94,7 +97,7 @@ class World:
 
     def locate(self, target: str) -> Host:
         """The host of a pod, a node or an address. An address that has none gets one."""
-        address = addresses_of(self._cluster, target)[0]
+        address = self._ends.addresses(target)[0]
         end = self._cluster.endpoint(address)
         if end.pod and end.pod.ref in self._sandboxes:
             return self._sandboxes[end.pod.ref].host

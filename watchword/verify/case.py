@@ -1,15 +1,16 @@
 """A case is some manifests and what is expected of them. A result is what one expectation came to."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from policy.cluster import Cluster
 from policy.decide import Decision, decide_both
 from policy.objects import Mesh
+from watchword.ends import Ends
 from watchword.errors import WatchwordError
-from watchword.placement import enrol_every_namespace, place
-from watchword.sources.files import Finding, Manifest, Manifests, objects_of
+from watchword.placement import enrol_every_namespace
+from watchword.snapshot import Snapshot
+from watchword.sources.files import Manifest
 from watchword.verify.expectations import Expectation, read_expectations
 
 EXPECTATIONS_NAME = "expect.tsv"
@@ -20,14 +21,18 @@ class Case(NamedTuple):
     manifests: list[Manifest]
     cluster: Cluster
     expectations: list[Expectation]
-    warnings: list[Finding]
 
     @classmethod
-    def load(cls, paths: Sequence[str], expectations: str, namespace: str, trust_domain: str, mesh: Mesh) -> Self:
-        files = Manifests(paths, namespace)
-        manifests = place(enrol_every_namespace(files.checked(), mesh) if mesh else files.checked())
-        cluster = Cluster(objects_of(manifests), trust_domain)
-        return cls(expectations, manifests, cluster, read_expectations(expectations, cluster), files.warnings)
+    def load(cls, snapshot: Snapshot, table: str, namespace: str, mesh: Mesh) -> Self:
+        if mesh:
+            snapshot = Snapshot(enrol_every_namespace(snapshot.given, mesh), snapshot.installation)
+        cluster = snapshot.cluster
+        expectations = read_expectations(table, cluster, Ends(cluster, snapshot.workloads, namespace))
+        return cls(table, snapshot.manifests, cluster, expectations)
+
+    @property
+    def rows(self) -> int:
+        return len({each.line for each in self.expectations})
 
 
 class Result(NamedTuple):

@@ -1,4 +1,4 @@
-"""The table of expected verdicts: a header, then one connection a row."""
+"""The table of expected verdicts: a header, then one pair of ends a row."""
 
 import csv
 from collections.abc import Callable, Iterator
@@ -7,8 +7,9 @@ from typing import NamedTuple, TypeVar
 from policy.cluster import Cluster
 from policy.flow import Flow
 from policy.readers.field import closest, one_of, quote
-from watchword.ends import addresses_of, flow_between, parse_port, parse_protocol
+from watchword.ends import Ends, parse_port, parse_protocol
 from watchword.errors import WatchwordError
+from watchword.explain.outcome import outcomes_of
 from watchword.sources.files import BadFilesError, Finding
 from watchword.sources.text import UnreadableError, display_name, read_text
 
@@ -20,6 +21,8 @@ Value = TypeVar("Value")
 
 
 class Expectation(NamedTuple):
+    """A row has one for each way in which the pods of its ends are decided."""
+
     line: int
     source: str
     destination: str
@@ -28,16 +31,14 @@ class Expectation(NamedTuple):
     mtls: bool | None  # None: not stated
 
 
-def read_expectations(path: str, cluster: Cluster) -> list[Expectation]:
+def read_expectations(path: str, cluster: Cluster, ends: Ends) -> list[Expectation]:
     """Raises with every error at once."""
     file = display_name(path)
     errors: list[Finding] = []
     expectations = []
     try:
         for line, cells in _records(read_text(path)):
-            row = _Row(file, line, cells, errors)
-            if expectation := row.expectation(cluster):
-                expectations.append(expectation)
+            expectations += _Row(file, line, cells, errors).expectations(cluster, ends)
         if not (expectations or errors):
             raise UnreadableError("has no rows, so there is nothing to verify")
     except UnreadableError as error:
@@ -53,7 +54,7 @@ class _Row(NamedTuple):
     cells: dict[str, str]
     errors: list[Finding]
 
-    def expectation(self, cluster: Cluster) -> Expectation | None:
+    def expectations(self, cluster: Cluster, ends: Ends) -> list[Expectation]:
         errors_before = len(self.errors)
         if extra := self.cells.get(""):
             self.errors.append(Finding(self.file, self.line, None, f"{quote(extra)} is in no column; remove it"))
@@ -61,12 +62,13 @@ class _Row(NamedTuple):
         allowed = self._read("verdict", lambda text: _choose(text, _VERDICTS))
         mtls = self._read("mtls", lambda text: _choose(text, _MTLS))
         for column in ("from", "to"):
-            self._read(column, lambda text: addresses_of(cluster, text))
+            self._read(column, ends.hosts)
         if len(self.errors) > errors_before or protocol is None or port is None or allowed is None:
-            return None
-        source = self.cells["from"]
-        flow = self._read("to", lambda destination: flow_between(cluster, source, destination, protocol, port))
-        return Expectation(self.line, source, self.cells["to"], flow, allowed, mtls) if flow else None
+            return []
+        source, destination = self.cells["from"], self.cells["to"]
+        connections = self._read("to", lambda _: ends.connections(source, destination, port, protocol)) or ()
+        flows = (outcome.flow for outcome in outcomes_of(cluster, connections))
+        return [Expectation(self.line, source, destination, flow, allowed, mtls) for flow in flows]
 
     def _read(self, column: str, parse: Callable[[str], Value]) -> Value | None:
         try:

@@ -1,0 +1,76 @@
+"""What connections come to, with all that `decide` leaves unsaid."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from policy.cluster import Cluster
+from policy.decide import Decision, decide, decide_both
+from policy.flow import Direction, Flow
+from policy.matching import rule_matches
+from policy.objects import Ref
+from policy.rules import Action, Rule
+from watchword.ends import Connection
+
+
+class Allow(NamedTuple):
+    policy: Ref
+    rule: Rule
+
+    def fields(self) -> dict[str, str]:
+        return {"kind": self.policy.kind, "policy": str(self.policy), "rule": self.rule.name}
+
+
+class Outcome(NamedTuple):
+    """Connections between two workloads that are all decided alike. The first speaks for them."""
+
+    connections: list[Connection]
+    decision: Decision
+    audit: Decision
+
+    @property
+    def flow(self) -> Flow:
+        return self.connections[0].flow
+
+    @property
+    def proof(self) -> str:
+        return "certificate" if self.flow.mtls else "address"
+
+
+def outcomes_of(cluster: Cluster, connections: Iterable[Connection]) -> list[Outcome]:
+    """Those that are denied come first."""
+    alike = defaultdict(list)
+    for each in connections:
+        flow = each.flow
+        audit = Decision(*(decide(cluster, flow, side, audit=True) for side in (Direction.EGRESS, Direction.INGRESS)))
+        alike[decide_both(cluster, flow), audit, each.source, each.destination, flow.port, flow.mtls].append(each)
+    outcomes = (Outcome(own, decision, audit) for (decision, audit, *_), own in alike.items())
+    return sorted(outcomes, key=lambda outcome: (outcome.decision.allowed, outcome.audit.allowed))
+
+
+def overridden(cluster: Cluster, flow: Flow, direction: Direction) -> list[Allow]:
+    """The Allows that match a connection which is denied all the same."""
+    if decide(cluster, flow, direction).allowed:
+        return []
+    return [each for each in _allows(cluster, flow, direction) if rule_matches(each.rule, cluster, flow, direction)]
+
+
+def wanting_certificate(cluster: Cluster, flow: Flow, direction: Direction) -> list[Allow]:
+    """The Allows that miss only for want of a certificate, on a connection that is denied or would be."""
+    if all(decide(cluster, flow, direction, audit=audit).allowed for audit in (False, True)):
+        return []
+    return [
+        each
+        for each in _allows(cluster, flow, direction)
+        if not rule_matches(each.rule, cluster, flow, direction)
+        and rule_matches(replace(each.rule, demands_certificate=False), cluster, flow, direction)
+    ]
+
+
+def _allows(cluster: Cluster, flow: Flow, direction: Direction) -> Iterator[Allow]:
+    for policies in cluster.policies_for(flow.subject(direction)).values():
+        for policy in policies:
+            if not policy.audit_only:
+                yield from (Allow(policy.ref, rule) for rule in policy.rules(direction) if rule.action is Action.ALLOW)
