@@ -12,6 +12,8 @@ _COMMANDS = (
     "explain",
     "verify",
     "diff",
+    "flows",
+    "suggest",
     "lab",
     "ca",
     "agent",

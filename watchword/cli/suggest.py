@@ -1,0 +1,56 @@
+"""`watchword suggest`."""
+
+from itertools import chain
+
+import click
+
+from policy.flow import Direction
+from watchword.cli import options
+from watchword.cli.flows import warn
+from watchword.cli.output import count
+from watchword.flows.drafting import as_comments, draft
+from watchword.flows.lines import Gaps, read_file
+from watchword.flows.needs import Wishes, find_needs
+
+
+@click.command()
+@click.argument("paths", nargs=-1, metavar="LOG...")
+@click.option("-f", "--filename", "files", metavar="LOG", multiple=True, help="The same as naming it.")
+@click.option("-n", "--namespace", "namespaces", type=options.name, multiple=True, help="Write policies only for this.")
+@click.option("--egress", is_flag=True, help="Also write egress rules, for pods whose egress a policy audits.")
+@click.option("--include-denied", is_flag=True, help="Also allow what is denied today, where an Allow can.")
+@click.option("--include-allowed", is_flag=True, help="Also write rules for what other policies allow already.")
+def suggest(paths: tuple[str, ...], files: tuple[str, ...], namespaces: tuple[str, ...], **flags: bool) -> None:
+    """Turn a flow log into least-privilege IdentityPolicies.
+
+    LOG is a file, or - for standard input, with what `watchword flows -o json` prints or with agents' own logs. The
+    policies allow what works today and would be denied under enforce, and nothing more. Comments mark the rules to
+    REVIEW, and list the flows that were left out. A log cannot tell a friend from an intruder: read before you apply.
+
+    \b
+    Examples:
+      watchword flows -n shop -o json | watchword suggest -n shop - > policies.yaml
+      watchword suggest --egress monday.jsonl tuesday.jsonl
+    """
+    if not (paths or files):
+        raise click.UsageError("Name a flow log, or - for standard input.")
+    wishes, gaps = Wishes(namespaces, **flags), Gaps(warn)
+    needs = find_needs(chain.from_iterable(read_file(path, gaps) for path in (*paths, *files)), wishes)
+    gaps.sum_up()
+    drafts = draft(needs.doubts)
+
+    if missing := gaps.damaged.total() + gaps.left_out.total():
+        click.echo(f"# REVIEW: the log lacks {count(missing, 'line')}, damaged or left out, so rules may be missing.")
+    for line in as_comments(needs.omissions):
+        click.echo(line)
+    for each in drafts:
+        click.echo(f"---\n{each.yaml()}")
+
+    rules = [rule for each in drafts for rule in each.rules]
+    if wishes.egress and not any(rule.direction is Direction.EGRESS for rule in rules):
+        warn("no egress needs a rule; the log shows all of it only under a policy with mode: Audit, isolate: [Egress]")
+    if not (drafts or needs.omissions):
+        warn("no flow needs a rule; label the namespace watchword.dev/mesh=audit, and let its traffic run")
+    summary = f"{count(len(drafts), 'policy', 'policies')} with {count(len(rules), 'rule')}"
+    doubtful = sum(bool(rule.doubts) for rule in rules)
+    click.echo(f"{summary}, {doubtful:,} to review; {count(len(needs.omissions), 'flow')} left out", err=True)

@@ -1,0 +1,1 @@
+"""Reading the agents' log of connections, and deriving policy from it."""

@@ -1,0 +1,197 @@
+"""Which Allow rules a log calls for.
+
+A flow needs a rule if it works today, and would be denied, once auditing ends, for want of an Allow. Every other flow
+that an agent had a say in is left out with a reason, since a rule too few is an outage that must not come unannounced.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from enum import IntEnum
+from ipaddress import ip_network
+from typing import NamedTuple, Self
+
+from msgspec.structs import replace
+
+from policy.addresses import Network
+from policy.decide import Step
+from policy.flow import Direction
+from policy.ports import Protocol
+from watchword.flows.record import Account, Connection, End, Ruled
+
+_NODE_NETWORK_BITS = {4: 24, 6: 64}  # what Kubernetes gives each node by default
+
+
+class Wishes(NamedTuple):
+    namespaces: Collection[str] = ()
+    egress: bool = False
+    include_denied: bool = False
+    include_allowed: bool = False
+
+
+class Kind(IntEnum):
+    """Of peers, from the most trustworthy."""
+
+    ACCOUNT = 0
+    FOREIGN = 1
+    NODES = 2
+    ADDRESS = 3
+
+
+class Peer(NamedTuple):
+    kind: Kind
+    value: Account | str
+
+    @classmethod
+    def of(cls, end: End) -> Self:
+        if end.account:
+            return cls(Kind.ACCOUNT, end.account)
+        if end.identity:
+            return cls(Kind.FOREIGN, end.identity)
+        return cls(Kind.NODES, "nodes") if end.node else cls(Kind.ADDRESS, end.address)
+
+
+class Need(NamedTuple):
+    subject: Account
+    direction: Direction
+    peer: Peer
+    protocol: Protocol
+    port: int
+    plaintext: bool  # the rule must say allowPlaintext
+
+
+class Omission(NamedTuple):
+    reason: str
+    flow: str
+
+
+class Needs(NamedTuple):
+    doubts: dict[Need, set[str]]  # for each need, what a person should check before granting it
+    omissions: list[Omission]
+
+
+def find_needs(lines: Iterable[Connection], wishes: Wishes) -> Needs:
+    evidence = _Evidence(lines)
+    doubts: dict[Need, set[str]] = defaultdict(set)
+    granted: dict[tuple[Direction, str], set[Need]] = defaultdict(set)
+    omitted: list[tuple[Connection, str]] = []
+    for line, inferred in evidence.last_words():
+        assert line.subject.account
+        if (wishes.namespaces and line.subject.account.namespace not in wishes.namespaces) or _is_free(line, inferred):
+            continue
+        if reason := _reason_against(line, evidence, wishes, inferred):
+            omitted.append((line, reason))
+        else:
+            assert line.protocol
+            peer, ingress = Peer.of(line.peer), line.direction is Direction.INGRESS
+            plaintext = ingress and line.plaintext and line.peer.identity is not None
+            need = Need(line.subject.account, line.direction, peer, line.protocol, line.destination.port, plaintext)
+            doubts[need].update(_doubts(line, need, evidence, inferred))
+            granted[line.direction, _flow(line)].add(need)
+
+    omissions = set()
+    for line, reason in omitted:
+        if not (for_other_pods := granted[line.direction, _flow(line)]):
+            omissions.add(Omission(reason, _flow(line)))
+        elif line.verdict == "deny":
+            for need in for_other_pods:
+                doubts[need].add("between other pods of the same identities, this was denied")
+    return Needs(dict(doubts), sorted(omissions))
+
+
+class _Evidence:
+    """What a log shows, in memory that grows with its different flows and not with its length."""
+
+    def __init__(self, lines: Iterable[Connection]) -> None:
+        self._latest: dict[tuple[object, ...], Connection] = {}
+        self._worked: set[tuple[Direction, str]] = set()
+        self._sent: dict[str, Connection] = {}
+        self._received: set[str] = set()
+        self.pod_addresses: set[str] = set()
+        for line in lines:
+            self._add(line)
+        self.pod_networks = set(map(_network_around, self.pod_addresses))
+
+    def _add(self, line: Connection) -> None:
+        # By pod, since policy by label may treat two pods of one ServiceAccount differently.
+        key = line.direction, line.source.name, line.destination.name, (flow := _flow(line))
+        self._latest[key] = max(self._latest.get(key, line), line, key=_recency)
+        if line.went_through:
+            self._worked.add((line.direction, flow))
+        if line.direction is Direction.INGRESS:
+            self._received.add(flow)
+        elif line.mtls and line.went_through and line.destination.pod:
+            self._sent[flow] = line
+        # A proxy is asked about an incoming connection only if it comes from the pod networks.
+        held = line.direction is Direction.INGRESS and line.by != "table"
+        for end in (line.source, line.destination):
+            if end.pod or (held and not end.node):
+                self.pod_addresses.add(end.address)
+
+    def last_words(self) -> Iterable[tuple[Connection, bool]]:
+        """Each flow's latest line, and whether it is inferred: a sender's stands in for a receiver's that is lost."""
+        yield from ((line, False) for line in self._latest.values())
+        for flow in self._sent.keys() - self._received:
+            yield replace(self._sent[flow], direction=Direction.INGRESS, audit=None), True
+
+    def ever_worked(self, line: Connection) -> bool:
+        return (line.direction, _flow(line)) in self._worked
+
+
+def _recency(line: Connection) -> tuple[object, ...]:
+    return line.time, line.verdict, line.mtls, line.audit is None  # a tie must not go by the order of the lines
+
+
+def _flow(line: Connection) -> str:
+    return f"{line.source.principal} -> {line.destination.principal} {line.port}"
+
+
+def _is_free(line: Connection, inferred: bool) -> bool:
+    """Whether it is allowed with no policy's help, as a node's traffic to its own pods is, and most egress."""
+    if line.direction is Direction.EGRESS and line.step is Step.DEFAULT:
+        return line.verdict == "allow" and line.audit is None
+    return not inferred and line.step in (Step.SELF, Step.NODE)
+
+
+def _reason_against(line: Connection, evidence: _Evidence, wishes: Wishes, inferred: bool) -> str | None:
+    denial = next((each for each in (line.audit, line) if each and each.verdict == "deny"), None)
+    if line.verdict == "deny" and not wishes.include_denied:
+        return f"denied today ({line.reason}); see --include-denied"
+    if denial and not _yields_to_an_allow(denial):
+        return f"no Allow can open what this denies: {denial.reason}"
+    if not (denial or inferred or wishes.include_allowed):
+        return f"already allowed ({line.reason}); see --include-allowed"
+    if line.direction is Direction.EGRESS and not wishes.egress:
+        return "the sender's egress needs a rule; see --egress"
+    if line.protocol is None or line.destination.port == 0:
+        return "it has no port, as with ICMP, so only a rule for every port would allow it"
+    if line.verdict == "allow" and not (inferred or evidence.ever_worked(line)):
+        return "it never connected, so the port is probably closed"
+    if Peer.of(line.peer).kind is Kind.ADDRESS and line.peer.address in evidence.pod_addresses:
+        return "the address is in the pod networks: a pod that was gone or not yet known, or else a node's own"
+    return None
+
+
+def _yields_to_an_allow(denial: Ruled) -> bool:
+    """Steps 7 and up. An IdentityPolicy that denies with no rule does so by isolating."""
+    isolated = denial.step is Step.IDENTITY and denial.rule is None
+    return isolated or denial.step in (Step.ANNOTATION, Step.BASELINE, Step.DEFAULT)
+
+
+def _doubts(line: Connection, need: Need, evidence: _Evidence, inferred: bool) -> Iterable[str]:
+    if line.verdict == "deny":
+        yield "this is denied today"
+    if inferred:
+        yield "only the sender logged this, so another policy may allow it already"
+    if need.plaintext:
+        yield "plaintext: the peer is known only by its address. Enrol it, then remove allowPlaintext"
+    if need.peer.kind is Kind.NODES:
+        yield "anonymous: this covers every node, its hostNetwork pods, and whatever comes through a node port"
+    if need.peer.kind is Kind.ADDRESS:
+        yield "anonymous: these addresses prove no identity, and may change hands"
+        if _network_around(line.peer.address) in evidence.pod_networks:
+            yield "pods have addresses nearby, so this may be a pod that was gone or not yet known"
+
+
+def _network_around(address: str) -> Network:
+    network = ip_network(address)
+    return network.supernet(new_prefix=_NODE_NETWORK_BITS[network.version])

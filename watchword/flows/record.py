@@ -1,0 +1,128 @@
+"""A `connection` line of the log. Whoever wrote it, a value of these types is well formed."""
+
+import functools
+import re
+from datetime import datetime
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+from identity.spiffe import SpiffeID
+from policy.addresses import parse_address
+from policy.decide import Step
+from policy.flow import Direction
+from policy.ports import HIGHEST_PORT, Protocol
+
+_NAME = r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?"
+_ACCOUNT_PATH = re.compile(f"/ns/({_NAME})/sa/({_NAME})")
+
+# A log repeats a few addresses and identities many times.
+_address = functools.lru_cache(4096)(lambda text: str(parse_address(text)))
+_identity = functools.lru_cache(4096)(SpiffeID.parse)
+
+
+class Account(NamedTuple):
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/sa/{self.name}"
+
+
+@functools.lru_cache(4096)
+def _account(identity: str) -> Account:
+    if not (match := _ACCOUNT_PATH.fullmatch(_identity(identity).path)):
+        raise ValueError("a pod's identity must name a ServiceAccount")
+    return Account(*match.groups())
+
+
+class End(Struct, omit_defaults=True):
+    address: str
+    port: Annotated[int, Meta(ge=0, le=HIGHEST_PORT)]
+    pod: str | None
+    identity: str | None
+    node: str | None = None  # the node that has this address, where that is known
+
+    def __post_init__(self) -> None:
+        self.address = _address(self.address)
+        if self.pod is not None:
+            if self.identity is None or not self.pod.startswith(f"{_account(self.identity).namespace}/"):
+                raise ValueError("a pod must have an identity of its own namespace")
+        elif self.identity is not None and not _identity(self.identity).path:
+            raise ValueError("an identity must name a workload")
+
+    @property
+    def account(self) -> Account | None:
+        return _account(self.identity) if self.pod and self.identity else None
+
+    @property
+    def name(self) -> str:
+        """As `explain` takes it."""
+        return self.pod or self.node or self.address
+
+    @property
+    def principal(self) -> str:
+        """The same for all whom an identity rule cannot tell apart."""
+        return str(self.account or self.identity or self.name)
+
+
+class Ruled(Struct, kw_only=True):
+    verdict: Literal["allow", "deny"]
+    step: Step
+    kind: str | None
+    policy: str | None
+    rule: str | None
+
+    @property
+    def reason(self) -> str:
+        if self.policy is None:
+            return self.step
+        return f"{self.kind} {self.policy}" + (f", rule {self.rule}" if self.rule else "")
+
+
+class Audit(Ruled, kw_only=True):
+    finding: Literal["would be denied", "would be allowed"]
+
+
+class Connection(Ruled, kw_only=True, omit_defaults=True):
+    """One agent's side of a connection: the sender's egress, or the receiver's ingress."""
+
+    time: Annotated[datetime, Meta(tz=True)]
+    event: Literal["connection"]
+    node: str
+    direction: Direction
+    protocol: Protocol | None
+    source: End
+    destination: End
+    mtls: bool
+    outcome: str
+    by: str | None = None
+    audit: Audit | None = None
+    peer_serial: str | None = None
+    limit: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.subject.pod is None:
+            raise ValueError(f"{self.direction} is decided only for a pod")
+
+    @property
+    def subject(self) -> End:
+        return self.destination if self.direction is Direction.INGRESS else self.source
+
+    @property
+    def peer(self) -> End:
+        return self.source if self.direction is Direction.INGRESS else self.destination
+
+    @property
+    def port(self) -> str:
+        return f"{self.destination.port}/{self.protocol}" if self.protocol else "no port"
+
+    @property
+    def plaintext(self) -> bool:
+        """As `group: Plaintext` means it."""
+        return self.protocol is Protocol.TCP and not self.mtls
+
+    @property
+    def went_through(self) -> bool:
+        """As far as this agent knows: it does not learn what becomes of a connection that goes direct."""
+        return self.outcome in ("connected", "direct")
