@@ -2,17 +2,32 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Self
+from itertools import islice
+from typing import Annotated, Self
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from watchword.errors import printable
+
+_LONGEST_TEXT = 300
+_MOST_ENTRIES = 5
+_MOST_QUARANTINES = 200  # two for each ServiceAccount
+# Longer than a pass takes in the largest cluster.
+_LONGEST_HEALTHY_BACKLOG = 10.0
+
+Moment = Annotated[datetime, Meta(tz=True)]
 
 
 class Concern(Struct, frozen=True):
     problem: str
     cure: str = ""  # empty if the problem's own words give it
 
+    def abridged(self) -> Self:
+        return type(self)(_clip(self.problem), _clip(self.cure))
 
-class Listing(Struct, frozen=True):
+
+class Tally(Struct, frozen=True):
     """Names, each with a remark. A report has room for only a few of them, but `total` counts all."""
 
     total: int = 0
@@ -25,6 +40,9 @@ class Listing(Struct, frozen=True):
     @property
     def omitted(self) -> int:
         return self.total - len(self.entries)
+
+    def abridged(self, most: int = _MOST_ENTRIES) -> Self:
+        return type(self)(self.total, {_clip(name): _clip(text) for name, text in islice(self.entries.items(), most)})
 
 
 class Condition(Struct, frozen=True, kw_only=True, rename="camel"):
@@ -41,16 +59,39 @@ class Condition(Struct, frozen=True, kw_only=True, rename="camel"):
     policy_lag: float = 0.0
     backlog: float = 0.0  # seconds for which the oldest change that is not enforced yet has waited
     enrolled_pods: int = 0
-    failed_pods: Listing = Listing()  # enrolled, but not captured: why
-    uncovered_pods: Listing = Listing()  # running, but their network namespace was not found: why
-    pods_with_own_rules: Listing = Listing()  # their tables
+    failed_pods: Tally = Tally()  # enrolled, but not captured: why
+    uncovered_pods: Tally = Tally()  # running, but their network namespace was not found: why
+    pods_with_own_rules: Tally = Tally()  # their tables
     plaintext_connections: int = 0  # into enrolled pods, at the last count
-    plaintext_pods: Listing = Listing()  # how many each has, and from whom
-    identities_at_risk: Listing = Listing()  # with no certificate, or one that is overdue for renewal
-    leaf_expiry: datetime | None = None  # the soonest
-    root_expiry: datetime | None = None
-    quarantines: Listing = Listing()  # the quarantine policies in force: the stamp of each
+    plaintext_pods: Tally = Tally()  # how many each has, and from whom
+    identities_at_risk: Tally = Tally()  # with no certificate, or one that is overdue for renewal
+    leaf_expiry: Moment | None = None  # the soonest
+    root_expiry: Moment | None = None
+    # The quarantine policies in force, each with its stamp. None until this agent has written the table itself.
+    quarantines: Tally | None = None
 
     @property
     def ready(self) -> bool:
         return self.unready is None
+
+    @property
+    def behind(self) -> bool:
+        return self.backlog > _LONGEST_HEALTHY_BACKLOG
+
+    def abridged(self) -> Self:
+        """Printable, and of a bounded size however much is wrong."""
+        tallies = ("failed_pods", "uncovered_pods", "pods_with_own_rules", "plaintext_pods", "identities_at_risk")
+        return replace(
+            self,
+            version=_clip(self.version),
+            relay=_clip(self.relay),
+            unready=self.unready and self.unready.abridged(),
+            warnings=tuple(each.abridged() for each in self.warnings[:_MOST_ENTRIES]),
+            quarantines=self.quarantines and self.quarantines.abridged(_MOST_QUARANTINES),
+            **{name: getattr(self, name).abridged() for name in tallies},
+        )
+
+
+def _clip(text: str) -> str:
+    text = printable(text)
+    return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."

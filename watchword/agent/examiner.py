@@ -14,7 +14,7 @@ from policy.objects import Node
 from proxy.node import NodeProxy
 from proxy.view import View
 from proxy.workload import Workload
-from watchword.agent.condition import Concern, Condition, Listing
+from watchword.agent.condition import Concern, Condition, Tally
 from watchword.agent.enforcer import Enforcer
 from watchword.agent.plaintext import PlaintextCounter
 from watchword.agent.settings import Settings
@@ -69,15 +69,15 @@ class Examiner:
             policy_lag=progress.lag,
             backlog=progress.backlog,
             enrolled_pods=len(enrolled),
-            failed_pods=Listing.of({str(ref): reason for ref, reason in self._proxy.failures.items()}),
-            uncovered_pods=Listing.of({str(ref): reason for ref, reason in self._enforcer.uncovered.items()}),
-            pods_with_own_rules=Listing.of(own_rules),
+            failed_pods=Tally.of({str(ref): reason for ref, reason in self._proxy.failures.items()}),
+            uncovered_pods=Tally.of({str(ref): reason for ref, reason in self._enforcer.uncovered.items()}),
+            pods_with_own_rules=Tally.of(own_rules),
             plaintext_connections=self.plaintext.total,
             plaintext_pods=self.plaintext.pods,
-            identities_at_risk=Listing.of(at_risk),
+            identities_at_risk=Tally.of(at_risk),
             leaf_expiry=min((leaf.not_valid_after_utc for leaf in leaves), default=None),
             root_expiry=max((root.not_valid_after_utc for root in roots), default=None),
-            quarantines=Listing.of(progress.quarantines),
+            quarantines=None if progress.quarantines is None else Tally.of(progress.quarantines),
         )
 
     def _enrolled(self) -> list[Workload]:

@@ -19,7 +19,7 @@ from proxy.relay.choice import choose_relay
 from proxy.view import View
 from watchword.agent.attachments import FILE_NAME, Attachments
 from watchword.agent.cleanup import clean_node
-from watchword.agent.condition import Concern
+from watchword.agent.condition import Concern, Condition
 from watchword.agent.enforcer import Enforcer
 from watchword.agent.examiner import Examiner
 from watchword.agent.protocol import SOCKET_NAME
@@ -45,7 +45,7 @@ class Origin(NamedTuple):
     signer: Signer
     follow_bundle: Callable[[], Awaitable[object]] | None = None
     is_being_uninstalled: Callable[[], Awaitable[bool]] | None = None
-    report_trust: Callable[[Keyring], Awaitable[object]] | None = None
+    report: Callable[[Keyring, Callable[[], Condition]], Awaitable[object]] | None = None
 
 
 class Agent:
@@ -82,8 +82,8 @@ class Agent:
             self._repairing,
             Duty(self._examiner.plaintext.run),
         ]
-        if origin.report_trust:
-            duties.append(Duty(partial(origin.report_trust, self._keyring)))
+        if origin.report:
+            duties.append(Duty(partial(origin.report, self._keyring, self._examiner.condition)))
         if settings.observing:
             duties.append(Duty(partial(log_observations, self._view)))
         self._tenure = Tenure(settings, self._enforcer, self._proxy, self._keyring, duties, self._is_informed)

@@ -14,7 +14,7 @@ from proxy.capture.marks import Mark
 from proxy.capture.pod import Capture
 from proxy.view import View
 from proxy.workload import Workload
-from watchword.agent.condition import Listing
+from watchword.agent.condition import Tally
 
 _SHORTEST_PAUSE = 30.0
 _PAUSE_PER_SECOND_OF_WORK = 100  # so that a node with very many sockets spends at most a hundredth of its time here
@@ -32,7 +32,7 @@ class PlaintextCounter:
         self._enrolled = enrolled
         self._own_addresses = own_addresses
         self.total = 0
-        self.pods = Listing()
+        self.pods = Tally()
 
     async def run(self) -> NoReturn:
         pause = _SHORTEST_PAUSE
@@ -50,7 +50,7 @@ class PlaintextCounter:
                 if clients:
                     total += len(clients)
                     pods[str(workload.pod.ref)] = self._describe(clients)
-        self.total, self.pods = total, Listing.of(pods)
+        self.total, self.pods = total, Tally.of(pods)
 
     def _describe(self, clients: list[Address]) -> str:
         counts = Counter(clients)

@@ -15,7 +15,9 @@ class Progress:
         self._taken_since: float | None = None  # the oldest that one has, but none has enforced
         self._last_lag = 0.0
         self._taken_quarantines: dict[str, str] = {}
-        self.quarantines: dict[str, str] = {}  # the policies in force, each with its stamp
+        self.quarantines: dict[str, str] | None = (
+            None  # those in force, each with its stamp, once a pass has ended well
+        )
 
     @property
     def backlog(self) -> float:

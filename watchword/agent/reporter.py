@@ -1,25 +1,54 @@
-"""Telling the issuer how far this node has followed a change of root."""
+"""The node's report: to the issuer, how far it has followed a change of root, and to users, its condition."""
 
+import math
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import NoReturn
 
+import msgspec
 import structlog
 import trio
+from msgspec.structs import replace
 
 from identity.keyring import Keyring
 from identity.signer import Signer
+from watchword.agent.condition import Condition
 from watchword.kube import names
 from watchword.kube.api import Api, ApiError, Json
 from watchword.kube.resources import LEASES, SELF_REVIEWS
-from watchword.kube.trust import Report, digest_of
+from watchword.kube.trust import HEARTBEAT, Report, digest_of
 
 _CHECK_INTERVAL = 0.25
 _RETRY_INTERVAL = 2.0
-# So that the issuer waits for a working agent even if its kubelet has died.
-_HEARTBEAT = 60.0
+_SETTLING_TIME = 2.0  # a pod that starts or ends looks amiss for a moment
+# In the long run a node reports its condition half as often as its kubelet renews its own Lease, or less.
+_PACE, _BURST = 20.0, 5
 _NODE_UID_OF_TOKEN = "authentication.kubernetes.io/node-uid"
 
 log = structlog.get_logger()
+
+
+class Schedule:
+    """When to report: at once what someone waits for, other news once it has settled and at a limited pace."""
+
+    def __init__(self) -> None:
+        self._awaited: object = None  # these two as last reported
+        self._gist: object = None
+        self._latest_gist: object = None
+        self._settled_at = self._heartbeat_at = self._allowed_at = -math.inf
+
+    def is_due(self, trust: object, condition: Condition, now: float) -> bool:
+        """If so, the report counts as made."""
+        awaited = trust, condition.quarantines
+        gist = replace(condition, policy_lag=0, backlog=0, leaf_expiry=None), condition.behind
+        if gist != self._latest_gist:
+            self._latest_gist, self._settled_at = gist, now + _SETTLING_TIME
+        if awaited == self._awaited and now < self._heartbeat_at:
+            if gist == self._gist or now < max(self._settled_at, self._allowed_at):
+                return False
+            self._allowed_at = max(self._allowed_at, now - (_BURST - 1) * _PACE) + _PACE
+        self._awaited, self._gist, self._heartbeat_at = awaited, gist, now + HEARTBEAT.total_seconds()
+        return True
 
 
 class Reporter:
@@ -30,18 +59,19 @@ class Reporter:
         self._signer = signer
         self._metadata: Json | None = None
 
-    async def run(self, keyring: Keyring) -> NoReturn:
-        reported, next_heartbeat, complaint = None, 0.0, None
+    async def run(self, keyring: Keyring, examine: Callable[[], Condition]) -> NoReturn:
+        schedule, complaint = Schedule(), None
         while True:
-            bundle, renewed = self._signer.bundle, keyring.is_renewed
-            if bundle.roots and (reported != (bundle, renewed) or trio.current_time() >= next_heartbeat):
+            bundle, renewed, condition = self._signer.bundle, keyring.is_renewed, examine().abridged()
+            if schedule.is_due((bundle, renewed), condition, trio.current_time()):
+                text = msgspec.json.encode(condition).decode()
                 try:
-                    await self._send(Report(digest_of(bundle), renewed, datetime.now(UTC)))
-                    reported, next_heartbeat, complaint = (bundle, renewed), trio.current_time() + _HEARTBEAT, None
+                    await self._send(Report(digest_of(bundle), renewed, datetime.now(UTC), text))
+                    complaint = None
                 except ApiError as error:
-                    reported = None  # it may have been written all the same
+                    schedule = Schedule()  # it may have been written all the same, so nothing is known of the Lease
                     if complaint != (complaint := error.status):
-                        log.warning("trust not reported", reason=str(error))
+                        log.warning("report not written", reason=str(error))
                     await trio.sleep(_RETRY_INTERVAL)
             await trio.sleep(_CHECK_INTERVAL)
 

@@ -14,6 +14,8 @@ _COMMANDS = (
     "diff",
     "flows",
     "suggest",
+    "status",
+    "quarantine",
     "lab",
     "ca",
     "agent",

@@ -3,6 +3,7 @@
 SIGNER = "watchword.dev/workload"
 AGENT = "watchword-agent"  # its DaemonSet and its ServiceAccount
 AGENT_SELECTOR = "app.kubernetes.io/name=watchword,app.kubernetes.io/component=agent"
+ISSUER_SELECTOR = "app.kubernetes.io/name=watchword,app.kubernetes.io/component=issuer"
 REPORT_PREFIX = "watchword-agent-"  # with a node's name, its agent's Lease
 ISSUER_LEASE = "watchword-issuer"
 CA_SECRET = "watchword-ca"

@@ -38,13 +38,16 @@ CONTROLLERS = (
     Resource("batch/v1", "Job", "jobs"),
     Resource("batch/v1", "CronJob", "cronjobs"),
 )
+CLUSTER_IDENTITY_POLICIES = Resource(
+    "watchword.dev/v1alpha1", "ClusterIdentityPolicy", "clusteridentitypolicies", optional=True
+)
 
 POLICIES_WITH_STATUS = (
     Resource(f"{_UPSTREAM}/v1alpha1", "AdminNetworkPolicy", "adminnetworkpolicies", optional=True),
     Resource(f"{_UPSTREAM}/v1alpha1", "BaselineAdminNetworkPolicy", "baselineadminnetworkpolicies", optional=True),
     Resource(f"{_UPSTREAM}/v1alpha2", "ClusterNetworkPolicy", "clusternetworkpolicies", optional=True),
     Resource("watchword.dev/v1alpha1", "IdentityPolicy", "identitypolicies", optional=True),
-    Resource("watchword.dev/v1alpha1", "ClusterIdentityPolicy", "clusteridentitypolicies", optional=True),
+    CLUSTER_IDENTITY_POLICIES,
 )
 CLUSTER_VIEW = (
     NAMESPACES,

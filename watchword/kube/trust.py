@@ -1,8 +1,8 @@
-"""The trust bundle as the issuer publishes it, and each agent's report on it."""
+"""The trust bundle as the issuer publishes it, and each agent's report on that and on itself."""
 
 import hashlib
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple, Self
 
 from cryptography import x509
@@ -12,7 +12,10 @@ from identity.bundle import TrustBundle
 from watchword.kube.api import Json
 
 _ROOTS, _RETIRED, _SIGNING = "ca.crt", "retired.crt", "signing.crt"
-_BUNDLE, _RENEWED = "watchword.dev/bundle", "watchword.dev/renewed"
+_BUNDLE, _RENEWED, _CONDITION = "watchword.dev/bundle", "watchword.dev/renewed", "watchword.dev/condition"
+
+# An agent reports at least this often, so that the issuer waits for a working one even if its kubelet has died.
+HEARTBEAT = timedelta(minutes=1)
 
 
 def to_pem(certificates: Iterable[x509.Certificate]) -> str:
@@ -47,9 +50,10 @@ class Report(NamedTuple):
     bundle: str  # the digest of the one in force
     renewed: bool  # whether every certificate in use is from that bundle's signing root
     time: datetime
+    condition: str = ""  # in JSON, which the issuer never reads
 
     def to_lease(self, metadata: Json) -> Json:
-        annotations = {_BUNDLE: self.bundle, _RENEWED: str(self.renewed).lower()}
+        annotations = {_BUNDLE: self.bundle, _RENEWED: str(self.renewed).lower(), _CONDITION: self.condition}
         return {"metadata": metadata | {"annotations": annotations}, "spec": {"renewTime": f"{self.time:%FT%T.%fZ}"}}
 
     @classmethod
@@ -57,6 +61,6 @@ class Report(NamedTuple):
         try:
             annotations = lease["metadata"]["annotations"]
             time = datetime.fromisoformat(lease["spec"]["renewTime"])
-            return cls(annotations[_BUNDLE], annotations[_RENEWED] == "true", time)
+            return cls(annotations[_BUNDLE], annotations[_RENEWED] == "true", time, annotations.get(_CONDITION, ""))
         except (KeyError, TypeError, ValueError):
             return None

@@ -1,0 +1,134 @@
+"""`watchword status`."""
+
+from datetime import UTC, datetime
+
+import click
+import msgspec
+import trio
+
+from watchword.cli import options
+from watchword.cli.output import count, print_json, print_table
+from watchword.errors import printable
+from watchword.fleet import evidence
+from watchword.fleet.agents import NodeAgent
+from watchword.fleet.diagnosis import Finding, Level, diagnose
+from watchword.fleet.quarantine import quarantines_in, shortfall
+from watchword.kube.api import Api, Json
+from watchword.lab.client import Lab
+
+_COLUMNS = (
+    "NODE",
+    "READY",
+    "VERSION",
+    "RELAY",
+    "POLICY LAG",
+    "ENROLLED",
+    "FAILED",
+    "PLAINTEXT",
+    "LEAF LEFT",
+    "ROOT LEFT",
+)
+_COLOURS = {Level.ERROR: "red", Level.WARNING: "yellow"}
+_MOST_CASES = 10
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
+
+
+@click.command()
+@click.option("--lab", metavar="[NAME]", is_flag=False, flag_value="default", help="Show a lab, and not a cluster.")
+@options.kubeconfig
+@options.context
+@options.system_namespace
+@options.output
+def status(lab: str | None, kubeconfig: str | None, context: str | None, system_namespace: str, output: str) -> None:
+    """Show how each node is doing, what is wrong, and the cure.
+
+    Exit status is 1 if there is an error. A warning is of something that may be meant.
+
+    \b
+    Examples:
+      watchword status
+      watchword status -o json | jq .findings
+      watchword status --lab
+    """
+    if lab is None:
+        found = trio.run(evidence.from_cluster, Api(kubeconfig, context), system_namespace)
+    else:
+        found = evidence.from_lab(Lab(lab))
+    now = datetime.now(UTC)
+    findings, quarantines = diagnose(found, now), _quarantines(found)
+    healthy = all(finding.level is Level.WARNING for finding in findings)
+    if output == "json":
+        nodes = [
+            {"name": each.node, "ready": _is_ready(each), "reported": each.reported, "condition": each.condition}
+            for each in found.agents
+        ]
+        report = {"healthy": healthy, "nodes": nodes, "quarantines": quarantines, "findings": findings}
+        print_json(msgspec.to_builtins(report))
+    else:
+        _show(found.agents, quarantines, findings, now)
+    if not healthy:
+        click.get_current_context().exit(1)
+
+
+def _is_ready(agent: NodeAgent) -> bool:
+    return agent.condition is not None and agent.condition.ready
+
+
+def _quarantines(found: evidence.Evidence) -> list[Json]:
+    return [
+        {
+            "serviceAccount": str(each.account),
+            "since": each.since,
+            "confirmed": [agent.node for agent in found.agents if each.whole and not shortfall(agent, each.stamps)],
+        }
+        for each in quarantines_in(found.policies)
+    ]
+
+
+def _show(agents: list[NodeAgent], quarantines: list[Json], findings: list[Finding], now: datetime) -> None:
+    if agents:
+        print_table(_COLUMNS, (_row(agent, now) for agent in agents))
+        click.echo()
+    if quarantines:
+        rows = (
+            (each["serviceAccount"], each["since"], f"{len(each['confirmed'])}/{len(agents)}") for each in quarantines
+        )
+        print_table(("IN QUARANTINE", "SINCE", "NODES"), rows)
+        click.echo()
+    for finding in findings:
+        click.secho(printable(f"{finding.level}: {finding.problem}"), fg=_COLOURS[finding.level])
+        for case in finding.cases[:_MOST_CASES]:
+            click.echo(printable(f"  {case}"))
+        if hidden := finding.cases[_MOST_CASES:]:
+            click.echo(f"  and {len(hidden):,} more, which -o json lists")
+        if finding.cure:
+            click.echo(printable(f"  cure: {finding.cure}"))
+        click.echo()
+    errors = sum(finding.level is Level.ERROR for finding in findings)
+    ready = f"{sum(map(_is_ready, agents)):,} of {count(len(agents), 'node')} ready"
+    click.echo(f"{ready}, {count(errors, 'error')}, {count(len(findings) - errors, 'warning')}")
+
+
+def _row(agent: NodeAgent, now: datetime) -> tuple[object, ...]:
+    if (condition := agent.condition) is None:
+        return agent.node, "unknown", *(None for _ in _COLUMNS[2:])
+    return (
+        agent.node,
+        "yes" if condition.ready else "no",
+        condition.version,
+        condition.relay,
+        f"{condition.policy_lag * 1000:.0f}ms" if condition.policy_lag < 1 else f"{condition.policy_lag:.1f}s",
+        condition.enrolled_pods,
+        condition.failed_pods.total + condition.uncovered_pods.total,
+        condition.plaintext_connections,
+        _time_left(condition.leaf_expiry, now),
+        _time_left(condition.root_expiry, now),
+    )
+
+
+def _time_left(expiry: datetime | None, now: datetime) -> str | None:
+    if expiry is None:
+        return None
+    seconds = int((expiry - now).total_seconds())
+    rounded = (f"{seconds // size}{unit}" for unit, size in _UNITS if seconds >= 2 * size)
+    return next(rounded, f"{seconds}s" if seconds > 0 else "none")

@@ -1,0 +1,111 @@
+"""Each node's agent, as its report and its pod show it. A node writes its own report, so none of it is trusted."""
+
+from collections import defaultdict
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from watchword.agent.condition import Concern, Condition
+from watchword.agent.protocol import Call, Examine
+from watchword.errors import WatchwordError
+from watchword.kube import names
+from watchword.kube.api import Api, Json
+from watchword.kube.resources import DAEMON_SETS, LEASES, NODES, PODS
+from watchword.kube.trust import HEARTBEAT, Report
+
+_STALE_AFTER = 2.5 * HEARTBEAT
+_LAB_PATIENCE = 10
+# Agents run nowhere else.
+_LINUX = "kubernetes.io/os!=windows"
+
+
+class Absence(Struct, frozen=True):
+    """Why nothing that an agent says can be relied on."""
+
+    concern: Concern
+    detail: str = ""
+
+
+class NodeAgent(Struct, frozen=True):
+    node: str
+    word: Condition | Absence
+    reported: datetime | None = None
+
+    @property
+    def condition(self) -> Condition | None:
+        return self.word if isinstance(self.word, Condition) else None
+
+
+class Roll:
+    """The agents of a cluster."""
+
+    def __init__(self, api: Api, namespace: str) -> None:
+        self._api = api
+        self._namespace = namespace
+        self._nodes: list[str] | None = None  # listed only once, since Nodes are large
+
+    async def why_not_installed(self) -> Concern | None:
+        if await self._api.find(DAEMON_SETS.path(self._namespace, names.AGENT)):
+            return None
+        problem = f"Watchword is not installed in namespace {self._namespace}"
+        return Concern(problem, "install the chart, or name its namespace with --system-namespace")
+
+    async def call(self) -> list[NodeAgent]:
+        if self._nodes is None:
+            listed = await self._api.items(NODES.path(), labelSelector=_LINUX)
+            self._nodes = sorted(each["metadata"]["name"] for each in listed)
+        pods = defaultdict(list)
+        for pod in await self._api.items(PODS.path(self._namespace), labelSelector=names.AGENT_SELECTOR):
+            pods[pod["spec"].get("nodeName")].append(pod)
+        leases = await self._api.items(LEASES.path(self._namespace))
+        reports = {lease["metadata"]["name"]: Report.from_lease(lease) for lease in leases}
+        now = datetime.now(UTC)
+        return [judge(node, pods[node], reports.get(names.REPORT_PREFIX + node), now) for node in self._nodes]
+
+
+def judge(node: str, pods: list[Json], report: Report | None, now: datetime) -> NodeAgent:
+    """`pods` are the node's agents: two during an upgrade."""
+    return NodeAgent(node, _word_of(pods, report, now), report.time if report else None)
+
+
+def ask(node: str, run_directory: Path) -> NodeAgent:
+    """Through the socket of an agent on this machine."""
+    try:
+        condition = Call(run_directory, Examine(), _LAB_PATIENCE).wait().condition
+    except WatchwordError as error:
+        concern = Concern(
+            "the agent does not answer", "read watchword lab logs NODE, and run watchword lab restart NODE"
+        )
+        return NodeAgent(node, Absence(concern, str(error)))
+    assert condition is not None
+    return NodeAgent(node, condition, datetime.now(UTC))
+
+
+def is_ready(pod: Json) -> bool:
+    return any(each["type"] == "Ready" and each["status"] == "True" for each in pod["status"].get("conditions", ()))
+
+
+def describe_pod(pod: Json) -> str:
+    waiting = (each["state"].get("waiting", {}).get("reason") for each in pod["status"].get("containerStatuses", ()))
+    return f"pod {pod['metadata']['name']} is {next(filter(None, waiting), pod['status'].get('phase'))}"
+
+
+def _word_of(pods: list[Json], report: Report | None, now: datetime) -> Condition | Absence:
+    if not pods:
+        cure = f"kubectl describe daemonset {names.AGENT}, in Watchword's namespace, says why it has no pod there"
+        return Absence(Concern("the node has no agent", cure))
+    state, look = ", ".join(map(describe_pod, pods)), "see the pod's events and log, and whether its node is up"
+    if report is None:
+        return Absence(Concern("the agent has not reported", look), state)
+    if abs(now - report.time) > _STALE_AFTER:
+        concern = Concern("the agent's report is stale", f"{look}; check the node's clock and this machine's")
+        return Absence(concern, f"it is from {report.time:%FT%TZ}, and {state}")
+    try:
+        condition = msgspec.json.decode(report.condition, type=Condition).abridged()
+    except (ValueError, RecursionError):
+        return Absence(Concern("the agent's report cannot be read", "use one version for the agents and this command"))
+    if condition.ready and not any(map(is_ready, pods)):  # the kubelet notices a death before the report is stale
+        return Absence(Concern("the agent's pod is not ready", look), state)
+    return condition

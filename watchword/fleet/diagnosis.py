@@ -1,0 +1,181 @@
+"""What is wrong with an installation, and the cure. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from watchword.agent.condition import Concern, Condition, Tally
+from watchword.fleet.agents import Absence, NodeAgent, describe_pod, is_ready
+from watchword.fleet.evidence import Evidence, Issuer, name_of
+from watchword.fleet.quarantine import quarantines_in
+from watchword.kube.api import Json
+
+_ROOT_NOTICE = timedelta(days=14)
+
+
+class Level(StrEnum):
+    ERROR = "error"
+    WARNING = "warning"  # it may be meant
+
+
+class Finding(Struct, frozen=True):
+    level: Level
+    problem: str
+    cure: str
+    cases: tuple[str, ...]  # where, and how
+
+
+class _Ailment(NamedTuple):
+    level: Level
+    problem: str
+    cure: str
+
+
+def _error(problem: str, cure: str) -> _Ailment:
+    return _Ailment(Level.ERROR, problem, cure)
+
+
+def _warning(problem: str, cure: str) -> _Ailment:
+    return _Ailment(Level.WARNING, problem, cure)
+
+
+_Cases = Iterator[tuple[_Ailment, str]]
+
+_NO_ISSUER = _error(
+    "no issuer is ready, so no certificate is issued or renewed", "see the events and logs of the issuer's pods"
+)
+_BAD_CA = _error(
+    "the CA has a problem", "restore its Secret, or run watchword ca rotate; watchword ca status says more"
+)
+_OLD_ROOT = _error("the root is near its end", "run watchword ca rotate, or with your own CA renew its Secret")
+_NO_NEWS = _error(
+    "the agent is cut off from the API server, and enforces its last state", "read watch interrupted in the agent's log"
+)
+_BEHIND = _error(
+    "changes are waiting to be enforced", "read not ready in the agent's log, and see that it has CPU to use"
+)
+_FAILED_PODS = _error(
+    "pods could not be enrolled, and have no TCP with enrolled pods",
+    "mend the cause, or delete the pod to start afresh",
+)
+_UNCOVERED_PODS = _error(
+    "the agent cannot find running pods, so it cannot enrol them",
+    "restart the pods, or set netnsDir in the chart to where the container runtime keeps network namespaces",
+)
+_AT_RISK = _error("certificates are missing or near their end", "read certificate not issued in the agent's log")
+_NOT_ACCEPTED = _error(
+    "policies are not accepted", "mend them; watchword check finds such faults before they are applied"
+)
+_BROKEN_QUARANTINE = _error(
+    "a quarantine's policies are incomplete or have been edited",
+    "run watchword quarantine again, or lift it with --undo",
+)
+_SLOW_RELAY = _warning(
+    "the slow Python relay is in use", "use an image that was built with cargo, and no --relay python"
+)
+_OBSERVING = _warning(
+    "the node table only observes, and lets through what policy denies",
+    "set nodeTable to enforce in the chart, once the agents log nothing that would be denied",
+)
+_MIXED_VERSIONS = _warning(
+    "the agents are of different versions", "let the upgrade finish; kubectl rollout status says what it waits for"
+)
+_OWN_RULES = _warning(
+    "pods have NAT or firewall rules of their own, which may misjudge proxied connections",
+    "have those rules accept the loopback interface, or move the pods to a namespace that is not enrolled",
+)
+_PLAINTEXT = _warning(
+    "plaintext connections into enrolled pods are open",
+    "enrol the clients, and restart those that connected before enrolment; a Deny of group Plaintext cuts them all",
+)
+_POD_LABEL = _warning(
+    "pods have the label watchword.dev/mesh, which does nothing on a pod", "label their Namespace or ServiceAccount"
+)
+
+
+def diagnose(evidence: Evidence, now: datetime) -> list[Finding]:
+    """Errors first. What is wrong in several places is one finding."""
+    cases = defaultdict[_Ailment, list[str]](list)
+    for ailment, case in _cases(evidence, now):
+        cases[ailment] += [case] if case else []
+    findings = (Finding(*ailment, tuple(dict.fromkeys(each))) for ailment, each in cases.items())
+    return sorted(findings, key=lambda finding: finding.level is Level.WARNING)
+
+
+def _cases(evidence: Evidence, now: datetime) -> _Cases:
+    if evidence.not_installed:
+        yield _of(evidence.not_installed), ""
+    if evidence.issuer:
+        yield from _of_issuer(evidence.issuer)
+    for agent in evidence.agents:
+        for ailment, detail in _of_absence(agent.word) if isinstance(agent.word, Absence) else _of_agent(agent.word):
+            yield ailment, f"{agent.node}: {detail}" if detail else agent.node
+    yield from _across(evidence.agents, now)
+    for policy in evidence.policies:
+        yield from _of_policy(policy)
+    yield from ((_BROKEN_QUARANTINE, str(each.account)) for each in quarantines_in(evidence.policies) if not each.whole)
+    yield from ((_POD_LABEL, pod) for pod in evidence.labelled_pods)
+
+
+def _of(concern: Concern) -> _Ailment:
+    return _error(concern.problem, concern.cure)
+
+
+def _of_issuer(issuer: Issuer) -> _Cases:
+    if issuer.status and issuer.status.problem:
+        yield _BAD_CA, issuer.status.problem
+    if not any(map(is_ready, issuer.pods)):
+        yield _NO_ISSUER, ", ".join(map(describe_pod, issuer.pods)) or "it has no pods"
+
+
+def _of_absence(absence: Absence) -> _Cases:
+    yield _of(absence.concern), absence.detail
+
+
+def _of_agent(condition: Condition) -> _Cases:
+    if unready := condition.unready:
+        yield _error(f"the agent is not ready: {unready.problem}", unready.cure), ""
+    yield from ((_of(warning), "") for warning in condition.warnings)
+    if condition.stale:
+        yield _NO_NEWS, ""
+    if condition.behind:
+        yield _BEHIND, f"for {condition.backlog:.0f} s"
+    if condition.relay == "python":
+        yield _SLOW_RELAY, ""
+    if condition.observing:
+        yield _OBSERVING, ""
+    yield from _each(_FAILED_PODS, condition.failed_pods)
+    yield from _each(_UNCOVERED_PODS, condition.uncovered_pods)
+    yield from _each(_AT_RISK, condition.identities_at_risk)
+    yield from _each(_OWN_RULES, condition.pods_with_own_rules)
+    yield from _each(_PLAINTEXT, condition.plaintext_pods)
+
+
+def _each(ailment: _Ailment, tally: Tally) -> _Cases:
+    yield from ((ailment, f"{name}: {remark}") for name, remark in tally.entries.items())
+    if tally.omitted > 0:
+        yield ailment, f"and {tally.omitted:,} more"
+
+
+def _across(agents: list[NodeAgent], now: datetime) -> _Cases:
+    nodes_with = defaultdict(list)
+    for agent in agents:
+        if condition := agent.condition:
+            nodes_with[condition.version].append(agent.node)
+            if condition.root_expiry and condition.root_expiry < now + _ROOT_NOTICE:
+                yield _OLD_ROOT, f"it expires at {condition.root_expiry:%FT%TZ}"
+    if len(nodes_with) > 1:
+        for version, (first, *others) in nodes_with.items():
+            yield _MIXED_VERSIONS, f"{version}: {first}" + (f" and {len(others):,} more" if others else "")
+
+
+def _of_policy(policy: Json) -> _Cases:
+    # On upstream's kinds, a plain Accepted would be another implementation's.
+    accepted = "Accepted" if policy["apiVersion"].startswith("watchword.dev/") else "watchword.dev/Accepted"
+    for condition in (policy.get("status") or {}).get("conditions") or ():
+        if (condition.get("type"), condition.get("status")) == (accepted, "False"):
+            yield _NOT_ACCEPTED, f"{policy['kind']} {name_of(policy)}: {condition.get('message')}"

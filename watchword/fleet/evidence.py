@@ -1,0 +1,71 @@
+"""Gathering what a diagnosis rests on, from a cluster or from a lab."""
+
+from collections.abc import Iterable
+from http import HTTPStatus
+from pathlib import Path
+from typing import NamedTuple
+
+from policy.objects import MESH_LABEL
+from watchword.agent.condition import Concern
+from watchword.fleet.agents import NodeAgent, Roll, ask
+from watchword.issuer import progress
+from watchword.kube import names
+from watchword.kube.api import Api, ApiError, Json
+from watchword.kube.resources import CONFIG_MAPS, PODS, POLICIES_WITH_STATUS
+from watchword.lab.client import Lab
+
+
+class Issuer(NamedTuple):
+    pods: list[Json]
+    status: progress.Status | None
+
+
+class Evidence(NamedTuple):
+    agents: list[NodeAgent]
+    policies: list[Json]
+    labelled_pods: list[str]  # with the mesh label
+    issuer: Issuer | None = None  # a lab has none
+    not_installed: Concern | None = None
+
+
+async def from_cluster(api: Api, namespace: str) -> Evidence:
+    roll = Roll(api, namespace)
+    if concern := await roll.why_not_installed():
+        return Evidence([], [], [], not_installed=concern)
+    labelled = await api.items(PODS.path(), labelSelector=MESH_LABEL)
+    board = await api.find(CONFIG_MAPS.path(namespace, names.CA_STATUS))
+    issuer = Issuer(
+        await api.items(PODS.path(namespace), labelSelector=names.ISSUER_SELECTOR),
+        progress.read(board, progress.STATUS_KEY, progress.Status),
+    )
+    return Evidence(await roll.call(), await _policies(api), _with_mesh_label(labelled), issuer)
+
+
+def from_lab(lab: Lab) -> Evidence:
+    description = lab.describe()
+    kinds = {resource.kind for resource in POLICIES_WITH_STATUS}
+    return Evidence(
+        [ask(node, Path(directory)) for node, directory in sorted(description.agent_directories.items())],
+        [each for each in description.documents if each["kind"] in kinds],
+        _with_mesh_label(each for each in description.documents if each["kind"] == "Pod"),
+    )
+
+
+def name_of(document: Json) -> str:
+    metadata = document["metadata"]
+    return "/".join(filter(None, (metadata.get("namespace"), metadata["name"])))
+
+
+async def _policies(api: Api) -> list[Json]:
+    found = []
+    for resource in POLICIES_WITH_STATUS:
+        try:
+            found += await api.items(resource.path())
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:  # the cluster need not have the kind
+                raise
+    return found
+
+
+def _with_mesh_label(pods: Iterable[Json]) -> list[str]:
+    return [name_of(pod) for pod in pods if MESH_LABEL in (pod["metadata"].get("labels") or ())]
