@@ -9,6 +9,7 @@ from typing import Any
 
 from policy.addresses import Address, Network
 from policy.objects import MESH_LABEL, Mesh, Namespace, Node, Pod, Ref
+from policy.readers.field import Field
 from watchword.errors import WatchwordError
 from watchword.sources.files import Manifest, read_manifest
 from watchword.workloads import stand_ins
@@ -75,6 +76,8 @@ class _Placement:
         self._nodes = {each.ref.name: each for each, _ in manifests if isinstance(each, Node)}
         self._earlier_nodes = {each.ref.name: each for each, _ in previous if isinstance(each, Node)}
         self._earlier_pods = {each.ref: each for each, _ in previous if isinstance(each, Pod) and not each.finished}
+        tainted = {each.ref.name for each, document in manifests if isinstance(each, Node) and _is_tainted(document)}
+        self._schedulable = [name for name in self._nodes if name not in tainted] or self._nodes or _DEFAULT_NODES
         self.pods = [each for each, _ in manifests if isinstance(each, Pod) and not each.finished]
         holders: list[Node | Pod] = [*self._nodes.values(), *self.pods]
         self._used = {address for holder in holders for address in holder.addresses}
@@ -105,7 +108,7 @@ class _Placement:
         load = Counter(node_of.values())
         for pod in self.pods:
             if pod.ref not in node_of:
-                node_of[pod.ref] = min(self._nodes or _DEFAULT_NODES, key=load.__getitem__)
+                node_of[pod.ref] = min(self._schedulable, key=load.__getitem__)
                 load[node_of[pod.ref]] += 1
         return node_of
 
@@ -167,6 +170,10 @@ class _Placement:
                 self._used.add(address)
                 return address
         raise WatchwordError(f"{network} has no address left; write a larger podCIDR")
+
+
+def _is_tainted(node: dict[str, Any]) -> bool:
+    return any(taint["effect"].value == "NoSchedule" for taint in Field(node)["spec"]["taints"].items())
 
 
 def _blank(ref: Ref, labels: dict[str, str] | None = None) -> Manifest:

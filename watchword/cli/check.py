@@ -1,50 +1,69 @@
 """`watchword check`."""
 
 import sys
+from collections.abc import Iterator
 
 import click
 
 from watchword.cli import options
+from watchword.cli.origin import Origin, with_origin
 from watchword.cli.output import count, print_findings, print_json
 from watchword.errors import printable
+from watchword.lint.dead_rules import dead_rules
+from watchword.lint.dns import cut_off_dns
+from watchword.lint.names import unresolved_names
+from watchword.lint.survey import Concern, Survey
+from watchword.snapshot import Snapshot
 from watchword.sources.files import Finding, Manifests
 
 
 @click.command()
-@click.argument("paths", nargs=-1, metavar="PATH...")
-@options.files(required=False)
-@options.namespace
+@click.argument("paths", nargs=-1, type=options.PATH, metavar="[PATH]...")
+@with_origin
 @options.output
-def check(paths: tuple[str, ...], files: tuple[str, ...], namespace: str, output: str) -> None:
-    """Validate manifests.
+def check(paths: tuple[str, ...], origin: Origin, output: str) -> None:
+    """Validate manifests, or with no path the cluster.
 
-    Reports every error with its file, line and field. Kinds that have no bearing on policy are skipped.
+    Reports every error with its file, line and field. Warns of names that resolve to nothing, rules that can never take
+    effect, and egress isolation that cuts off DNS. Kinds that have no bearing on policy are skipped.
 
     \b
     Examples:
       watchword check policies/
       helm template ./chart | watchword check -n shop -
+      watchword check --context staging
     """
-    if not (paths or files):
-        raise click.UsageError("Name a file, a folder, or - for standard input.")
-    manifests = Manifests([*paths, *files], namespace)
-    errors, warnings = manifests.errors, manifests.warnings
+    skipped: dict[str, int] = {}
+    if paths or origin.files:
+        manifests = Manifests([*paths, *origin.files], origin.namespace)
+        findings, objects, files, skipped = manifests.findings, len(manifests), manifests.files, manifests.skipped
+        if not manifests.errors:  # what is missing for an error would be reported as missing
+            survey = Survey(Snapshot(manifests.checked(), origin.installation()))
+            added = (manifests.warning_at(*each) for each in _concerns(survey))
+            findings += sorted(added, key=lambda each: (each.file, each.line))
+    else:
+        listing = origin.listing()
+        survey = Survey(Snapshot(listing.manifests, origin.installation(listing)), whole=True)
+        findings = listing.findings + [listing.warning_at(*each) for each in _concerns(survey)]
+        objects, files = len(listing.manifests), 0
+
+    errors, warnings = ([each for each in findings if each.warning is kind] for kind in (False, True))
     if output == "json":
-        totals = {
-            "valid": not errors,
-            "files": manifests.files,
-            "objects": len(manifests),
-            "skipped": manifests.skipped,
-        }
+        totals = {"valid": not errors, "files": files, "objects": objects, "skipped": skipped}
         print_json(totals | {"errors": list(map(_as_json, errors)), "warnings": list(map(_as_json, warnings))})
     else:
-        print_findings(manifests.findings)
-        summary = f"{count(len(manifests), 'object')} in {count(manifests.files, 'file')}"
+        print_findings(findings)
+        summary = f"{count(objects, 'object')} in {count(files, 'file') if paths or origin.files else 'the cluster'}"
         summary += f": {count(len(errors), 'error')}, {count(len(warnings), 'warning')}"
-        if manifests.skipped:
-            summary += f" (skipped: {', '.join(f'{n} {kind}' for kind, n in sorted(manifests.skipped.items()))})"
+        if skipped:
+            summary += f" (skipped: {', '.join(f'{n} {kind}' for kind, n in sorted(skipped.items()))})"
         click.echo(printable(summary))
     sys.exit(2 if errors else 0)
+
+
+def _concerns(survey: Survey) -> Iterator[Concern]:
+    for find in (unresolved_names, dead_rules, cut_off_dns):
+        yield from find(survey)
 
 
 def _as_json(finding: Finding) -> dict[str, object]:

@@ -68,7 +68,8 @@ class Manifests:
         self._places: dict[Ref, tuple[str, Document]] = {}
         for file in dict.fromkeys(file for path in paths for file in self._files_in(path)):
             self._read_file(file)
-        self._warn_of_ties()
+        policies = (each for each, _ in self._manifests.values() if isinstance(each, Policy))
+        self.findings += (self.warning_at(*each) for each in tie_warnings(policies))
 
     @property
     def errors(self) -> list[Finding]:
@@ -159,14 +160,14 @@ class Manifests:
                 advice = "write --- between two objects" if len(path) == 1 else "write it once"
                 self._report(file, line, path, f"duplicate key, first at line {document.line_of(path)}; {advice}")
 
-    def _warn_of_ties(self) -> None:
-        policies = (each.object for each in self._manifests.values() if isinstance(each.object, Policy))
-        for loser, winner in ties(policies).items():
-            message = f"ties with {winner.kind} {winner}, which goes first by name; give each its own priority"
-            self.findings.append(self.warning_at(loser, ("spec", "priority"), message))
-
     def _report(self, file: str, line: int, path: FieldPath, message: str, warning: bool = False) -> None:
         self.findings.append(Finding(file, line, spell(path) or None, message, warning))
+
+
+def tie_warnings(policies: Iterable[Policy]) -> Iterator[tuple[Ref, FieldPath, str]]:
+    for loser, winner in ties(policies).items():
+        message = f"ties with {winner.kind} {winner}, which goes first by name; give each its own priority"
+        yield loser, ("spec", "priority"), message
 
 
 def _may_be_manifest(name: str) -> bool:

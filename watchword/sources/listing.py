@@ -10,12 +10,13 @@ import trio
 from identity.spiffe import DEFAULT_TRUST_DOMAIN, check_trust_domain
 from policy.objects import Ref
 from policy.readers.field import Field, FieldPath, spell
+from policy.rules import Policy
 from watchword.errors import WatchwordError
 from watchword.kube.api import Api, ApiError, Json
 from watchword.kube.names import AGENT
 from watchword.kube.resources import CLUSTER_VIEW, CONTROLLERS, Resource
 from watchword.snapshot import Installation
-from watchword.sources.files import Finding, Manifest, read_manifest
+from watchword.sources.files import Finding, Manifest, read_manifest, tie_warnings
 
 
 class Listing:
@@ -27,6 +28,8 @@ class Listing:
         for resource in (*CLUSTER_VIEW, *CONTROLLERS):
             for item in trio.run(_items, api, resource):
                 self._read(item | {"apiVersion": resource.api_version, "kind": resource.kind})
+        policies = (each for each, _ in self.manifests if isinstance(each, Policy))
+        self.findings += (self.warning_at(*each) for each in tie_warnings(policies))
 
     def warning_at(self, ref: Ref, path: FieldPath, message: str) -> Finding:
         return _finding(ref, path, message, warning=True)

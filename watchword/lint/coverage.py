@@ -1,0 +1,101 @@
+"""Whether one selection holds all of another, in any cluster. Where that cannot be shown, the answer is no."""
+
+from collections.abc import Iterable
+
+from policy import spans
+from policy.objects import NAMESPACE_NAME_LABEL
+from policy.peers import Group, LocalIdentities, Networks, Nodes, Peer, Pods
+from policy.ports import HIGHEST_PORT, NamedPort, Port, PortRange, Protocol
+from policy.rules import Subject
+from policy.selectors import Operator, Requirement
+
+Selection = Pods | LocalIdentities
+
+# A selection of pods is one list of requirements, whose keys say what each is about.
+_ON_NAMESPACE, _ON_POD, _ACCOUNT = "namespace ", "pod ", "account"
+_NAMESPACE = _ON_NAMESPACE + NAMESPACE_NAME_LABEL
+
+
+def namespace_of(selection: Selection) -> str | None:
+    """The one namespace in which it selects, if there is only one."""
+    named = (each for each in _requirements(selection) if (each.key, each.operator) == (_NAMESPACE, Operator.IN))
+    return selection.namespace or next((each.values[0] for each in named if len(each.values) == 1), None)
+
+
+def subject_covers(wide: Subject, narrow: Subject) -> bool:
+    return all(any(_implies(own, other) for other in _alternatives(wide)) for own in _alternatives(narrow))
+
+
+def peer_covers(wide: Peer, narrow: Peer) -> bool:
+    match wide, narrow:
+        case Group.ANYONE, _:
+            return True
+        case ((Pods() | LocalIdentities()) as outer, (Pods() | LocalIdentities()) as inner):
+            return _implies(_requirements(inner), _requirements(outer))
+        case Networks() as block, Networks() as part:
+            return block.anonymous_only <= part.anonymous_only and not (part.addresses - block.addresses).size
+        case Nodes(selector), Nodes(inner_selector):
+            return _implies(inner_selector.requirements, selector.requirements)
+        case (Group.ANONYMOUS, Nodes() | Networks(anonymous_only=True)):
+            return True
+    return wide == narrow
+
+
+def peers_are_apart(first: Peer, second: Peer) -> bool:
+    if not (isinstance(first, Selection) and isinstance(second, Selection)):
+        return False
+    return any(
+        one.key == other.key and one.operator is other.operator is Operator.IN and not {*one.values} & {*other.values}
+        for one in _requirements(first)
+        for other in _requirements(second)
+    )
+
+
+def ports_cover(wide: Iterable[tuple[Port, ...] | None], narrow: tuple[Port, ...] | None) -> bool:
+    """Whether the ports of some rules, together, hold those of another."""
+    wide = list(wide)
+    if None in wide or narrow is None:
+        return None in wide
+    together = [port for ports in wide for port in ports or ()]
+    return all(_port_is_among(port, together) for port in narrow)
+
+
+def _port_is_among(port: Port, others: list[Port]) -> bool:
+    if isinstance(port, NamedPort):
+        protocols = [port.protocol] if port.protocol else list(Protocol)
+        return (
+            port in others
+            or NamedPort(port.name, None) in others
+            or all(_port_is_among(PortRange(protocol, 1, HIGHEST_PORT), others) for protocol in protocols)
+        )
+    ranges = [(x.first, x.last) for x in others if isinstance(x, PortRange) and x.protocol is port.protocol]
+    return not spans.subtract([(max(port.first, 1), port.last)], ranges)
+
+
+def _alternatives(subject: Subject) -> list[list[Requirement]]:
+    spared = [Requirement(_NAMESPACE, Operator.NOT_IN, (name,)) for name in subject.except_namespaces]
+    return [_requirements(each) + spared for each in subject.any_of]
+
+
+def _requirements(selection: Selection) -> list[Requirement]:
+    found = [Requirement(_NAMESPACE, Operator.IN, (selection.namespace,))] if selection.namespace else []
+    if isinstance(selection, LocalIdentities):
+        account = selection.service_account
+        return found + ([Requirement(_ACCOUNT, Operator.IN, (account,))] if account else [])
+    for prefix, selector in ((_ON_NAMESPACE, selection.namespaces), (_ON_POD, selection.pods)):
+        found += (Requirement(prefix + each.key, each.operator, each.values) for each in selector.requirements)
+    return found
+
+
+def _implies(known: Iterable[Requirement], wanted: Iterable[Requirement]) -> bool:
+    known = list(known)
+    return all(any(one.key == other.key and _follows(one, other) for one in known) for other in wanted)
+
+
+def _follows(known: Requirement, wanted: Requirement) -> bool:
+    match known.operator:
+        case Operator.IN:
+            return all(wanted.matches({known.key: value}) for value in known.values)
+        case Operator.DOES_NOT_EXIST:
+            return wanted.matches({})
+    return known.operator is wanted.operator and {*wanted.values} <= {*known.values}
