@@ -25,6 +25,20 @@ keepaliveSeconds: 60
 # Lines a second, for each event, source and verdict. 0 is no limit.
 logRate: 500
 
+# Deny every pod, in both directions, what no policy allows, but for DNS. Try mode Audit first.
+defaultDeny:
+  enabled: false
+  mode: Enforce
+  exceptNamespaces: [kube-system]  # that of DNS is always left out
+  dns:
+    namespace: kube-system
+    service: kube-dns
+    port: 53  # the pods' own
+    networks: []  # of a cache on each node, such as [169.254.20.10/32]
+    # For the Admin tier's Allow, which is made where the cluster has ClusterNetworkPolicy or AdminNetworkPolicy.
+    podLabels: {k8s-app: kube-dns}
+    priority: 10
+
 # Where the container runtime keeps these on each node.
 cni:
   binDir: /opt/cni/bin

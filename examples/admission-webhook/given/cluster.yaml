@@ -1,4 +1,4 @@
-# What the cluster has already. It is written out so that expect.tsv can name it, and is not for applying.
+# What the cluster has already, so that expect.tsv can name it. Never apply this: it would replace the real objects.
 apiVersion: v1
 kind: Node
 metadata: {name: control-plane}
