@@ -13,7 +13,7 @@ from policy.ports import HIGHEST_PORT, Protocol
 from watchword.cli import options
 from watchword.cli.output import print_table
 from watchword.errors import printable
-from watchword.flows.lines import Gaps, read_file
+from watchword.flows.lines import Gaps, read_files
 from watchword.flows.record import Connection
 from watchword.flows.selection import Selection, end_test
 from watchword.flows.summary import Row, Summary
@@ -21,6 +21,7 @@ from watchword.sources.text import STANDARD_INPUT
 
 # Rows are printed as they come, so a column cannot be fitted to them.
 _WIDTHS = {"TIME": 20, "NODE": 12, "FROM": 32, "TO": 32, "PORT": 9, "MTLS": 4, "SIDE": 7, "VERDICT": 15, "WHY": 0}
+_UNITS = {"d": 86_400, "h": 3600, "m": 60}
 
 
 def _filter(*names: str, **settings: Any) -> Callable[[options.Command], options.Command]:
@@ -85,9 +86,8 @@ def flows(
             printer.take(line)
 
     if files:
-        for path in files:
-            for line in read_file(path, gaps):
-                take(line)
+        for line in read_files(files, gaps):
+            take(line)
     else:
         from watchword.flows.agents import AgentLogs
         from watchword.kube.api import Api
@@ -129,9 +129,9 @@ class _Printer:
             click.echo("No flows found. Allowed ones are logged only for pods that are enrolled or audited.", err=True)
         elif self._output == "table":
             print_table(
-                ("FROM", "TO", "PORT", "MTLS", "SIDE", "VERDICT", "WHY", "COUNT", "LAST"),
+                ("FROM", "TO", "PORT", "MTLS", "SIDE", "VERDICT", "WHY", "COUNT", "LAST SEEN"),
                 (
-                    (row.source, row.destination, *_cells(row), f"{count:,}", _clock(latest))
+                    (row.source, row.destination, *_cells(row), f"{count:,}", _age(latest))
                     for row, count, latest in self._summary.rows()
                 ),
             )
@@ -145,12 +145,17 @@ class _Printer:
 
 
 def _cells(row: Row) -> tuple[str, ...]:
-    verdict = f"{row.verdict} ({row.failure})" if row.failure and row.verdict != "deny" else row.verdict
+    verdict = f"{row.verdict} ({row.failure})" if row.failure else row.verdict
     return row.port, "yes" if row.mtls else "no", row.direction, verdict, row.reason
 
 
 def _print_columns(*cells: str) -> None:
     click.echo("  ".join(printable(cell).ljust(width) for cell, width in zip(cells, _WIDTHS.values(), strict=True)))
+
+
+def _age(time: datetime) -> str:
+    seconds = max(0, int((datetime.now(UTC) - time).total_seconds()))
+    return next((f"{seconds // size}{unit}" for unit, size in _UNITS.items() if seconds >= 2 * size), f"{seconds}s")
 
 
 def _clock(time: datetime) -> str:

@@ -1,7 +1,5 @@
 """`watchword suggest`."""
 
-from itertools import chain
-
 import click
 
 from policy.flow import Direction
@@ -9,7 +7,7 @@ from watchword.cli import options
 from watchword.cli.flows import warn
 from watchword.cli.output import count
 from watchword.flows.drafting import as_comments, draft
-from watchword.flows.lines import Gaps, read_file
+from watchword.flows.lines import Gaps, read_files
 from watchword.flows.needs import Wishes, find_needs
 
 
@@ -35,7 +33,7 @@ def suggest(paths: tuple[str, ...], files: tuple[str, ...], namespaces: tuple[st
     if not (paths or files):
         raise click.UsageError("Name a flow log, or - for standard input.")
     wishes, gaps = Wishes(namespaces, **flags), Gaps(warn)
-    needs = find_needs(chain.from_iterable(read_file(path, gaps) for path in (*paths, *files)), wishes)
+    needs = find_needs(read_files((*paths, *files), gaps), wishes)
     gaps.sum_up()
     drafts = draft(needs.doubts)
 

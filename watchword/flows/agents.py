@@ -98,10 +98,11 @@ class AgentLogs:
             raise group.exceptions[0] from None
 
     async def _run(self, follow: bool) -> None:
-        if not (agents := await self._list()):
-            raise WatchwordError(f"namespace {self._namespace} holds no Watchword agents; check --system-namespace")
+        agents = await self._list()
         if unknown := set(self._nodes).difference(agent.node for agent in agents):
-            raise WatchwordError(f"no agent runs on a node named {min(unknown)}; kubectl get nodes lists them")
+            raise WatchwordError(f"no agent of namespace {self._namespace} runs on a node named {min(unknown)}")
+        if not agents:
+            raise WatchwordError(f"namespace {self._namespace} holds no Watchword agents; check --system-namespace")
         async with trio.open_nursery() as nursery:
             if follow:
                 await self._follow_all(agents, nursery)

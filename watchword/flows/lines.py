@@ -5,13 +5,13 @@ import io
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import IO
+from typing import IO, Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from watchword.errors import WatchwordError
 from watchword.flows.record import Connection
@@ -35,7 +35,7 @@ class _LeftOut(Struct):
         event: str
 
     node: str
-    count: int
+    count: Annotated[int, Meta(gt=0, lt=1 << 53)]
     like: Like
 
 
@@ -115,8 +115,13 @@ class LineReader:
         return msgspec.json.decode(text, type=Connection) if line.event == "connection" else None
 
 
-def read_file(path: str, gaps: Gaps) -> Iterator[Connection]:
-    """As they come, so that this can follow a pipe, and a log of any size."""
+def read_files(paths: Iterable[str], gaps: Gaps) -> Iterator[Connection]:
+    """As they come, so that this can follow a pipe, and read a log of any size."""
+    for path in dict.fromkeys(paths):
+        yield from _read_file(path, gaps)
+
+
+def _read_file(path: str, gaps: Gaps) -> Iterator[Connection]:
     name = display_name(path)
     reader = LineReader(name, gaps)
     try:

@@ -91,7 +91,8 @@ def find_needs(lines: Iterable[Connection], wishes: Wishes) -> Needs:
     omissions = set()
     for line, reason in omitted:
         if not (for_other_pods := granted[line.direction, _flow(line)]):
-            omissions.add(Omission(reason, _flow(line)))
+            ruled = _denial(line) or line
+            omissions.add(Omission(reason, _flow(line) + (f" ({ruled.reason})" if ruled.policy else "")))
         elif line.verdict == "deny":
             for need in for_other_pods:
                 doubts[need].add("between other pods of the same identities, this was denied")
@@ -153,13 +154,13 @@ def _is_free(line: Connection, inferred: bool) -> bool:
 
 
 def _reason_against(line: Connection, evidence: _Evidence, wishes: Wishes, inferred: bool) -> str | None:
-    denial = next((each for each in (line.audit, line) if each and each.verdict == "deny"), None)
+    denial = _denial(line)
     if line.verdict == "deny" and not wishes.include_denied:
-        return f"denied today ({line.reason}); see --include-denied"
+        return "denied today; see --include-denied"
     if denial and not _yields_to_an_allow(denial):
-        return f"no Allow can open what this denies: {denial.reason}"
+        return "no Allow can open what a Deny or a NetworkPolicy closes"
     if not (denial or inferred or wishes.include_allowed):
-        return f"already allowed ({line.reason}); see --include-allowed"
+        return "already allowed; see --include-allowed"
     if line.direction is Direction.EGRESS and not wishes.egress:
         return "the sender's egress needs a rule; see --egress"
     if line.protocol is None or line.destination.port == 0:
@@ -169,6 +170,10 @@ def _reason_against(line: Connection, evidence: _Evidence, wishes: Wishes, infer
     if Peer.of(line.peer).kind is Kind.ADDRESS and line.peer.address in evidence.pod_addresses:
         return "the address is in the pod networks: a pod that was gone or not yet known, or else a node's own"
     return None
+
+
+def _denial(line: Connection) -> Ruled | None:
+    return next((each for each in (line.audit, line) if each and each.verdict == "deny"), None)
 
 
 def _yields_to_an_allow(denial: Ruled) -> bool:

@@ -16,18 +16,22 @@ class Row(NamedTuple):
     direction: Direction
     verdict: str
     reason: str
-    failure: str | None
+    failure: str | None  # why a connection that this side allows was not made
 
     @classmethod
     def of(cls, line: Connection) -> Self:
         verdict, reason = (line.audit.finding, line.audit.reason) if line.audit else (line.verdict, line.reason)
-        failure = None if line.went_through else line.limit or line.outcome
+        failure = None if line.went_through or line.verdict == "deny" else line.limit or line.outcome
         source, destination = line.source.principal, line.destination.principal
         return cls(source, destination, line.port, line.mtls, line.direction, verdict, reason, failure)
 
     @property
     def path(self) -> tuple[str, str, str]:
         return self.source, self.destination, self.port
+
+    @property
+    def failures_for_sender(self) -> tuple[str | None, ...]:
+        return ("refused", "silent") if self.verdict in ("deny", "would be allowed") else (self.failure,)
 
 
 class Summary:
@@ -43,7 +47,7 @@ class Summary:
     def rows(self) -> list[tuple[Row, int, datetime]]:
         """Both agents log a connection. The sender's row is shown only if it says more than the receiver's."""
         received = [row for row in self._counts if row.direction is Direction.INGRESS]
-        told = {(row.path, failure) for row in received for failure in (None, row.failure)}
+        told = {(row.path, failure) for row in received for failure in (None, *row.failures_for_sender)}
         return [
             (row, self._counts[row], self._latest[row])
             for row in sorted(self._counts, key=lambda row: (row.path, self._latest[row]))

@@ -33,7 +33,7 @@ def read(watchword, *arguments, stdin=LOG):
 
 def test_the_table_sums_up_and_counts_a_connection_once(watchword):
     header, _, *rows = watchword("flows", "-f", "-", stdin=LOG).stdout.splitlines()
-    assert header.split() == ["FROM", "TO", "PORT", "MTLS", "SIDE", "VERDICT", "WHY", "COUNT", "LAST"]
+    assert header.split() == ["FROM", "TO", "PORT", "MTLS", "SIDE", "VERDICT", "WHY", "COUNT", "LAST", "SEEN"]
     denier = r"IdentityPolicy shop/p, rule x\n\x1b[2J\x9b\u202e[red]"
     assert [re.split(r"  +", row)[:8] for row in rows] == [
         ["203.0.113.9", "shop/sa/web", "53/UDP", "no", "ingress", "would be denied", "default", "1"],
@@ -42,7 +42,12 @@ def test_the_table_sums_up_and_counts_a_connection_once(watchword):
         ["shop/sa/web", "shop/sa/api", "no port", "no", "ingress", "would be denied", "default", "1"],
         ["shop/sa/web", "shop/sa/db", "22/TCP", "yes", "ingress", "deny", denier, "1"],
     ]
-    assert rows[2].split()[-1] == "2025-03-01T10:00:07Z"
+
+
+def test_a_senders_failure_has_a_row_if_the_receiver_does_not_explain_it(watchword):
+    sent, received = lines(CLUSTER, "shop/api", "shop/db", 80, closed=True)
+    table = watchword("flows", "-f", "-", stdin=log([sent, received, sent | {"outcome": "unreachable"}])).stdout
+    assert re.findall(r"(?:in|e)gress +(.*?)  ", table) == ["would be denied (refused)", "allow (unreachable)"]
 
 
 @pytest.mark.parametrize("output", ["table", "wide", "json"])

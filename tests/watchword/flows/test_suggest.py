@@ -85,7 +85,7 @@ def test_among_other_policies_a_flow_keeps_working_or_is_named_as_left_out(sugge
         if not passes(after, each, audit=True):
             ends = (flow(before, *each).source, flow(before, *each).destination)
             names = [f"{x.pod.ref.namespace}/sa/{x.pod.service_account}" if x.pod else x.address for x in ends]
-            assert f"#   {names[0]} -> {names[1]} {each[3]}/{each[2]}\n" in text
+            assert f"#   {names[0]} -> {names[1]} {each[3]}/{each[2]}" in text
 
 
 def test_ports_merge_only_where_they_touch(suggest):
@@ -102,11 +102,19 @@ def test_what_is_denied_today_is_allowed_only_when_asked_and_only_if_an_allow_ca
     assert rules(suggest(log(earlier))[0])
     policies, said = suggest(text)
     assert policies == []
-    assert "denied today (IdentityPolicy shop/p); see --include-denied\n#   shop/sa/api -> shop/sa/db 5432/TCP" in said
+    assert "denied today; see --include-denied\n#   shop/sa/api -> shop/sa/db 5432/TCP (IdentityPolicy shop/p)" in said
     policies, said = suggest(text, "--include-denied")
     assert [rule["from"] for rule in rules(policies)] == [[m.account("shop/api")]]
     assert "REVIEW: this is denied today" in said
     assert "no Allow can open" in said
+
+
+def test_a_rule_is_marked_for_review_if_a_like_pod_was_denied(suggest):
+    twin = m.pod("shop/twin", account="api"), m.namespace("shop", "enforce")
+    text = log(lines(shop(), *API_TO_DB), lines(shop(*twin), "shop/twin", "shop/db", 5432, second=1))
+    policies, said = suggest(text)
+    assert len(rules(policies)) == said.count("REVIEW: between other pods") == 1
+    assert "Left out" not in said
 
 
 def test_a_closed_port_gets_no_rule_unless_it_was_ever_open(suggest):
@@ -128,7 +136,7 @@ def test_a_second_round_adds_to_the_first_and_never_replaces_it(suggest):
     [second], text = suggest(later)
     assert second["metadata"]["name"] != first["metadata"]["name"]
     assert [rule["from"] for rule in rules([second])] == [[m.account("shop/web")]]
-    assert f"already allowed (IdentityPolicy shop/{first['metadata']['name']}, rule from-shop-api)" in text
+    assert f"5432/TCP (IdentityPolicy shop/{first['metadata']['name']}, rule from-shop-api)" in text
     assert len(rules(suggest(later, "--include-allowed")[0])) == 2
 
 
