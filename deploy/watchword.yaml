@@ -1138,6 +1138,12 @@ rules:
 - apiGroups: [certificates.k8s.io]
   resources: [certificatesigningrequests]
   verbs: [create, get]
+- apiGroups: [authentication.k8s.io]
+  resources: [tokenreviews]
+  verbs: [create]
+- apiGroups: [authorization.k8s.io]
+  resources: [subjectaccessreviews]
+  verbs: [create]
 ---
 # Source: watchword/templates/issuer-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -1180,6 +1186,18 @@ rules:
 - apiGroups: [watchword.dev]
   resources: [identitypolicies/status, clusteridentitypolicies/status]
   verbs: [patch]
+---
+# Source: watchword/templates/metrics.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: watchword-metrics
+  labels: {"app.kubernetes.io/component":"metrics","app.kubernetes.io/name":"watchword"}
+rules:
+# No such resource is served. An agent asks the API server whether its caller may get it.
+- apiGroups: [watchword.dev]
+  resources: [agents/metrics]
+  verbs: [get]
 ---
 # Source: watchword/templates/user-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -1345,6 +1363,7 @@ spec:
         - --max-connections=16384
         - --keepalive-seconds=60
         - --log-rate=500
+        - --metrics-address=[$(NODE_IP)]:9755
         - --take-over
         - --health-dir=/health
         - --drain-timeout=30s
@@ -1352,6 +1371,9 @@ spec:
         - name: NODE_NAME
           valueFrom:
             fieldRef: {fieldPath: spec.nodeName}
+        - name: NODE_IP
+          valueFrom:
+            fieldRef: {fieldPath: status.hostIP}
         securityContext:
           runAsUser: 0
           runAsGroup: 0

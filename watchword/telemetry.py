@@ -26,6 +26,7 @@ class _Logger(structlog.BoundLoggerBase):
 
     constant: ClassVar[dict[str, str]] = {}
     limit: ClassVar[LogLimit | None] = None
+    left_out: ClassVar[int] = 0
 
     def info(self, event: str, **fields: object) -> None:
         self._write("info", event, fields)
@@ -57,6 +58,7 @@ def log_as_json(lines_per_second: int = LINES_PER_SECOND, **constant: str) -> No
     """With a rate of 0, nothing is left out."""
 
     def report(kind: Kind, count: int) -> None:
+        _Logger.left_out += count
         like = {name: value for name, value in kind._asdict().items() if value}
         structlog.get_logger().write_unlimited("warning", "lines left out", {"count": count, "like": like})
 
@@ -67,6 +69,10 @@ def log_as_json(lines_per_second: int = LINES_PER_SECOND, **constant: str) -> No
         logger_factory=structlog.BytesLoggerFactory(sys.stdout.buffer),
         cache_logger_on_first_use=True,
     )
+
+
+def lines_left_out() -> int:
+    return _Logger.left_out
 
 
 @functools.lru_cache(1)

@@ -39,6 +39,17 @@ defaultDeny:
     podLabels: {k8s-app: kube-dns}
     priority: 10
 
+# Prometheus metrics, on each node's address. A caller needs a token with the audience watchword-metrics.
+metrics:
+  enabled: true
+  port: 9755
+  readers: []  # the ServiceAccounts that may read them, such as [{namespace: monitoring, name: prometheus}]
+  # The token comes from a scrape class of your Prometheus, or from the key `token` of a Secret in this namespace.
+  podMonitor: {enabled: false, scrapeClass: "", tokenSecret: ""}
+  prometheusRule: {enabled: false}
+  operatorLabels: {}  # by which your Prometheus selects those two
+  dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
+
 # Where the container runtime keeps these on each node.
 cni:
   binDir: /opt/cni/bin

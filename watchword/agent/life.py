@@ -10,6 +10,7 @@ import trio
 
 from identity.keyring import Keyring
 from identity.signer import Signer
+from kernel.inet import Address
 from kernel.nftables import NftablesError
 from policy.cluster import Cluster
 from proxy.fairness import Commons
@@ -29,6 +30,7 @@ from watchword.agent.server import Server
 from watchword.agent.settings import Settings
 from watchword.agent.tenure import Duty, Tenure
 from watchword.errors import WatchwordError
+from watchword.metrics.access import Doorkeeper, Review
 from watchword.sources.source import Source
 from watchword.telemetry import report_health
 
@@ -46,6 +48,7 @@ class Origin(NamedTuple):
     follow_bundle: Callable[[], Awaitable[object]] | None = None
     is_being_uninstalled: Callable[[], Awaitable[bool]] | None = None
     report: Callable[[Keyring, Callable[[], Condition]], Awaitable[object]] | None = None
+    review_token: Review | None = None
 
 
 class Agent:
@@ -86,6 +89,8 @@ class Agent:
             duties.append(Duty(partial(origin.report, self._keyring, self._examiner.condition)))
         if settings.observing:
             duties.append(Duty(partial(log_observations, self._view)))
+        if settings.metrics_address:
+            duties.append(self._serving_metrics(*settings.metrics_address))
         self._tenure = Tenure(settings, self._enforcer, self._proxy, self._keyring, duties, self._is_informed)
         self._following = trio.CancelScope()  # what brings news to the node
         self._enforcing = trio.CancelScope()
@@ -165,6 +170,14 @@ class Agent:
                 if self._origin.follow_bundle:
                     nursery.start_soon(self._origin.follow_bundle)
                 task_status.started()
+
+    def _serving_metrics(self, address: Address, port: int) -> Duty:
+        # An agent that serves none is spared the library's import.
+        from watchword.metrics.endpoint import Endpoint
+        from watchword.metrics.exporter import Exporter
+
+        exporter, review = Exporter(self._view.meter, self._proxy, self._examiner.condition), self._origin.review_token
+        return Duty(partial(Endpoint(exporter.page, Doorkeeper(review) if review else None).serve, address, port))
 
     async def _keep_plugin_installed(self) -> None:
         if (installer := self._settings.installer) is None:

@@ -1,6 +1,7 @@
 """Putting the agent together and running it."""
 
 from contextlib import suppress
+from functools import partial
 
 import trio
 
@@ -49,6 +50,7 @@ def _kubernetes(settings: FromKubernetes, node: str) -> Origin:
     from watchword.kube import names
     from watchword.kube.api import Api, ApiError
     from watchword.kube.resources import DAEMON_SETS
+    from watchword.metrics.review import review_token
     from watchword.sources.kubernetes import KubernetesSource
 
     api = Api(settings.kubeconfig)
@@ -65,4 +67,5 @@ def _kubernetes(settings: FromKubernetes, node: str) -> Origin:
         return False
 
     reporter = Reporter(api, settings.system_namespace, node, signer)
-    return Origin(KubernetesSource(api), signer, signer.follow_bundle, is_being_uninstalled, reporter.run)
+    review = partial(review_token, api)
+    return Origin(KubernetesSource(api), signer, signer.follow_bundle, is_being_uninstalled, reporter.run, review)

@@ -4,7 +4,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
-from policy.addresses import Network
+from policy.addresses import Address, Network
 from proxy.fairness import Quotas
 from proxy.limits import KEEPALIVE_IDLE
 from watchword.cni.installer import CniInstaller
@@ -40,3 +40,4 @@ class Settings(NamedTuple):
     quotas: Quotas = Quotas()
     keepalive: int = KEEPALIVE_IDLE
     log_rate: int = LINES_PER_SECOND
+    metrics_address: tuple[Address, int] | None = None

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from policy.addresses import Network
+from policy.addresses import Address, Network
 from proxy.fairness import Quotas
 from proxy.limits import KEEPALIVE_IDLE
 from watchword.agent.main import run_agent
@@ -47,6 +47,12 @@ def _number(flag: str, default: int, help_text: str, least: int = 1, most: int |
 @click.option(
     "--drain-timeout", type=options.duration, default="30s", show_default=True, help="For connections that must end."
 )
+@click.option(
+    "--metrics-address",
+    type=options.socket_address,
+    metavar="IP:PORT",
+    help="Serve Prometheus metrics here. On a cluster a caller needs a token. With -f none does.",
+)
 @options.run_directory
 @options.directory("--netns-dir", "Where to find the network namespaces of pods that already run.")
 @options.directory("--cni-bin-dir", "Install the CNI plugin here.")
@@ -73,6 +79,7 @@ def agent(
     keepalive_seconds: int,
     log_rate: int,
     drain_timeout: timedelta,
+    metrics_address: tuple[Address, int] | None,
     run_dir: Path,
     netns_dir: Path | None,
     cni_bin_dir: Path | None,
@@ -109,6 +116,7 @@ def agent(
             quotas=Quotas(max_held_syns, max_handshakes, max_connections),
             keepalive=keepalive_seconds,
             log_rate=log_rate,
+            metrics_address=metrics_address,
             drain_timeout=drain_timeout,
             run_directory=run_dir,
             netns_directory=netns_dir,

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from identity.spiffe import DEFAULT_TRUST_DOMAIN, check_trust_domain
+from policy.addresses import Address
 from policy.readers.values import is_usable_name
 from proxy.relay.choice import RELAYS
 
@@ -41,6 +44,14 @@ def _complete_context(line: click.Context, _: click.Parameter, incomplete: str) 
     from watchword.kube.contexts import context_names  # `kubernetes` is slow to import
 
     return [each for each in context_names(line.params.get("kubeconfig")) if each.startswith(incomplete)]
+
+
+def socket_address(text: str) -> tuple[Address, int]:
+    host, _, port = text.rpartition(":")
+    with suppress(ValueError):
+        if 0 < int(port) < 1 << 16:
+            return ip_address(host.removeprefix("[").removesuffix("]")), int(port)
+    raise ValueError("write an IP address and a port, such as 127.0.0.1:9755 or [::1]:9755")
 
 
 def files(*, required: bool = True) -> Callable[[Command], Command]:

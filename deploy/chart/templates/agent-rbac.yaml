@@ -24,6 +24,14 @@ rules:
 - apiGroups: [certificates.k8s.io]
   resources: [certificatesigningrequests]
   verbs: [create, get]
+{{- if .Values.metrics.enabled }}
+- apiGroups: [authentication.k8s.io]
+  resources: [tokenreviews]
+  verbs: [create]
+- apiGroups: [authorization.k8s.io]
+  resources: [subjectaccessreviews]
+  verbs: [create]
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -45,6 +45,9 @@ spec:
         - --max-connections={{ int .Values.limits.connections }}
         - --keepalive-seconds={{ int .Values.keepaliveSeconds }}
         - --log-rate={{ int .Values.logRate }}
+        {{- if .Values.metrics.enabled }}
+        - --metrics-address=[$(NODE_IP)]:{{ int .Values.metrics.port }}
+        {{- end }}
         - --take-over
         - --health-dir=/health
         - --drain-timeout={{ .Values.drainTimeout }}
@@ -52,6 +55,9 @@ spec:
         - name: NODE_NAME
           valueFrom:
             fieldRef: {fieldPath: spec.nodeName}
+        - name: NODE_IP
+          valueFrom:
+            fieldRef: {fieldPath: status.hostIP}
         securityContext:
           runAsUser: 0
           runAsGroup: 0
