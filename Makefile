@@ -9,13 +9,13 @@ RELAY := --manifest-path proxy/relay/crate/Cargo.toml
 FUZZ := proxy/relay/crate/fuzz
 FUZZ_SECONDS ?= 60
 
-.PHONY: demo test bench soak image manifest lint cases fuzz lock setup
+.PHONY: demo test bench soak image manifest lint cases fuzz lock setup browser
 
 demo: setup  ## Start the example shop in a lab, and show what happens on real packets
 	@$(BIN)/python examples/demo.py
 
 # The lab's tests mostly wait, so they run side by side. A real cluster needs the machine to itself.
-test: setup  ## Every test, with a sample of the cases on real packets
+test: browser  ## Every test, with a sample of the cases on real packets
 	$(CARGO) test --quiet --locked $(PLUGIN)
 	$(CARGO) test --quiet --locked --tests --release $(RELAY)
 	$(BIN)/pytest --ignore tests/cluster --numprocesses 3
@@ -69,3 +69,6 @@ lock:  ## Pin the dependencies again; needs uv
 
 setup:
 	@scripts/setup $(VENV)
+
+browser:
+	@scripts/setup $(VENV) chromium:chromium chromedriver:chromium-driver

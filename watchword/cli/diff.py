@@ -9,8 +9,9 @@ import click
 
 from policy.decide import Answer
 from watchword.cli import options
+from watchword.cli.long_table import print_long_table
 from watchword.cli.origin import Origin, with_origin
-from watchword.cli.output import count, print_findings, print_json, print_table
+from watchword.cli.output import count, print_findings, print_json
 from watchword.errors import WatchwordError, printable
 from watchword.matrix.changes import Change, Effect, changed
 from watchword.matrix.ends import End, ends_of
@@ -108,10 +109,10 @@ def _print(ends: list[End], links: list[Block[Link[Change]]]) -> None:
     for effect, words in _WORDS.items():
         if own := [block for block in blocks if block.value.effect is effect]:
             rows += [[words if row[2] else "", *row] for row in report.rows(own, lambda row: row.cells)]
-            totals.append(f"{words} {count_pairs(own):,}")
+            totals.append(f"{words}: {count_pairs(own):,}")
     if rows:
-        print_table(("CHANGE", "FROM", "TO", "PORTS", "DIRECTION", "STEP", "POLICY", "RULE"), rows)
-        click.echo(f"\nThe change touches {count(count_pairs(blocks), 'pair')} of ends: it {', '.join(totals)}.")
+        print_long_table(("CHANGE", "FROM", "TO", "PORTS", "DIRECTION", "STEP", "POLICY", "RULE"), rows)
+        click.echo(f"\nThis changes {count(count_pairs(blocks), 'pair')} of ends ({', '.join(totals)}).")
     else:
         click.echo("No connection changes.")
 
@@ -134,4 +135,4 @@ def _cause(change: Change) -> tuple[str | None, str | None, str | None]:
 
 
 def _policy(answer: Answer) -> str | None:
-    return answer.policy and f"{answer.policy.kind} {answer.policy}"
+    return f"{answer.policy.kind} {answer.policy}" if answer.policy else None

@@ -11,6 +11,7 @@ _COMMANDS = (
     "check",
     "explain",
     "verify",
+    "matrix",
     "diff",
     "flows",
     "suggest",

@@ -88,22 +88,25 @@ class Stance:
         # A pod may always reach itself, and a node its own pods. That says nothing of a workload, whose replicas are
         # other pods on other nodes, so the subject is a replica that is nowhere.
         self._subject = replace(subject, pod=subject.pod and replace(subject.pod, uid="replica", node=""))
-        self._rules = [rule for policy in policies for rule in policy.rules(direction)]
-        self._mask = judge.traits.mask(questions_of(self._rules))
+        rules = [rule for policy in policies for rule in policy.rules(direction)]
+        self._rules = [(rule, judge.traits.needed_by(rule)) for rule in rules]
+        self._mask = judge.traits.mask(questions_of(rules))
         self._sides: dict[int, Side] = {}
         self.audits = not judge.enforce and (subject.mesh is Mesh.AUDIT or any(each.audit_only for each in policies))
 
     def toward(self, peer: Role) -> Side:
         seen = peer.traits & self._mask
         if (side := self._sides.get(seen)) is None:
-            side = self._sides[seen] = self._decide(peer.example)
+            side = self._sides[seen] = self._decide(peer)
         return side
 
-    def _decide(self, peer: Endpoint) -> Side:
+    def _decide(self, peer: Role) -> Side:
         cluster, direction = self._judge.cluster, self._direction
-        source, destination = (self._subject, peer) if direction is Direction.EGRESS else (peer, self._subject)
+        ends = self._subject, peer.example
+        source, destination = ends if direction is Direction.EGRESS else reversed(ends)
+        rules = (rule for rule, needed in self._rules if needed is None or needed & peer.traits)
         found = defaultdict[Verdict, PortSet](PortSet)
-        for ports in partition(frozenset(_named_by(self._rules, cluster, destination))):
+        for ports in partition(frozenset(_named_by(rules, cluster, destination))):
             sample = ports.ranges()[0]
             flow = Flow.new(source, destination, sample.protocol, sample.first)
             answer = decide(cluster, flow, direction, audit=self._judge.enforce)

@@ -6,7 +6,6 @@ from ipaddress import ip_network, summarize_address_range
 from policy.addresses import Address, AddressSet, Network
 from policy.peers import Networks, ServiceEndpoints
 from watchword.matrix.judge import Judge
-from watchword.matrix.traits import questions_of
 
 _WORLD = {4: ip_network("0.0.0.0/0"), 6: ip_network("::/0")}
 
@@ -46,9 +45,9 @@ def _describe_family(addresses: AddressSet) -> str:
 
 
 def _named_by(judge: Judge) -> Iterator[AddressSet]:
-    for question in dict.fromkeys(questions_of(judge.rules)):
-        if isinstance(question, Networks):
-            yield question.addresses
-        elif isinstance(question, ServiceEndpoints):
-            ends = map(judge.cluster.endpoint, judge.cluster.endpoints_of(question.service))
+    """A rule treats all its networks alike, so a long list of them makes one range and not many."""
+    for peers in dict.fromkeys(peers for rule in judge.rules for peers in (rule.peers, rule.exceptions)):
+        yield AddressSet.union(peer.addresses for peer in peers if isinstance(peer, Networks))
+        for service in (peer.service for peer in peers if isinstance(peer, ServiceEndpoints)):
+            ends = map(judge.cluster.endpoint, judge.cluster.endpoints_of(service))
             yield from (AddressSet.of([end.address]) for end in ends if not (end.pod or end.node))

@@ -39,19 +39,21 @@ class PortSet(Struct, frozen=True, order=True):
         return _common(self, other)
 
     def __str__(self) -> str:
-        if self == EVERY_PORT:
+        missing = EVERY_PORT - self
+        if not missing:
             return "all"
-        listed, missing = self._listed(), f"all but {(EVERY_PORT - self)._listed()}"
-        return min(listed, missing, key=len)
+        if len(missing.line) < len(self.line) and all(self & each for each in PORTS_OF.values()):
+            return f"all but {missing._listed()}"
+        return self._listed()
 
     def _listed(self) -> str:
         def spelt(protocol: Protocol) -> str:
             own, others = self & PORTS_OF[protocol], PORTS_OF[protocol] - self
-            if not others:
-                return f"all {protocol}"
-            return f"{','.join(map(_numbers, own.ranges()))}/{protocol}"
+            if len(others.line) < len(own.line):
+                return f"all {protocol} but {_numbers(others)}" if others else f"all {protocol}"
+            return f"{_numbers(own)}/{protocol}"
 
-        return " ".join(spelt(protocol) for protocol in Protocol if self & PORTS_OF[protocol])
+        return ", ".join(spelt(protocol) for protocol in Protocol if self & PORTS_OF[protocol])
 
 
 PORTS_OF = {protocol: PortSet.of([PortRange(protocol)]) for protocol in Protocol}
@@ -72,5 +74,7 @@ def _common(one: PortSet, other: PortSet) -> PortSet:
     return one - (one - other)
 
 
-def _numbers(ports: PortRange) -> str:
-    return str(ports.first) if ports.first == ports.last else f"{ports.first}-{ports.last}"
+def _numbers(ports: PortSet) -> str:
+    return ",".join(
+        f"{each.first}-{each.last}" if each.first < each.last else str(each.first) for each in ports.ranges()
+    )

@@ -26,9 +26,11 @@ class Report:
     ) -> Iterator[list[object]]:
         """Sources, destinations and further cells. Names that do not fit run on in rows that are otherwise blank."""
         for block in self._in_order(blocks):
-            names = (_wrapped(self._names(ends)) for ends in (block.sources, block.destinations))
-            columns = (*names, *([cell] for cell in cells(block.value)))
-            yield from map(list, itertools.zip_longest(*columns, fillvalue=""))
+            columns: list[Sequence[object]] = [
+                _wrapped(self._names(ends)) for ends in (block.sources, block.destinations)
+            ]
+            columns += ([cell] for cell in cells(block.value))
+            yield from (list(row) for row in itertools.zip_longest(*columns, fillvalue=""))
 
     def entries(self, blocks: Iterable[Block[Passage[Any]]]) -> list[dict[str, object]]:
         return [
@@ -73,7 +75,9 @@ class Report:
                 for name in _shorter(f"{namespace}/*", own, self._in_namespace[namespace], listed, least=2)
             ]
 
-        return _shorter("*/*", ends, self._of_kind[Kind.WORKLOAD], by_namespace, least=2)
+        if len(self._in_namespace) == 1:
+            return by_namespace(ends)
+        return _shorter("*/*", ends, self._of_kind[Kind.WORKLOAD], by_namespace)
 
 
 def spell_ports(ports: PortSet, version: int | None) -> str:
@@ -91,9 +95,10 @@ def _shorter(
     if len(listed) <= _FEW or len(some) * 2 < len(every):
         return listed
     missing = names(every - some)
-    if len(missing) + 1 >= len(listed) or any("(" in name for name in missing):
+    excepting = f"{whole} (except {', '.join(missing)})"
+    if excepting.count("(") > 1 or len(excepting) >= len(", ".join(listed)):
         return listed
-    return f"{whole} (except {', '.join(missing)})".split(", ")
+    return excepting.split(", ")
 
 
 def _by_namespace(ends: Iterable[End]) -> dict[str, set[End]]:

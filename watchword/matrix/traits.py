@@ -44,6 +44,12 @@ class Traits:
         """The bits that these questions look at."""
         return _ENROLLED | _ANONYMOUS | sum(self._masks[question] for question in set(questions))
 
+    def needed_by(self, rule: Rule) -> int | None:
+        """The rule cannot match a peer that has none of these bits. None if it may match any."""
+        if any(isinstance(peer, Group) for peer in rule.peers):
+            return None
+        return sum(self._masks[peer] for peer in set(rule.peers))
+
     def _bit(self, question: Question, ports: PortRange | None) -> int:
         bit = self._bits.setdefault((question, ports), _ANONYMOUS << 1 + len(self._bits))
         self._masks[question] |= bit

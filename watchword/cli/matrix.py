@@ -1,0 +1,91 @@
+"""`watchword matrix`."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import click
+
+from policy.ports import Protocol
+from watchword.cli.long_table import print_long_table
+from watchword.cli.origin import Origin, with_origin
+from watchword.cli.output import count, print_json
+from watchword.ends import Ends
+from watchword.errors import WatchwordError
+from watchword.matrix.connections import Ruling, allowed
+from watchword.matrix.ends import End, ends_of
+from watchword.matrix.grid import Block, Link, count_pairs, regroup, survey
+from watchword.matrix.judge import Judge
+from watchword.matrix.page import render_page
+from watchword.matrix.ports import PORTS_OF, PortSet
+from watchword.matrix.report import Report, spell_ports
+from watchword.matrix.selection import select
+
+
+@click.command()
+@with_origin
+@click.option("--from", "source_names", metavar="END", multiple=True, help="Only from here. May be repeated.")
+@click.option("--to", "destination_names", metavar="END", multiple=True, help="Only to here. May be repeated.")
+@click.option("--enforce", is_flag=True, help="Judge as if all that is being audited were enforced.")
+@click.option("-o", "--output", type=click.Choice(["table", "json", "html"]), default="table", show_default=True)
+def matrix(
+    origin: Origin, source_names: tuple[str, ...], destination_names: tuple[str, ...], enforce: bool, output: str
+) -> None:
+    """Show who can reach whom, on which ports, and whether under mTLS.
+
+    An END is as in `explain`, or NAMESPACE/*, */* (every workload), nodes or outside. With -n, only connections with
+    an end in that namespace are shown. A pod can always reach itself, and a node its own pods; those are not listed.
+
+    \b
+    Examples:
+      watchword matrix -f examples/shop
+      watchword matrix -n shop --enforce
+      watchword matrix --from outside --to 'shop/*' -o json
+      watchword matrix -o html >matrix.html
+    """
+    judge = Judge(origin.snapshot(), enforce=enforce)
+    ends = ends_of(judge)
+    namespace = origin.namespace if "namespace" in origin.stated else None
+    home = {end for end in ends if end.namespace and namespace in (None, end.namespace)}
+    if not home:
+        raise WatchwordError(f"{f'namespace {namespace} has' if namespace else 'there is'} no workload to show")
+    known = Ends(judge.cluster, judge.snapshot.workloads, origin.namespace)
+    sources, destinations = (select(ends, names, known) for names in (source_names, destination_names))
+    links = [
+        *survey(sources, (end for end in destinations if end in home), allowed),
+        *survey((end for end in sources if end in home), (end for end in destinations if end not in home), allowed),
+    ]
+    if output == "html":
+        limits = {
+            "only with an end in": namespace,
+            "only from": ", ".join(source_names),
+            "only to": ", ".join(destination_names),
+        }
+        notes = [f"{words} {names}" for words, names in limits.items() if names]
+        click.echo(render_page(ends, links, [*notes, "as if audit were enforced"] if enforce else notes))
+    elif output == "json":
+        print_json({"ends": [end.fields() for end in ends], "connections": Report(ends).entries(regroup(links, iter))})
+    else:
+        _print(ends, links)
+
+
+def _print(ends: list[End], links: list[Block[Link[Ruling]]]) -> None:
+    blocks = regroup(links, _cells)
+    if not blocks:
+        click.echo("No connection is allowed.")
+        return
+    print_long_table(("FROM", "TO", "PORTS", "MTLS", "AUDIT"), Report(ends).rows(blocks, tuple))
+    audited = count_pairs(block for block in blocks if block.value[-1])
+    finding = f" Enforcing what is audited would close ports between {audited:,} of them." if audited else ""
+    click.echo(f"\n{count(count_pairs(blocks), 'pair')} of ends can connect.{finding}")
+
+
+def _cells(link: Link[Ruling]) -> Iterator[tuple[str, str, str | None]]:
+    """Ports that differ only in the rule that allows them share a row."""
+    merged = defaultdict[tuple[int | None, bool], PortSet](PortSet)
+    for ruling, ports, version in link:
+        merged[version, ruling.audited.allowed] |= ports
+    meshed = any(passage.about.mtls for passage in link)
+    for (version, lasts), ports in merged.items():
+        tcp = ports & PORTS_OF[Protocol.TCP]
+        mtls = "no" if not (meshed and tcp) else "yes" if tcp == ports else "TCP only"
+        yield spell_ports(ports, version), mtls, None if lasts else "would deny"

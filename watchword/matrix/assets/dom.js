@@ -1,0 +1,20 @@
+// Making elements. Strings become text nodes, and the page's policy forbids parsing any as markup.
+
+const byId = (id) => document.getElementById(id);
+
+/** An attribute whose value is a function is a listener for the event of that name. */
+function filled(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") element.addEventListener(name, value);
+    else element.setAttribute(name, value);
+  }
+  element.append(...children.flat().filter(Boolean));
+  return element;
+}
+
+const html = (tag, attributes, ...children) => filled(document.createElement(tag), attributes, children);
+
+const svg = (tag, attributes, ...children) =>
+  filled(document.createElementNS(byId("graph").namespaceURI, tag), attributes, children);
+
+const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;

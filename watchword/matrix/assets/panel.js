@@ -1,0 +1,116 @@
+// The panel beside the graph, which explains an edge, lists an item's edges, or lists what a search found.
+
+const MOST_NAMES = 6;
+const MOST_ENTRIES = 50;
+
+function showInPanel(...children) {
+  byId("panel").replaceChildren(...children.flat().filter(Boolean));
+  byId("panel").scrollTop = 0;
+}
+
+function crowdNotice(edges) {
+  const text = `${counted(edges.length, "arrow")} are too many to draw at once. Point at a name, or click it.`;
+  return edges.length > MOST_EDGES && html("p", { class: "notice" }, text);
+}
+
+function showHelp(edges) {
+  showInPanel(crowdNotice(edges), byId("help").content.cloneNode(true));
+}
+
+function showFound(found, on) {
+  const result = (item) => html("button", { class: "entry", click: () => on.focus(item) }, item.name);
+  showInPanel(html("h2", {}, found.length ? counted(found.length, "name") : "No name matches"), paged(found, result));
+}
+
+function showItem(item, edges, on) {
+  const inside = (each) => each === item || each.group === item;
+  const listed = (title, own, name) =>
+    own.length > 0 && [html("h3", {}, title), ...paged(own, (edge) => edgeEntry(edge, name(edge), on))];
+  const having = (from, to) => edges.filter((edge) => inside(edge.from) === from && inside(edge.to) === to);
+  const within = ({ from, to }) => (from === to ? from.name : `${from.label} → ${to.label}`);
+  showInPanel(
+    crowdNotice(edges),
+    html("h2", {}, item.name),
+    html("div", { class: "faint" }, aboutItem(item)),
+    item.members.length > 1 && item !== hub && !item.expanded &&
+      html("p", {}, html("button", { click: () => on.expand(item, true) }, "Expand")),
+    listed("Reached by", having(false, true), (edge) => edge.nameOf("sources")),
+    listed("Reaches", having(true, false), (edge) => edge.nameOf("destinations")),
+    listed(item.group ? "Between replicas" : "Within", having(true, true), within),
+    !edges.length && html("p", {}, "It has no connection to show."),
+  );
+}
+
+function aboutItem(item) {
+  if (item === hub) return "Two thirds of the workloads, or some in two thirds of the namespaces.";
+  if (!item.group) return counted(item.members.length, item.kind === "outside" ? "range" : item.kind);
+  if (item.kind === "workload") return item.mesh === "disabled" ? "Not enrolled" : `Enrolled, in ${item.mesh}`;
+  return item.kind === "node" ? "A node, and its hostNetwork pods" : "Addresses that no pod or node has";
+}
+
+function edgeEntry(edge, name, on) {
+  const [lit, unlit] = [() => on.light((each) => each === edge), () => on.light(null)];
+  return html(
+    "button",
+    { class: "entry", click: () => on.explain(edge), pointerenter: lit, pointerleave: unlit, focus: lit, blur: unlit },
+    html("i", { class: `line ${edge.look}` }),
+    html("span", {}, name),
+    html("span", { class: "faint" }, edge.ports.length > 2 ? "various ports" : edge.ports.join("; ")),
+  );
+}
+
+function showEdge(edge, back) {
+  const single = edge.from.group && edge.to.group;
+  const part = ([block, { sources, destinations }]) =>
+    html(
+      "section",
+      {},
+      !single && html("dl", {}, term("From", names(sources)), term("To", names(destinations))),
+      block.passages.map(explained),
+    );
+  showInPanel(
+    html("h2", {}, `${edge.from.name} → ${edge.to.name}`),
+    !single && html("div", { class: "faint" }, `${counted(edge.pairs, "pair")} of ends`),
+    paged([...edge.parts], part),
+    html("p", {}, html("button", { click: back }, "Back")),
+  );
+}
+
+function explained({ ports, mtls, egress, ingress, audit }) {
+  return html(
+    "div",
+    { class: `passage ${mtls ? "mtls" : "plain"}` },
+    html("span", { class: "badge" }, mtls ? "mTLS" : "no mTLS"),
+    html("b", {}, ports === "all" ? "all ports" : ports),
+    html(
+      "dl",
+      {},
+      term("Egress", reason(egress)),
+      term("Ingress", reason(ingress)),
+      audit && term("Audit", html("b", { class: "denial" }, `would deny ${audit.direction}`), reason(audit)),
+    ),
+  );
+}
+
+function reason({ step, kind, policy, rule }) {
+  const detail = rule ? `step ${step}, rule ${rule}` : `step ${step}`;
+  if (!policy) return html("div", {}, "no policy, ", html("span", { class: "faint" }, detail));
+  return html("div", {}, `${kind} `, html("b", {}, policy), html("div", { class: "faint" }, detail));
+}
+
+const term = (name, ...value) => [html("dt", {}, name), html("dd", {}, ...value)];
+
+function names(some) {
+  const all = namesOf(some);
+  if (all.length <= MOST_NAMES) return all.join(", ");
+  const summary = `${all.slice(0, MOST_NAMES / 2).join(", ")} and others, ${some.size} in all`;
+  return html("details", {}, html("summary", {}, summary), all.slice(MOST_NAMES / 2).join(", "));
+}
+
+/** The first of many, and a button that shows the next. */
+function paged(values, render) {
+  const rest = values.slice(MOST_ENTRIES);
+  const more = (event) => event.target.replaceWith(...paged(rest, render));
+  const first = values.slice(0, MOST_ENTRIES).map(render);
+  return rest.length ? [...first, html("button", { click: more }, `${rest.length} more`)] : first;
+}
