@@ -1,10 +1,4 @@
 apiVersion: v1
-kind: Namespace
-metadata:
-  name: gate
-  labels: {watchword.dev/mesh: enforce}
----
-apiVersion: v1
 kind: ServiceAccount
 metadata: {name: webhook, namespace: gate}
 ---

@@ -1,10 +1,4 @@
 apiVersion: v1
-kind: Namespace
-metadata:
-  name: shop
-  labels: {watchword.dev/mesh: enforce}
----
-apiVersion: v1
 kind: ServiceAccount
 metadata: {name: web, namespace: shop}
 ---
@@ -43,10 +37,6 @@ metadata: {name: api, namespace: shop}
 spec:
   selector: {app: api}
   ports: [{name: http, port: 80, targetPort: http}]
----
-apiVersion: v1
-kind: Namespace
-metadata: {name: vault}
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -1,10 +1,4 @@
 apiVersion: v1
-kind: Namespace
-metadata:
-  name: billing
-  labels: {watchword.dev/mesh: enforce}
----
-apiVersion: v1
 kind: ServiceAccount
 metadata: {name: ledger, namespace: billing}
 ---
@@ -30,12 +24,6 @@ spec:
   ports: [{name: http, port: 80, targetPort: http}]
 ---
 apiVersion: v1
-kind: Namespace
-metadata:
-  name: shop
-  labels: {watchword.dev/mesh: enforce}
----
-apiVersion: v1
 kind: ServiceAccount
 metadata: {name: checkout, namespace: shop}
 ---
@@ -51,10 +39,6 @@ spec:
       containers: [{name: checkout, image: checkout}]
 ---
 apiVersion: v1
-kind: Namespace
-metadata: {name: monitoring}
----
-apiVersion: v1
 kind: ServiceAccount
 metadata: {name: prometheus, namespace: monitoring}
 ---
@@ -68,13 +52,6 @@ spec:
     spec:
       serviceAccountName: prometheus
       containers: [{name: prometheus, image: prometheus}]
----
-# Whoever owns a namespace may give it any label. They cannot give it another's name.
-apiVersion: v1
-kind: Namespace
-metadata:
-  name: sandbox
-  labels: {name: shop, watchword.dev/mesh: enforce}
 ---
 apiVersion: v1
 kind: ServiceAccount

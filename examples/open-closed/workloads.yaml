@@ -1,10 +1,3 @@
-# Closed admits only the namespace's own pods.
-apiVersion: v1
-kind: Namespace
-metadata:
-  name: billing
-  annotations: {net.alpha.kubernetes.io/access-policy: Closed}
----
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: front, namespace: billing}
@@ -48,14 +41,6 @@ metadata: {name: ledger, namespace: billing}
 spec:
   selector: {app: ledger}
   ports: [{name: http, port: 80, targetPort: http}]
----
-# Open admits every pod. Outside addresses are left to the default, which enforce makes deny.
-apiVersion: v1
-kind: Namespace
-metadata:
-  name: catalogue
-  labels: {watchword.dev/mesh: enforce}
-  annotations: {net.alpha.kubernetes.io/access-policy: Open}
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -1,7 +1,3 @@
-apiVersion: v1
-kind: Namespace
-metadata: {name: updates}
----
 # The label enrols the operator alone, and not the namespace that it shares.
 apiVersion: v1
 kind: ServiceAccount

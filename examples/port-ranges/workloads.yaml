@@ -1,10 +1,4 @@
 apiVersion: v1
-kind: Namespace
-metadata:
-  name: media
-  labels: {watchword.dev/mesh: enforce}
----
-apiVersion: v1
 kind: ServiceAccount
 metadata: {name: client, namespace: media}
 ---

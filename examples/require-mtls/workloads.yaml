@@ -1,10 +1,4 @@
 apiVersion: v1
-kind: Namespace
-metadata:
-  name: shop
-  labels: {watchword.dev/mesh: enforce}
----
-apiVersion: v1
 kind: ServiceAccount
 metadata: {name: web, namespace: shop}
 ---
@@ -43,11 +37,6 @@ spec:
     spec:
       serviceAccountName: checkout
       containers: [{name: checkout, image: checkout}]
----
-# Not enrolled.
-apiVersion: v1
-kind: Namespace
-metadata: {name: edge}
 ---
 apiVersion: v1
 kind: ServiceAccount

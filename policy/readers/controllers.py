@@ -6,10 +6,11 @@ from msgspec import Struct
 
 from policy.objects import Pod, Ref
 from policy.readers.core import read_pod
-from policy.readers.field import Field, Problem
+from policy.readers.field import Field, Problem, closest, quote
 from policy.readers.values import read_name
 
 _GROUPS = ("apps", "batch", "extensions")
+_NEAR_MISS = 0.85
 _MOST_REPLICAS = 2**31 - 1
 
 
@@ -36,9 +37,10 @@ class Controller(Struct, frozen=True):
 
 
 def is_controller(value: object) -> bool:
+    """Or meant for one."""
     match value:
         case {"apiVersion": str(version), "kind": str(kind), "spec": _}:
-            return kind in CONTROLLER_KINDS and version.partition("/")[0] in _GROUPS
+            return version.partition("/")[0] in _GROUPS and _kind_meant(kind) is not None
     return False
 
 
@@ -46,6 +48,9 @@ def read_controller(value: object, default_namespace: str) -> tuple[Controller |
     """There is no controller after an error, or without a template, as in a patch."""
     document = Field(value)
     name = document["kind"].text()
+    if name not in CONTROLLER_KINDS:
+        document["kind"].error(f"is {quote(name)}; write {_kind_meant(name)}")
+        return None, document.problems
     kind, spec = CONTROLLER_KINDS[name], spec_of(document)
     template = spec["template"].mapping()
     if not template.present:
@@ -78,6 +83,10 @@ def read_owner(ref: Ref, value: object) -> Ref | None:
         if known and name and owner["controller"].value is not False:
             return Ref(kind, ref.namespace, name)
     return None
+
+
+def _kind_meant(written: str) -> str | None:
+    return written if written in CONTROLLER_KINDS else closest(written, CONTROLLER_KINDS, _NEAR_MISS)
 
 
 def _read_own_name(metadata: Field) -> str:

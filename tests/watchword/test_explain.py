@@ -114,6 +114,8 @@ def test_an_allow_that_lacks_only_a_certificate_is_named(explain, explained):
     policy = m.identity_policy("shop/edge", ingress=[m.ingress("Allow", {"namespace": "edge"}, name="in")])
     found = explained("edge/deploy/proxy shop/svc/api 80", policy)
     assert (found["verdict"], found["proof"], found["overridden"]) == ("deny", "address", [])
+    assert found["allowedUnderMtls"]
+    assert not explained("edge/deploy/proxy shop/svc/api 80")["allowedUnderMtls"]
     assert [(each["policy"], each["rule"]) for each in found["needsCertificate"]] == [("shop/edge", "in")]
     assert "No certificate: IdentityPolicy shop/edge" in explain("edge/deploy/proxy shop/svc/api 80", policy).stdout
 

@@ -80,6 +80,11 @@ def test_an_error_in_a_template_has_its_file_line_and_field(watchword):
     assert result.stderr.startswith("web.yaml:8: error: spec.template.spec.containers[0].ports[0].containerPort:")
 
 
+def test_a_misspelt_controller_is_not_skipped(watchword):
+    result = watchword("check", "-", stdin=json.dumps(m.controller("a/web", "Deploymnet")))
+    assert (result.exit_code, "write Deployment" in result.stderr) == (2, True)
+
+
 def test_an_agent_that_reads_files_gets_no_stand_ins(tmp_path):
     file, events = tmp_path / "in.json", []
     file.write_text(json.dumps([m.controller("a/web"), m.pod("a/real")]))

@@ -16,7 +16,7 @@ from watchword.cli.origin import Origin, with_origin
 from watchword.cli.output import count, print_json, print_table
 from watchword.ends import Ends, parse_port, parse_protocol
 from watchword.errors import printable
-from watchword.explain.outcome import Outcome, outcomes_of, overridden, wanting_certificate
+from watchword.explain.outcome import Outcome, allowed_under_mtls, outcomes_of, overridden, wanting_certificate
 from watchword.explain.remedy import Remedy, remedy_for
 from watchword.wording import some_of
 from watchword.yaml_text import yaml_text
@@ -73,6 +73,7 @@ def _as_json(cluster: Cluster, outcome: Outcome) -> dict[str, object]:
         "from": flow.source.fields(),
         "to": flow.destination.fields(),
         "ends": {"from": outcome.connections[0].source, "to": outcome.connections[0].destination},
+        "allowedUnderMtls": allowed_under_mtls(cluster, flow),
         "pairs": len(outcome.connections),
         "egress": decision.egress.fields(),
         "ingress": decision.ingress.fields(),
@@ -144,6 +145,8 @@ def _notes(cluster: Cluster, outcome: Outcome, *, one_of_many: bool) -> Iterator
     else:
         would = "allowed" if audited.allowed else "denied"
         yield f"Audit: would be {would} once enforced, on {direction}, by {_author(audited)}"
+    if allowed_under_mtls(cluster, flow):
+        yield "Under mTLS this would be allowed: enrol both ends"
     for side in _SIDES:
         for policy, rule in overridden(cluster, flow, side):
             yield f"Overridden: {_named(policy)}, rule {rule.name}, allows this on {side}, but does not decide"

@@ -11,6 +11,7 @@ from policy.decide import Decision, decide, decide_both
 from policy.flow import Direction, Flow
 from policy.matching import rule_matches
 from policy.objects import Ref
+from policy.ports import Protocol
 from policy.rules import Action, Rule
 from watchword.ends import Connection
 
@@ -67,6 +68,14 @@ def wanting_certificate(cluster: Cluster, flow: Flow, direction: Direction) -> l
         if not rule_matches(each.rule, cluster, flow, direction)
         and rule_matches(replace(each.rule, demands_certificate=False), cluster, flow, direction)
     ]
+
+
+def allowed_under_mtls(cluster: Cluster, flow: Flow) -> bool:
+    """Whether mTLS, which two pods can have by enrolling, is all that the connection lacks."""
+    possible = flow.protocol is Protocol.TCP and flow.source.pod is not None and flow.destination.pod is not None
+    return (
+        possible and not decide_both(cluster, flow).allowed and decide_both(cluster, replace(flow, mtls=True)).allowed
+    )
 
 
 def _allows(cluster: Cluster, flow: Flow, direction: Direction) -> Iterator[Allow]:
