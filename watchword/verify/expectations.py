@@ -67,8 +67,8 @@ class _Row(NamedTuple):
             return []
         source, destination = self.cells["from"], self.cells["to"]
         connections = self._read("to", lambda _: ends.connections(source, destination, port, protocol)) or ()
-        flows = (outcome.flow for outcome in outcomes_of(cluster, connections))
-        return [Expectation(self.line, source, destination, flow, allowed, mtls) for flow in flows]
+        distinct = outcomes_of(cluster, connections) if len(connections) > 1 else connections
+        return [Expectation(self.line, source, destination, each.flow, allowed, mtls) for each in distinct]
 
     def _read(self, column: str, parse: Callable[[str], Value]) -> Value | None:
         try:
