@@ -18,7 +18,7 @@ from tests.manifests import cluster_of
 from tests.random_clusters import OUTSIDE, PORTS, RandomCluster
 
 # For a longer search: WATCHWORD_SEEDS=1-200 pytest tests/watchword/matrix/test_against_decide.py
-FIRST_SEED, LAST_SEED = map(int, os.environ.get("WATCHWORD_SEEDS", "1-4").split("-"))
+FIRST_SEED, LAST_SEED = map(int, os.environ.get("WATCHWORD_SEEDS", "1-8").split("-"))
 SEEDS = range(FIRST_SEED, LAST_SEED + 1)
 
 EDGES = sorted({1, 3000, *(port + step for port in PORTS for step in (-1, 0, 1))} - {65536})

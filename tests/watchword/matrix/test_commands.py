@@ -89,6 +89,42 @@ def test_replicas_that_policy_tells_apart_are_shown_apart(matrix):
     ]
 
 
+@pytest.mark.parametrize(
+    "policy",
+    [
+        m.network_policy("shop/in", ingress=[{"ports": [{"port": "http"}]}]),
+        m.network_policy("blog/out", egress=[{"ports": [{"port": "http"}]}]),
+        m.identity_policy(
+            "blog/out",
+            isolate=["Egress"],
+            egress=[m.egress("Allow", {"service": {"namespace": "shop", "name": "web"}})],
+        ),
+    ],
+    ids=["named in ingress", "named in egress", "a Service's target"],
+)
+def test_a_port_is_resolved_for_each_destination(matrix, policy):
+    servers = [m.pod(f"shop/v{n}", ports=[("http", 8080 + n, "TCP")], app="web") for n in (1, 2)]
+    service = m.service("shop/web", {"app": "web"}, [{"port": 80, "targetPort": "http"}])
+    documents = [m.pod("blog/client"), m.pod("shop/portless"), *servers, service, policy]
+    assert rows(matrix(documents, "--from", "blog/client", "--to", "shop/*")) == [
+        "blog/client|shop/v1|8081/TCP|no|-",
+        "blog/client|shop/v2|8082/TCP|no|-",
+    ]
+
+
+def test_the_outside_is_split_at_exceptions_and_at_a_services_endpoints(matrix):
+    rules = [
+        m.egress("Allow", {"group": "Anonymous"}, exceptTo=[{"cidr": "128.0.0.0/1"}], ports=[{"port": 443}]),
+        m.egress("Allow", {"service": {"namespace": "shop", "name": "db"}}),
+    ]
+    database = [m.service("shop/db", None, [{"port": 1}]), m.endpoint_slice("shop/db", ["203.0.113.7"], 5432)]
+    documents = [m.pod("shop/api"), *database, m.identity_policy("shop/out", isolate=["Egress"], egress=rules)]
+    assert rows(matrix(documents, "--to", "outside")) == [
+        "shop/api|0.0.0.0/1|443/TCP|no|-",
+        "shop/api|203.0.113.7/32|5432/TCP|no|-",
+    ]
+
+
 def test_filters(matrix):
     office = {"ipBlock": {"cidr": "203.0.113.0/24", "except": ["203.0.113.0/28"]}}
     closed = m.network_policy("shop/db", ingress=[{"from": [office]}], policyTypes=["Ingress", "Egress"])
