@@ -1355,6 +1355,7 @@ spec:
         - --system-namespace=watchword
         - --trust-domain=cluster.local
         - --node-table=enforce
+        - --node-traffic=all
         - "--netns-dir=/var/run/netns"
         - --cni-bin-dir=/host/cni/bin
         - --cni-conf-dir=/host/cni/conf

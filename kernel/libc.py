@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 
+CLONE_NEWCGROUP = 0x0200_0000
 CLONE_NEWUSER = 0x1000_0000
 CLONE_NEWNET = 0x4000_0000
 _PR_SET_PDEATHSIG = 1

@@ -11,7 +11,7 @@ from kernel.buffers import enlarge_receive_buffer
 _PACKET, _CONFIGURE = 0x400, 0x401
 _COMMAND, _MODE, _QUEUE_THRESHOLD = 1, 2, 5
 _BIND, _COPY_PACKET = b"\x01", 2
-_PACKET_HEADER, _PAYLOAD = 1, 9
+_PACKET_HEADER, _PAYLOAD, _PREFIX = 1, 9, 10
 _OUTPUT_HOOK = 3
 _SOL_NETLINK, _NO_ENOBUFS = 270, 5
 
@@ -19,6 +19,7 @@ _SOL_NETLINK, _NO_ENOBUFS = 270, 5
 class LoggedPacket(NamedTuple):
     outgoing: bool
     data: bytes
+    prefix: bytes = b""  # with a NUL at its end
 
 
 class PacketLog:
@@ -62,7 +63,8 @@ class PacketLog:
             for kind, body in netlink.messages(datagram):
                 if kind == _PACKET:
                     found = netlink.netfilter_attributes(body)
-                    packets.append(LoggedPacket(found[_PACKET_HEADER][2] == _OUTPUT_HOOK, found[_PAYLOAD]))
+                    outgoing = found[_PACKET_HEADER][2] == _OUTPUT_HOOK
+                    packets.append(LoggedPacket(outgoing, found[_PAYLOAD], found.get(_PREFIX, b"")))
         return packets
 
     def is_empty(self) -> bool:

@@ -115,7 +115,7 @@ def decide(cluster: Cluster, flow: Flow, direction: Direction, *, audit: bool = 
         or ask.isolation(Tier.IDENTITY)  # 7
         or network_allow  # 8
         or ask.first_match(Tier.ANNOTATION)  # 9
-        or (None if from_own_node else heeded(ask.first_match(Tier.BASELINE)))  # 10
+        or heeded(ask.first_match(Tier.BASELINE))  # 10
         or ask.isolation(Tier.CLUSTER_IDENTITY, Step.DEFAULT)  # 11
         or Answer(not denied_by_default, Step.DEFAULT)  # 11
     )

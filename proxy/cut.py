@@ -23,6 +23,7 @@ from policy.decide import Answer, decide
 from policy.events import Change
 from policy.flow import Direction, Flow
 from policy.nftables.hooks import CUT_LABEL
+from policy.nftables.kubelet import NOT_KUBELET_LABEL
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
 from policy.ports import Protocol
 from proxy.capture.marks import Mark
@@ -90,9 +91,11 @@ class _Sweep:
         return local_addresses()
 
     def review(self, entry: Entry) -> None:
-        if entry.original.source in self._own_addresses:
-            return  # the table does not judge what the node sends
         source, destination = map(self._endpoint, (entry.original.source, entry.reply.source))
+        if entry.labels >> NOT_KUBELET_LABEL & 1:
+            source = self._view.own_node(source.address.version)
+        elif source.address in self._own_addresses:
+            return  # the table does not judge it
         flow = Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(entry.protocol), entry.reply.source_port)
         labelled = entry.labels >> CUT_LABEL & 1
         if entry.tcp_state == TcpState.SYN_SENT:

@@ -42,5 +42,8 @@ class View:
                 return
             await self.wait_for_change(deadline - now)
 
+    def own_node(self, version: int) -> Endpoint:
+        return self.cluster.node_endpoint(self.node, version)
+
     def is_local(self, end: Endpoint) -> bool:
         return end.pod is not None and end.pod.node == self.node

@@ -15,6 +15,8 @@ serviceNetworks: []
 
 # enforce, or observe to log what the node table would drop and let it pass.
 nodeTable: enforce
+# Which of a node's traffic may always reach that node's pods: all, or only the kubelet's.
+nodeTraffic: all
 # How long proxied connections get to finish at uninstall, or at an upgrade if they cannot be handed over.
 drainTimeout: 30s
 

@@ -11,6 +11,7 @@ from policy.nftables.host import Host
 from policy.nftables.layout import TABLE, Layout, Name
 from policy.nftables.syntax import FAMILIES, half_close_timeouts
 from policy.nftables.verdicts import Verdicts
+from policy.objects import Node
 
 Contents = Mapping[Name, Sequence[str]]
 
@@ -43,6 +44,8 @@ class Compiler:
     def _follow(self, host: Host, change: Change) -> Difference:
         local = {address for pod in self._cluster.pods_on(host.node) for address in pod.addresses}
         local.update(*(link.addresses for link in host.links))
+        if self._cluster.kubelet_only and (node := self._cluster.get(Node, "", host.node)):
+            local.update(node.addresses)
         # Chains depend on policies and local pods only. Other pods are elements of sets.
         if change.policies or host != self._host or not change.addresses.isdisjoint(local | self._local):
             self.layout = lay_out(self._cluster, host, self._verdicts)
@@ -71,7 +74,7 @@ def _declare(old: Layout, new: Layout) -> Iterator[str]:
             yield f"add set {name} {{ type {members.type}; }}"
     for name, listed in new.listed.items():
         if name not in old.listed:
-            yield f"add {listed.kind} {name} {{ type {listed.type}; }}"
+            yield f"add {listed.kind} {name} {{ type {listed.type}; {listed.options}}}"
 
 
 def _update_listed(old: Layout, new: Layout) -> Iterator[str]:
@@ -105,4 +108,6 @@ def _remove(old: Layout, new: Layout) -> Iterator[str]:
     yield from (f"flush chain {name}" for name in chains)
     yield from (f"delete chain {name}" for name in chains)
     yield from (f"delete set {name}" for name in old.members if name not in new.members)
+    unlisted = (name for name in old.listed if name not in new.listed and name.table in new.tables)
+    yield from (f"delete set {name}" for name in unlisted)
     yield from (f"delete table {table}" for table in old.tables - new.tables)

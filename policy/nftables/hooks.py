@@ -1,54 +1,58 @@
 """The base chains: which packets are judged, and by which pod's chains.
 
 Forward and input come after DNAT and before SNAT. Egress and ingress each have a base chain, so that an accept by the
-sender's leaves the receiver's still to pass. What the node itself sends takes the output hook, and is not judged.
+sender's leaves the receiver's still to pass. What the node itself sends takes the output hook, and is judged only
+if it is labelled as not the kubelet's.
 """
 
 from collections.abc import Iterable
 
 from policy.addresses import Address
 from policy.cluster import Cluster
-from policy.flow import Direction
 from policy.nftables import syntax
 from policy.nftables.host import Host
+from policy.nftables.kubelet import NOT_KUBELET_LABEL
 from policy.nftables.layout import Layout
 from policy.nftables.links import NEIGHBOUR_DISCOVERY, guard_links
 from policy.nftables.order import DROP
 from policy.nftables.syntax import FAMILIES, SYN
-from policy.nftables.verdicts import Verdicts
+from policy.nftables.verdicts import Verdicts, Way
 
 # The conntrack label of a flow whose decision has turned to deny. Labels, unlike marks, are not fought over by CNIs.
 CUT_LABEL = 119
 
-_SIDE = {Direction.EGRESS: "saddr", Direction.INGRESS: "daddr"}
+_SIDE = {Way.EGRESS: "saddr", Way.INGRESS: "daddr", Way.FROM_NODE: "daddr"}
 
 
 def lay_out(cluster: Cluster, host: Host, pods: Verdicts) -> Layout:
     layout = Layout()
     verdicts = _verdict_maps(pods.lay_out(layout, host))
     local = {
-        version: layout.listed_set(f"local{version}", family.address_type, verdicts[Direction.EGRESS, version])
+        version: layout.listed_set(f"local{version}", family.address_type, verdicts[Way.EGRESS, version])
         for version, family in FAMILIES.items()
     }
     cut = layout.fixed_chain("cut", ["tcp flags & rst == rst accept", "meta l4proto tcp reject with tcp reset", DROP])
     established = [f"ct label {CUT_LABEL} goto {cut}", "ct state established,related accept", NEIGHBOUR_DISCOVERY]
 
-    to_itself = [_to_itself(layout, FAMILIES[version], verdicts[Direction.EGRESS, version]) for version in FAMILIES]
-    judge = {direction: [*established, *to_itself] for direction in Direction}
-    for (direction, version), by_address in verdicts.items():
+    to_itself = [_to_itself(layout, FAMILIES[version], verdicts[Way.EGRESS, version]) for version in FAMILIES]
+    judge = {way: [*established, *to_itself] for way in (Way.EGRESS, Way.INGRESS)}
+    judge[Way.FROM_NODE] = [*established, f"ct label & {NOT_KUBELET_LABEL} != {NOT_KUBELET_LABEL} accept"]
+    for (way, version), by_address in verdicts.items():
         family = FAMILIES[version]
-        address = f"{family.header} {_SIDE[direction]}"
-        judge[direction] += [
+        address = f"{family.header} {_SIDE[way]}"
+        judge[way] += [
             f"{address} {local[version]} ct state invalid drop",
             f'{address} {local[version]} {SYN} ct timeout set "{family.timeouts_name}"',
-            f"{address} vmap {layout.verdict_map(f'{direction}{version}', family.address_type, by_address)}",
+            f"{address} vmap {layout.verdict_map(f'{way}{version}', family.address_type, by_address)}",
             # Reached only by a packet that meets the map in the instant that its entry is replaced.
             f"{address} {local[version]} drop",
         ]
-    layout.fixed_chain("from_pod", judge[Direction.EGRESS], "forward priority -2")
-    layout.fixed_chain("to_pod", judge[Direction.INGRESS], "forward priority -1")
-    layout.fixed_chain("to_node", ["iif lo accept", *judge[Direction.EGRESS]], "input priority -2")
-    layout.fixed_chain("from_node", established[:1], "output priority -2")
+    layout.fixed_chain("from_pod", judge[Way.EGRESS], "forward priority -2")
+    layout.fixed_chain("to_pod", judge[Way.INGRESS], "forward priority -1")
+    layout.fixed_chain("to_node", ["iif lo accept", *judge[Way.EGRESS]], "input priority -2")
+    layout.fixed_chain(
+        "from_node", judge[Way.FROM_NODE] if cluster.kubelet_only else established[:1], "output priority -2"
+    )
     guard_links(layout, cluster, host, local)
     return layout
 
@@ -60,11 +64,11 @@ def _to_itself(layout: Layout, family: syntax.Family, addresses: Iterable[str]) 
     return f"{family.header} saddr . {family.header} daddr {name} accept"
 
 
-def _verdict_maps(verdicts: dict[Address, dict[Direction, str]]) -> dict[tuple[Direction, int], dict[str, str]]:
+def _verdict_maps(verdicts: dict[Address, dict[Way, str]]) -> dict[tuple[Way, int], dict[str, str]]:
     return {
-        (direction, version): {
-            str(address): each[direction] for address, each in verdicts.items() if address.version == version
+        (way, version): {
+            str(address): each[way] for address, each in verdicts.items() if address.version == version and way in each
         }
-        for direction in Direction
+        for way in Way
         for version in FAMILIES
     }

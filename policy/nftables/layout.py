@@ -34,6 +34,7 @@ class Listed(NamedTuple):
     kind: str
     type: str
     elements: dict[str, str | None]
+    options: str = ""
 
 
 class Layout:
@@ -84,6 +85,11 @@ class Layout:
 
     def listed_set(self, name: str, element_type: str, elements: Iterable[str], table: str = TABLE) -> str:
         self.listed[Name(table, name)] = Listed("set", element_type, dict.fromkeys(elements))
+        return f"@{name}"
+
+    def dynamic_set(self, name: str, element_type: str, seconds: int) -> str:
+        """One that packets fill, and whose elements expire."""
+        self.listed[Name(TABLE, name)] = Listed("set", element_type, {}, f"flags dynamic; timeout {seconds}s;")
         return f"@{name}"
 
     def verdict_map(self, name: str, key_type: str, verdicts: dict[str, str]) -> str:

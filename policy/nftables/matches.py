@@ -81,6 +81,20 @@ class Matcher:
         return f"{self.peer_address} . meta l4proto . th dport {self._layout.set_of(self.family, criterion)}"
 
 
+class OwnNodeMatcher(Matcher):
+    """For what a node sends its own pod. The peer is known beforehand, whatever address the packet gives."""
+
+    def __init__(self, layout: Layout, subject: Endpoint, node: Endpoint) -> None:
+        super().__init__(layout, subject, Direction.INGRESS)
+        self._node = node
+
+    def _peers(self, peers: tuple[Peer, ...]) -> list[str]:
+        named = (peer.matches(self._node) for peer in peers if isinstance(peer, ByOwner | Networks))
+        if Group.ANYONE in peers or Group.ANONYMOUS in peers or any(named):
+            return [_ALWAYS]
+        return [_TCP] if Group.PLAINTEXT in peers else []
+
+
 def _compatible(peer: str, port: str) -> bool:
     """nftables refuses a rule that asks for two protocols, where it could simply never match."""
     return not (peer.endswith(_TCP) and port.startswith(("udp", "sctp")))

@@ -8,14 +8,13 @@ from policy.cluster import Tiers
 from policy.flow import Direction, Endpoint
 from policy.nftables import syntax
 from policy.nftables.layout import Layout
-from policy.nftables.matches import Matcher
+from policy.nftables.matches import Matcher, OwnNodeMatcher
 from policy.nftables.members import Standing
+from policy.nftables.notes import Note, take_note
 from policy.objects import Mesh
 from policy.rules import Action, Tier
 
 ACCEPT, DROP = "accept", "drop"
-OBSERVED_GROUP = 5758  # of NFLOG
-_MOST_OBSERVATIONS = 200
 
 
 class Situation(NamedTuple):
@@ -26,6 +25,7 @@ class Situation(NamedTuple):
     captured: bool
     held: AddressSet
     observing: bool
+    node: Endpoint | None  # the subject's own, if what it sends is judged
 
 
 class Order:
@@ -33,22 +33,32 @@ class Order:
         self._layout = layout
         self._subject = situation.subject
         self._direction = direction
+        self._side: str = direction  # in the names of chains
         self._captured = situation.captured
         self._observing = situation.observing
         self._match = Matcher(layout, situation.subject, direction)
         self._held = syntax.addresses(situation.held, self._match.family)
+        self._audited = _is_audited(situation, direction)
         self._tiers = {
             tier: [policy for policy in policies if not policy.audit_only] for tier, policies in situation.tiers.items()
         }
 
     def verdict(self) -> str:
         """Where the pod's entry in the verdict map leads."""
-        rules = self._admin()
+        rules = [*self._audit(), *self._admin()]
         if self._subject.enrolled:
             # Between enrolled pods, TCP can only be plaintext if it has been translated or there is no proxy here.
             plaintext = "meta l4proto tcp ct status dnat" if self._captured else "meta l4proto tcp"
             rules = [f"{plaintext} {self._match.peer_in(Standing.ENROLLED)} drop", *rules]
-        return self._goto(self._direction, rules)
+        return self._goto(self._side, rules)
+
+    def _audit(self) -> list[str]:
+        if not self._audited:
+            return []
+        note = self._note(Note.AUDITED)
+        if self._captured and self._held:  # the proxy logs these itself
+            return [f"jump {self._layout.chain('audit', [f'{self._held_tcp()} return', note])}"]
+        return [note]
 
     def _admin(self) -> list[str]:
         """Steps 1 and 4."""
@@ -94,27 +104,31 @@ class Order:
 
     def _leave_to_proxy(self) -> str:
         """Accept only what the pod's capture is sure to hold: TCP with no NAT, from an enrolled or unowned address."""
-        held = f"meta l4proto tcp ct status & dnat == 0 {self._match.peer_address} {self._held}"
+        held = self._held_tcp()
         rules = [
             f"{held} {self._match.peer_in(Standing.ENROLLED)} accept",
             f"{held} {self._has_no_owner()} accept",
         ]
         return f"jump {self._layout.fixed_chain(f'to_proxy{self._match.family.version}', rules)}"
 
+    def _held_tcp(self) -> str:
+        return f"meta l4proto tcp ct status & dnat == 0 {self._match.peer_address} {self._held}"
+
     def _drop(self) -> str:
-        if self._observing:
-            note = (
-                f"limit rate {_MOST_OBSERVATIONS}/second burst {_MOST_OBSERVATIONS} packets log group {OBSERVED_GROUP}"
-            )
-            return f"goto {self._layout.fixed_chain('observe', [note, ACCEPT])}"
-        return DROP
+        return self._deny("drop", [ACCEPT if self._observing else DROP])
 
     def _refuse(self) -> str:
         if self._observing:
             return self._drop()
         unowned = [f"{self._match.peer_address} {self._held} {self._has_no_owner()} drop"] if self._held else []
-        rules = [*unowned, "meta l4proto tcp reject with tcp reset", DROP]
-        return f"goto {self._layout.fixed_chain(f'refuse_{self._direction}{self._match.family.version}', rules)}"
+        return self._deny("refuse", [*unowned, "meta l4proto tcp reject with tcp reset", DROP])
+
+    def _deny(self, manner: str, rules: list[str]) -> str:
+        name = f"{manner}_{self._side}{self._match.family.version}"
+        return f"goto {self._layout.fixed_chain(name, [self._note(Note.DENIED), *rules])}"
+
+    def _note(self, note: Note) -> str:
+        return take_note(self._layout, note, self._direction, self._match.family)
 
     def _has_no_owner(self) -> str:
         return " ".join(self._match.peer_in(standing, negated=True) for standing in (Standing.POD, Standing.NODE))
@@ -144,3 +158,30 @@ class Order:
         """A verdict with the effect of these rules, the last of which is a bare verdict."""
         *conditional, last = rules
         return f"goto {self._layout.chain(purpose, [*conditional, last])}" if conditional else last
+
+
+class OwnNodeOrder(Order):
+    """For what a node sends its own pod, the kubelet's probes apart.
+
+    It skips steps 1, 2 and 10. Step 4 cannot answer, since no ingress peer of the Admin tier is a node.
+    """
+
+    def __init__(self, layout: Layout, situation: Situation, node: Endpoint) -> None:
+        super().__init__(layout, situation._replace(captured=False, held=AddressSet()), Direction.INGRESS)
+        self._side = "node"
+        self._match = OwnNodeMatcher(layout, situation.subject, node)
+        self._network_allows = self._any_match(Tier.NETWORK, Action.ALLOW, ACCEPT)
+        self._tiers |= {Tier.NETWORK: [], Tier.BASELINE: []}
+
+    def verdict(self) -> str:
+        return self._goto(self._side, [*self._audit(), *self._identity()])
+
+    def _fallbacks(self) -> str:
+        """Step 8 comes first, since no NetworkPolicy has been matched on the way here."""
+        return self._goto("network", [*self._network_allows, super()._fallbacks()])
+
+
+def _is_audited(situation: Situation, direction: Direction) -> bool:
+    policies = (policy for tier in situation.tiers.values() for policy in tier if policy.audit_only)
+    by_label = direction is Direction.INGRESS and situation.subject.mesh is Mesh.AUDIT
+    return by_label or any(policy.rules(direction) or direction in policy.isolates for policy in policies)

@@ -1,5 +1,6 @@
 """Each local address's chains, laid out again only when something that they are made from has changed."""
 
+from enum import StrEnum
 from typing import NamedTuple
 
 from policy.addresses import Address
@@ -7,13 +8,21 @@ from policy.cluster import Cluster
 from policy.flow import Direction, Endpoint
 from policy.nftables.host import Host
 from policy.nftables.layout import Layout
-from policy.nftables.order import DROP, Order, Situation
+from policy.nftables.order import DROP, Order, OwnNodeOrder, Situation
+
+
+class Way(StrEnum):
+    """Each has a verdict map."""
+
+    EGRESS = "egress"
+    INGRESS = "ingress"
+    FROM_NODE = "node"
 
 
 class _LaidOut(NamedTuple):
     situation: Situation
     layout: Layout
-    verdicts: dict[Direction, str]
+    verdicts: dict[Way, str]
 
 
 class Verdicts:
@@ -21,7 +30,7 @@ class Verdicts:
         self._cluster = cluster
         self._laid_out: dict[Address, _LaidOut] = {}
 
-    def lay_out(self, layout: Layout, host: Host) -> dict[Address, dict[Direction, str]]:
+    def lay_out(self, layout: Layout, host: Host) -> dict[Address, dict[Way, str]]:
         """Where each address leads in the verdict maps. The chains and sets behind that are added to the layout."""
         abandoned = {address for link in host.links if not link.owned for address in link.addresses}
         abandoned -= {address for link in host.links if link.owned for address in link.addresses}
@@ -32,7 +41,7 @@ class Verdicts:
             if end.pod and end.pod.node != host.node:
                 continue
             if address in abandoned:
-                verdicts[address] = dict.fromkeys(Direction, DROP)
+                verdicts[address] = dict.fromkeys(Way, DROP)
             else:
                 own = laid_out[address] = self._own(end, host)
                 layout.include(own.layout)
@@ -42,8 +51,12 @@ class Verdicts:
 
     def _own(self, end: Endpoint, host: Host) -> _LaidOut:
         tiers = self._cluster.policies_for(end)
-        situation = Situation(end, tiers, end.address in host.captured, host.held, host.observing)
+        node = self._cluster.node_endpoint(host.node, end.address.version) if self._cluster.kubelet_only else None
+        situation = Situation(end, tiers, end.address in host.captured, host.held, host.observing, node)
         if (known := self._laid_out.get(end.address)) and known.situation == situation:
             return known
         layout = Layout()
-        return _LaidOut(situation, layout, {each: Order(layout, situation, each).verdict() for each in Direction})
+        verdicts = {Way(each): Order(layout, situation, each).verdict() for each in Direction}
+        if node:
+            verdicts[Way.FROM_NODE] = OwnNodeOrder(layout, situation, node).verdict()
+        return _LaidOut(situation, layout, verdicts)

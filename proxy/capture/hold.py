@@ -121,7 +121,7 @@ class Holder:
     def take_unanswered(self) -> list[tuple[bool, bytes]]:
         """Those that were in hand when `run` was cancelled."""
         unanswered, self._unanswered = self._unanswered, []
-        return list(unanswered)
+        return [(each.outgoing, each.data) for each in unanswered]
 
     def expect(self, syns: list[tuple[bool, bytes]]) -> None:
         """Have `run` begin with these."""

@@ -39,8 +39,9 @@ class Mesh(Site):
             for number, name in enumerate(kubernetes.nodes)
         }
 
-    def install(self):
-        self.kubernetes.helm("install", *RELEASE, "--create-namespace", *VALUES, "--wait", "--timeout", f"{SLOW}s")
+    def install(self, *values):
+        options = "--create-namespace", "--wait", "--timeout", f"{SLOW}s"
+        self.kubernetes.helm("install", *RELEASE, *VALUES, *values, *options)
 
     def watchword(self, *arguments, stdin=None, check=True):
         """The command, as the cluster's administrator would run it."""

@@ -352,6 +352,7 @@ VALUES = [
     ("drainTimeout", "3s", "0s"),
     ("drainTimeout", "1h2m3s", "30"),
     ("nodeTable", "observe", "off"),
+    ("nodeTraffic", "kubelet", "none"),
     ("caSecret", "own-ca", "other/ca"),
     ("cni.binDir", "/home/kubernetes/bin", "bin"),
     ("netnsDir", "/run/netns", ""),

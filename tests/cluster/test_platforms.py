@@ -36,7 +36,7 @@ def mesh(request, new_mesh):
         ]
         mesh.start("shop", None, *pod(CLIENT, "a"), *servers, service)
         mesh.untouched = traces(mesh)
-        mesh.install()
+        mesh.install("--set", "nodeTraffic=kubelet")
         yield mesh
 
 
@@ -122,6 +122,52 @@ def test_each_kind_of_policy_takes_effect_within_a_second(mesh):
         mesh.kubectl("delete", "-f", "-", stdin=json.dumps(policy))
         for server in (NEAR, FAR):
             eventually(lambda server=server: mesh.is_open(CLIENT, server, 8081))
+
+
+def test_only_the_kubelet_walks_past_policy_and_probes_never_break(mesh):
+    probe = {"tcpSocket": {"port": 8080}, "periodSeconds": 1, "failureThreshold": 1}
+    account, stranger = pod("probed/stranger", "b", "printf kubelet >/proc/self/comm; while sleep 600; do :; done")
+    stranger["spec"]["hostNetwork"] = True
+    server = pod("probed/server", "b", "httpd -f -p 8080", readinessProbe=probe)
+    mesh.start("probed", "enforce", *server, account, stranger)
+    address = mesh.address("probed/server")
+
+    def stranger_gets_in():
+        request = f"printf 'GET / HTTP/1.0\\r\\n\\r\\n' | nc -w 10 {address} 8080 2>&1"
+        said = mesh.kubectl("exec", "-n", "probed", "stranger", "--", "sh", "-c", request, check=False).stdout
+        assert ("404" in said) != ("refused" in said), said
+        return "404" in said
+
+    def probes():
+        entries = mesh.kubernetes.on("b", "cat", "/proc/net/nf_conntrack").stdout.splitlines()
+        return {x.split("sport=")[1] for x in entries if f"dst={address} " in x and "[ASSURED]" in x}
+
+    def is_probed_again():
+        earlier = probes()
+        return eventually(lambda: len(probes() - earlier) >= 2)
+
+    def readiness():
+        """With the time of its last change."""
+        conditions = mesh.kubernetes.get("pod", "-n", "probed", "server")["status"]["conditions"]
+        return next((each for each in conditions if (each["type"], each["status"]) == ("Ready", "True")), None)
+
+    ready = eventually(readiness)
+    assert "also holds pods" in mesh.logs("kubelet not identified", node="b")[-1]["reason"]
+    assert stranger_gets_in()
+
+    mesh.kubernetes.give_kubelet_a_new_cgroup("b")
+    eventually(lambda: mesh.logs("kubelet identified", node="b"))
+    assert not stranger_gets_in()
+    assert mesh.dial("b", "probed/server", 8080) == "refused"  # nor does any other process of the node
+    assert is_probed_again()
+    assert readiness() == ready
+
+    mesh.kubernetes.give_kubelet_a_new_cgroup("b")
+    eventually(lambda: len(mesh.logs("kubelet identified", node="b")) == 2)
+    assert is_probed_again()
+    assert not stranger_gets_in()
+    mesh.kubernetes.apply(m.identity_policy("probed/nodes", ingress=[m.ingress("Allow", {"group": "Nodes"})]))
+    eventually(stranger_gets_in)
 
 
 def test_leaving_drains_and_leaves_no_trace(mesh):

@@ -101,8 +101,9 @@ def test_no_connect_fails_while_enrolment_comes_and_goes(site, client_node):
     def keep_calling(threads):
         return [threads.submit(call, client) for client in clients if not stop.wait(0.005)]
 
-    with ThreadPoolExecutor(200) as threads:
-        threads.submit(serve, threads)
+    # Callers that wait must not hold the threads that would answer them.
+    with ThreadPoolExecutor(200) as answering, ThreadPoolExecutor(200) as threads:
+        threads.submit(serve, answering)
         calling = threads.submit(keep_calling, threads)
         try:
             while not calling.done():

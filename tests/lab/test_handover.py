@@ -1,6 +1,7 @@
 """A new agent takes over from a running one. L3 and the like are the scenarios' numbers."""
 
 import os
+import select
 import signal
 import socket
 import threading
@@ -58,7 +59,7 @@ def test_l3_a_thousand_connections_survive_ten_hand_overs_at_each_end_and_no_con
     busy, bulk = connections[:500], connections[-1]
     spare = [mesh.socket(CLIENT) for _ in range(2000)]
     target = str(mesh.address(SERVER)), 8081
-    listener = mesh.listen(SERVER, 8081)
+    listener, restarted = mesh.listen(SERVER, 8081), []
 
     def chatter():
         messages = [os.urandom(100) for _ in busy]
@@ -77,12 +78,20 @@ def test_l3_a_thousand_connections_survive_ten_hand_overs_at_each_end_and_no_con
         sending.join()
         return arrived == data
 
+    def accept_live():
+        """A connect that a hand-over finds half done starts over, and leaves the server a reset connection."""
+        while True:
+            server, _ = listener.accept()
+            if not select.select([listener], [], [], 0)[0]:
+                return server
+            restarted.append(server)
+
     def connect():
         if not spare:
             return not threading.Event().wait(0.1)
         with spare.pop() as client:
             client.connect(target)
-            with listener.accept()[0] as server:
+            with accept_live() as server:
                 return talks(client, server) and not threading.Event().wait(0.02)
 
     agents = set()
@@ -91,6 +100,8 @@ def test_l3_a_thousand_connections_survive_ten_hand_overs_at_each_end_and_no_con
             agents.add(mesh.agent_pid(node))
             mesh.lab.restart_agent(node)
     assert len(agents) == 20
+    assert len(restarted) <= 20
+    assert all(map(is_cut, restarted))
     assert all(talks(*ends) for ends in connections)
     assert [line["tunnels"] >= 1000 for line in mesh.logs("took over")] == [True] * 20
     assert len(mesh.logs("certificate issued")) == 2

@@ -54,3 +54,60 @@ def test_a_silent_denial_is_logged_once_however_often_the_syn_comes(site):
     site.apply(*two_pods(), m.network_policy("shop/deny", policyTypes=["Egress"]))
     assert site.dial(CLIENT, SERVER, 8080, 3.5) == "silent"
     assert [line["outcome"] for line in site.logs("connection")] == ["silent"]
+
+
+def summary(line):
+    return line["source"]["pod"], line["protocol"], line["direction"], line["step"], line["policy"], line["outcome"]
+
+
+def test_what_the_table_denies_is_logged_like_the_proxys_denials_once_for_each_attempt(site):
+    no_dns = m.identity_policy("shop/p", egress=[m.egress("Deny", m.ANYONE, ports=[{"protocol": "UDP", "port": 53}])])
+    closed = m.network_policy("shop/closed", "server", ingress=[{"ports": [{"port": 8081}]}])
+    refusing = m.identity_policy("shop/q", ingress=[m.ingress("Deny", {"group": "Anonymous"}, name="strangers")])
+    site.apply(*two_pods("disabled"))
+    receiver, target = udp(site, SERVER, 53), (str(site.address(SERVER)), 53)
+    assert arrives(receiver, udp(site, CLIENT), target)
+    assert site.works()
+    assert site.works("203.0.113.9", port=8081)
+
+    site.apply(*two_pods("disabled"), no_dns, closed, refusing)
+    sender = udp(site, CLIENT)
+    for _ in range(100):
+        sender.sendto(b"again", target)
+    assert site.is_silent()
+    assert site.is_refused("203.0.113.9", port=8081)
+    lines = eventually(lambda: (found := [x for x in site.logs("connection") if x["outcome"] != "cut"])[2:] and found)
+    assert list(map(summary, lines)) == [
+        (CLIENT, "UDP", "egress", "identity", "shop/p", "silent"),
+        (CLIENT, "TCP", "ingress", "network-policy", "shop/closed", "silent"),
+        (None, "TCP", "ingress", "identity", "shop/q", "refused"),
+    ]
+    assert {(line["by"], line["verdict"]) for line in lines} == {("table", "deny")}
+    assert lines[0]["destination"]["identity"] == "spiffe://cluster.local/ns/shop/sa/server"
+    assert lines[2]["rule"] == "strangers"
+
+
+def test_the_table_reports_what_audit_would_deny_and_a_scan_hides_no_one_else(site):
+    dns = m.ingress("Allow", m.account(CLIENT), ports=[{"protocol": "UDP", "port": 53}])
+    site.apply(*two_pods(), m.pod("plain/scanner", "node-a"), m.identity_policy("shop/p", ingress=[dns]))
+    server, scanner = str(site.address(SERVER)), udp(site, "plain/scanner")
+    for port in range(1000, 6000):
+        scanner.sendto(b"", (server, port))
+    for port in (53, 54, 54):
+        with udp(site, SERVER, port) as receiver:
+            assert arrives(receiver, udp(site, CLIENT), (server, port))
+    assert site.works("plain/scanner")
+    assert site.works("203.0.113.9")
+
+    def findings():
+        lines = site.logs("connection", direction="ingress")
+        return [x for x in lines if x["protocol"] == "TCP" or x["source"]["pod"] == CLIENT]
+
+    lines = eventually(lambda: any(x["source"]["pod"] is None for x in findings()) and findings())
+    assert sorted((x["source"]["pod"] or "", x["destination"]["port"], x["by"]) for x in lines) == [
+        ("", 8080, "table"),
+        ("plain/scanner", 8080, "proxy"),
+        (CLIENT, 54, "table"),
+    ]
+    assert {(x["verdict"], x["audit"]["finding"]) for x in lines} == {("allow", "would be denied")}
+    assert 0 < len(site.logs("connection", protocol="UDP")) < 1000

@@ -24,6 +24,8 @@ def tables(site, node):
         if body.get("table") != "watchword":
             continue
         body.pop("handle", None)
+        if "timeout" in body:  # its elements are the flows that were logged lately
+            body.pop("elem", None)
         if "elem" in body:
             body["elem"].sort(key=json.dumps)
         found.setdefault((kind, body.get("family"), body.get("name") or body.get("chain")), []).append(body)

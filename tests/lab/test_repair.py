@@ -1,6 +1,7 @@
 """Rules that someone else flushes or alters come back, and what got past them meanwhile does not live on."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -57,14 +58,17 @@ def test_the_node_tables_come_back_and_denied_flows_from_the_gap_are_cut(new_sit
     assert talks(*allowed)
     assert site.is_silent(STRANGER)
 
-    tables = ("sh", "-c", "nft list table inet watchword && nft list table bridge watchword")
-    written = sorted(site.run("node-b", *tables).split())
+    def tables():
+        listed = site.run("node-b", "sh", "-c", "nft list table inet watchword && nft list table bridge watchword")
+        return sorted(re.sub(r"elements = {[^}]* expires [^}]*}", "", listed).split())  # but for the flows logged
+
+    written = tables()
     for damage in (
         "flush set inet watchword local4; add chain inet watchword to_pod { policy drop; }",
         "add table bridge watchword { flags dormant; }",
     ):
         site.run("node-b", "nft", damage)
-        eventually(lambda: sorted(site.run("node-b", *tables).split()) == written)
+        eventually(lambda: tables() == written)
     assert len(site.logs("node table changed")) == 3
     assert site.works()
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kernel import nftables
 from kernel.netns import NetworkNamespace
+from policy.nftables.kubelet import KUBELET_TABLE
 from policy.nftables.layout import BRIDGE_TABLE, TABLE
 from proxy.capture.pod import remove_rules
 from watchword.agent.attachments import FILE_NAME, Attachments
@@ -18,7 +19,7 @@ def clean_node(run_directory: Path, netns_directory: Path | None, installer: Cni
     if installer:
         installer.remove()
     # The table goes before capture does, as ever: it leaves some connections to the proxies.
-    for table in {each.table for each in nftables.declarations("chain")} & {TABLE, BRIDGE_TABLE}:
+    for table in {each.table for each in nftables.declarations("chain")} & {TABLE, BRIDGE_TABLE, KUBELET_TABLE}:
         nftables.run(f"delete table {table}")
 
     paths = {str(path) for path in namespace_paths(netns_directory)} if netns_directory else set()

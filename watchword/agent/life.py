@@ -23,6 +23,7 @@ from watchword.agent.cleanup import clean_node
 from watchword.agent.condition import Concern, Condition
 from watchword.agent.enforcer import Enforcer
 from watchword.agent.examiner import Examiner
+from watchword.agent.kubelet import KubeletFinder
 from watchword.agent.protocol import SOCKET_NAME
 from watchword.agent.repairer import Repairer
 from watchword.agent.run_directory import Claim
@@ -59,7 +60,8 @@ class Agent:
             raise WatchwordError(str(error)) from None
         self._settings = settings
         self._origin = origin
-        cluster = Cluster((), origin.signer.bundle.trust_domain, settings.pod_networks, settings.service_networks)
+        networks = settings.pod_networks, settings.service_networks
+        cluster = Cluster((), origin.signer.bundle.trust_domain, *networks, kubelet_only=settings.kubelet_only)
         self._view = View(cluster, settings.node, observing=settings.observing, is_stale=lambda: origin.source.stale)
         self._keyring = Keyring(origin.signer)
         self._proxy = NodeProxy(self._view, self._keyring, relay, Commons(settings.quotas, settings.keepalive))
@@ -79,18 +81,22 @@ class Agent:
         self._plugin_trouble: str | None = "it is not installed yet" if settings.installer else None
         self._installing = Duty(self._keep_plugin_installed)
         self._repairing = Duty(Repairer(self._enforcer, self._proxy).run)
+        finder = KubeletFinder()
+        self._finding = Duty(finder.run)
         duties = [
             Duty(partial(self._server.serve, settings.run_directory / SOCKET_NAME)),
             self._installing,
             self._repairing,
+            Duty(partial(log_observations, self._view)),
             Duty(self._examiner.plaintext.run),
         ]
         if origin.report:
             duties.append(Duty(partial(origin.report, self._keyring, self._examiner.condition)))
-        if settings.observing:
-            duties.append(Duty(partial(log_observations, self._view)))
         if settings.metrics_address:
             duties.append(self._serving_metrics(*settings.metrics_address))
+        if settings.kubelet_only:
+            duties.append(self._finding)
+            self._examiner.checks.append(finder.concern)
         self._tenure = Tenure(settings, self._enforcer, self._proxy, self._keyring, duties, self._is_informed)
         self._following = trio.CancelScope()  # what brings news to the node
         self._enforcing = trio.CancelScope()
@@ -203,6 +209,7 @@ class Agent:
             self._following.cancel()
             await self._installing.stop()
             await self._repairing.stop()
+            await self._finding.stop()
             try:
                 async with self._still_following:
                     if settings.installer:

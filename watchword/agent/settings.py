@@ -41,3 +41,4 @@ class Settings(NamedTuple):
     keepalive: int = KEEPALIVE_IDLE
     log_rate: int = LINES_PER_SECOND
     metrics_address: tuple[Address, int] | None = None
+    kubelet_only: bool = False

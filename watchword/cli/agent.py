@@ -37,6 +37,7 @@ def _number(flag: str, default: int, help_text: str, least: int = 1, most: int |
     "--service-network", type=ip_network, metavar="CIDR", multiple=True, help="Likewise, beyond ServiceCIDRs."
 )
 @options.node_table
+@options.node_traffic
 @options.relay
 @click.option("--take-over", is_flag=True, help="If an agent runs on this node, take its place and its connections.")
 @_number("--max-held-syns", Quotas().held_syns, "For each pod and direction: connects that wait for an answer.")
@@ -71,6 +72,7 @@ def agent(
     pod_network: tuple[Network, ...],
     service_network: tuple[Network, ...],
     node_table: str,
+    node_traffic: str,
     relay: str,
     take_over: bool,
     max_held_syns: int,
@@ -111,6 +113,7 @@ def agent(
             pod_networks=pod_network,
             service_networks=service_network,
             observing=node_table == "observe",
+            kubelet_only=node_traffic == "kubelet",
             relay=relay,
             take_over=take_over,
             quotas=Quotas(max_held_syns, max_handshakes, max_connections),

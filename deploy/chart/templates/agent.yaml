@@ -1,3 +1,4 @@
+{{- $findsKubelet := eq .Values.nodeTraffic "kubelet" -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -16,6 +17,9 @@ spec:
       labels: {{ include "watchword.labels" "agent" }}
     spec:
       {{- include "watchword.pod" . | nindent 6 }}
+      {{- if $findsKubelet }}
+      hostPID: true
+      {{- end }}
       nodeSelector: {kubernetes.io/os: linux}
       serviceAccountName: watchword-agent
       priorityClassName: system-node-critical
@@ -37,6 +41,7 @@ spec:
         - --service-network={{ . }}
         {{- end }}
         - --node-table={{ .Values.nodeTable }}
+        - --node-traffic={{ .Values.nodeTraffic }}
         - {{ print "--netns-dir=" .Values.netnsDir | quote }}
         - --cni-bin-dir=/host/cni/bin
         - --cni-conf-dir=/host/cni/conf
@@ -63,7 +68,11 @@ spec:
           runAsGroup: 0
           privileged: false
           # SYS_ADMIN is for entering the pods' network namespaces.
-          capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW, SYS_ADMIN]}
+          capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW, SYS_ADMIN{{ if $findsKubelet }}, SYS_PTRACE{{ end }}]}
+          {{- if $findsKubelet }}
+          # The runtimes' own profile hides the node's processes, and so would the lack of SYS_PTRACE.
+          appArmorProfile: {type: Unconfined}
+          {{- end }}
           {{- include "watchword.confined" . | nindent 10 }}
         resources: {{ .Values.agent.resources | default dict | toJson }}
         {{- include "watchword.probes" . | nindent 8 }}

@@ -94,6 +94,14 @@ class Cluster:
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda node: self._ctr(node, "images", "import", Path(tar).resolve()), self.nodes))
 
+    def give_kubelet_a_new_cgroup(self, node):
+        """As systemd does whenever it starts one. Until then the kubelet is in the node's root cgroup."""
+        script = """
+            cgroup=$(mktemp -d -p "$(findmnt -rn -t cgroup2 -o TARGET | head -1)" kubelet.XXXX)
+            cat /run/kubelet.pid >"$cgroup/cgroup.procs"
+        """
+        self.on(node, "sh", "-ec", script)
+
     def stop_api_server(self):
         """As in a crash: asked politely, it would go on serving its watches for a minute."""
         pid = self.on(CONTROL_PLANE, "cat", "/run/kube-apiserver.pid").stdout.strip()
