@@ -1,0 +1,30 @@
+"""From a real log to policies that real packets obey."""
+
+import yaml
+from click.testing import CliRunner
+
+from tests import manifests as m
+from tests.lab.site import CLIENT, SERVER, arrives, eventually, two_pods, udp
+from watchword.cli.main import main
+
+
+def test_what_audit_saw_working_works_under_enforce_and_nothing_else_does(site):
+    others = m.pod("shop/idle", "node-a"), m.pod("old/batch", "node-a")
+    site.apply(*two_pods(), *others)
+    receiver, target = udp(site, SERVER, 53), (str(site.address(SERVER)), 53)
+
+    def application_works():
+        tcp = all(site.works(source) for source in (CLIENT, "old/batch", "203.0.113.9", "node-b"))
+        return tcp and arrives(receiver, udp(site, CLIENT), target)
+
+    assert application_works()
+    assert site.dial(CLIENT, SERVER, 8081) == "refused"  # nothing listens yet
+    eventually(lambda: {line["protocol"] for line in site.logs("connection", by="table")} == {"TCP", "UDP"})
+    result = CliRunner().invoke(main, ["suggest", *(str(site.lab.log_path(node)) for node in ("node-a", "node-b"))])
+    assert result.stderr == "1 policy with 3 rules, 2 to review; 1 flow left out\n"
+
+    strangers = [("shop/idle", SERVER, 8080), ("203.0.113.10", SERVER, 8080), (CLIENT, SERVER, 8081), (SERVER, CLIENT)]
+    assert all(site.works(*each) for each in strangers)
+    site.apply(*two_pods("enforce"), *others, *yaml.safe_load_all(result.stdout))
+    assert application_works()
+    assert all(site.is_refused(*each) for each in strangers)
