@@ -160,6 +160,8 @@ def _reason_against(line: Connection, evidence: _Evidence, wishes: Wishes, infer
     if denial and not _yields_to_an_allow(denial):
         return "no Allow can open what a Deny or a NetworkPolicy closes"
     if not (denial or inferred or wishes.include_allowed):
+        if line.step is Step.DEFAULT:  # with no finding, although no enforced policy allows it
+            return "only a policy in mode Audit allows it; set that to Enforce first, or see --include-allowed"
         return "already allowed; see --include-allowed"
     if line.direction is Direction.EGRESS and not wishes.egress:
         return "the sender's egress needs a rule; see --egress"

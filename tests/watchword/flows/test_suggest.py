@@ -140,6 +140,11 @@ def test_a_second_round_adds_to_the_first_and_never_replaces_it(suggest):
     assert len(rules(suggest(later, "--include-allowed")[0])) == 2
 
 
+def test_an_allow_that_is_only_audited_is_not_taken_for_granted(suggest):
+    audited = m.identity_policy("shop/p", mode="Audit", ingress=[m.ingress("Allow", m.account("shop/api"))])
+    assert "only a policy in mode Audit" in suggest(log(lines(shop(audited), *API_TO_DB)))[1]
+
+
 def test_plaintext_and_anonymous_peers_are_marked_for_review(suggest):
     sources = ("old/batch", "203.0.113.9", "node-a", "node-b")
     written = [line for source in sources for line in lines(shop(), source, "shop/db", 80)]
