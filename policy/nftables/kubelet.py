@@ -20,14 +20,13 @@ class Cgroup(NamedTuple):
         return f'socket cgroupv2 level {self.depth} "../../../proc/self/fd/{self.descriptor}"'
 
 
-def script(kubelet: Cgroup, pods: Cgroup | None) -> str:
+def script(kubelet: Cgroup | None, pods: Cgroup | None) -> str:
     """Run it in the cgroup namespace in which the depths were counted, and again within TRUSTED_SECONDS."""
     label = f"ct label set {NOT_KUBELET_LABEL}"
     rules = [
         "ct state established,related accept",
-        f"{kubelet.match()} accept",
         *([f"{pods.match()} {label} accept"] if pods else []),
-        f"meta nfproto @trusted {label}",
+        *([f"{kubelet.match()} accept", f"meta nfproto @trusted {label}"] if kubelet else []),
     ]
     return "\n".join(
         [

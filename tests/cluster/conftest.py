@@ -1,5 +1,6 @@
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +34,15 @@ def _close_sockets(request):
     yield
     if mesh:
         mesh.resources.close()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two groups of about equal length run side by side, each with one cluster at a time."""
+    here = Path(__file__).parent
+    for item in items:
+        if item.path.is_relative_to(here):
+            item.add_marker(pytest.mark.xdist_group("operation" if item.path.parent.name == "operation" else "others"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -153,12 +153,13 @@ def test_only_the_kubelet_walks_past_policy_and_probes_never_break(mesh):
 
     ready = eventually(readiness)
     assert "also holds pods" in mesh.logs("kubelet not identified", node="b")[-1]["reason"]
-    assert stranger_gets_in()
+    assert mesh.dial("b", "probed/server", 8080) == "connected"
+    assert not stranger_gets_in()
 
     mesh.kubernetes.give_kubelet_a_new_cgroup("b")
     eventually(lambda: mesh.logs("kubelet identified", node="b"))
     assert not stranger_gets_in()
-    assert mesh.dial("b", "probed/server", 8080) == "refused"  # nor does any other process of the node
+    assert mesh.dial("b", "probed/server", 8080) == "refused"
     assert is_probed_again()
     assert readiness() == ready
 

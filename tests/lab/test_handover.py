@@ -60,6 +60,8 @@ def test_l3_a_thousand_connections_survive_ten_hand_overs_at_each_end_and_no_con
     spare = [mesh.socket(CLIENT) for _ in range(2000)]
     target = str(mesh.address(SERVER)), 8081
     listener, restarted = mesh.listen(SERVER, 8081), []
+    waiting = select.poll()
+    waiting.register(listener, select.POLLIN)
 
     def chatter():
         messages = [os.urandom(100) for _ in busy]
@@ -82,7 +84,7 @@ def test_l3_a_thousand_connections_survive_ten_hand_overs_at_each_end_and_no_con
         """A connect that a hand-over finds half done starts over, and leaves the server a reset connection."""
         while True:
             server, _ = listener.accept()
-            if not select.select([listener], [], [], 0)[0]:
+            if not waiting.poll(0):
                 return server
             restarted.append(server)
 

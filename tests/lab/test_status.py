@@ -79,6 +79,7 @@ def test_each_misconfiguration_is_named_until_it_is_mended(new_site):
         site.apply(*two_pods("enforce"))
     assert cases(site, "load br_netfilter") == ["node-b"]
     earlier, later = (report(site)["nodes"][1]["condition"] for _ in range(2))
+    assert later["quarantines"] is None  # so it is not counted as enforcing any
     assert 0 < earlier["backlog"] < later["backlog"]
     site.sysctl("node-b", "bridge/bridge-nf-call-iptables", 1)
     eventually(lambda: report(site)["healthy"])

@@ -94,8 +94,9 @@ def test_only_our_own_refusal_of_a_policy_counts():
         '{"x":' + "[" * 100_000,
         '{"node":"a","version":"1","relay":"r","rootExpiry":"2030-01-01T00:00:00"}',
         '{"node":"a","version":"\ud800","relay":"r"}',
+        msgspec.json.encode(replace(WELL, failed_pods=Tally(10**30))).decode(),
     ],
-    ids=["an older agent's", "no object", "deep", "no time zone", "no Unicode"],
+    ids=["an older agent's", "no object", "deep", "no time zone", "no Unicode", "no count"],
 )
 def test_a_damaged_report_costs_only_its_own_node(text):
     [found] = findings(agent(text=text), agent("b"))

@@ -16,6 +16,7 @@ _MOST_QUARANTINES = 200  # two for each ServiceAccount
 # Longer than a pass takes in the largest cluster.
 _LONGEST_HEALTHY_BACKLOG = 10.0
 
+Count = Annotated[int, Meta(ge=0, le=1 << 32)]
 Moment = Annotated[datetime, Meta(tz=True)]
 
 
@@ -30,7 +31,7 @@ class Concern(Struct, frozen=True):
 class Tally(Struct, frozen=True):
     """Names, each with a remark. A report has room for only a few of them, but `total` counts all."""
 
-    total: int = 0
+    total: Count = 0
     entries: dict[str, str] = {}
 
     @classmethod
@@ -58,16 +59,16 @@ class Condition(Struct, frozen=True, kw_only=True, rename="camel"):
     # Seconds from a change's arrival to the end of the pass that enforced it, or `backlog` if that is more.
     policy_lag: float = 0.0
     backlog: float = 0.0  # seconds for which the oldest change that is not enforced yet has waited
-    enrolled_pods: int = 0
+    enrolled_pods: Count = 0
     failed_pods: Tally = Tally()  # enrolled, but not captured: why
     uncovered_pods: Tally = Tally()  # running, but their network namespace was not found: why
     pods_with_own_rules: Tally = Tally()  # their tables
-    plaintext_connections: int = 0  # into enrolled pods, at the last count
+    plaintext_connections: Count = 0  # into enrolled pods, at the last count
     plaintext_pods: Tally = Tally()  # how many each has, and from whom
     identities_at_risk: Tally = Tally()  # with no certificate, or one that is overdue for renewal
     leaf_expiry: Moment | None = None  # the soonest
     root_expiry: Moment | None = None
-    # The quarantine policies in force, each with its stamp. None until this agent has written the table itself.
+    # The quarantine policies in force, each with its stamp. None unless this agent's last pass ended well.
     quarantines: Tally | None = None
 
     @property

@@ -171,6 +171,8 @@ class Enforcer:
                 log.info("ready", seconds=self._stopwatch.seconds)
             if self.fault == STARTING != fault:
                 interpreter.settle()
+            if fault:
+                self.progress.note_fault()
             self.fault = fault
             finished.set()
             if fault or self._proxy.unsettled or self.uncovered:

@@ -2,7 +2,8 @@
 
 import os
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NoReturn
 
@@ -10,7 +11,7 @@ import structlog
 import trio
 
 from kernel import nftables
-from kernel.cgroups import UNIFIED, cgroup_namespace_of, cgroups_of, unified_mount_of
+from kernel.cgroups import cgroup_namespace_of, cgroups_of, unified_cgroup_of, unified_mount_of
 from policy.nftables import kubelet as table
 from policy.nftables.kubelet import Cgroup
 from watchword.agent.condition import Concern
@@ -23,83 +24,96 @@ _PODS_CGROUP = "kubepods"  # part of its name, under either cgroup driver
 log = structlog.get_logger()
 
 
-class _UnidentifiedError(Exception):
-    pass
-
-
 class KubeletFinder:
     def __init__(self) -> None:
-        self._trouble: str | None = None
         self._process: Path | None = None
-        self._written: object = None  # what the table was made from
+        self._concern: Concern | None = None
+        self._written: list[int | None] | None = None  # the inodes of the cgroups that the table names
         self._renewal_due = 0.0
 
     def concern(self) -> Concern | None:
-        if self._trouble is None:
-            return None
-        return Concern(
-            f"the kubelet cannot be identified, so all of the node's traffic reaches its pods: {self._trouble}",
-            "run the kubelet in a cgroup (version 2) of its own, as systemd does, or set nodeTraffic to all",
-        )
+        return self._concern
 
     async def run(self) -> NoReturn:
-        self._written, self._trouble = None, None  # another agent may have been in charge
+        self._written = None  # another agent may have been in charge
         while True:
-            await trio.to_thread.run_sync(self._look)
+            concern = await trio.to_thread.run_sync(self._look)
+            if concern and concern != self._concern:
+                log.warning("kubelet not identified", reason=concern.problem)
+            self._concern = concern
             await trio.sleep(_LOOK_INTERVAL)
 
-    def _look(self) -> None:
+    def _look(self) -> Concern | None:
         try:
             # Paths, and a rule's depths, count from the root of a cgroup namespace, and a container has its own.
             with cgroup_namespace_of(_NODES_INIT):
-                if not (self._process and _is_kubelet(self._process)):
-                    self._process = _find_kubelet()
-                self._follow(self._process)
-            self._trouble = None
-        except (_UnidentifiedError, OSError, nftables.NftablesError) as error:
-            if self._trouble != str(error):
-                self._written, self._trouble = None, str(error)
-                with suppress(OSError, nftables.NftablesError):  # it lapses by itself
+                pods = _pods_cgroup()
+                try:
+                    self._write(self._kubelets_cgroup(), pods)
+                except (LookupError, FileNotFoundError, ProcessLookupError) as error:  # it may be restarting
+                    self._write(None, pods)
+                    return _concern(error, "all but its pods' traffic" if pods else "all its traffic")
+        except (LookupError, OSError, nftables.NftablesError) as error:
+            if self._written != []:
+                with suppress(OSError, nftables.NftablesError):  # what could stop a probe lapses by itself
                     nftables.run(table.REMOVAL)
-                log.warning("kubelet not identified", reason=str(error), outcome="all node traffic passes")
+                    self._written = []
+            return _concern(error, "all its traffic")
+        return None
 
-    def _follow(self, process: Path) -> None:
-        mount, theirs, ours = unified_mount_of(_NODES_INIT), cgroups_of(process).get(UNIFIED), cgroups_of().get(UNIFIED)
-        if not (mount and theirs and ours):
-            raise _UnidentifiedError("the node has no cgroups of version 2")
-        if ours.is_relative_to(theirs):
-            raise _UnidentifiedError(f"the kubelet's cgroup {theirs} also holds pods; give it one of its own")
-        with ExitStack() as descriptors:
+    def _kubelets_cgroup(self) -> PurePosixPath:
+        if not (self._process and _is_kubelet(self._process)):
+            found = [each for each in Path("/proc").glob("[0-9]*") if _is_kubelet(each)]
+            # A child that has yet to start its own program has its parent's name, and its cgroup too.
+            if len(set(map(unified_cgroup_of, found))) != 1:
+                raise LookupError(f"{'several processes' if found else 'no process'} named kubelet can be seen")
+            self._process = found[0]
+        if unified_cgroup_of().is_relative_to(cgroup := unified_cgroup_of(self._process)):
+            raise LookupError(f"its cgroup {cgroup} also holds pods")
+        return cgroup
 
-            def opened(path: PurePosixPath) -> Cgroup:
-                descriptor = os.open(mount.joinpath(*path.parts[1:]), os.O_PATH | os.O_DIRECTORY)
-                descriptors.callback(os.close, descriptor)
-                return Cgroup(len(path.parents), descriptor)
-
-            kubelet = opened(theirs)
-            identity = os.fstat(kubelet.descriptor).st_ino
-            if identity != self._written or time.monotonic() >= self._renewal_due:
-                pods = next((each for each in reversed(ours.parents) if _PODS_CGROUP in each.name), None)
-                nftables.run(table.script(kubelet, opened(pods) if pods else None))
-                if identity != self._written:
-                    log.info("kubelet identified", cgroup=str(theirs))
-                self._written, self._renewal_due = identity, time.monotonic() + _RENEWAL_INTERVAL
+    def _write(self, kubelet_path: PurePosixPath | None, pods_path: PurePosixPath | None) -> None:
+        with _opened(kubelet_path) as kubelet, _opened(pods_path) as pods:
+            inodes = [each and os.fstat(each.descriptor).st_ino for each in (kubelet, pods)]
+            if inodes != self._written or time.monotonic() >= self._renewal_due:
+                nftables.run(table.script(kubelet, pods))
+                if kubelet and inodes != self._written:
+                    log.info("kubelet identified", cgroup=str(kubelet_path))
+                self._written, self._renewal_due = inodes, time.monotonic() + _RENEWAL_INTERVAL
 
 
-def _find_kubelet() -> Path:
-    found = [each for each in Path("/proc").glob("[0-9]*") if _is_kubelet(each)]
-    # A child that has yet to start its own program has its parent's name, and its cgroup too.
-    if len({cgroups_of(each).get(UNIFIED) for each in found}) != 1:
-        raise _UnidentifiedError(f"{'several processes' if found else 'no process'} named kubelet can be seen")
-    return found[0]
+def _concern(reason: Exception, unjudged: str) -> Concern:
+    return Concern(
+        f"the kubelet cannot be identified ({reason}), so the node's pods take {unjudged} unjudged",
+        "run the kubelet in a cgroup (version 2) of its own, as systemd does, or set nodeTraffic to all",
+    )
+
+
+def _pods_cgroup() -> PurePosixPath | None:
+    """The agent is a pod. So may the whole node be, of another cluster."""
+    node = unified_cgroup_of(_NODES_INIT)
+    around_agent = (each for each in reversed(unified_cgroup_of().parents) if not node.is_relative_to(each))
+    return next((each for each in around_agent if _PODS_CGROUP in each.name), None)
+
+
+@contextmanager
+def _opened(path: PurePosixPath | None) -> Iterator[Cgroup | None]:
+    if path is None:
+        yield None
+        return
+    descriptor = os.open(unified_mount_of(_NODES_INIT).joinpath(*path.parts[1:]), os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield Cgroup(len(path.parents), descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _is_kubelet(process: Path) -> bool:
-    """Any process can take the name, but a pod's cannot leave its cgroups, and an ordinary user's is not ours."""
+    """Any process can take the name. But a pod's cannot leave its cgroups, nor a user's change its real user."""
     try:
         return (
             (process / "comm").read_bytes() == b"kubelet\n"
-            and process.stat().st_uid == os.geteuid()
+            and b"\nUid:\t0\t0\t" in (process / "status").read_bytes()
             and (process / "ns/net").samefile("/proc/thread-self/ns/net")
             and not any(_PODS_CGROUP in str(path) for path in cgroups_of(process).values())
         )

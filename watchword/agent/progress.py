@@ -15,9 +15,8 @@ class Progress:
         self._taken_since: float | None = None  # the oldest that one has, but none has enforced
         self._last_lag = 0.0
         self._taken_quarantines: dict[str, str] = {}
-        self.quarantines: dict[str, str] | None = (
-            None  # those in force, each with its stamp, once a pass has ended well
-        )
+        # Those in force, each with its stamp. None unless the last pass ended well.
+        self.quarantines: dict[str, str] | None = None
 
     @property
     def backlog(self) -> float:
@@ -48,6 +47,10 @@ class Progress:
         if self._taken_since is not None:
             self._last_lag, self._taken_since = trio.current_time() - self._taken_since, None
         self.quarantines = self._taken_quarantines.copy()
+
+    def note_fault(self) -> None:
+        """What earlier passes enforced may no longer hold."""
+        self.quarantines = None
 
     def note_left_to_another(self) -> None:
         """The pass has ended, and another agent is in charge of enforcing what it took in."""

@@ -9,9 +9,8 @@ import click
 
 from policy.decide import Answer
 from watchword.cli import options
-from watchword.cli.long_table import print_long_table
 from watchword.cli.origin import Origin, with_origin
-from watchword.cli.output import count, print_findings, print_json
+from watchword.cli.output import count, print_findings, print_json, print_table
 from watchword.errors import WatchwordError, printable
 from watchword.matrix.changes import Change, Effect, changed
 from watchword.matrix.ends import End, ends_of
@@ -111,7 +110,7 @@ def _print(ends: list[End], links: list[Block[Link[Change]]]) -> None:
             rows += [[words if row[2] else "", *row] for row in report.rows(own, lambda row: row.cells)]
             totals.append(f"{words}: {count_pairs(own):,}")
     if rows:
-        print_long_table(("CHANGE", "FROM", "TO", "PORTS", "DIRECTION", "STEP", "POLICY", "RULE"), rows)
+        print_table(("CHANGE", "FROM", "TO", "PORTS", "DIRECTION", "STEP", "POLICY", "RULE"), rows)
         click.echo(f"\nThis changes {count(count_pairs(blocks), 'pair')} of ends ({', '.join(totals)}).")
     else:
         click.echo("No connection changes.")

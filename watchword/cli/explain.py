@@ -141,7 +141,7 @@ def _notes(cluster: Cluster, outcome: Outcome, *, one_of_many: bool) -> Iterator
     yield f"Proof: {outcome.proof}"
     direction, audited = outcome.audit.decisive
     if audited.allowed == outcome.decision.allowed:
-        yield f"Audit: {audited.verdict}"
+        yield f"Audit: {audited.verdict}, as now"
     else:
         would = "allowed" if audited.allowed else "denied"
         yield f"Audit: would be {would} once enforced, on {direction}, by {_author(audited)}"

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 import click
 
 from policy.ports import Protocol
-from watchword.cli.long_table import print_long_table
 from watchword.cli.origin import Origin, with_origin
-from watchword.cli.output import count, print_json
+from watchword.cli.output import count, print_json, print_table
 from watchword.ends import Ends
 from watchword.errors import WatchwordError
 from watchword.matrix.connections import Ruling, allowed
@@ -73,7 +72,7 @@ def _print(ends: list[End], links: list[Block[Link[Ruling]]]) -> None:
     if not blocks:
         click.echo("No connection is allowed.")
         return
-    print_long_table(("FROM", "TO", "PORTS", "MTLS", "AUDIT"), Report(ends).rows(blocks, tuple))
+    print_table(("FROM", "TO", "PORTS", "MTLS", "AUDIT"), Report(ends).rows(blocks, tuple))
     audited = count_pairs(block for block in blocks if block.value[-1])
     finding = f" Enforcing what is audited would close ports between {audited:,} of them." if audited else ""
     click.echo(f"\n{count(count_pairs(blocks), 'pair')} of ends can connect.{finding}")

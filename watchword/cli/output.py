@@ -15,6 +15,8 @@ from watchword.sources.files import Finding
 
 _STYLES = {"allow": "green", "deny": "red"}
 _UNLIMITED_WIDTH = 10_000
+_MOST_FITTED = 200  # to fit a table to the terminal takes most of a millisecond for each row
+_GUTTER = "   "
 
 
 def print_json(value: object) -> None:
@@ -22,13 +24,23 @@ def print_json(value: object) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    (_print_fitted if len(cells) <= _MOST_FITTED else _print_plain)(header, cells)
+
+
+def _print_plain(header: Sequence[str], cells: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+    title, *lines = (_GUTTER.join(map(str.ljust, row, widths)) for row in (header, *cells))
+    click.echo("\n".join(line.rstrip() for line in (title, "─" * len(title), *lines)))
+
+
+def _print_fitted(header: Sequence[str], cells: list[list[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for title in header:
         table.add_column(title, overflow="fold")
-    for row in rows:
+    for row in cells:
         # As Text, a user's brackets are not read as markup.
-        cells = ("-" if cell is None else printable(str(cell)) for cell in row)
-        table.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in cells))
+        table.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
     Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
 
 

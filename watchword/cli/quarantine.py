@@ -4,9 +4,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 import click
-import msgspec
 import trio
-import yaml
 
 from watchword.cli import options
 from watchword.cli.output import count, print_json, print_table
@@ -14,6 +12,7 @@ from watchword.errors import printable
 from watchword.fleet.quarantine import Account, new_stamp, policies_for
 from watchword.fleet.warden import Outcome, Warden
 from watchword.kube.api import Api
+from watchword.yaml_text import yaml_text
 
 _HEADLINES = {  # by whether it is lifted, and whether anything changed
     (False, True): "The quarantine of {} is written.",
@@ -86,8 +85,7 @@ def _print_policies(account: Account, output: str) -> None:
     if output == "json":
         print_json({"apiVersion": "v1", "kind": "List", "items": policies})
     else:
-        unshared = msgspec.to_builtins(policies)  # or YAML would write aliases
-        click.echo(yaml.safe_dump_all(unshared, sort_keys=False), nl=False)
+        click.echo(yaml_text(policies), nl=False)
 
 
 def _limits(outcome: Outcome) -> list[str]:

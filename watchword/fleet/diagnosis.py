@@ -125,6 +125,11 @@ def _of(concern: Concern) -> _Ailment:
     return _error(concern.problem, concern.cure)
 
 
+def _quoted(cure: str) -> str:
+    """A node that has been taken over can write anything, so its advice must not pass for ours."""
+    return cure and f'the node says "{cure}"'
+
+
 def _of_issuer(issuer: Issuer) -> _Cases:
     if issuer.status and issuer.status.problem:
         yield _BAD_CA, issuer.status.problem
@@ -138,8 +143,8 @@ def _of_absence(absence: Absence) -> _Cases:
 
 def _of_agent(condition: Condition) -> _Cases:
     if unready := condition.unready:
-        yield _error(f"the agent is not ready: {unready.problem}", unready.cure), ""
-    yield from ((_of(warning), "") for warning in condition.warnings)
+        yield _error(f"the agent is not ready: {unready.problem}", _quoted(unready.cure)), ""
+    yield from ((_error(warning.problem, _quoted(warning.cure)), "") for warning in condition.warnings)
     if condition.stale:
         yield _NO_NEWS, ""
     if condition.behind:

@@ -1,7 +1,6 @@
 """Gathering what a diagnosis rests on, from a cluster or from a lab."""
 
 from collections.abc import Iterable
-from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from watchword.agent.condition import Concern
 from watchword.fleet.agents import NodeAgent, Roll, ask
 from watchword.issuer import progress
 from watchword.kube import names
-from watchword.kube.api import Api, ApiError, Json
+from watchword.kube.api import Api, Json
 from watchword.kube.resources import CONFIG_MAPS, PODS, POLICIES_WITH_STATUS
 from watchword.lab.client import Lab
 
@@ -57,14 +56,7 @@ def name_of(document: Json) -> str:
 
 
 async def _policies(api: Api) -> list[Json]:
-    found = []
-    for resource in POLICIES_WITH_STATUS:
-        try:
-            found += await api.items(resource.path())
-        except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:  # the cluster need not have the kind
-                raise
-    return found
+    return [policy for resource in POLICIES_WITH_STATUS for policy in await api.every(resource)]
 
 
 def _with_mesh_label(pods: Iterable[Json]) -> list[str]:

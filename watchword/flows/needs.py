@@ -4,7 +4,7 @@ A flow needs a rule if it works today, and would be denied, once auditing ends, 
 that an agent had a say in is left out with a reason, since a rule too few is an outage that must not come unannounced.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from enum import IntEnum
 from ipaddress import ip_network
@@ -18,6 +18,7 @@ from policy.flow import Direction
 from policy.ports import Protocol
 from watchword.flows.record import Account, Connection, End, Ruled
 
+_MOST_USUAL_PORTS = 10
 _NODE_NETWORK_BITS = {4: 24, 6: 64}  # what Kubernetes gives each node by default
 
 
@@ -88,6 +89,9 @@ def find_needs(lines: Iterable[Connection], wishes: Wishes) -> Needs:
             doubts[need].update(_doubts(line, need, evidence, inferred))
             granted[line.direction, _flow(line)].add(need)
 
+    for need in _like_a_scan(doubts):
+        doubts[need].add(f"this peer used over {_MOST_USUAL_PORTS} ports, as a scan would, and UDP shows no closed one")
+
     omissions = set()
     for line, reason in omitted:
         if not (for_other_pods := granted[line.direction, _flow(line)]):
@@ -136,6 +140,11 @@ class _Evidence:
 
     def ever_worked(self, line: Connection) -> bool:
         return (line.direction, _flow(line)) in self._worked
+
+
+def _like_a_scan(needs: Collection[Need]) -> list[Need]:
+    ports = Counter((need.subject, need.direction, need.peer) for need in needs)
+    return [need for need in needs if ports[need.subject, need.direction, need.peer] > _MOST_USUAL_PORTS]
 
 
 def _recency(line: Connection) -> tuple[object, ...]:

@@ -16,6 +16,7 @@ from kubernetes import client, config
 
 from watchword.errors import WatchwordError
 from watchword.kube.decoding import decode
+from watchword.kube.resources import Resource
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
@@ -81,6 +82,15 @@ class Api:
             if not (next_page := page["metadata"].get("continue")):
                 return found
             query["continue"] = next_page
+
+    async def every(self, resource: Resource) -> list[Json]:
+        """In all namespaces. None are there of an optional kind that the server lacks."""
+        try:
+            return await self.items(resource.path())
+        except ApiError as error:
+            if resource.optional and error.status == HTTPStatus.NOT_FOUND:
+                return []
+            raise
 
     async def stream(self, path: str, take: Callable[[list[bytes]], None], patience: float, **query: str) -> None:
         """Hand over an answer's lines as they come, starting with none, until it ends or is silent for too long."""

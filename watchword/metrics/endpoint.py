@@ -1,12 +1,11 @@
 """Just enough HTTP for GET /metrics. Any pod can reach a node's port, so all that a caller can take is bounded."""
 
-import io
+import re
 import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from http import HTTPStatus
-from http.client import HTTPException, parse_headers
 from typing import NoReturn
 
 import structlog
@@ -19,8 +18,11 @@ MOST_CONNECTIONS, MOST_CONNECTIONS_OF_ONE = 64, 4
 LONGEST_REQUEST = 16384
 REQUEST_TIMEOUT, CONVERSATION_TIMEOUT = 2.0, 15.0
 
+_MOST_LINES = 100
 _RETRY_INTERVAL = 1.0
 _END_OF_HEAD = b"\r\n\r\n"
+# No other header matters, and the standard library's parser takes quadratic time over some.
+_BEARER = re.compile(rb"\r\nauthorization:[ \t]*+bearer ++(\S++)", re.IGNORECASE)
 _HEADERS = {
     HTTPStatus.OK: ["Content-Type: text/plain; version=0.0.4; charset=utf-8"],
     HTTPStatus.UNAUTHORIZED: ["WWW-Authenticate: Bearer"],
@@ -87,11 +89,11 @@ class Endpoint:
             self._callers -= Counter([caller])
 
     async def _judge(self, head: bytes, caller: str) -> HTTPStatus:
-        lines = io.BytesIO(head)
         try:
-            method, target, _ = lines.readline().split()
-            scheme, _, token = parse_headers(lines).get("Authorization", "").partition(" ")
-        except (ValueError, HTTPException):
+            method, target, _ = head.partition(b"\r\n")[0].split()
+        except ValueError:
+            return HTTPStatus.BAD_REQUEST
+        if head.count(b"\r\n") > _MOST_LINES:
             return HTTPStatus.BAD_REQUEST
         if method != b"GET":
             return HTTPStatus.METHOD_NOT_ALLOWED
@@ -99,9 +101,9 @@ class Endpoint:
             return HTTPStatus.NOT_FOUND
         if self._doorkeeper is None:
             return HTTPStatus.OK
-        if scheme.lower() != "bearer" or not token.strip():
+        if not (bearer := _BEARER.search(head.partition(_END_OF_HEAD)[0])):
             return HTTPStatus.UNAUTHORIZED
-        return await self._doorkeeper.judge(token.strip(), caller)
+        return await self._doorkeeper.judge(bearer[1].decode("latin-1"), caller)
 
 
 async def _read_head(stream: trio.SocketStream) -> bytes:

@@ -1,7 +1,6 @@
 """A cluster's objects, listed once from its API server."""
 
 from collections.abc import Iterator
-from http import HTTPStatus
 from ipaddress import ip_network
 from itertools import pairwise
 
@@ -12,9 +11,9 @@ from policy.objects import Ref
 from policy.readers.field import Field, FieldPath, spell
 from policy.rules import Policy
 from watchword.errors import WatchwordError
-from watchword.kube.api import Api, ApiError, Json
+from watchword.kube.api import Api, Json
 from watchword.kube.names import AGENT
-from watchword.kube.resources import CLUSTER_VIEW, CONTROLLERS, Resource
+from watchword.kube.resources import CLUSTER_VIEW, CONTROLLERS
 from watchword.snapshot import Installation
 from watchword.sources.files import Finding, Manifest, read_manifest, tie_warnings
 
@@ -26,7 +25,7 @@ class Listing:
         self.manifests: list[Manifest] = []
         self.findings: list[Finding] = []
         for resource in (*CLUSTER_VIEW, *CONTROLLERS):
-            for item in trio.run(_items, api, resource):
+            for item in trio.run(api.every, resource):
                 self._read(item | {"apiVersion": resource.api_version, "kind": resource.kind})
         policies = (each for each, _ in self.manifests if isinstance(each, Policy))
         self.findings += (self.warning_at(*each) for each in tie_warnings(policies))
@@ -50,15 +49,6 @@ class Listing:
         self.findings += (_finding(ref, each.path, each.message, warning=each.warning) for each in problems)
         if found:
             self.manifests.append(Manifest(found, document))
-
-
-async def _items(api: Api, resource: Resource) -> list[Json]:
-    try:
-        return await api.items(resource.path())
-    except ApiError as error:
-        if resource.optional and error.status == HTTPStatus.NOT_FOUND:
-            return []
-        raise
 
 
 def _finding(ref: Ref, path: FieldPath, message: str, *, warning: bool) -> Finding:

@@ -220,3 +220,10 @@ def test_policies_stay_within_the_crds_limits(suggest):
 
 def test_a_log_with_holes_is_remarked_in_the_policies(suggest):
     assert suggest(log(lines(shop(), *API_TO_DB)) + "{")[1].startswith("# REVIEW: the log lacks 1 line")
+
+
+@pytest.mark.parametrize(("ports", "marked"), [(10, False), (11, True)])
+def test_many_ports_of_one_peer_are_marked_as_a_possible_scan(suggest, ports, marked):
+    cluster = shop()
+    _, text = suggest(log(*(lines(cluster, "shop/api", "shop/db", port, "UDP") for port in range(1, ports + 1))))
+    assert ("as a scan would" in text) == marked
