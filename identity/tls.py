@@ -16,6 +16,7 @@ _CIPHER_SUITES = b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384"
 # Stops OpenSSL from appending the root to our chain. pyOpenSSL has no name for it.
 _MODE_NO_AUTO_CHAIN = 8
 _LARGEST_RECORD = 16384
+_MOST_CONTEXTS = 32
 _READ_SIZE = 1 << 17
 _CLIENT_SECRET, _SERVER_SECRET = b"CLIENT_TRAFFIC_SECRET_0", b"SERVER_TRAFFIC_SECRET_0"
 
@@ -68,14 +69,25 @@ class Credentials:
 
     def __init__(self, key: ec.EllipticCurvePrivateKey, chain: Sequence[x509.Certificate], bundle: TrustBundle) -> None:
         self.key, self.chain = key, chain
-        self.leaf, *intermediates = chain
+        self.leaf = chain[0]
         self.identity = leaf_identity(self.leaf)
         self.bundle = bundle
         if self.leaf.public_key() != key.public_key():
             raise CertificateError(f"the certificate of {self.identity} is for another key")
         # While the CA is being replaced, a signer may be a step behind the bundle. Every peer would refuse its work.
         self.root = bundle.root_above(chain[-1])
+        self.context = self._new_context(bundle.roots)
+        self._foreign_contexts: dict[tuple[x509.Certificate, ...], SSL.Context] = {}
 
+    def context_for(self, roots: tuple[x509.Certificate, ...]) -> SSL.Context:
+        """One that trusts these roots in place of its own."""
+        if roots not in self._foreign_contexts:
+            if len(self._foreign_contexts) >= _MOST_CONTEXTS:
+                self._foreign_contexts.clear()
+            self._foreign_contexts[roots] = self._new_context(roots)
+        return self._foreign_contexts[roots]
+
+    def _new_context(self, roots: Sequence[x509.Certificate]) -> SSL.Context:
         context = SSL.Context(SSL.TLS_METHOD)
         context.set_min_proto_version(SSL.TLS1_3_VERSION)
         context.set_tls13_ciphersuites(_CIPHER_SUITES)
@@ -84,23 +96,27 @@ class Credentials:
         context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
         context.set_mode(_MODE_NO_AUTO_CHAIN)
         context.use_certificate(self.leaf)
-        context.use_privatekey(key)
-        for intermediate in intermediates:
+        context.use_privatekey(self.key)
+        for intermediate in self.chain[1:]:
             context.add_extra_chain_cert(intermediate)
         store = context.get_cert_store()
         assert store is not None
-        for root in bundle.roots:
+        for root in roots:
             store.add_cert(crypto.X509.from_cryptography(root))
         context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT, _verify)
         context.set_alpn_select_callback(_select_protocol)
         context.set_keylog_callback(_keep_secret)
-        self.context = context
+        return context
+
+
+# One identity of the local trust domain, or any that one of these foreign bundles vouches for.
+Peer = SpiffeID | tuple[TrustBundle, ...]
 
 
 class _Expectation:
     """What one handshake demands of its peer, and why it was refused. OpenSSL's callbacks find it as app data."""
 
-    def __init__(self, peer: SpiffeID, protocol: bytes) -> None:
+    def __init__(self, peer: Peer, protocol: bytes) -> None:
         self.peer = peer
         self.protocol = protocol
         self.leaf: x509.Certificate | None = None
@@ -108,23 +124,36 @@ class _Expectation:
         self.refusal: tuple[str, Cause] | None = None
         self.secrets: dict[bytes, bytearray] = {}
 
+    def objection_to(self, identity: SpiffeID) -> str | None:
+        if isinstance(self.peer, SpiffeID):
+            return None if identity == self.peer else f"the peer's address belongs to {self.peer}"
+        # OpenSSL has been given all their roots, and a certificate counts only under its own domain's.
+        vouching = [bundle.trust_domain for bundle in self.peer if self.root in bundle.roots]
+        if identity.trust_domain in vouching:
+            return None
+        return f"its root vouches only for {', '.join(vouching)}"
+
     def refuse(self, cause: Cause, reason: object) -> bool:
         self.refusal = f"the peer's certificate was refused: {reason}", cause
         return False
 
 
 class Session:
-    """One TLS connection, to a peer whose identity is known beforehand and must be proved."""
+    """One TLS connection, to a peer that must prove to be who is expected."""
 
-    def __init__(self, credentials: Credentials, peer: SpiffeID, protocol: bytes, *, server: bool) -> None:
-        if peer.trust_domain != credentials.bundle.trust_domain:
+    def __init__(self, credentials: Credentials, peer: Peer, protocol: bytes, *, server: bool) -> None:
+        if not isinstance(peer, SpiffeID):
+            self._roots = tuple(dict.fromkeys(root for bundle in peer for root in bundle.roots))
+            context = credentials.context_for(self._roots)
+        elif peer.trust_domain == credentials.bundle.trust_domain:
+            self._roots, context = credentials.bundle.roots, credentials.context
+        else:
             raise TlsError(f"there is no trust bundle for {peer.trust_domain}", Cause.UNTRUSTED)
         self.is_server = server
-        self._roots = credentials.bundle.roots
-        self._own_expiry = credentials.leaf.not_valid_after_utc
+        self.own_leaf = credentials.leaf
         self._expected = _Expectation(peer, protocol)
         self._established = False
-        self._tls = SSL.Connection(credentials.context, None)
+        self._tls = SSL.Connection(context, None)
         self._tls.set_app_data(self._expected)
         if server:
             self._tls.set_accept_state()
@@ -147,7 +176,7 @@ class Session:
     @property
     def expiry(self) -> datetime:
         """When the first of the two certificates expires."""
-        return min(self._own_expiry, self.peer_leaf.not_valid_after_utc)
+        return min(self.own_leaf.not_valid_after_utc, self.peer_leaf.not_valid_after_utc)
 
     def handshake(self) -> bool:
         """Go as far as the bytes so far allow. Returns whether the handshake is complete; raises if it failed."""
@@ -235,12 +264,13 @@ def _verify(connection: SSL.Connection, certificate: crypto.X509, code: int, dep
     try:
         parsed = certificate.to_cryptography()
         if not path_valid:
+            if depth == 0 and code == SSL.X509VerificationCodes.ERR_INVALID_PURPOSE:
+                leaf_identity(parsed)  # which may have a better word for it
             return expected.refuse(*_describe_path_error(code, parsed))
         expected.root = expected.root or parsed  # OpenSSL checks a path from its root down
         if depth == 0:
-            if (identity := leaf_identity(parsed)) != expected.peer:
-                reason = f"it names {identity}, and the peer's address belongs to {expected.peer}"
-                return expected.refuse(Cause.WRONG_IDENTITY, reason)
+            if objection := expected.objection_to(identity := leaf_identity(parsed)):
+                return expected.refuse(Cause.WRONG_IDENTITY, f"it names {identity}, and {objection}")
             expected.leaf = parsed
     except (CertificateError, ValueError, x509.InvalidVersion) as error:
         return expected.refuse(Cause.BAD_CERTIFICATE, error)

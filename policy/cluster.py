@@ -9,6 +9,7 @@ from identity.spiffe import DEFAULT_TRUST_DOMAIN, SpiffeID
 from policy.access import access_policy
 from policy.addresses import Address, AddressSet, Network
 from policy.events import Change, Deleted, Event, Object
+from policy.federation import Federation
 from policy.flow import Endpoint
 from policy.frontends import Frontends
 from policy.index import Index
@@ -23,6 +24,7 @@ from policy.objects import (
     Service,
     ServiceAccount,
     ServiceCIDR,
+    TrustDomain,
 )
 from policy.pod_networks import PodNetworks
 from policy.ports import PortRange, resolve
@@ -63,6 +65,9 @@ class Cluster:
         self._policies_in = Index[str, Policy]()
         self._tiers: dict[Ref, tuple[Endpoint, Tiers]] = {}
         self._pod_networks = PodNetworks(pod_networks, self._pods_at)
+        self._trust_domains: dict[Ref, TrustDomain] = {}
+        self._federated_from: object = None
+        self.federation = Federation()
         self.apply_all(objects)
 
     def apply(self, event: Event) -> Change:
@@ -76,6 +81,8 @@ class Cluster:
             new = None if isinstance(event, Deleted) else event
             if old != new:
                 self._replace(old, new, change)
+        if self._trust_domains or self._federated_from:
+            self._federate(change)
         return change
 
     def get(self, kind: type[Kind], namespace: str, name: str) -> Kind | None:
@@ -123,7 +130,8 @@ class Cluster:
     def endpoint(self, address: Address) -> Endpoint:
         if (pod := self._owner(address)) is None:
             node = min(self._nodes_at[address], key=lambda each: each.ref, default=None)
-            return Endpoint(address, node=node, unowned=node is None and address in self.pod_networks)
+            unowned = node is None and address in self.pod_networks
+            return Endpoint(address, node=node, unowned=unowned, federated=address in self.federation.networks)
         name = pod.ref.namespace
         labels, mesh = None, Mesh.DISABLED
         if isinstance(namespace := self._objects.get(Ref("Namespace", "", name)), Namespace):
@@ -173,6 +181,15 @@ class Cluster:
                     ports += resolve(service.targets, pod.ports)
         return ports
 
+    def _federate(self, change: Change) -> None:
+        domains, nodes = list(self._trust_domains.values()), self.node_addresses()
+        networks = self.pod_networks, self.frontends.service_networks()
+        if self._federated_from != (domains, nodes, networks):
+            self._federated_from = domains, nodes, networks
+            federation = Federation.of(domains, self.trust_domain, AddressSet.union([*networks, AddressSet.of(nodes)]))
+            change.policies |= federation != self.federation
+            self.federation = federation
+
     def _replace(self, old: Object | None, new: Object | None, change: Change) -> None:
         touched = self._addresses_between(old, new)
         change.addresses.update(touched)
@@ -214,7 +231,7 @@ class Cluster:
             case Service(ref=ref, selector=selector):
                 selected = (pod for pod in self._pods_in[ref.namespace] if selector and selector.matches(pod.labels))
                 return _addresses_of([*selected, *self._slices_of[ref]])
-            case Policy() | ServiceCIDR():
+            case Policy() | ServiceCIDR() | TrustDomain():
                 return ()
 
     def _file(self, each: Object, change: Change, *, present: bool) -> None:
@@ -236,6 +253,10 @@ class Cluster:
                 self._slices_of.file([each.service], each, present=present)
             case Service() | ServiceCIDR():
                 self.frontends.file(each, present=present)
+            case TrustDomain() if present:
+                self._trust_domains[ref] = each
+            case TrustDomain():
+                del self._trust_domains[ref]
         if policy := _policy_in(each):
             scope = ref.name if isinstance(each, Namespace) else ref.namespace
             self._policies_in.file([scope], policy, present=present)

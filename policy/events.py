@@ -3,10 +3,10 @@
 from msgspec import Struct
 
 from policy.addresses import Address
-from policy.objects import EndpointSlice, Namespace, Node, Pod, Ref, Service, ServiceAccount, ServiceCIDR
+from policy.objects import EndpointSlice, Namespace, Node, Pod, Ref, Service, ServiceAccount, ServiceCIDR, TrustDomain
 from policy.rules import Policy
 
-Object = Namespace | ServiceAccount | Node | Pod | Service | EndpointSlice | ServiceCIDR | Policy
+Object = Namespace | ServiceAccount | Node | Pod | Service | EndpointSlice | ServiceCIDR | TrustDomain | Policy
 
 
 class Deleted(Struct, frozen=True):

@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from identity.spiffe import SpiffeID
 from policy.addresses import Address
@@ -27,6 +28,7 @@ class Endpoint(Struct, frozen=True):
     namespace_labels: Labels = {}
     mesh: Mesh = Mesh.DISABLED
     unowned: bool = False  # in the pod networks, with no known owner: probably a pod whose event is on its way
+    federated: bool = False  # in a foreign trust domain's networks. Only a certificate gives it an identity
 
     @property
     def enrolled(self) -> bool:
@@ -56,8 +58,17 @@ class Flow(Struct, frozen=True):
     @classmethod
     def new(cls, source: Endpoint, destination: Endpoint, protocol: Protocol | None, port: int) -> Self:
         """The connection as it would be made now."""
-        meshed = source.enrolled and destination.enrolled and not source.has_owner_of(destination)
+        if source.federated:  # its own side chooses whether to show a certificate
+            meshed = destination.enrolled and source.identity is not None
+        else:
+            speaks_mtls = destination.enrolled or destination.federated
+            meshed = source.enrolled and speaks_mtls and not source.has_owner_of(destination)
         return cls(source, destination, protocol, port, mtls=meshed and protocol is Protocol.TCP)
+
+    def proved(self, direction: Direction, identity: SpiffeID) -> Self:
+        """Once this direction's peer, which is federated, has shown a certificate."""
+        side = "source" if direction is Direction.INGRESS else "destination"
+        return replace(self, mtls=True, **{side: replace(self.peer(direction), identity=identity)})
 
     def subject(self, direction: Direction) -> Endpoint:
         return self.destination if direction is Direction.INGRESS else self.source

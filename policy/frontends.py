@@ -52,7 +52,7 @@ class Frontends:
                 self._services_at.file(each.addresses, each, present=present)
                 node_ports = [port.node_port for port in _tcp_ports(each) if port.node_port]
                 self._node_ports.file(node_ports, each, present=present)
-                if not node_ports and all(address in self._service_networks() for address in each.addresses):
+                if not node_ports and all(address in self.service_networks() for address in each.addresses):
                     return  # like most, it lies wholly in the first region
             case Pod(host_ports=[_, *_], host_network=False, finished=False):
                 host_ports = [(each.node, port.number) for port in each.host_ports if port.protocol is Protocol.TCP]
@@ -66,12 +66,12 @@ class Frontends:
 
     def is_unowned(self, address: Address) -> bool:
         """Whether an address is in the Service networks, and no known Service has it."""
-        return address in self._service_networks() and not self._services_at[address]
+        return address in self.service_networks() and not self._services_at[address]
 
     def regions(self, node_addresses: frozenset[Address]) -> tuple[Region, ...]:
         """A short description that covers every frontend, and seldom changes. It may cover more."""
         if self._regions is None or self._regions[0] != node_addresses:
-            networks = self._service_networks()
+            networks = self.service_networks()
             on_nodes = [*self._node_ports.keys(), *(port for _, port in self._host_ports.keys())]  # noqa: SIM118
             elsewhere = [address for address in self._services_at.keys() if address not in networks]  # noqa: SIM118
             services = {service.ref: service for address in elsewhere for service in self._services_at[address]}
@@ -98,7 +98,7 @@ class Frontends:
                 if (port.protocol, port.number) == (Protocol.TCP, number) and port.address in (None, end.address):
                     yield PodTarget(pod, port.container_port)
 
-    def _service_networks(self) -> AddressSet:
+    def service_networks(self) -> AddressSet:
         if self._networks is None:
             self._networks = AddressSet.of([*self._configured, *self._declared.keys()])
         return self._networks

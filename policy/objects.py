@@ -4,6 +4,7 @@ from enum import IntEnum, StrEnum
 
 from msgspec import Struct
 
+from identity.bundle import TrustBundle
 from policy.addresses import Address, AddressSet, Network
 from policy.ports import DeclaredPort, Port, Protocol
 from policy.selectors import Labels, Selector
@@ -147,3 +148,11 @@ class EndpointSlice(Struct, frozen=True):
 class ServiceCIDR(Struct, frozen=True):
     ref: Ref
     networks: tuple[Network, ...]
+
+
+class TrustDomain(Struct, frozen=True):
+    """A foreign one, by its name."""
+
+    ref: Ref
+    bundle: TrustBundle
+    networks: AddressSet

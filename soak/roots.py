@@ -3,8 +3,8 @@
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from identity.authority import CertificateAuthority
+from identity.bundle_text import RETIRED_HEADING
 from soak.cluster import TRUST_DOMAIN
-from watchword.agent.file_signer import RETIRED_HEADING
 
 
 class Roots:

@@ -105,6 +105,10 @@ def cluster_identity_policy(name, **spec):
     return document("watchword.dev/v1alpha1", "ClusterIdentityPolicy", name, spec=spec)
 
 
+def trust_domain(name, bundle, *networks):
+    return document("watchword.dev/v1alpha1", "TrustDomain", name, spec={"bundle": bundle, "networks": list(networks)})
+
+
 def apps(app):
     return {"matchLabels": {"app": app}} if app else {}
 

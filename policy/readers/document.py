@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from policy.events import Object
 from policy.objects import MESH_LABEL, Ref
-from policy.readers import admin, core, identity_policy, network_policy, services
+from policy.readers import admin, core, identity_policy, network_policy, services, trust_domain
 from policy.readers.field import Field, Problem, closest, one_of, quote
 from policy.readers.values import read_name
 
@@ -42,6 +42,7 @@ _KINDS = _POLICIES | {
     "Service": _Kind("v1", services.read_service, True),
     "EndpointSlice": _Kind("discovery.k8s.io/v1", services.read_endpoint_slice, True),
     "ServiceCIDR": _Kind("networking.k8s.io/v1", services.read_service_cidr, False),
+    "TrustDomain": _Kind(f"{_OWN_GROUP}/v1alpha1", trust_domain.read_trust_domain, False),
 }
 
 

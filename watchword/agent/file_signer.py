@@ -4,7 +4,6 @@ The file's first certificate signs, with the file's key. Further ones are truste
 `# retired` are retired.
 """
 
-import re
 from datetime import timedelta
 from pathlib import Path
 from typing import NoReturn
@@ -15,14 +14,12 @@ from cryptography import x509
 
 from identity.authority import CertificateAuthority
 from identity.bundle import TrustBundle
+from identity.bundle_text import ANY_RETIRED_HEADING, read_pem_bundle
 from identity.signer import EmbeddedSigner
 from identity.spiffe import SpiffeID
-from identity.svid import CertificateError, is_authority
+from identity.svid import CertificateError
 from watchword.errors import WatchwordError
 
-RETIRED_HEADING = b"# retired"
-# However it is typed, since a heading that went unnoticed would leave its roots trusted.
-_ANY_RETIRED_HEADING = re.compile(rb"#+[ \t]*retired[^\r\n]*", re.IGNORECASE)
 _CHECK_INTERVAL = 0.5
 
 log = structlog.get_logger()
@@ -74,22 +71,5 @@ class FileSigner:
 
 
 def _parse(pem: bytes) -> tuple[CertificateAuthority, TrustBundle]:
-    current, *rest = _ANY_RETIRED_HEADING.split(pem)
-    authority = CertificateAuthority.from_pem(current)
-    roots, retired = _roots(current), _roots(b"".join(rest))
-    if not set(roots).isdisjoint(retired):
-        raise CertificateError("a root is both trusted and retired")
-    return authority, TrustBundle(authority.bundle.trust_domain, roots, retired)
-
-
-def _roots(pem: bytes) -> tuple[x509.Certificate, ...]:
-    """A file that is cut short must not pass for one from which a root was removed."""
-    try:
-        roots = x509.load_pem_x509_certificates(pem) if pem.strip() else []
-    except ValueError:
-        raise CertificateError("one of its roots is not PEM") from None
-    if pem.count(b"-----BEGIN") != pem.count(b"-----END"):
-        raise CertificateError("it ends in the middle of a PEM block")
-    if not all(map(is_authority, roots)):
-        raise CertificateError("one of its roots is not allowed to sign others")
-    return tuple(roots)
+    authority = CertificateAuthority.from_pem(ANY_RETIRED_HEADING.split(pem)[0])
+    return authority, read_pem_bundle(authority.bundle.trust_domain, pem)

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from identity.authority import CertificateAuthority
+from identity.bundle_text import to_pem
 from identity.svid import CertificateError
 from watchword.issuer.rotation import Rotation, Step
 from watchword.kube import names
 from watchword.kube.api import Api, Json
 from watchword.kube.resources import SECRETS, Resource
-from watchword.kube.trust import from_pem, to_pem
+from watchword.kube.trust import from_pem
 
 Parts = dict[str, bytes]
 Value = TypeVar("Value")

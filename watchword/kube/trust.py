@@ -1,14 +1,13 @@
 """The trust bundle as the issuer publishes it, and each agent's report on that and on itself."""
 
 import hashlib
-from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import NamedTuple, Self
 
 from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding
 
 from identity.bundle import TrustBundle
+from identity.bundle_text import to_pem
 from watchword.kube.api import Json
 
 _ROOTS, _RETIRED, _SIGNING = "ca.crt", "retired.crt", "signing.crt"
@@ -16,10 +15,6 @@ _BUNDLE, _RENEWED, _CONDITION = "watchword.dev/bundle", "watchword.dev/renewed",
 
 # An agent reports at least this often, so that the issuer waits for a working one even if its kubelet has died.
 HEARTBEAT = timedelta(minutes=1)
-
-
-def to_pem(certificates: Iterable[x509.Certificate]) -> str:
-    return b"".join(each.public_bytes(Encoding.PEM) for each in certificates).decode()
 
 
 def from_pem(text: str) -> tuple[x509.Certificate, ...]:
