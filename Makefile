@@ -14,12 +14,12 @@ FUZZ_SECONDS ?= 60
 demo: setup  ## Start the example shop in a lab, and show what happens on real packets
 	@$(BIN)/python examples/demo.py
 
-# The lab's tests mostly wait, so they run side by side. A real cluster needs the machine to itself.
+# The lab's tests mostly wait, so they run side by side. So do two real clusters, but no more.
 test: browser  ## Every test, with a sample of the cases on real packets
 	$(CARGO) test --quiet --locked $(PLUGIN)
 	$(CARGO) test --quiet --locked --tests --release $(RELAY)
 	$(BIN)/pytest --ignore tests/cluster --numprocesses 3
-	$(BIN)/pytest tests/cluster
+	$(BIN)/pytest tests/cluster --numprocesses 2 --dist loadgroup
 
 bench: setup  ## Watchword beside no mesh and an HAProxy pair, into build/bench.json; ARGS=--help lists the options
 	@$(BIN)/python -m bench $(ARGS)
