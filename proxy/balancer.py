@@ -47,12 +47,13 @@ class Balancer:
         # A pod's address is that pod, whatever some Service claims as its external address.
         target = None if dialled.pod else cluster.frontends.target(dialled, ends.destination_port)
         if target is None:
-            return ends if dialled.pod or dialled.unowned else None
+            return ends if dialled.pod or dialled.unowned or dialled.federated else None
         key = ends.destination, ends.destination_port
         if key not in self._choices:
             choices = self._eligible(target, ends)
             owners = (cluster.endpoint(choice.address) for choice in choices)
-            self._choices[key] = choices if any(owner.enrolled or owner.unowned for owner in owners) else []
+            meshed = any(owner.enrolled or owner.unowned or owner.federated for owner in owners)
+            self._choices[key] = choices if meshed else []
         if not self._choices[key]:
             return None
         address, port = self._pick(target, self._choices[key])

@@ -21,11 +21,13 @@ from policy.addresses import AddressSet
 from policy.cluster import Tiers
 from policy.decide import Answer, decide
 from policy.events import Change
+from policy.federation import HBONE_PORT
 from policy.flow import Direction, Flow
 from policy.nftables.hooks import CUT_LABEL
 from policy.nftables.kubelet import NOT_KUBELET_LABEL
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
 from policy.ports import Protocol
+from policy.prospects import may_reach
 from proxy.capture.marks import Mark
 from proxy.connection_log import Ruling
 from proxy.sandbox import Sandbox
@@ -98,6 +100,9 @@ class _Sweep:
             return  # the table does not judge it
         flow = Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(entry.protocol), entry.reply.source_port)
         labelled = entry.labels >> CUT_LABEL & 1
+        if self._is_link(entry, flow):
+            self._review_link(entry, flow)
+            return
         if entry.tcp_state == TcpState.SYN_SENT:
             if labelled or self._denial(flow):
                 self._conntrack.delete(entry)  # the retransmission is judged afresh, and denied in the right manner
@@ -116,6 +121,22 @@ class _Sweep:
             over_already = self.destroy_sockets(entry) == {False}
             if not (flow.mtls or over_already):  # the proxy logs its own
                 Ruling(self._view, flow, *denial, by="table").log(entry.original.source_port, "cut")
+
+    def _is_link(self, entry: Entry, flow: Flow) -> bool:
+        """The proxy decides and cuts what such a flow carries. Its own port means nothing to policy."""
+        federated = flow.source.federated or flow.destination.federated
+        if not (federated and (flow.protocol, flow.port) == (Protocol.TCP, HBONE_PORT)):
+            return False
+        return not self._view.captured.isdisjoint((flow.source.address, flow.destination.address)) or self._is_tunnel(
+            entry
+        )
+
+    def _review_link(self, entry: Entry, flow: Flow) -> None:
+        """In case the pod has dialled it past its proxy."""
+        outgoing = self._view.is_local(flow.source) and not self._view.observing
+        if outgoing and not may_reach(self._view.cluster, flow.source, flow.destination.address):
+            self._label(entry)
+            self.destroy_sockets(entry)
 
     def review_untracked(self) -> None:
         """With no rules at all a node tracks nothing, and later takes whichever end speaks first for the client."""
@@ -144,7 +165,8 @@ class _Sweep:
     def _is_held(self, own: Address, far: Address) -> bool:
         """Whether the pod's proxy has decided the connection, which may then never leave the pod."""
         cluster = self._view.cluster
-        return own in self._view.captured and (far in cluster.pod_networks or far in self._service_addresses)
+        held = cluster.pod_networks, cluster.federation.networks, self._service_addresses
+        return own in self._view.captured and any(far in each for each in held)
 
     @functools.cached_property
     def _service_addresses(self) -> AddressSet:

@@ -20,6 +20,10 @@ _OPEN_TO_ANY_CLIENT = 0.75  # of a pod's quota. The rest is for clients that hav
 _PEERS_TO_USE_ALL_HANDSHAKES = 4
 
 
+class ShortageError(Exception):
+    pass
+
+
 class Quotas(NamedTuple):
     """For each pod and direction."""
 
@@ -79,6 +83,10 @@ class Share:
             return None
         self.ran_short = True
         return reason
+
+    def demand_room(self) -> None:
+        if shortage := self.shortage():
+            raise ShortageError(shortage)
 
     def count(self, connections: int, peer: Hashable = None) -> None:
         self._connections += connections

@@ -6,7 +6,7 @@ import trio
 
 from identity.keyring import Keyring
 from identity.svid import CertificateError
-from identity.tls import Cause, Session, TlsError
+from identity.tls import Cause, Peer, Session, TlsError
 from policy.flow import Endpoint
 from proxy import limits
 from proxy.frames import ALPN, TunnelError
@@ -24,10 +24,14 @@ class HandshakeError(TunnelError):
 
 def new_session(keyring: Keyring, own: Endpoint, peer: Endpoint, *, server: bool) -> Session:
     """A session that succeeds only if the peer's certificate names the owner of the peer's address."""
-    assert own.identity is not None
     assert peer.identity is not None
+    return session_with(keyring, own, peer.identity, ALPN, server=server)
+
+
+def session_with(keyring: Keyring, own: Endpoint, peer: Peer, protocol: bytes, *, server: bool) -> Session:
+    assert own.identity is not None
     try:
-        return Session(keyring.credentials(own.identity), peer.identity, ALPN, server=server)
+        return Session(keyring.credentials(own.identity), peer, protocol, server=server)
     except CertificateError as error:
         raise HandshakeError(error, Cause.NO_OWN_CERTIFICATE) from None
     except TlsError as error:

@@ -1,9 +1,10 @@
-"""A connection to a pod from a cluster address: a tunnel if the peer is enrolled, else a decision at the SYN."""
+"""A connection to a pod from a held address: a tunnel if the peer is enrolled, HBONE, or a decision at the SYN."""
 
 import structlog
 import trio
 
 from identity.keyring import Keyring
+from policy.federation import HBONE_PORT
 from policy.flow import Direction, Flow
 from proxy import limits
 from proxy.capture.dial import Dialler, is_tunnel_port
@@ -12,6 +13,8 @@ from proxy.capture.marks import Mark
 from proxy.connection_log import Ruling, log_tunnel_failure
 from proxy.frames import Outcome
 from proxy.handshake import HandshakeError, new_session
+from proxy.hbone.links import Links
+from proxy.hbone.server import Server
 from proxy.judge import Judge
 from proxy.sockets import Socket
 from proxy.tunnel import ServerTunnel, Tunnels
@@ -22,13 +25,17 @@ log = structlog.get_logger()
 
 
 class Inbound:
-    def __init__(self, view: View, keyring: Keyring, judge: Judge, dialler: Dialler, tunnels: Tunnels) -> None:
+    def __init__(
+        self, view: View, keyring: Keyring, judge: Judge, dialler: Dialler, tunnels: Tunnels, links: Links
+    ) -> None:
         self._view = view
         self._keyring = keyring
         self._judge = judge
         self._dialler = dialler
         self._tunnels = tunnels
         self._share = tunnels.shares[Direction.INGRESS]
+        self._links = links
+        self._hbone = Server(view, judge, dialler, links, self._share)
         self._nursery: trio.Nursery | None = None
         self._put_off: list[tuple[ServerTunnel, int]] = []
         self._retired = False
@@ -59,9 +66,10 @@ class Inbound:
         await self._view.wait_for_owner(source)
         if (ruling := self._judge.rule(source, destination, port)) is None:
             return
-        if not ruling.flow.mtls:
+        is_hbone = port == HBONE_PORT and ruling.flow.source.federated and ruling.flow.destination.enrolled
+        if not (ruling.flow.mtls or is_hbone):
             self._judge.settle_at_syn(syn, ruling)
-        elif is_tunnel_port(source_port):
+        elif is_hbone or is_tunnel_port(source_port):
             if not self._share.is_lane_crowded(source):  # else its sender retransmits
                 with self._judge.watch(ruling.flow, source_port, needs_allow=False) as watch:
                     async with self._share.lane(source):
@@ -83,8 +91,11 @@ class Inbound:
     async def _establish(self, wire: Socket, watch: Watch) -> None:
         flow = watch.flow
         try:
-            session = new_session(self._keyring, flow.destination, flow.source, server=True)
-            await ServerTunnel(self._tunnels, watch, self._asked).establish(wire, session)
+            if flow.source.federated:
+                await self._links.establish(wire, flow, self._hbone.asked, watch.source_port)
+            else:
+                session = new_session(self._keyring, flow.destination, flow.source, server=True)
+                await ServerTunnel(self._tunnels, watch, self._asked).establish(wire, session)
         except HandshakeError as error:
             self._view.meter.failed_handshakes[Direction.INGRESS, error.cause] += 1
             log_tunnel_failure(flow, watch.source_port, Direction.INGRESS, error)

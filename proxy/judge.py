@@ -6,12 +6,14 @@ import trio
 from cryptography import x509
 from msgspec.structs import replace
 
+from identity.spiffe import SpiffeID
 from kernel.inet import Address
 from policy.decide import decide, is_silent
 from policy.events import Change
 from policy.flow import Direction, Flow
 from policy.objects import Pod
 from policy.ports import Protocol
+from policy.prospects import best_answer
 from proxy import limits
 from proxy.capture.hold import HeldSyn
 from proxy.capture.marks import Mark
@@ -27,16 +29,25 @@ class Judge:
         self._pod = pod
         self._direction = direction
         self._watches = Watches(direction)
-        self._rulings: dict[tuple[Address, Address, int, bool], Ruling | None] = {}
+        self._rulings: dict[tuple[Address, Address, int, bool, SpiffeID | None], Ruling | None] = {}
         self._silenced: dict[object, float] = {}
 
-    def rule(self, source: Address, destination: Address, port: int, *, tunnelled: bool = False) -> Ruling | None:
+    def rule(
+        self,
+        source: Address,
+        destination: Address,
+        port: int,
+        *,
+        tunnelled: bool = False,
+        proved: SpiffeID | None = None,
+    ) -> Ruling | None:
         """Decide a connection as it would be made now, or with `tunnelled` as one that has shown a certificate.
 
-        None if this pod no longer owns its address: then it has no say and no identity. The same question gets the
-        same ruling until anything at all changes in the cluster.
+        A federated peer has the identity that it has `proved`. Until a server has, the ruling is the best possible.
+        None if this pod no longer owns its address, or the proof no longer counts at the peer's. The same question gets
+        the same ruling until anything at all changes in the cluster.
         """
-        key = source, destination, port, tunnelled
+        key = source, destination, port, tunnelled, proved
         try:
             return self._rulings[key]
         except KeyError:
@@ -91,20 +102,31 @@ class Judge:
                 log_cut(watch.flow, watch.source_port, self._direction, "the peer's root is no longer trusted")
                 watch.end()
 
-    def _rule_afresh(self, source: Address, destination: Address, port: int, tunnelled: bool) -> Ruling | None:
+    def _rule_afresh(
+        self, source: Address, destination: Address, port: int, tunnelled: bool, proved: SpiffeID | None
+    ) -> Ruling | None:
         cluster = self._view.cluster
         flow = Flow.new(cluster.endpoint(source), cluster.endpoint(destination), Protocol.TCP, port)
         flow = replace(flow, mtls=flow.mtls or tunnelled)
         subject = flow.subject(self._direction).pod
         if subject is None or subject.instance != self._pod.instance:
             return None
-        answer = decide(cluster, flow, self._direction, observe=self._view.observing)
+        if proved:
+            if not cluster.federation.bundle_of(proved.trust_domain, flow.peer(self._direction).address):
+                return None
+            flow = flow.proved(self._direction, proved)
+        if flow.mtls and flow.destination.federated and not proved:
+            answer = best_answer(cluster, flow, observe=self._view.observing)
+        else:
+            answer = decide(cluster, flow, self._direction, observe=self._view.observing)
         return Ruling(self._view, flow, self._direction, answer)
 
     def _still_stands(self, watch: Watch) -> bool:
         then = watch.flow
-        now = self.rule(then.source.address, then.destination.address, then.port, tunnelled=True)
-        if now is None or not now.flow.peer(self._direction).has_owner_of(then.peer(self._direction)):
+        peer = then.peer(self._direction)
+        proved = peer.identity if peer.federated else None
+        now = self.rule(then.source.address, then.destination.address, then.port, tunnelled=True, proved=proved)
+        if now is None or not (peer.federated or now.flow.peer(self._direction).has_owner_of(peer)):
             if watch.established:
                 log_cut(then, watch.source_port, self._direction, "an end's pod is gone")
             return False

@@ -164,7 +164,7 @@ class NodeProxy:
             workload.retire()
 
     def tunnel_count(self) -> int:
-        return sum(len(workload.tunnels.live) for workload in self.workloads.values())
+        return sum(len(workload.tunnels.live) + len(workload.links.live) for workload in self.workloads.values())
 
     def _is_captured(self, sandbox: Sandbox, held: Held) -> bool:
         workload = self.workloads.get(sandbox.namespace)

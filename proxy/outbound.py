@@ -1,19 +1,20 @@
 """A pod's connection to a cluster address: pick, decide, get a tunnel, open, answer the application, relay."""
 
-import errno
-
 import trio
 
 from identity.keyring import Keyring
+from identity.tls import Cause
 from policy.flow import Direction, Flow
 from proxy import limits
 from proxy.balancer import Balancer
-from proxy.capture.dial import Dialler
+from proxy.capture.dial import DialError, Dialler
 from proxy.capture.hold import HeldSyn
 from proxy.capture.marks import Mark
 from proxy.connection_log import Ruling, log_tunnel_failure
+from proxy.fairness import ShortageError
 from proxy.frames import Outcome, TunnelError
 from proxy.handshake import HandshakeError, new_session
+from proxy.hbone.client import Client
 from proxy.judge import Judge
 from proxy.pool import Pool
 from proxy.relay.plain import Joints
@@ -21,18 +22,8 @@ from proxy.tunnel import ClientTunnel, Tunnels
 from proxy.view import View
 from proxy.watch import Watch
 
+_PASSING_CAUSES = (Cause.NO_OWN_CERTIFICATE, Cause.CLOSED, Cause.TIMEOUT)
 _MARKS = {Outcome.REFUSED: Mark.REFUSE, Outcome.UNREACHABLE: Mark.UNREACHABLE}
-
-
-class _DialError(TunnelError):
-    def __init__(self, error: OSError) -> None:
-        super().__init__(f"the dial failed: {error.strerror}")
-        self.unreachable = error.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH)
-        self.refused = error.errno == errno.ECONNREFUSED
-
-
-class _ShortageError(Exception):
-    pass
 
 
 class Outbound:
@@ -45,6 +36,7 @@ class Outbound:
         tunnels: Tunnels,
         joints: Joints,
         balancer: Balancer,
+        hbone: Client,
     ) -> None:
         self._view = view
         self._keyring = keyring
@@ -54,6 +46,7 @@ class Outbound:
         self._share = tunnels.shares[Direction.EGRESS]
         self._joints = joints
         self._balancer = balancer
+        self._hbone = hbone
         self.pool = Pool()
 
     async def handle(self, syn: HeldSyn) -> None:
@@ -80,16 +73,18 @@ class Outbound:
                 with self._share.opening():
                     return await self._in_plaintext(syn, ruling)
             try:
+                if flow.destination.federated:
+                    return await self._hbone.connect(syn, ruling)
                 if await self._through_tunnel(syn, ruling):
                     return None
-            except _ShortageError as error:
+            except ShortageError as error:
                 return self._fail(syn, ruling, Outcome.REFUSED, limit=str(error))
             except TunnelError as error:
                 if isinstance(error, HandshakeError):
                     self._view.meter.failed_handshakes[Direction.EGRESS, error.cause] += 1
-                if isinstance(error, _DialError) and error.unreachable:
+                if isinstance(error, DialError) and error.unreachable:
                     return self._fail(syn, ruling, Outcome.UNREACHABLE)
-                if isinstance(error, _DialError) and error.refused and trio.current_time() > patience_ends:
+                if _is_refusal(error, flow) and trio.current_time() > patience_ends:
                     return self._fail(syn, ruling, Outcome.REFUSED)
                 if reported != (reported := str(error)):
                     log_tunnel_failure(flow, ends.source_port, Direction.EGRESS, error)
@@ -167,8 +162,7 @@ class Outbound:
     async def _dial(self, flow: Flow) -> ClientTunnel:
         if self._view.is_local(flow.destination) and flow.destination.address not in self._view.captured:
             raise TunnelError("the destination is enrolled, and not captured yet")
-        if shortage := self._share.shortage():
-            raise _ShortageError(shortage)
+        self._share.demand_room()
         with self._share.opening():
             return await self._establish(flow)
 
@@ -177,7 +171,7 @@ class Outbound:
         try:
             wire = await self._dialler.tunnel(flow.source.address, flow.destination.address, flow.port)
         except OSError as error:
-            raise _DialError(error) from None
+            raise DialError(error) from None
         with wire:
             tunnel = self.blank_tunnel(flow)
             await tunnel.establish(wire, session)
@@ -187,3 +181,10 @@ class Outbound:
         self._judge.log(ruling, syn.ends.source_port, outcome, **more)
         if outcome in _MARKS:
             syn.release(_MARKS[outcome])
+
+
+def _is_refusal(error: TunnelError, flow: Flow) -> bool:
+    """Within the cluster a certificate that fails is soon renewed. Between two domains, someone must mend a bundle."""
+    if isinstance(error, HandshakeError):
+        return flow.destination.federated and error.cause not in _PASSING_CAUSES
+    return isinstance(error, DialError) and error.refused

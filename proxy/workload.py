@@ -20,6 +20,8 @@ from proxy.connection_log import log_cut
 from proxy.deadlines import Deadlines
 from proxy.estate import LegEstate, PodEstate, TunnelEstate, discard, name_of
 from proxy.fairness import Commons, Share
+from proxy.hbone.client import Client
+from proxy.hbone.links import Links
 from proxy.inbound import Inbound
 from proxy.judge import Judge
 from proxy.meter import Tally, pair_of
@@ -48,8 +50,10 @@ class Workload:
         self._balancer = Balancer(view)
         dialler = Dialler(capture)
         egress, ingress = self._judges[Direction.EGRESS], self._judges[Direction.INGRESS]
-        self._outbound = Outbound(view, keyring, egress, dialler, self.tunnels, self._joints, self._balancer)
-        self._inbound = Inbound(view, keyring, ingress, dialler, self.tunnels)
+        self.links = Links(view, keyring, self._shares)
+        hbone = Client(egress, dialler, self.links, self._shares[Direction.EGRESS])
+        self._outbound = Outbound(view, keyring, egress, dialler, self.tunnels, self._joints, self._balancer, hbone)
+        self._inbound = Inbound(view, keyring, ingress, dialler, self.tunnels, self.links)
         self._holder = Holder(capture, self._outbound.handle, self._inbound.handle, commons, view.meter)
         self._tending: trio.CancelScope | None = None
         self._working = trio.CancelScope()  # everything but the tunnels, which need no task
@@ -62,17 +66,18 @@ class Workload:
 
     @property
     def drained(self) -> bool:
-        busy = self._holder.tasks or self.tunnels.live or self._joints.live
+        busy = self._holder.tasks or self.tunnels.live or self._joints.live or self.links.live
         return self.draining and not (busy or self.capture.has_proxied_sockets())
 
     def start(self, nursery: trio.Nursery) -> None:
         if self._tending is None:
-            self._tending = trio.CancelScope()
-            nursery.start_soon(self._tend, self._tending)
+            self._start_tending(nursery)
             nursery.start_soon(self._work, self._working)
 
     def review(self, change: Change) -> None:
         self._balancer.forget()
+        if change.policies:
+            self.links.review()
         for judge in self._judges.values():
             judge.review(change)
 
@@ -116,8 +121,7 @@ class Workload:
     async def resume(self, estate: PodEstate, nursery: trio.Nursery) -> None:
         """Go on from where this workload, or another process's, was suspended. Every connection is decided again."""
         if self._tending is None:
-            self._tending = trio.CancelScope()
-            nursery.start_soon(self._tend, self._tending)
+            self._start_tending(nursery)
         self._working = trio.CancelScope()
         self._holder.expect(estate.held_syns)
         self._balancer.restore(estate.affinities)
@@ -137,6 +141,7 @@ class Workload:
         """Another process has the pod. Tunnels that could not go with it end once their connections have."""
         self._retired = True
         self._inbound.retire()
+        self.links.drain()
         self.tunnels.close_idle()
 
     def _pair_of(self, far: LegEstate) -> Tally:
@@ -174,6 +179,10 @@ class Workload:
                 task_status.started()
                 await self._holder.run()
 
+    def _start_tending(self, nursery: trio.Nursery) -> None:
+        self._tending, self.links.nursery = trio.CancelScope(), nursery
+        nursery.start_soon(self._tend, self._tending)
+
     async def _tend(self, scope: trio.CancelScope) -> None:
         deadlines = Deadlines()
         with scope:
@@ -181,8 +190,12 @@ class Workload:
                 await trio.sleep(_PRUNE_INTERVAL)
                 self._outbound.pool.prune(self._is_wanted)
                 self._end_untrusted()
+                if self.draining:
+                    self.links.drain()
+                self.links.tend()
                 if self._retired or any(share.ran_short for share in self._shares.values()):
                     self.tunnels.close_idle()
+                    self.links.drain(only_idle=True)
                     for share in self._shares.values():
                         share.ran_short = False
                 if rounds % _ROUNDS_PER_SWEEP == 0:
@@ -191,6 +204,7 @@ class Workload:
     def _reset_all(self) -> None:
         self.tunnels.close_idle()
         self.tunnels.abort_all()
+        self.links.abort()
         for joint in self._joints.take_all():
             for leg in joint:
                 leg.socket.close()

@@ -47,7 +47,9 @@ class Compiler:
         if self._cluster.kubelet_only and (node := self._cluster.get(Node, "", host.node)):
             local.update(node.addresses)
         # Chains depend on policies and local pods only. Other pods are elements of sets.
-        if change.policies or host != self._host or not change.addresses.isdisjoint(local | self._local):
+        # And on the federated endpoints of Services, since those bear on what a pod may reach.
+        abroad = host.federated.size and any(address in host.federated for address in change.addresses)
+        if change.policies or abroad or host != self._host or not change.addresses.isdisjoint(local | self._local):
             self.layout = lay_out(self._cluster, host, self._verdicts)
         self._host, self._local = host, local
         if self._census is None:

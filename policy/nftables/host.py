@@ -20,3 +20,4 @@ class Host(Struct, frozen=True):
     captured: frozenset[Address] = frozenset()  # the addresses of the pods whose capture is confirmed
     held: AddressSet = AddressSet()  # the peers whose SYNs every such capture holds
     observing: bool = False  # log what policy denies, and let it pass
+    federated: AddressSet = AddressSet()  # such a capture holds these too

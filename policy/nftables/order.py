@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from policy.addresses import AddressSet
 from policy.cluster import Tiers
+from policy.federation import HBONE_PORT
 from policy.flow import Direction, Endpoint
 from policy.nftables import syntax
 from policy.nftables.layout import Layout
@@ -26,6 +27,8 @@ class Situation(NamedTuple):
     held: AddressSet
     observing: bool
     node: Endpoint | None  # the subject's own, if what it sends is judged
+    federated: AddressSet
+    reachable: AddressSet  # of those, where egress policy may allow the subject anything
 
 
 class Order:
@@ -38,6 +41,8 @@ class Order:
         self._observing = situation.observing
         self._match = Matcher(layout, situation.subject, direction)
         self._held = syntax.addresses(situation.held, self._match.family)
+        self._federated = syntax.addresses(situation.federated, self._match.family)
+        self._reachable = syntax.addresses(situation.reachable, self._match.family)
         self._audited = _is_audited(situation, direction)
         self._tiers = {
             tier: [policy for policy in policies if not policy.audit_only] for tier, policies in situation.tiers.items()
@@ -49,8 +54,19 @@ class Order:
         if self._subject.enrolled:
             # Between enrolled pods, TCP can only be plaintext if it has been translated or there is no proxy here.
             plaintext = "meta l4proto tcp ct status dnat" if self._captured else "meta l4proto tcp"
-            rules = [f"{plaintext} {self._match.peer_in(Standing.ENROLLED)} drop", *rules]
+            rules = [f"{plaintext} {self._match.peer_in(Standing.ENROLLED)} drop", *self._hbone(), *rules]
         return self._goto(self._side, rules)
+
+    def _hbone(self) -> list[str]:
+        """The true port and the peer's identity are inside the link, so only the proxy can decide."""
+        if not self._federated:
+            return []
+        peer, link = self._match.peer_address, f"tcp dport {HBONE_PORT} ct status & dnat == 0"
+        if self._direction is Direction.INGRESS:
+            return [f"{peer} {self._federated} {link} accept"] if self._captured else []
+        # A pod can pass its capture with a mark. That gets it no plaintext, and no host that policy closes altogether.
+        links = [f"{peer} {self._reachable} {link} accept"] if self._captured and self._reachable else []
+        return [*links, f"{peer} {self._federated} meta l4proto tcp drop"]
 
     def _audit(self) -> list[str]:
         if not self._audited:

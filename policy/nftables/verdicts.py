@@ -3,12 +3,13 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from policy.addresses import Address
+from policy.addresses import Address, AddressSet
 from policy.cluster import Cluster
 from policy.flow import Direction, Endpoint
 from policy.nftables.host import Host
 from policy.nftables.layout import Layout
 from policy.nftables.order import DROP, Order, OwnNodeOrder, Situation
+from policy.prospects import reachable
 
 
 class Way(StrEnum):
@@ -52,7 +53,10 @@ class Verdicts:
     def _own(self, end: Endpoint, host: Host) -> _LaidOut:
         tiers = self._cluster.policies_for(end)
         node = self._cluster.node_endpoint(host.node, end.address.version) if self._cluster.kubelet_only else None
-        situation = Situation(end, tiers, end.address in host.captured, host.held, host.observing, node)
+        captured = end.address in host.captured
+        within_reach = reachable(self._cluster, end) if captured and host.federated.size else AddressSet()
+        federation = host.federated, host.federated if host.observing else within_reach
+        situation = Situation(end, tiers, captured, host.held, host.observing, node, *federation)
         if (known := self._laid_out.get(end.address)) and known.situation == situation:
             return known
         layout = Layout()

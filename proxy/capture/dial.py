@@ -12,12 +12,20 @@ from collections.abc import Iterator
 from kernel.inet import Address, FourTuple
 from proxy.capture.marks import Mark
 from proxy.capture.pod import Capture
+from proxy.frames import TunnelError
 from proxy.sockets import Socket
 
 # First above Linux's ephemeral ports, which a client that is un-enrolled later will use for direct connections.
 _INNER_PORTS = (range(61000, 65536, 2), range(32768, 61000, 2))
 _TRIES = 64  # in each range
 _QUICK_TRIES = 3  # the preferred range is small, and a busy client fills it
+
+
+class DialError(TunnelError):
+    def __init__(self, error: OSError) -> None:
+        super().__init__(f"the dial failed: {error.strerror}")
+        self.unreachable = error.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH)
+        self.refused = error.errno == errno.ECONNREFUSED
 
 
 def is_tunnel_port(port: int) -> bool:

@@ -31,7 +31,7 @@ _HOOKS = {
 
 
 class Held(Struct, frozen=True):
-    """Whose SYNs are held: pods' in both directions, and outgoing ones to Services."""
+    """Whose SYNs are held: pods' and federated networks' in both directions, and outgoing ones to Services."""
 
     pods: AddressSet = AddressSet()
     services: tuple[Region, ...] = ()

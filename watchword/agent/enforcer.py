@@ -230,7 +230,7 @@ class Enforcer:
         """What capture depends on in the cluster, apart from the local pods."""
         cluster = self._view.cluster
         regions = cluster.frontends.regions(cluster.node_addresses())
-        return cluster.pod_networks, regions, cluster.get(Node, "", self._view.node)
+        return cluster.pod_networks, cluster.federation.networks, regions, cluster.get(Node, "", self._view.node)
 
     async def _full_pass(self, news: Change) -> str | None:
         try:
@@ -252,12 +252,14 @@ class Enforcer:
             for each, sandbox in sandboxes.items()
         )
         cluster = self._view.cluster
-        held = Held(cluster.pod_networks - self.own_addresses(), cluster.frontends.regions(cluster.node_addresses()))
+        own = self.own_addresses()
+        pods, federated = cluster.pod_networks - own, cluster.federation.networks - own
+        held = Held(pods | federated, cluster.frontends.regions(cluster.node_addresses()))
         self._stopwatch.lap("survey")
 
         await self._proxy.widen(sandboxes.values(), held)
         self._stopwatch.lap("capture")
-        host = Host(self._view.node, links, self._view.captured, held.pods, self._view.observing)
+        host = Host(self._view.node, links, self._view.captured, pods, self._view.observing, federated)
         try:
             await self._program(host)
         finally:

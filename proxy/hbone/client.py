@@ -1,0 +1,94 @@
+"""A pod's connection to a federated address: get a link, decide by its server's identity, ask, relay."""
+
+import trio
+
+from kernel.inet import Address
+from policy.federation import HBONE_PORT
+from policy.flow import Flow
+from proxy import limits
+from proxy.capture.dial import DialError, Dialler
+from proxy.capture.hold import HeldSyn
+from proxy.capture.marks import Mark
+from proxy.connection_log import Ruling
+from proxy.fairness import Share
+from proxy.frames import Outcome, TunnelError
+from proxy.hbone.http2 import SILENT, Headers, request
+from proxy.hbone.link import Link
+from proxy.hbone.links import Links
+from proxy.hbone.stream import Stream
+from proxy.judge import Judge
+
+
+class Client:
+    def __init__(self, judge: Judge, dialler: Dialler, links: Links, share: Share) -> None:
+        self._judge = judge
+        self._dialler = dialler
+        self._links = links
+        self._share = share
+        self._dialling: dict[Address, trio.Event] = {}
+
+    async def connect(self, syn: HeldSyn, hope: Ruling) -> None:
+        """`hope` is for the best server that could be there. On a TunnelError the SYN is still held."""
+        self._share.demand_room()
+        source, destination, port = hope.flow.source.address, hope.flow.destination.address, hope.flow.port
+        link = self._links.with_room(destination) or await self._get_link(hope.flow)
+        ruling = self._judge.rule(source, destination, port, proved=link.peer)
+        if ruling is None:
+            raise TunnelError(f"{link.peer.trust_domain} is no longer trusted at this address")
+        if not ruling.answer.allowed:
+            return self._judge.settle_at_syn(syn, ruling)
+        stream = link.open(request(source, syn.ends.source_port, destination, port))
+        watch = self._judge.watch(ruling.flow, syn.ends.source_port, needs_allow=True)
+        self._links.guard(link, stream, watch)
+        try:
+            watch.established = await self._answer(syn, ruling, link, stream)
+        finally:
+            if not watch.established:
+                stream.close()
+        return None
+
+    async def _answer(self, syn: HeldSyn, ruling: Ruling, link: Link, stream: Stream) -> bool:
+        """Returns whether the stream now carries the connection."""
+        response = await _response_to(stream)
+        if (status := response[b":status"]) != b"200":
+            silent = SILENT.items() <= response.items()
+            outcome = Outcome.SILENT if silent else Outcome.REFUSED
+            self._judge.log(ruling, syn.ends.source_port, outcome, status=status[:3].decode("latin-1"))
+            if not silent:
+                syn.release(Mark.REFUSE)
+            return False
+        self._judge.log(ruling, syn.ends.source_port, Outcome.CONNECTED, peer_serial=link.peer_serial)
+        if application := await syn.accept(Mark.OUTBOUND):
+            self._links.start(stream.carry, application, ruling.pair)
+        return application is not None
+
+    async def _get_link(self, flow: Flow) -> Link:
+        """A burst of connects shares one handshake."""
+        server = flow.destination.address
+        while server in self._dialling:
+            await self._dialling[server].wait()
+            if link := self._links.with_room(server):
+                return link
+        self._dialling[server] = trio.Event()
+        try:
+            with self._share.opening():
+                await self._dial(flow)
+        finally:
+            self._dialling.pop(server).set()
+        if (link := self._links.with_room(server)) is None:
+            raise TunnelError("the peer takes no stream")
+        return link
+
+    async def _dial(self, flow: Flow) -> None:
+        try:
+            wire = await self._dialler.tunnel(flow.source.address, flow.destination.address, HBONE_PORT)
+        except OSError as error:
+            raise DialError(error) from None
+        with wire:
+            await self._links.establish(wire, flow)
+
+
+async def _response_to(stream: Stream) -> Headers:
+    with trio.move_on_after(limits.ANSWER_TIMEOUT):
+        return await stream.response()
+    raise TunnelError(f"the peer did not answer within {limits.ANSWER_TIMEOUT:g} s")

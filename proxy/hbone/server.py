@@ -1,0 +1,95 @@
+"""A federated client's request: understand it, decide it, dial the application, answer, relay."""
+
+from http import HTTPStatus
+
+import trio
+from h2.errors import ErrorCodes
+
+from policy.flow import Direction
+from proxy import limits
+from proxy.capture.dial import Dialler
+from proxy.connection_log import Ruling, log_tunnel_failure
+from proxy.fairness import Share
+from proxy.frames import Outcome
+from proxy.hbone.http2 import SILENT, response
+from proxy.hbone.link import Link
+from proxy.hbone.links import Links
+from proxy.hbone.stream import Stream
+from proxy.hbone.target import RequestError, claimed_source_port, requested_port
+from proxy.judge import Judge
+from proxy.sockets import Socket
+from proxy.view import View
+
+
+class Server:
+    def __init__(self, view: View, judge: Judge, dialler: Dialler, links: Links, share: Share) -> None:
+        self._view = view
+        self._judge = judge
+        self._dialler = dialler
+        self._links = links
+        self._share = share
+
+    def asked(self, link: Link, stream: Stream) -> None:
+        self._links.start(self._serve, link, stream)
+
+    async def _serve(self, link: Link, stream: Stream) -> None:
+        assert stream.headers is not None
+        source_port = claimed_source_port(stream.headers) or self._links.live.get(link, 0)
+        try:
+            if not stream.broken and (ruling := self._admit(link, stream, source_port)):
+                await self._connect(link, stream, ruling, source_port)
+        finally:
+            stream.close()
+
+    def _admit(self, link: Link, stream: Stream, source_port: int) -> Ruling | None:
+        """Anything but an Allow is answered here."""
+        assert stream.headers is not None
+        source, dialled = link.flow.source.address, self._view.cluster.endpoint(link.flow.destination.address)
+        try:
+            port = requested_port(stream.headers, self._view.cluster, dialled)
+        except RequestError as error:
+            log_tunnel_failure(link.flow, source_port, Direction.INGRESS, error)
+            link.answer(stream, response(error.status), final=True)
+            return None
+        ruling = self._judge.rule(source, dialled.address, port, proved=link.peer)
+        if ruling is None or not self._links.admits_streams(link):
+            link.drain()
+            link.release(stream, ErrorCodes.REFUSED_STREAM)  # so that its client asks again, on a new link
+        elif not ruling.answer.allowed:
+            silent = self._judge.deny(ruling, source_port) is Outcome.SILENT
+            link.answer(stream, response(HTTPStatus.UNAUTHORIZED, SILENT if silent else None), final=True)
+        elif shortage := self._share.shortage(source):
+            self._fail(link, stream, ruling, source_port, Outcome.REFUSED, limit=shortage)
+        else:
+            return ruling
+        return None
+
+    async def _connect(self, link: Link, stream: Stream, ruling: Ruling, source_port: int) -> None:
+        watch = self._judge.watch(ruling.flow, source_port, needs_allow=True)
+        self._links.guard(link, stream, watch)
+        try:
+            application = await self._dial(ruling)
+        except (OSError, trio.TooSlowError) as error:
+            outcome = Outcome.REFUSED if isinstance(error, ConnectionError) else Outcome.UNREACHABLE
+            return self._fail(link, stream, ruling, source_port, outcome)
+        with application:
+            if not stream.broken:
+                self._judge.log(ruling, source_port, Outcome.CONNECTED, peer_serial=link.peer_serial)
+                link.answer(stream, response(HTTPStatus.OK), final=False)
+                watch.established = True
+                await stream.carry(application, ruling.pair)
+        return None
+
+    async def _dial(self, ruling: Ruling) -> Socket:
+        flow = ruling.flow
+        application = self._dialler.application(flow.source.address, flow.destination.address, flow.port)
+        if application.connecting:
+            with trio.fail_after(limits.APPLICATION_TIMEOUT):
+                await application.finish_connecting()
+        return application
+
+    def _fail(
+        self, link: Link, stream: Stream, ruling: Ruling, source_port: int, outcome: Outcome, **more: object
+    ) -> None:
+        self._judge.log(ruling, source_port, outcome, peer_serial=link.peer_serial, **more)
+        link.answer(stream, response(HTTPStatus.SERVICE_UNAVAILABLE), final=True)
