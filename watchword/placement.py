@@ -16,7 +16,8 @@ from watchword.workloads import stand_ins
 
 _DEFAULT_NODES = ("node-a", "node-b")
 _NODE_ADDRESSES = {4: ip_network("172.18.0.0/16"), 6: ip_network("fd00:172:18::/112")}
-_POD_NETWORKS = {4: (ip_network("10.244.0.0/14"), 24), 6: (ip_network("fd00:10:244::/48"), 64)}
+_POD_SPACE = {4: ip_network("10.244.0.0/14"), 6: ip_network("fd00:10:244::/48")}
+_POD_PREFIXES = {4: 24, 6: 64}
 # The first addresses of a network are by custom its routers'.
 _FIRST_NODE, _FIRST_POD = 2, 10
 
@@ -47,10 +48,12 @@ def enrol_every_namespace(manifests: Sequence[Manifest], mesh: Mesh) -> list[Man
     return list(by_ref.values())
 
 
-def place(manifests: Sequence[Manifest], previous: Sequence[Manifest] = ()) -> list[Manifest]:
+def place(
+    manifests: Sequence[Manifest], previous: Sequence[Manifest] = (), pod_space: Sequence[Network] = ()
+) -> list[Manifest]:
     """Give controllers pods, live pods nodes, and pods and nodes addresses. What `previous` made up is kept."""
     manifests = [*manifests, *map(manifest_of, stand_ins(manifests))]
-    placement = _Placement(manifests, previous)
+    placement = _Placement(manifests, previous, pod_space)
     placed = {each.object.ref: with_namespace(each) for each in manifests}
     for name, addresses in placement.node_addresses.items():
         ref = Ref("Node", "", name)
@@ -72,7 +75,10 @@ def place(manifests: Sequence[Manifest], previous: Sequence[Manifest] = ()) -> l
 
 
 class _Placement:
-    def __init__(self, manifests: Sequence[Manifest], previous: Sequence[Manifest]) -> None:
+    def __init__(
+        self, manifests: Sequence[Manifest], previous: Sequence[Manifest], pod_space: Sequence[Network]
+    ) -> None:
+        self._pod_space = _POD_SPACE | {network.version: network for network in pod_space}
         self._nodes = {each.ref.name: each for each, _ in manifests if isinstance(each, Node)}
         self._earlier_nodes = {each.ref.name: each for each, _ in previous if isinstance(each, Node)}
         self._earlier_pods = {each.ref: each for each, _ in previous if isinstance(each, Pod) and not each.finished}
@@ -145,13 +151,13 @@ class _Placement:
             )
 
     def _free_network(self, version: int, size: int) -> Network:
-        space, length = _POD_NETWORKS[version]
+        space, length = self._pod_space[version], _POD_PREFIXES[version]
         length = max(space.prefixlen, min(length, space.max_prefixlen - size.bit_length()))
         candidates: Iterator[Network] = space.subnets(new_prefix=length)
         for network in itertools.islice(candidates, 1, 1024):
             if self._is_free(network):
                 return network
-        raise WatchwordError(f"no pod network is free in {space}; give every Node a podCIDR")
+        raise WatchwordError(f"{space} has no /{length} left for a node's pods; give every Node a podCIDR")
 
     def _is_free(self, network: Network) -> bool:
         taken = (each for networks in self.pod_networks.values() for each in networks)

@@ -20,6 +20,8 @@ from policy.objects import Node
 from tests import manifests as m
 from watchword.agent.protocol import Call, Status
 from watchword.ends import addresses_of
+from watchword.lab.client import Lab
+from watchword.lab.protocol import Options
 from watchword.placement import manifest_of
 from watchword.verify.wire import Tap
 
@@ -145,15 +147,16 @@ class Site:
         accepted.settimeout(PATIENCE)
         return self.resources.enter_context(accepted)
 
-    def connect(self, source=CLIENT, destination=SERVER, port=8080, version=None, source_port=0):
-        """The client's and the server's end of a new connection."""
-        self.listen(destination, port, version)
+    def connect(self, source=CLIENT, destination=SERVER, port=8080, version=None, source_port=0, far=None):
+        """The client's and the server's end of a new connection. The server may be in a linked site, `far`."""
+        far = far or self
+        far.listen(destination, port, version)
         client = self.socket(source, version)
         if source_port:
             client.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             client.bind(("", source_port))
-        client.connect((str(self.address(destination, version)), port))
-        return client, self.accept(destination, port, version)
+        client.connect((str(far.address(destination, version)), port))
+        return client, far.accept(destination, port, version)
 
     def dial(self, source, destination, port, timeout=PATIENCE, version=None):
         """What connect() comes to, whether or not anything listens."""
@@ -237,3 +240,27 @@ class Site:
         with socket.socket(socket.AF_UNIX) as sock:
             sock.connect(str(self.agent_directory(node) / "agent.sock"))
             return peer_of(sock).pid
+
+
+@contextmanager
+def sites():
+    """Starts labs. Afterwards every agent must still be alive and ready, with only JSON and no error in its log."""
+    started = []
+    with ExitStack() as stack:
+
+        def start(
+            *, domain="cluster.local", bridged=False, certificate_seconds=3600, observing=False, relays=(), arguments=()
+        ):
+            by_node = dict(zip(("node-a", "node-b"), relays, strict=False))
+            options = Options(domain, certificate_seconds, bridged, observing, by_node, arguments)
+            site = Site(stack.enter_context(Lab.temporary(options)))
+            stack.enter_context(site.resources)
+            started.append(site)
+            return site
+
+        yield start
+        for site in started:
+            if not site.expects_errors:
+                assert site.logs(level="error") == []
+                for node in site.lab.describe().agent_directories:
+                    site.status(node)

@@ -5,10 +5,12 @@ import shutil
 import signal
 import sys
 from datetime import timedelta
+from ipaddress import ip_network
 from typing import Any
 
 import click
 
+from policy.addresses import Network
 from policy.cluster import Cluster
 from policy.objects import Node, Pod, Service
 from watchword.cli import options
@@ -59,6 +61,14 @@ def lab(context: click.Context, name: str | None) -> None:
 @options.trust_domain
 @options.certificate_lifetime
 @click.option("--bridge", is_flag=True, help="Put each node's pods on a bridge, and not on routed links.")
+@click.option(
+    "--pod-network",
+    "pod_networks",
+    type=ip_network,
+    metavar="CIDR",
+    multiple=True,
+    help="Make up the nodes' pod networks within this, not 10.244.0.0/14. One for each IP family.",
+)
 @options.node_table
 @options.output
 def up(
@@ -68,12 +78,16 @@ def up(
     trust_domain: str,
     certificate_lifetime: timedelta,
     bridge: bool,
+    pod_networks: tuple[Network, ...],
     node_table: str,
     output: str,
 ) -> None:
     """Start a lab. Nodes and addresses that the manifests lack are made up."""
     seconds = int(certificate_lifetime.total_seconds())
-    chosen.up(Options(trust_domain, seconds, bridge, node_table == "observe"), _read(files, namespace))
+    if len({network.version for network in pod_networks}) < len(pod_networks):
+        raise click.UsageError("--pod-network takes one network for each IP family")
+    observing, networks = node_table == "observe", tuple(map(str, pod_networks))
+    chosen.up(Options(trust_domain, seconds, bridge, observing, pod_networks=networks), _read(files, namespace))
     _show(chosen, output)
 
 
@@ -86,6 +100,24 @@ def apply(chosen: Lab, files: tuple[str, ...], namespace: str, output: str) -> N
     """Replace the whole state, and return once it is enforced. Bad manifests change nothing."""
     chosen.apply(_read(files, namespace))
     _show(chosen, output)
+
+
+@lab.command()
+@click.argument("first")
+@click.argument("second")
+def link(first: str, second: str) -> None:
+    """Route between the pods and outside hosts of two labs, until either goes down.
+
+    They must have no such address in common. Their nodes and Services stay out of each other's reach.
+
+    \b
+    Examples:
+      watchword lab up --name east -f examples/shop
+      watchword lab up --name west -f examples/shop --trust-domain west.example --pod-network 10.248.0.0/16
+      watchword lab link east west
+    """
+    Lab(first).link(Lab(second))
+    click.echo(f"labs {first} and {second} are linked")
 
 
 @lab.command("exec")

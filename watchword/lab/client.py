@@ -96,6 +96,15 @@ class Lab:
         """Lose every packet between each of these nodes and the rest of the lab. With none, the network is whole."""
         self._call(protocol.Partition(list(nodes)))
 
+    def link(self, other: "Lab") -> None:
+        """Route between the pods and outside hosts of two labs, until either ends."""
+        if other.name == self.name:
+            raise WatchwordError(f"lab {self.name} cannot be linked to itself; name two labs")
+        ours, theirs = self.describe().link_end, other.describe().link_end
+        for trial in (True, False):
+            self._call(protocol.Link(theirs, trial))
+            other._call(protocol.Link(ours, trial))
+
     def down(self) -> bool:
         """Returns whether the lab was up."""
         try:

@@ -11,11 +11,17 @@ from kernel.netns import NetworkNamespace
 from watchword.errors import WatchwordError
 
 
-def leave_the_machine() -> bool:
-    """Move this single-threaded process into an empty network. Returns whether that took a user namespace."""
+def leave_the_machine(other_labs: Collection[int] = ()) -> bool:
+    """Move this single-threaded process into an empty network. Returns whether that took a user namespace.
+
+    It shares that of the user's other labs, given by their processes, since a link takes privileges at both its ends.
+    """
     with suppress(PermissionError):
         libc.unshare(libc.CLONE_NEWNET)
         return False
+    if any(map(_join_user_namespace, other_labs)):
+        libc.unshare(libc.CLONE_NEWNET)
+        return True
     user, group = os.geteuid(), os.getegid()
     try:
         libc.unshare(libc.CLONE_NEWUSER | libc.CLONE_NEWNET)
@@ -27,6 +33,13 @@ def leave_the_machine() -> bool:
             " Run it with sudo, or allow them: on Ubuntu, sysctl kernel.apparmor_restrict_unprivileged_userns=0"
         ) from None
     return True
+
+
+def _join_user_namespace(pid: int) -> bool:
+    with suppress(OSError), Path(f"/proc/{pid}/ns/user").open("rb") as namespace:
+        libc.setns(namespace.fileno(), libc.CLONE_NEWUSER)
+        return True
+    return False
 
 
 def end_processes_in(namespaces: Collection[NetworkNamespace], spared: Collection[int]) -> None:

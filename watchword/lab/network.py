@@ -71,15 +71,15 @@ class Fabric:
 
     def add_host(self, addresses: tuple[Address, ...], *, is_node: bool) -> Host:
         host = self._new_host("host", addresses, forwards=is_node)
-        _ip(self.namespace, [*_link(host), *_addressed(host.uplink, host, _FABRIC_GATEWAYS)])
-        _ip(self.namespace, [f"route replace {address} dev {host.uplink}" for address in addresses])
+        run_ip(self.namespace, [*_link(host), *_addressed(host.uplink, host, _FABRIC_GATEWAYS)])
+        run_ip(self.namespace, [f"route replace {address} dev {host.uplink}" for address in addresses])
         commands = _configured(host, _FABRIC_GATEWAYS)
         if is_node and self._bridged:
             commands += [
                 f"link add {_BRIDGE} address 02:00:00:00:00:01 up type bridge nf_call_iptables 1 nf_call_ip6tables 1",
                 *_addressed(_BRIDGE, host, POD_GATEWAYS),
             ]
-        _ip(host.namespace, commands)
+        run_ip(host.namespace, commands)
         return host
 
     def add_pods(self, node: Host, networks: Sequence[Network], pods: Sequence[tuple[Address, ...]]) -> list[Host]:
@@ -97,11 +97,11 @@ class Fabric:
                 device, source = _BRIDGE if self._bridged else host.uplink, own[address.version]
                 on_node.append(f"route replace {address} dev {device} src {source}")
                 on_fabric.append(f"route replace {address} via {source} dev {node.uplink} onlink")
-        _ip(node.namespace, on_node)
-        _ip(self.namespace, on_fabric)
+        run_ip(node.namespace, on_node)
+        run_ip(self.namespace, on_fabric)
         for host in hosts:
             neighbours = [each for each in networks if self._bridged and each.version in host.versions]
-            _ip(
+            run_ip(
                 host.namespace,
                 [*_configured(host, POD_GATEWAYS), *(f"route replace {n} dev eth0" for n in neighbours)],
             )
@@ -113,7 +113,7 @@ class Fabric:
         for address, node in routes.items():
             via = next(each for each in node.addresses if each.version == address.version)
             commands.append(f"route replace {address} via {via} dev {node.uplink} onlink metric {_SERVICE_METRIC}")
-        _ip(self.namespace, commands)
+        run_ip(self.namespace, commands)
         self._service_addresses = list(routes)
 
     def cut_off(self, hosts: Sequence[Host]) -> None:
@@ -136,8 +136,8 @@ class Fabric:
 
     def unplug_pods(self, node: Host, pods: Sequence[Host]) -> None:
         routes = [f"route delete {address}" for pod in pods for address in pod.addresses]
-        _ip(self.namespace, routes)
-        _ip(node.namespace, routes)
+        run_ip(self.namespace, routes)
+        run_ip(node.namespace, routes)
         _unplug(node.namespace, pods)
 
     def _new_host(self, prefix: str, addresses: tuple[Address, ...], *, forwards: bool) -> Host:
@@ -184,12 +184,14 @@ def _configured(host: Host, gateways: dict[int, Address]) -> list[str]:
 def _unplug(router: NetworkNamespace, hosts: Sequence[Host]) -> None:
     if hosts:
         doomed = [f"link set {host.uplink} group {_DOOMED_GROUP}" for host in hosts]
-        _ip(router, [*doomed, f"link delete group {_DOOMED_GROUP}"])
+        run_ip(router, [*doomed, f"link delete group {_DOOMED_GROUP}"])
 
 
-def _ip(namespace: NetworkNamespace, commands: Iterable[str]) -> None:
-    if script := "".join(f"{command}\n" for command in commands):
-        with namespace.entered():
-            result = subprocess.run([ip_program(), "-batch", "-"], input=script, text=True, capture_output=True)
-        if result.returncode:
-            raise WatchwordError(f"the lab's network could not be set up: {result.stderr.strip()}")
+def run_ip(namespace: NetworkNamespace, commands: Iterable[str], *options: str) -> str:
+    if not (script := "".join(f"{command}\n" for command in commands)):
+        return ""
+    with namespace.entered():
+        result = subprocess.run([ip_program(), *options, "-batch", "-"], input=script, text=True, capture_output=True)
+    if result.returncode:
+        raise WatchwordError(f"the lab's network could not be set up: {result.stderr.strip()}")
+    return result.stdout

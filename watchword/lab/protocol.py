@@ -15,6 +15,13 @@ class Options(Struct, frozen=True):
     observing: bool = False
     relays: dict[str, str] = {}  # by node, where it is not to be "auto"
     agent_arguments: tuple[str, ...] = ()
+    pod_networks: tuple[str, ...] = ()  # from which the nodes' are made up
+
+
+class LinkEnd(Struct, frozen=True):
+    name: str
+    fabric: str  # the path of its namespace
+    device: str  # that leads to it, in a partner's fabric
 
 
 class _Request(Struct, frozen=True, tag=True):
@@ -63,12 +70,27 @@ class Partition(_Request, frozen=True):
     nodes: list[str]
 
 
+class Link(_Request, frozen=True):
+    partner: LinkEnd
+    trial: bool  # only see whether it could be done
+
+
 class Down(_Request, frozen=True):
     pass
 
 
 Request = (
-    Apply | Describe | Locate | OpenSocket | StopAgent | StartAgent | RestartAgent | ReplaceAuthority | Partition | Down
+    Apply
+    | Describe
+    | Locate
+    | OpenSocket
+    | StopAgent
+    | StartAgent
+    | RestartAgent
+    | ReplaceAuthority
+    | Partition
+    | Link
+    | Down
 )
 
 
@@ -76,6 +98,7 @@ class Description(Struct, frozen=True):
     documents: list[dict[str, Any]]  # with what the lab made up
     agent_directories: dict[str, str]
     authority: str
+    link_end: LinkEnd
 
 
 class Location(Struct, frozen=True):

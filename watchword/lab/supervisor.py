@@ -12,7 +12,8 @@ import shutil
 import signal
 import socket
 import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,6 +21,7 @@ import msgspec
 
 from kernel import nftables
 from kernel.descriptors import allow_most_descriptors
+from kernel.unix import peer_of
 from watchword.errors import WatchwordError
 from watchword.lab import protocol
 from watchword.lab.isolation import leave_the_machine
@@ -36,12 +38,14 @@ class Supervisor:
         ip_program()
         nftables.load()
         self._directory = directory
-        self._user_namespace = f"/proc/{os.getpid()}/ns/user" if leave_the_machine() else None
-        self._lock = _claim(directory)
-        self._world = World(directory, options)
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(str(directory / protocol.SOCKET_NAME))
-        self._listener.listen(socket.SOMAXCONN)
+        with _one_at_a_time(directory.parent):  # so that each lab finds the one before it
+            is_confined = leave_the_machine(list(_supervisors(directory.parent)))
+            self._user_namespace = f"/proc/{os.getpid()}/ns/user" if is_confined else None
+            self._lock = _claim(directory)
+            self._world = World(directory, options)
+            self._listener = socket.socket(socket.AF_UNIX)
+            self._listener.bind(str(directory / protocol.SOCKET_NAME))
+            self._listener.listen(socket.SOMAXCONN)
         self._ended = False
 
     def serve(self, *, tied: bool) -> None:
@@ -74,9 +78,8 @@ class Supervisor:
                 world.apply([manifest_of(document) for document in documents])
             case protocol.Describe():
                 directories = {name: str(node.agent.directory) for name, node in world.nodes.items()}
-                return Reply(
-                    description=Description([each.document for each in world.manifests], directories, world.authority)
-                )
+                documents = [each.document for each in world.manifests]
+                return Reply(description=Description(documents, directories, world.authority, world.links.end))
             case protocol.Locate(target):
                 return Reply(location=Location(world.locate(target).namespace.path, self._user_namespace))
             case protocol.OpenSocket(target, family, kind, number):
@@ -92,6 +95,8 @@ class Supervisor:
                 world.replace_authority(pem)
             case protocol.Partition(nodes):
                 world.partition(nodes)
+            case protocol.Link(partner, trial):
+                world.link(partner, trial=trial)
             case protocol.Down():
                 self._end()
         return Reply()
@@ -102,6 +107,21 @@ class Supervisor:
             self._world.end()
             shutil.rmtree(self._directory, ignore_errors=True)
             self._lock.close()
+
+
+@contextmanager
+def _one_at_a_time(labs: Path) -> Iterator[None]:
+    with (labs / ".starting").open("wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _supervisors(labs: Path) -> Iterator[int]:
+    """The processes of the labs that are up."""
+    for path in labs.glob(f"*/{protocol.SOCKET_NAME}"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
+            sock.connect(str(path))
+            yield peer_of(sock).pid
 
 
 def _claim(directory: Path) -> BinaryIO:

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 from collections.abc import Iterable, Sequence
+from ipaddress import ip_network
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,8 +21,9 @@ from watchword.errors import WatchwordError
 from watchword.lab.agent_process import AgentProcess
 from watchword.lab.isolation import end_processes_in
 from watchword.lab.kube_proxy import balancer_routes, service_rules
+from watchword.lab.links import Links
 from watchword.lab.network import POD_GATEWAYS, Fabric, Host, check_usable
-from watchword.lab.protocol import Options
+from watchword.lab.protocol import LinkEnd, Options
 from watchword.lab.services import complete_services
 from watchword.placement import place
 from watchword.sources.files import Manifest, objects_of
@@ -43,6 +45,8 @@ class World:
         self._directory = directory
         self._manifests_file = directory / "manifests.json"
         self._fabric = Fabric(bridged=options.bridged)
+        self.links = Links(directory.name, self._fabric.namespace)
+        self._pod_networks = [ip_network(each) for each in options.pod_networks]
         self._relays = options.relays
         self._numbers = itertools.count()
         self._cluster = Cluster()
@@ -66,9 +70,10 @@ class World:
 
     def apply(self, manifests: Sequence[Manifest]) -> None:
         """Return once this is the whole state, and enforced. A state that is refused leaves the old one standing."""
-        placed = complete_services(place(manifests, self.manifests), self.manifests)
+        placed = complete_services(place(manifests, self.manifests, self._pod_networks), self.manifests)
         cluster = Cluster(objects_of(placed))
         pods = _pods_to_run(cluster)
+        self.links.check({address for pod in pods.values() for address in pod.addresses})
         try:
             self._publish(placed)
         except WatchwordError:
@@ -93,6 +98,7 @@ class World:
         self._start_nodes(nodes.values())
         self._add_pods([pod for ref, pod in pods.items() if ref not in self._sandboxes], nodes)
         self._translate_services(nodes)
+        self.links.announce(self._linked_addresses())
         self._ask((name, protocol.Status()) for name in self.nodes)
 
     def locate(self, target: str) -> Host:
@@ -107,7 +113,9 @@ class World:
             raise WatchwordError(f"{target} is not running: apply the manifests again")
         if address not in self._outside:
             check_usable(address)
+            self.links.check([address])
             self._outside[address] = self._fabric.add_host((address,), is_node=False)
+            self.links.announce(self._linked_addresses())
         return self._outside[address]
 
     def agent(self, node: str) -> AgentProcess:
@@ -123,8 +131,15 @@ class World:
     def partition(self, nodes: Sequence[str]) -> None:
         self._fabric.cut_off([self._node(name).host for name in nodes])
 
+    def link(self, partner: LinkEnd, *, trial: bool) -> None:
+        self.links.check(self._linked_addresses(), [partner])
+        if not trial:
+            self.links.add(partner)
+            self.links.announce(self._linked_addresses())
+
     def end(self) -> None:
         """End every process. The namespaces go with this one."""
+        self.links.cut()
         for node in self.nodes.values():
             node.agent.stop(signal.SIGKILL)
         hosts = [*(each.host for each in self.nodes.values()), *(each.host for each in self._sandboxes.values())]
@@ -134,6 +149,9 @@ class World:
         if name not in self.nodes:
             raise WatchwordError(f"the lab has no node {name}; its nodes are {', '.join(self.nodes)}")
         return self.nodes[name]
+
+    def _linked_addresses(self) -> set[Address]:
+        return {*self._outside, *(address for _, host in self._sandboxes.values() for address in host.addresses)}
 
     def _publish(self, manifests: Sequence[Manifest]) -> None:
         draft = self._manifests_file.with_suffix(".new")
