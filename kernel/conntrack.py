@@ -26,6 +26,7 @@ _MOST_FILTERS = 2
 class TcpState(IntEnum):
     SYN_SENT = 1
     SYN_RECEIVED = 2
+    ESTABLISHED = 3
     TIME_WAIT = 7
     CLOSED = 8
 

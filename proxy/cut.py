@@ -127,9 +127,8 @@ class _Sweep:
         federated = flow.source.federated or flow.destination.federated
         if not (federated and (flow.protocol, flow.port) == (Protocol.TCP, HBONE_PORT)):
             return False
-        return not self._view.captured.isdisjoint((flow.source.address, flow.destination.address)) or self._is_tunnel(
-            entry
-        )
+        captured = self._view.captured & {flow.source.address, flow.destination.address}
+        return bool(captured) or self._is_tunnel(entry)
 
     def _review_link(self, entry: Entry, flow: Flow) -> None:
         """In case the pod has dialled it past its proxy."""

@@ -4,7 +4,7 @@ import yaml
 from click.testing import CliRunner
 
 from tests import manifests as m
-from tests.lab.site import CLIENT, SERVER, arrives, eventually, two_pods, udp
+from tests.lab.site import CLIENT, SERVER, arrives, eventually, is_cut, talks, two_pods, udp
 from watchword.cli.main import main
 
 
@@ -28,3 +28,16 @@ def test_what_audit_saw_working_works_under_enforce_and_nothing_else_does(site):
     site.apply(*two_pods("enforce"), *others, *yaml.safe_load_all(result.stdout))
     assert application_works()
     assert all(site.is_refused(*each) for each in strangers)
+
+
+def test_a_connection_from_before_the_audit_is_suggested_and_so_survives_enforce(site):
+    site.apply(*two_pods(None))
+    pooled = site.connect(port=5432)
+    site.apply(*two_pods("audit"))
+    result = CliRunner().invoke(main, ["suggest", str(site.lab.log_path("node-b"))])
+    assert result.stderr == "1 policy with 1 rule, 0 to review; 0 flows left out\n"
+    site.apply(*two_pods("enforce"), *yaml.safe_load_all(result.stdout))
+    assert talks(*pooled)
+    assert site.works(port=5432)
+    site.apply(*two_pods("enforce"))
+    assert all(map(is_cut, pooled))

@@ -23,6 +23,7 @@ from policy.rules import Policy
 from proxy.capture.rules import Held
 from proxy.cut import Cutter
 from proxy.node import NodeProxy
+from proxy.open_flows import OpenFlows
 from proxy.sandbox import Sandbox
 from proxy.view import View
 from watchword.agent import interpreter
@@ -59,6 +60,7 @@ class Enforcer:
         self._synced = trio.Event()
         self._programmer = Programmer(view.cluster)
         self._cutter = Cutter(view)
+        self._open_flows = OpenFlows(view)
         self._scout = Scout(lambda: self._wanted.set())
         self._survey: _Survey | None = None  # None: the next pass must be a full one
         self._survey_due = math.inf
@@ -311,6 +313,7 @@ class Enforcer:
     async def _cut(self, sandboxes: Collection[Sandbox]) -> None:
         if self._unenforced.addresses or self._unenforced.policies:
             await trio.to_thread.run_sync(self._cutter.cut_denied_flows, sandboxes, self._unenforced)
+            await trio.to_thread.run_sync(self._open_flows.audit)
         self._unenforced = Change()
 
 

@@ -125,4 +125,4 @@ class Connection(Ruled, kw_only=True, omit_defaults=True):
     @property
     def went_through(self) -> bool:
         """As far as this agent knows: it does not learn what becomes of a connection that goes direct."""
-        return self.outcome in ("connected", "direct")
+        return self.outcome in ("connected", "direct", "open")
