@@ -105,6 +105,10 @@ class Keyring:
                     renew_at = _renewal_time(credentials, issued)
                     self._held[credentials.identity] = _Held(credentials, renew_at, credentials.bundle)
 
+    def supply(self, credentials: Credentials) -> None:
+        """In place of `keep_fresh`, where another program obtains and renews the certificate."""
+        self._held[credentials.identity] = _Held(credentials, credentials.leaf.not_valid_after_utc, credentials.bundle)
+
     async def hold(self, identities: Set[SpiffeID]) -> None:
         """Forget every other identity. Waits a moment for those that are new, but never long for a slow signer."""
         new, self._wanted = identities - self._wanted, identities

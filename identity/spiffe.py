@@ -56,5 +56,13 @@ class SpiffeID(Struct, frozen=True, order=True):
     def of_service_account(cls, trust_domain: str, namespace: str, name: str) -> Self:
         return cls(trust_domain, f"/ns/{_check_segment(namespace)}/sa/{_check_segment(name)}")
 
+    @property
+    def service_account(self) -> tuple[str, str] | None:
+        """Its namespace and name, if the path follows Kubernetes' convention."""
+        match self.path.split("/"):
+            case ["", "ns", namespace, "sa", name]:
+                return namespace, name
+        return None
+
     def __str__(self) -> str:
         return f"{_SCHEME}{self.trust_domain}{self.path}"

@@ -5,12 +5,14 @@ from datetime import UTC, datetime
 from enum import StrEnum
 
 from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from OpenSSL import SSL, crypto
 
 from identity.bundle import TrustBundle
 from identity.spiffe import SpiffeID
 from identity.svid import CertificateError, leaf_identity
+
+PrivateKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey | ed25519.Ed25519PrivateKey
 
 _CIPHER_SUITES = b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384"
 # Stops OpenSSL from appending the root to our chain. pyOpenSSL has no name for it.
@@ -67,7 +69,7 @@ class TrafficKeys:
 class Credentials:
     """One identity's key and certificate, and the roots by which it judges peers."""
 
-    def __init__(self, key: ec.EllipticCurvePrivateKey, chain: Sequence[x509.Certificate], bundle: TrustBundle) -> None:
+    def __init__(self, key: PrivateKey, chain: Sequence[x509.Certificate], bundle: TrustBundle) -> None:
         self.key, self.chain = key, chain
         self.leaf = chain[0]
         self.identity = leaf_identity(self.leaf)

@@ -68,6 +68,17 @@ class NetworkNamespace:
             self._descriptor = -1
 
 
+class OwnNamespace(NetworkNamespace):
+    """That of a process which never leaves it, and so needs no CAP_SYS_ADMIN."""
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        yield
+
+    def socket_from(self, home: NetworkNamespace, family: int, kind: int) -> SocketType:
+        return SocketType(family, kind)
+
+
 @contextmanager
 def _coming_back() -> Iterator[None]:
     home = NetworkNamespace()

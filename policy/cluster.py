@@ -49,9 +49,14 @@ class Cluster:
         service_networks: Iterable[Network] = (),
         *,
         kubelet_only: bool = False,
+        sole_identity: SpiffeID | None = None,
     ) -> None:
-        """The networks add to those that Nodes and ServiceCIDRs declare."""
+        """The networks add to those that Nodes and ServiceCIDRs declare.
+
+        A sidecar's cluster has one pod, with `sole_identity`. The rest of its trust domain is federated like any other.
+        """
         self.trust_domain = trust_domain
+        self._sole_identity = sole_identity
         self.kubelet_only = kubelet_only  # of a node's traffic to its own pods, only the kubelet's passes unjudged
         self.frontends = Frontends(service_networks)
         self._objects: dict[Ref, Object] = {}
@@ -141,7 +146,7 @@ class Cluster:
         return Endpoint(
             address,
             pod=pod,
-            identity=_identity(self.trust_domain, name, pod.service_account),
+            identity=self._sole_identity or _identity(self.trust_domain, name, pod.service_account),
             namespace_labels={NAMESPACE_NAME_LABEL: name} if labels is None else labels,
             mesh=mesh,
         )
@@ -186,7 +191,8 @@ class Cluster:
         networks = self.pod_networks, self.frontends.service_networks()
         if self._federated_from != (domains, nodes, networks):
             self._federated_from = domains, nodes, networks
-            federation = Federation.of(domains, self.trust_domain, AddressSet.union([*networks, AddressSet.of(nodes)]))
+            reserved = None if self._sole_identity else self.trust_domain
+            federation = Federation.of(domains, reserved, AddressSet.union([*networks, AddressSet.of(nodes)]))
             change.policies |= federation != self.federation
             self.federation = federation
 

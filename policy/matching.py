@@ -2,7 +2,7 @@
 
 from policy.cluster import Cluster
 from policy.flow import Direction, Flow
-from policy.peers import ByIdentity, Group, Peer, ServiceEndpoints
+from policy.peers import ByIdentity, Group, LocalIdentities, Peer, ServiceEndpoints
 from policy.ports import Protocol, covers, resolve
 from policy.rules import Rule
 
@@ -39,5 +39,7 @@ def _peer_matches(peer: Peer, cluster: Cluster, flow: Flow, direction: Direction
             return _is_plaintext(flow)
         case ServiceEndpoints(service):
             return covers(cluster.service_ports(service, end.address), flow.protocol, flow.port)
+        case LocalIdentities() if end.federated and end.identity:
+            return peer.names(end.identity, cluster.trust_domain)
         case _:
             return peer.matches(end)

@@ -14,6 +14,7 @@ NAMESPACE_NAME_LABEL = "kubernetes.io/metadata.name"
 ACCESS_ANNOTATION = "net.alpha.kubernetes.io/access-policy"
 # Any node may claim a static pod in any namespace, so one gets no certificate, and a name that no ServiceAccount has.
 STATIC_ACCOUNT = "_static"
+NO_ACCOUNT = "_none"  # nor can one have this name
 
 
 # The values of which there is one for each pod are in no cycle, and are hidden from the garbage collector.

@@ -7,7 +7,7 @@ from msgspec import Struct
 from identity.spiffe import SpiffeID
 from policy.addresses import AddressSet
 from policy.flow import Endpoint
-from policy.objects import Ref
+from policy.objects import NO_ACCOUNT, Ref
 from policy.selectors import EVERYTHING, Selector
 
 
@@ -47,6 +47,16 @@ class LocalIdentities(Struct, frozen=True):
 
     def matches_namespace(self, end: Endpoint) -> bool:
         return end.pod is not None and end.pod.ref.namespace == self.namespace
+
+    def names(self, identity: SpiffeID, local_domain: str) -> bool:
+        """For a peer that is known by its certificate alone, as one sidecar knows another."""
+        if identity.trust_domain != local_domain or (account := identity.service_account) is None:
+            return False
+        return account[0] == self.namespace and self.service_account in (None, account[1])
+
+    def example(self, local_domain: str) -> SpiffeID:
+        """An identity that this names, and that no narrower peer does."""
+        return SpiffeID.of_service_account(local_domain, self.namespace, self.service_account or NO_ACCOUNT)
 
 
 class Identity(Struct, frozen=True):

@@ -12,7 +12,7 @@ from policy.addresses import Address, AddressSet
 from policy.cluster import Cluster
 from policy.decide import Answer, decide
 from policy.flow import Direction, Endpoint, Flow
-from policy.peers import Identity, Networks, Peer, ServiceEndpoints
+from policy.peers import Identity, LocalIdentities, Networks, Peer, ServiceEndpoints
 from policy.ports import HIGHEST_PORT, PortRange, Protocol, resolve
 from policy.rules import Rule
 
@@ -21,7 +21,7 @@ def best_answer(cluster: Cluster, flow: Flow, *, observe: bool = False) -> Answe
     """An Allow if any server there would get one. Otherwise the answer for a server that no rule names."""
     strangers = [SpiffeID(each.trust_domain) for each in cluster.federation.bundles_at(flow.destination.address)]
     domains = {each.trust_domain for each in strangers}
-    named = (peer.id for peer in _peers(cluster, flow.source) if isinstance(peer, Identity))
+    named = _named_servers(cluster, flow.source)
     answers = (
         decide(cluster, flow.proved(Direction.EGRESS, server), Direction.EGRESS, observe=observe)
         for server in (*strangers, *(each for each in named if each.trust_domain in domains))
@@ -46,6 +46,14 @@ def may_reach(cluster: Cluster, source: Endpoint, address: Address) -> bool:
     ranges += (each for service in services for each in cluster.service_ports(service, address))
     flows = (Flow.new(source, cluster.endpoint(address), Protocol.TCP, port) for port in _first_ports(ranges))
     return any(best_answer(cluster, flow).allowed for flow in flows)
+
+
+def _named_servers(cluster: Cluster, source: Endpoint) -> Iterator[SpiffeID]:
+    for peer in _peers(cluster, source):
+        if isinstance(peer, Identity):
+            yield peer.id
+        elif isinstance(peer, LocalIdentities):
+            yield peer.example(cluster.trust_domain)
 
 
 def _first_ports(ranges: Iterable[PortRange]) -> set[int]:

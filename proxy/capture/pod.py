@@ -19,7 +19,7 @@ from kernel.routing import local_addresses
 from kernel.sockdiag import State, TcpSockets
 from policy.addresses import AddressSet
 from proxy.capture.marks import ROUTING_TABLE, Mark, loopback_route
-from proxy.capture.rules import LOG_GROUP, LOOPBACK, TABLE, Held, Rules
+from proxy.capture.rules import LOG_GROUP, LOOPBACK, SIDECAR_CHAIN, TABLE, Held, Rules
 from proxy.capture.syn import COPIED_BYTES, Syn
 from proxy.estate import CaptureEstate
 from proxy.sockets import Socket, configure
@@ -202,10 +202,16 @@ def _home() -> NetworkNamespace:
 def remove_rules(namespace: NetworkNamespace) -> None:
     """Leave the pod as if it had never been captured. Blocks."""
     with namespace.entered():
-        if TABLE in _tables():
+        if has_agents_rules():
             nftables.run(f"delete table {TABLE}")
             for version in {address.version for address in local_addresses()}:
                 loopback_route(version).remove()
+
+
+def has_agents_rules() -> bool:
+    """In the calling thread's namespace."""
+    chains = {each.name for each in nftables.declarations("chain") if each.table == TABLE}
+    return bool(chains) and SIDECAR_CHAIN not in chains
 
 
 def _tables() -> set[str]:

@@ -17,6 +17,7 @@ from policy.nftables.syntax import FAMILIES, SYN, Family
 from proxy.capture.marks import Mark
 
 TABLE = "inet watchword_capture"
+SIDECAR_CHAIN = "sidecar"  # empty. It says that the table is a sidecar's, and no agent's
 LOG_GROUP = 5757
 LOOPBACK = {4: "127.0.0.1", 6: "::1"}
 
@@ -96,6 +97,7 @@ class Rules(Struct, frozen=True):
             f"ct mark {plaintext} drop",
             f"{SYN} goto incoming_syn",
             f"ct mark {Mark.INBOUND} goto to_listener",
+            "ct status snat,dnat accept",  # it only bears this address on its way through, as to a machine's containers
             *self._only_decided("d", "s"),
         ]  # fmt: skip
         yield "incoming_syn", self._hold("d", "s")
@@ -112,7 +114,8 @@ class Rules(Struct, frozen=True):
     def _hold(self, own: str, far: str) -> list[str]:
         forget = [f"delete @old{family.version} {{ {_ends(family, own, far)} }}" for family in self._families()]
         hold = [f"{match} log group {LOG_GROUP} drop" for _, match in self._held(own, far) if self.holding]
-        return [*(forget if self.knows_old_flows else ()), *hold, f"ct mark set {Mark.DIRECT} goto admit"]
+        direct = [f"{self._mine(family, own)} ct mark set {Mark.DIRECT} goto admit" for family in self._families()]
+        return [*(forget if self.knows_old_flows else ()), *hold, *direct]
 
     def _only_decided(self, own: str, far: str) -> list[str]:
         rules = [f"ct mark {_any_of(*Mark)} accept"]
@@ -126,11 +129,14 @@ class Rules(Struct, frozen=True):
     def _held(self, own: str, far: str) -> Iterator[tuple[Family, str]]:
         """Matches for packets between this pod and a held address. `own` and `far` are "s" or "d"."""
         for family in self._families():
-            mine = f"{family.header} {own}addr {syntax.addresses(AddressSet.of(self.addresses), family)}"
+            mine = self._mine(family, own)
             for addresses, ports in (Region(self.held.pods, None), *(self.held.services if own == "s" else ())):
                 if theirs := syntax.addresses(addresses, family):
                     on_ports = f" tcp dport {syntax.any_of(ports)}" if ports else ""
                     yield family, f"{mine} {family.header} {far}addr {theirs}{on_ports}"
+
+    def _mine(self, family: Family, own: str) -> str:
+        return f"{family.header} {own}addr {syntax.addresses(AddressSet.of(self.addresses), family)}"
 
     def _listener(self, family: Family) -> str:
         host = LOOPBACK[family.version] if family.version == 4 else f"[{LOOPBACK[family.version]}]"

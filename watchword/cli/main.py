@@ -20,6 +20,7 @@ _COMMANDS = (
     "lab",
     "ca",
     "agent",
+    "sidecar",
     "issuer",
     "cleanup",
     "completion",

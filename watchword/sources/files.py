@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -98,21 +98,10 @@ class Manifests:
         return Finding(file, document.line_of(path), spell(path) or None, message, warning=True)
 
     def _files_in(self, path: str) -> list[str]:
-        if path == "-" or not os.path.isdir(path):  # noqa: PTH112 (Path would read "" as ".")
-            return [path]
-
         def unreadable(error: OSError) -> None:
             self.findings.append(Finding(error.filename, None, None, f"cannot be read: {error.strerror}"))
 
-        files: list[str] = []
-        visited = set()
-        for folder, folders, names in os.walk(path, onerror=unreadable, followlinks=True):
-            visited.add(Path(folder).resolve())
-            folders[:] = sorted(
-                n for n in folders if not n.startswith(".") and Path(folder, n).resolve() not in visited
-            )
-            files += (str(Path(folder, name)) for name in sorted(names) if _may_be_manifest(name))
-        if not files:
+        if not (files := files_in(path, unreadable)):
             self.findings.append(Finding(path, None, None, "holds no .yaml, .yml or .json file"))
         return files
 
@@ -162,6 +151,19 @@ class Manifests:
 
     def _report(self, file: str, line: int, path: FieldPath, message: str, warning: bool = False) -> None:
         self.findings.append(Finding(file, line, spell(path) or None, message, warning))
+
+
+def files_in(path: str, unreadable: Callable[[OSError], None] | None = None) -> list[str]:
+    """The path itself, unless it is a folder."""
+    if path == "-" or not os.path.isdir(path):  # noqa: PTH112 (Path would read "" as ".")
+        return [path]
+    files: list[str] = []
+    visited = set()
+    for folder, folders, names in os.walk(path, onerror=unreadable, followlinks=True):
+        visited.add(Path(folder).resolve())
+        folders[:] = sorted(n for n in folders if not n.startswith(".") and Path(folder, n).resolve() not in visited)
+        files += (str(Path(folder, name)) for name in sorted(names) if _may_be_manifest(name))
+    return files
 
 
 def tie_warnings(policies: Iterable[Policy]) -> Iterator[tuple[Ref, FieldPath, str]]:

@@ -1,0 +1,209 @@
+"""Sidecars on a lab's outside hosts. None has CAP_SYS_ADMIN, as none would in a pod."""
+
+import signal
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+from identity.authority import CertificateAuthority
+from identity.bundle_text import to_pem
+from tests import manifests as m
+from tests.lab.sidecars import KEY, Sidecar
+from tests.lab.site import CLIENT, SERVER, arrives, eventually, is_cut, leaked, talks, two_pods, udp
+
+DOMAIN, NETWORK = "vm.example", "198.51.100.0/24"
+BILLING, LEDGER, LEGACY = "198.51.100.10", "198.51.100.11", "198.51.100.99"
+STRANGER, CONTAINER = "203.0.113.5", "192.0.2.7"
+BILLING_ID, LEDGER_ID = f"spiffe://{DOMAIN}/billing", f"spiffe://{DOMAIN}/ns/books/sa/ledger"
+FROM_LEGACY = m.ingress("Allow", {"cidr": f"{LEGACY}/32"})
+
+
+def policy(*ingress, **spec):
+    """In no namespace, and so in the sidecar's."""
+    return m.identity_policy("own", ingress=list(ingress), **spec)
+
+
+def port(number):
+    return [{"port": number}]
+
+
+@pytest.fixture
+def authority():
+    return CertificateAuthority.generate(DOMAIN)
+
+
+@pytest.fixture
+def new_sidecar(site, authority, tmp_path):
+    site.apply(*two_pods())
+
+    def prepare(address, identity, *documents):
+        sidecar = Sidecar(site, address, identity, tmp_path / address)
+        sidecar.write_svid(authority)
+        sidecar.write_manifests(*documents)
+        return sidecar
+
+    return prepare
+
+
+def test_sidecars_of_one_domain_know_each_other_by_certificate(site, new_sidecar, authority):
+    from_books = m.ingress("Allow", {"namespace": "books"})
+    not_ledger = m.ingress("Deny", m.account("books/ledger"), ports=port(9000))
+    elsewhere = m.identity_policy("shop/elsewhere", ingress=[m.ingress("Allow", m.ANYONE)])
+    billing = new_sidecar(BILLING, BILLING_ID, policy(from_books, not_ledger), elsewhere)
+    ledger = new_sidecar(LEDGER, LEDGER_ID, policy(m.ingress("Allow", {"spiffeID": BILLING_ID})))
+    ledger.write_svid(authority, as_secret=True)
+    billing.start("--network", NETWORK, "--metrics-address", "127.0.0.1:9755")
+    ledger.start("--network", NETWORK)
+    billing.wait_for("ready", identity=BILLING_ID, addresses=[BILLING])
+    ledger.wait_for("ready")
+
+    assert site.works(LEDGER, BILLING)
+    assert site.works(BILLING, LEDGER)
+    line = billing.wait_for("connection", direction="ingress", mtls=True, verdict="allow")
+    assert (line["source"]["identity"], line["destination"]["identity"]) == (LEDGER_ID, BILLING_ID)
+    assert site.is_refused(LEDGER, BILLING, 9000)
+    assert site.is_refused(LEGACY, BILLING)
+    [warning] = billing.logs("manifest warning")
+    assert "does not select this sidecar" in warning["finding"]
+    with site.socket(BILLING) as scraper:
+        scraper.connect(("127.0.0.1", 9755))
+        scraper.sendall(b"GET /metrics HTTP/1.1\r\n\r\n")
+        assert f'source="{LEDGER_ID}"'.encode() in scraper.makefile("rb").read()
+
+    # Egress by a ServiceAccount's name, which only the server's certificate can show.
+    to_ledger = m.egress("Allow", m.account("books/ledger"), ports=port(8080))
+    to_others = m.egress("Allow", m.account("books/other"), {"namespace": "shop"})
+    to_books = m.egress("Allow", {"namespace": "books"}, ports=port(8081))
+    doomed = site.connect(BILLING, LEDGER, 8082)
+    billing.reload(policy(from_books, isolate=["Egress"], egress=[to_ledger, to_others, to_books]))
+    assert all(map(is_cut, doomed))
+    assert site.works(BILLING, LEDGER, 8080)
+    assert site.works(BILLING, LEDGER, 8081)
+    assert site.is_refused(BILLING, LEDGER, 8082)
+
+    # A drain lets a connection finish, and a second signal ends it.
+    last = site.connect(LEDGER, BILLING)
+    billing.process.terminate()
+    billing.wait_for("draining")
+    assert talks(*last)
+    assert site.is_refused(LEGACY, BILLING)
+    assert billing.stop() == 0
+    assert all(map(is_cut, last))
+    assert billing.logs(level="error") == ledger.logs(level="error") == []
+
+
+def test_a_sidecar_and_pods_talk_through_renewals_until_the_certificate_expires(site, new_sidecar, authority):
+    cluster_roots = to_pem(CertificateAuthority.from_pem(Path(site.lab.describe().authority).read_bytes()).bundle.roots)
+    own_pods = {"spiffeID": "spiffe://cluster.local/ns/shop/sa/client"}
+    # A local ServiceAccount of the same name is someone else.
+    rules = policy(m.ingress("Allow", own_pods), m.ingress("Allow", m.account("shop/server")))
+    billing = new_sidecar(BILLING, BILLING_ID, rules, m.trust_domain("cluster.local", cluster_roots, "10.244.0.0/16"))
+    billing.start()
+    site.apply(
+        *two_pods("enforce"),
+        m.trust_domain(DOMAIN, to_pem(authority.bundle.roots), NETWORK),
+        m.identity_policy("shop/vm", ingress=[m.ingress("Allow", {"spiffeID": BILLING_ID}, ports=port(8080))]),
+    )
+    billing.wait_for("ready")
+    tap = site.tap("node-a")
+    lasting = site.connect(CLIENT, BILLING)
+    assert talks(*lasting, b"a secret")
+    assert not leaked(tap)
+    assert site.works(BILLING, SERVER)
+    assert site.is_refused(SERVER, BILLING)
+    assert site.is_refused(BILLING, SERVER, 9000)
+
+    def works_both_ways():
+        assert talks(*lasting)
+        assert site.works(CLIENT, BILLING)
+        assert site.works(BILLING, SERVER)
+        return True
+
+    def until(event, **fields):
+        eventually(lambda: works_both_ways() and billing.logs(event, **fields))
+
+    (billing.directory / KEY).write_text("")
+    (billing.directory / "policies.yaml").write_text("kind: [")
+    until("certificate refused")
+    until("manifests refused")
+    serial = billing.write_svid(authority, as_secret=True)
+    until("certificate loaded", serial=serial)
+    eventually(lambda: works_both_ways() and site.logs("connection", peer_serial=serial))
+    assert len(billing.logs("certificate refused")) == len(billing.logs("manifests refused")) == 1
+
+    billing.write_svid(authority, lifetime=timedelta(seconds=3))
+    billing.process.send_signal(signal.SIGHUP)
+    billing.wait_for("certificate not valid")
+    site.listen(SERVER, 8080)
+    assert site.dial(BILLING, SERVER, 8080, timeout=0.3) != "connected"
+    assert site.dial(CLIENT, BILLING, 8080, timeout=0.3) != "connected"
+    assert "PRIVATE" not in billing.log_path.read_text()
+
+
+def test_a_sidecar_polices_plaintext_and_leaves_the_rest_of_its_machine_alone(site, new_sidecar):
+    billing = new_sidecar(BILLING, BILLING_ID, policy(FROM_LEGACY | {"ports": port(8080)}))
+    billing.add_container(CONTAINER, LEGACY)
+    before = billing.kernel_state()
+    session, older = site.connect(LEGACY, BILLING, 22), site.connect(LEGACY, BILLING, 8080)
+    masqueraded = site.connect(CONTAINER, LEGACY)
+    assert masqueraded[1].getpeername()[0] == BILLING
+    billing.start("--network", NETWORK)
+    billing.wait_for("ready")
+
+    assert talks(*session)
+    assert site.is_refused(LEGACY, BILLING, 22)
+    assert talks(*masqueraded)
+    assert site.works(CONTAINER, LEGACY)
+    assert site.works(STRANGER, BILLING, 22)
+    assert site.works(BILLING, STRANGER)
+    assert site.works(BILLING, BILLING, 22)
+    assert arrives(udp(site, BILLING, 53), udp(site, LEGACY), (BILLING, 53))
+
+    allowed = site.connect(LEGACY, BILLING, 8080)
+    assert talks(*allowed)
+    assert talks(*older)
+    billing.write_manifests(policy(FROM_LEGACY), m.network_policy("closed", ingress=[{"ports": port(8081)}]))
+    billing.wait_for("reloaded")
+    assert all(map(is_cut, (*allowed, *older)))
+    assert talks(*session)
+    assert site.is_silent(LEGACY, BILLING, 8080)
+    assert site.works(LEGACY, BILLING, 8081)
+
+    billing.reload(policy(FROM_LEGACY | {"ports": port(8081)}))
+    site.run(BILLING, "nft", "delete table inet watchword_capture")
+    billing.wait_for("pod rules restored")
+    assert site.is_refused(LEGACY, BILLING, 8080)
+    assert site.works(LEGACY, BILLING, 8081)
+
+    assert billing.stop() == 0
+    assert billing.kernel_state() == before
+    assert talks(*session)
+    assert site.works(LEGACY, BILLING, 8080)
+    assert billing.logs(level="error") == []
+
+
+def test_the_rules_of_a_killed_sidecar_stay_for_the_next(site, new_sidecar):
+    billing = new_sidecar(BILLING, BILLING_ID, policy(FROM_LEGACY))
+    before = billing.kernel_state()
+    billing.start("--network", NETWORK)
+    assert "needs CAP_NET_ADMIN and CAP_NET_RAW" in billing.refusal(capabilities="+net_raw")
+    assert "an agent has captured" in new_sidecar(str(site.address(CLIENT)), BILLING_ID, policy(FROM_LEGACY)).refusal()
+    billing.wait_for("ready")
+    assert "another sidecar is running" in billing.refusal()
+    kept, doomed = site.connect(LEGACY, BILLING, 8080), site.connect(LEGACY, BILLING, 8081)
+
+    billing.stop(signal.SIGKILL)
+    assert site.dial(LEGACY, BILLING, 8080, timeout=0.3) == "silent"
+    billing.write_manifests(policy(FROM_LEGACY | {"ports": port(8080)}))
+    billing.start("--network", NETWORK)
+    billing.wait_for("ready")
+    assert talks(*kept)
+    assert all(map(is_cut, doomed))
+    assert site.works(LEGACY, BILLING, 8080)
+
+    billing.stop(signal.SIGKILL)
+    assert billing.kernel_state() != before
+    billing.start("--cleanup")
+    assert billing.process.wait() == 0
+    assert billing.kernel_state() == before

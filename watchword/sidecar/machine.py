@@ -1,0 +1,86 @@
+"""A sidecar's view: a cluster with one made-up pod, in which every peer is federated, those of its own domain too."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cryptography import x509
+from msgspec.structs import replace
+
+from identity.spiffe import SpiffeID
+from identity.tls import Credentials
+from policy.addresses import Address, AddressSet
+from policy.cluster import Cluster
+from policy.events import Change, Deleted
+from policy.objects import NAMESPACE_NAME_LABEL, NO_ACCOUNT, STATIC_ACCOUNT, Namespace, Pod, Ref, TrustDomain
+from policy.peers import Nodes, Pods, ServiceEndpoints
+from policy.readers.field import FieldPath
+from policy.rules import Policy
+from watchword.errors import WatchwordError
+from watchword.sidecar.settings import Settings
+from watchword.sources.files import BadFilesError, Finding, Manifests
+
+NAME = "sidecar"  # of the pod, and of its node
+_NAME_FIELD = ("metadata", "name")
+
+
+class Orders(NamedTuple):
+    """What the manifests say."""
+
+    objects: dict[Ref, Policy | TrustDomain]
+    warnings: list[Finding]
+
+
+class Machine:
+    def __init__(self, settings: Settings, identity: SpiffeID, addresses: tuple[Address, ...]) -> None:
+        self._settings = settings
+        self._identity = identity
+        self._foreign_roots: set[x509.Certificate] = set()  # for good: removing a domain must not make its roots ours
+        self._filed: set[Ref] = set()
+        name, account = identity.service_account or (settings.namespace or "default", NO_ACCOUNT)
+        account = NO_ACCOUNT if account == STATIC_ACCOUNT else account  # which could not be enrolled
+        self.pod = Pod(Ref("Pod", name, NAME), "", {}, account, NAME, addresses)
+        namespace = Namespace(Ref("Namespace", "", name), {NAMESPACE_NAME_LABEL: name}, settings.mesh)
+        self.cluster = Cluster([namespace, self.pod], identity.trust_domain, sole_identity=identity)
+
+    def read_orders(self) -> Orders:
+        """Blocks, and changes nothing."""
+        manifests = Manifests(self._settings.manifests, self._settings.namespace or self.pod.ref.namespace)
+        found = [each for each, _ in manifests.whole_state()]
+        objects = {each.ref: each for each in found if isinstance(each, Policy | TrustDomain)}
+        if not objects:
+            raise WatchwordError("the manifests hold no policy and no TrustDomain, so nothing was changed")
+        if self._own_domain in objects:
+            message = "is this sidecar's own trust domain; give its roots with --bundle and its networks with --network"
+            raise BadFilesError([replace(manifests.warning_at(self._own_domain, _NAME_FIELD, message), warning=False)])
+        doubts = (manifests.warning_at(each.ref, *doubt) for each in found for doubt in self._doubts_about(each))
+        return Orders(objects, [*manifests.warnings, *doubts])
+
+    def apply(self, orders: Orders, credentials: Credentials) -> Change:
+        """Its own addresses are cut out of the networks, among which they usually lie."""
+        domains = [each for each in orders.objects.values() if isinstance(each, TrustDomain)]
+        self._foreign_roots.update(root for each in domains for root in (*each.bundle.roots, *each.bundle.retired))
+        roots = (
+            each for each in credentials.bundle.roots if each == credentials.root or each not in self._foreign_roots
+        )
+        bundle = replace(credentials.bundle, roots=tuple(roots))
+        domains.append(TrustDomain(self._own_domain, bundle, AddressSet.of(self._settings.networks)))
+        own = AddressSet.of(self.pod.addresses)
+        objects = orders.objects | {each.ref: replace(each, networks=each.networks - own) for each in domains}
+        gone, self._filed = self._filed - objects.keys(), set(objects)
+        return self.cluster.apply_all([*map(Deleted, gone), *objects.values()])
+
+    @property
+    def _own_domain(self) -> Ref:
+        return Ref("TrustDomain", "", self._identity.trust_domain)
+
+    def _doubts_about(self, found: object) -> Iterator[tuple[FieldPath, str]]:
+        if isinstance(found, Policy):
+            peers = (peer for rule in (*found.ingress, *found.egress) for peer in (*rule.peers, *rule.exceptions))
+            if not found.subject.matches(self.cluster.endpoint(self.pod.addresses[0])):
+                account = "no ServiceAccount" if self.pod.service_account == NO_ACCOUNT else self.pod.service_account
+                place = f"in namespace {self.pod.ref.namespace}, with no labels"
+                yield _NAME_FIELD, f"does not select this sidecar, which runs as {account} {place}"
+            elif any(isinstance(peer, Pods | Nodes | ServiceEndpoints) for peer in peers):
+                yield _NAME_FIELD, "names pods, nodes or Services, and a sidecar knows none; name identities or CIDRs"
+        elif not isinstance(found, TrustDomain):
+            yield ("kind",), "is ignored, since a sidecar reads only policies and TrustDomains"

@@ -1,0 +1,140 @@
+"""An identity's certificate, key and roots, from files that another program writes."""
+
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from typing import TypeVar
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.x509.oid import ExtendedKeyUsageOID
+from msgspec.structs import replace
+from OpenSSL import SSL
+
+from identity.bundle import TrustBundle
+from identity.bundle_text import read_bundle
+from identity.spiffe import SpiffeID
+from identity.svid import CertificateError, is_issued_by, leaf_identity, named_identity
+from identity.tls import Credentials, PrivateKey
+from watchword.errors import WatchwordError
+from watchword.sidecar.settings import SvidPaths
+from watchword.sources.text import UnreadableError, read_text
+
+Content = TypeVar("Content")
+
+_BOUNDARY = re.compile(r"-----(BEGIN|END) [A-Z0-9 ]+-----")
+
+
+class FileSvid:
+    """The last good set. It stands in for a signer, though only the files' writer can renew it."""
+
+    def __init__(self, credentials: Credentials) -> None:
+        self.credentials = credentials
+
+    @property
+    def bundle(self) -> TrustBundle:
+        return self.credentials.bundle
+
+    @property
+    def is_valid(self) -> bool:
+        return _is_valid(self.credentials.leaf)
+
+    async def sign(self, identity: SpiffeID, request: x509.CertificateSigningRequest) -> list[x509.Certificate]:
+        raise CertificateError("a sidecar has only the certificate in its files")
+
+    def check_successor(self, new: Credentials) -> None:
+        if new.identity != self.credentials.identity:
+            raise WatchwordError(
+                f"the certificate names {new.identity}; to stop being {self.credentials.identity}, restart the sidecar"
+            )
+        if new.leaf != self.credentials.leaf and not _is_valid(new.leaf):
+            start, end = new.leaf.not_valid_before_utc, new.leaf.not_valid_after_utc
+            raise WatchwordError(f"the certificate is valid only from {start:%F %T} to {end:%F %T} UTC")
+
+    def is_same_as(self, new: Credentials) -> bool:
+        return (new.chain, new.bundle) == (self.credentials.chain, self.bundle)
+
+    def loses_a_root_to(self, new: Credentials) -> bool:
+        return not {*self.bundle.roots, *self.bundle.retired} <= {*new.bundle.roots, *new.bundle.retired}
+
+
+def read_svid(paths: SvidPaths) -> Credentials:
+    """The certificate may have expired. No message quotes a file, since any of them may be the key's."""
+    chain = _read(paths.chain, "certificate", _parse_chain)
+    key = _read(paths.key, "key", _parse_key)
+    domain = leaf_identity(chain[0]).trust_domain
+    bundle = _read(paths.bundle, "bundle", partial(read_bundle, domain))
+    # spiffe-helper can be told to put the intermediates in the bundle, and other domains' roots too.
+    roots = [each for each in bundle.roots if is_issued_by(each, each)]
+    try:
+        *chain, own_root = _path(chain, bundle.roots, roots)
+        own = tuple(each for each in roots if each == own_root or _domain_named_by(each) in (None, domain))
+        return Credentials(key, chain, replace(bundle, roots=own))
+    except (CertificateError, SSL.Error) as error:
+        raise WatchwordError(f"{paths.chain} cannot be used with {paths.key} and {paths.bundle}: {error}") from None
+
+
+def _read(path: str, role: str, parse: Callable[[bytes], Content]) -> Content:
+    try:
+        text = read_text(path)
+        if not text.strip():
+            raise CertificateError("it is empty")
+        if text.count("-----BEGIN") != text.count("-----END") or _ends_in_half_a_boundary(text):
+            raise CertificateError("it ends in the middle of a PEM block")
+        return parse(text.encode())
+    except UnreadableError as error:
+        raise WatchwordError(f"{path} {error}") from None
+    except CertificateError as error:
+        raise WatchwordError(f"{path} cannot be used as the {role}: {error}") from None
+
+
+def _ends_in_half_a_boundary(text: str) -> bool:
+    last = text.strip().rpartition("\n")[2].strip()
+    return last.startswith("-") and not _BOUNDARY.fullmatch(last)
+
+
+def _parse_chain(pem: bytes) -> list[x509.Certificate]:
+    try:
+        chain = x509.load_pem_x509_certificates(pem)
+    except (ValueError, x509.InvalidVersion):
+        raise CertificateError("it is not PEM certificates") from None
+    leaf_identity(chain[0])
+    with suppress(x509.ExtensionNotFound):
+        usages = set(chain[0].extensions.get_extension_for_class(x509.ExtendedKeyUsage).value)
+        if not usages >= {ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH}:
+            raise CertificateError("its extended key usage must have both server auth and client auth")
+    return chain
+
+
+def _parse_key(pem: bytes) -> PrivateKey:
+    with suppress(ValueError, TypeError, UnsupportedAlgorithm):
+        if isinstance(key := load_pem_private_key(pem, password=None), PrivateKey):
+            return key
+    raise CertificateError("it is no unencrypted PEM key for ECDSA, RSA or Ed25519")
+
+
+def _path(
+    chain: list[x509.Certificate], spares: Collection[x509.Certificate], roots: Collection[x509.Certificate]
+) -> list[x509.Certificate]:
+    """From the leaf to its root."""
+    path = chain[:1]
+    while path[-1] not in roots:
+        unused = (each for each in (*roots, *chain, *spares) if each not in path)
+        if (issuer := next((each for each in unused if is_issued_by(path[-1], each)), None)) is None:
+            raise CertificateError("the chain leads to no self-signed root in the bundle")
+        path.append(issuer)
+    return path
+
+
+def _domain_named_by(root: x509.Certificate) -> str | None:
+    try:
+        return named_identity(root).trust_domain
+    except CertificateError:
+        return None
+
+
+def _is_valid(leaf: x509.Certificate) -> bool:
+    return leaf.not_valid_before_utc <= datetime.now(UTC) < leaf.not_valid_after_utc
