@@ -10,7 +10,7 @@ import msgspec
 
 from bench import disruption, docs, limits, programs, report, scale
 from bench.chart import chart
-from bench.figures import TARGETS, ratios
+from bench.figures import HBONE, NO_MESH, TARGETS, ratios
 from bench.loads import LOADS
 from bench.result import Result, own_versions, this_machine
 from bench.rounds import CONTENDERS, run_rounds
@@ -22,7 +22,7 @@ _MEASURES = [*TARGETS, "disruption", "scale"]
 
 
 @click.command()
-@click.option("--only", multiple=True, type=click.Choice(_MEASURES), help="Take just this measure. Repeatable.")
+@click.option("--only", multiple=True, type=click.Choice([*_MEASURES, HBONE]), help="Take just this. Repeatable.")
 @click.option("--contender", multiple=True, type=click.Choice(list(CONTENDERS)), help="Run just this one. Repeatable.")
 @click.option("--rounds", default=5, type=click.IntRange(1), show_default=True, help="Samples of each figure.")
 @click.option("--seconds", default=2, type=click.IntRange(1), show_default=True, help="The length of a sample.")
@@ -30,6 +30,9 @@ _MEASURES = [*TARGETS, "disruption", "scale"]
 def main(only: tuple[str, ...], contender: tuple[str, ...], rounds: int, seconds: int, into_docs: bool) -> None:
     """Measure Watchword beside no mesh and an HAProxy mTLS pair. Print the figures, and write build/bench.json."""
     measures, contenders = set(only or _MEASURES), set(contender or CONTENDERS)
+    if HBONE in measures:
+        contenders = {*contender, HBONE, NO_MESH}  # added latency needs the last
+        measures |= measures & TARGETS.keys() or TARGETS.keys()
     loads = [load for load in LOADS if measures.intersection(load.measures)]
     if into_docs and loads and (len(loads) < len(LOADS) or len(contenders) < len(CONTENDERS)):
         raise click.UsageError("--docs needs the whole table: every contender, and every measure of the data path")
@@ -45,10 +48,10 @@ def main(only: tuple[str, ...], contender: tuple[str, ...], rounds: int, seconds
         programs.fetch_missing()
         result.versions |= programs.versions()
         result.samples, result.contenders = run_rounds(loads, contenders, rounds, seconds)
-        result.ratios = ratios(result.samples)
+        result.ratios, result.hbone_ratios = ratios(result.samples), ratios(result.samples, HBONE)
         _publish(result, "data path", report.table(result), into_docs=into_docs)
         if into_docs:
-            docs.CHART.write_text(chart(result.ratios))
+            docs.CHART.write_text(chart(result.ratios, result.hbone_ratios))
     if "disruption" in measures:
         programs.fetch_missing()
         result.disruption = disruption.measure()

@@ -1,34 +1,46 @@
-"""Watchword as a contender: the lab's two agents."""
+"""Watchword as a contender: the two nodes' agents."""
 
 import json
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from bench.errors import BenchError
+from bench.layouts import NODES
 from bench.proxies import Proxies
-from bench.testbed import NODES, SERVER, SERVER_ADDRESS, Testbed
+from bench.testbed import SERVER, SERVER_ADDRESS, Testbed
 from kernel.unix import peer_of
+from proxy.hbone.limits import MOST_OWN_STREAMS
 from watchword.agent.protocol import SOCKET_NAME, Call, Reply, Status
 
 
 @contextmanager
 def agents(testbed: Testbed, *, cold: bool) -> Iterator[Proxies]:
     """They never resume a session, so they need no other settings to be cold."""
-    lab = testbed.lab
-    for node in NODES:
+    labs = {node: testbed.lab_of(node) for node in NODES}
+    for node, lab in labs.items():
         lab.log_path(node).write_bytes(b"")
         lab.start_agent(node)
-    directories = [Path(each) for each in lab.describe().agent_directories.values()]
+    directories = [Path(lab.describe().agent_directories[node]) for node, lab in labs.items()]
     statuses = [Call(directory, Status()).wait() for directory in directories]
     if not all(status.captured for status in statuses):
         raise BenchError("an agent has not captured its pod")
     pids = tuple(map(_pid, directories))
     yield Proxies(testbed, SERVER_ADDRESS, pids, lambda: _tunnels_accepted(testbed), _facts(statuses[0]))
-    for node in NODES:
+    for node, lab in labs.items():
         _require_no_error(lab.log_path(node))
         lab.stop_agent(node)
+
+
+@contextmanager
+def federated_agents(testbed: Testbed, *, cold: bool) -> Iterator[Proxies]:
+    """The native relay has no part in HBONE."""
+    with agents(testbed, cold=cold) as proxies:
+        yield replace(proxies, facts={"h2": version("h2")}, connections_per_handshake=MOST_OWN_STREAMS)
 
 
 def _facts(status: Reply) -> dict[str, str]:

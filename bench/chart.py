@@ -8,9 +8,11 @@ from bench.figures import FIGURES, TARGETS
 _WIDTH, _ROW, _TOP, _BOTTOM = 800, 44, 64, 36
 _LEFT, _RIGHT = 236, 620  # of the plot, between the titles and the verdicts
 _INK, _MUTED, _GRID, _MET, _MISSED = "#1f2328", "#59636e", "#d8dee4", "#1f6feb", "#d4730b"
+_KEY = "Each bar runs from HAProxy's figure to Watchword's. The black mark is the target."
+_HBONE_KEY = " The thin bar is HBONE, which has none."
 
 
-def chart(ratios: Mapping[str, float]) -> str:
+def chart(ratios: Mapping[str, float], over_hbone: Mapping[str, float] = {}) -> str:
     height = _TOP + _ROW * len(ratios) + _BOTTOM
     return "\n".join(
         [
@@ -18,15 +20,16 @@ def chart(ratios: Mapping[str, float]) -> str:
             f' viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif">',
             '<rect width="100%" height="100%" fill="white"/>',  # for dark pages
             _text(16, 28, "Watchword ÷ the HAProxy pair", size=17),
-            _text(16, 47, "Each bar runs from HAProxy's figure to Watchword's. The black mark is the target.", _MUTED),
-            *_plot(ratios, height - _BOTTOM),
+            _text(16, 47, _KEY + (_HBONE_KEY if over_hbone else ""), _MUTED),
+            *_plot(ratios, over_hbone, height - _BOTTOM),
             "</svg>\n",
         ]
     )
 
 
-def _plot(ratios: Mapping[str, float], bottom: int) -> Iterator[str]:
-    powers = [math.log2(each) for each in (1, *ratios.values(), *(target.bound for target in TARGETS.values()))]
+def _plot(ratios: Mapping[str, float], over_hbone: Mapping[str, float], bottom: int) -> Iterator[str]:
+    bounds = (target.bound for target in TARGETS.values())
+    powers = [math.log2(each) for each in (1, *ratios.values(), *over_hbone.values(), *bounds)]
     lowest, highest = math.ceil(min(powers)) - 1, math.floor(max(powers)) + 1
 
     def x(ratio: float) -> float:
@@ -44,6 +47,10 @@ def _plot(ratios: Mapping[str, float], bottom: int) -> Iterator[str]:
         yield _line(x(target.bound), y - 14, x(target.bound), y + 14, _INK, 3)
         yield _text(_RIGHT + 56, y + 5, f"{ratio:.2f}", size=14, anchor="end")
         yield _text(_RIGHT + 68, y + 5, f"{verdict} {target}", colour, size=14)
+        if hbone := over_hbone.get(name):
+            yield _line(x(1), y + 15, x(hbone), y + 15, _MUTED, 5)
+            yield _text(_RIGHT + 56, y + 19, f"{hbone:.2f}", _MUTED, size=11, anchor="end")
+            yield _text(_RIGHT + 68, y + 19, "over HBONE", _MUTED, size=11)
 
 
 def _line(x1: float, y1: float, x2: float, y2: float, colour: str, width: int) -> str:

@@ -12,7 +12,8 @@ from typing import Any
 from bench.agents import agents
 from bench.errors import BenchError
 from bench.holder import exchange
-from bench.testbed import CLIENT, NODES, SERVER_ADDRESS, Port, Testbed
+from bench.layouts import NODES, meshed
+from bench.testbed import CLIENT, SERVER_ADDRESS, Port, Testbed
 
 _FLOOD, _FLOOD_AT_ONCE = 20_000, 256
 _QUIET_SECONDS, _PROBE_INTERVAL = 3, 0.01
@@ -40,8 +41,9 @@ _NEIGHBOURS = [
 
 def measure() -> dict[str, float]:
     """Times are in milliseconds."""
-    with Testbed.started(meshed=True) as testbed, agents(testbed, cold=False):
-        testbed.lab.apply([*testbed.lab.describe().documents, *_NEIGHBOURS])
+    with Testbed.started(meshed) as testbed, agents(testbed, cold=False):
+        lab = testbed.lab_of(CLIENT)
+        lab.apply([*lab.describe().documents, *_NEIGHBOURS])
         return _neighbour(testbed) | _hand_overs(testbed)
 
 
@@ -103,7 +105,7 @@ def _hand_overs(testbed: Testbed) -> dict[str, float]:
             _repeating(connect) as connects,
         ):
             for node in NODES * _HAND_OVERS:
-                testbed.lab.restart_agent(node)
+                testbed.lab_of(node).restart_agent(node)
         for sock in held:
             exchange(sock)
     return {"longest_pause": max(trips) + 1000 * _PROBE_INTERVAL, "longest_connect": max(connects)}
@@ -112,14 +114,14 @@ def _hand_overs(testbed: Testbed) -> dict[str, float]:
 @contextmanager
 def _connect_probe(testbed: Testbed) -> Iterator[Callable[[], float]]:
     """Between the two neighbours, through the same two agents as the load."""
-    with testbed.lab.open_socket(_ITS_SERVER, socket.AF_INET, socket.SOCK_STREAM) as listener:
+    with testbed.lab_of(CLIENT).open_socket(_ITS_SERVER, socket.AF_INET, socket.SOCK_STREAM) as listener:
         listener.bind(("", 0))
         listener.listen()
         listener.settimeout(_LONGEST_LOAD)
         target = _ITS_ADDRESS, listener.getsockname()[1]
         with ExitStack() as stack:  # made beforehand, since the lab makes no socket while it restarts an agent
             spare = [
-                stack.enter_context(testbed.lab.open_socket(_NEIGHBOUR, socket.AF_INET, socket.SOCK_STREAM))
+                stack.enter_context(testbed.lab_of(CLIENT).open_socket(_NEIGHBOUR, socket.AF_INET, socket.SOCK_STREAM))
                 for _ in range(_MOST_PROBES)
             ]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from bench.errors import BenchError
 
-NO_MESH, HAPROXY, WATCHWORD = "none", "haproxy", "watchword"
+NO_MESH, HAPROXY, WATCHWORD, HBONE = "none", "haproxy", "watchword", "hbone"
 
 Samples = dict[str, dict[str, list[float]]]  # by figure and contender, one for each round
 
@@ -65,17 +65,17 @@ def completed(taken: Samples) -> Samples:
     return {name: by_contender for name, by_contender in meaningful.items() if by_contender}
 
 
-def ratio(by_contender: dict[str, list[float]]) -> float | None:
-    """Of the medians. None if either contender did not run, or if noise has made a median negative."""
-    ours, theirs = (statistics.median(by_contender.get(each, [0])) for each in (WATCHWORD, HAPROXY))
+def ratio(by_contender: dict[str, list[float]], contender: str = WATCHWORD) -> float | None:
+    """Of its median to HAProxy's. None if either contender did not run, or if noise has made a median negative."""
+    ours, theirs = (statistics.median(by_contender.get(each, [0])) for each in (contender, HAPROXY))
     return ours / theirs if ours > 0 and theirs > 0 else None
 
 
-def ratios(samples: Samples) -> dict[str, float]:
+def ratios(samples: Samples, contender: str = WATCHWORD) -> dict[str, float]:
     """For each figure that has a target, and that both proxies have."""
     found = {}
-    for name in (each for each in TARGETS if {WATCHWORD, HAPROXY} <= samples.get(each, {}).keys()):
-        if (value := ratio(samples[name])) is None:
+    for name in (each for each in TARGETS if {contender, HAPROXY} <= samples.get(each, {}).keys()):
+        if (value := ratio(samples[name], contender)) is None:
             raise BenchError(f"{name} is not above zero, so the machine is too busy to measure: {samples[name]}")
         found[name] = value
     return found

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from bench.layouts import TRUST_DOMAIN
 from bench.limits import MOST_CONNECTIONS
 from bench.proxies import Proxies
-from bench.testbed import CLIENT, SERVER, SERVER_ADDRESS, TRUST_DOMAIN, Port, Testbed
+from bench.testbed import CLIENT, SERVER, SERVER_ADDRESS, Port, Testbed
 from identity.authority import CertificateAuthority, generate_key
 from identity.spiffe import SpiffeID
 

@@ -66,7 +66,7 @@ def cold_connections(proxies: Proxies, _: int) -> Sample:
     with _held(proxies, COLD_CONNECTIONS) as seconds:
         cpu, handshakes = proxies.cpu_seconds() - cpu, proxies.full_handshakes() - handshakes
     # The look at the wire may have left one tunnel behind.
-    if proxies.pids and handshakes < COLD_CONNECTIONS - 1:
+    if proxies.pids and handshakes < COLD_CONNECTIONS // proxies.connections_per_handshake - 1:
         raise BenchError(f"the proxies were not cold: {COLD_CONNECTIONS} connections took {handshakes} full handshakes")
     return {"cold_connections": COLD_CONNECTIONS / seconds, "cpu_per_cold_connection": 1e6 * cpu / COLD_CONNECTIONS}
 

@@ -16,6 +16,7 @@ class Proxies(Struct, frozen=True):
     pids: tuple[int, ...] = ()  # none, with no mesh
     full_handshakes: Callable[[], int] = lambda: 0  # a running count
     facts: dict[str, str] = {}  # for the result
+    connections_per_handshake: int = 1  # that are open at once
 
     def cpu_seconds(self) -> float:
         """User and system time of every thread, living or ended."""

@@ -4,10 +4,10 @@ import statistics
 import textwrap
 from collections.abc import Sequence
 
-from bench.figures import FIGURES, HAPROXY, NO_MESH, WATCHWORD, ratio
+from bench.figures import FIGURES, HAPROXY, HBONE, NO_MESH, WATCHWORD, ratio
 from bench.result import Result
 
-_TITLES = {NO_MESH: "no mesh", HAPROXY: "HAProxy pair", WATCHWORD: "Watchword"}
+_TITLES = {NO_MESH: "no mesh", HAPROXY: "HAProxy pair", WATCHWORD: "Watchword", HBONE: "HBONE"}
 _LINE_LENGTH = 120
 
 
@@ -49,7 +49,7 @@ def _conditions(result: Result) -> str:
     ]
     if "idle_memory" in result.samples:
         sentences.append(f"Memory is one sample, at {result.idle_connections:,} connections.")
-    for name in (each for each in (HAPROXY, WATCHWORD) if each in result.contenders):
+    for name in (each for each in (HAPROXY, WATCHWORD, HBONE) if each in result.contenders):
         facts = "; ".join(f"{key}: {value}" for key, value in result.contenders[name].items())
         sentences.append(f"{_TITLES[name]} ({facts}).")
     return textwrap.fill(" ".join(sentences), _LINE_LENGTH, break_on_hyphens=False)

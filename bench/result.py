@@ -28,6 +28,7 @@ class Result(Struct):
     contenders: dict[str, dict[str, str]] = {}
     samples: Samples = {}
     ratios: dict[str, float] = {}
+    hbone_ratios: dict[str, float] = {}  # likewise over HAProxy, but with no targets
     disruption: dict[str, float] | None = None
     scale: dict[str, Any] | None = None
 

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from bench.agents import agents
+from bench.agents import agents, federated_agents
 from bench.errors import BenchError
-from bench.figures import HAPROXY, NO_MESH, WATCHWORD, Samples, completed
+from bench.figures import HAPROXY, HBONE, NO_MESH, WATCHWORD, Samples, completed
 from bench.haproxy import haproxy_pair
+from bench.layouts import federated, meshed, unmeshed
 from bench.loads import Load
 from bench.proxies import Proxies
 from bench.testbed import SERVER_ADDRESS, Testbed
@@ -21,7 +22,8 @@ def _no_proxies(testbed: Testbed, *, cold: bool) -> Iterator[Proxies]:
     yield Proxies(testbed, SERVER_ADDRESS)
 
 
-CONTENDERS = {NO_MESH: _no_proxies, HAPROXY: haproxy_pair, WATCHWORD: agents}
+CONTENDERS = {NO_MESH: _no_proxies, HAPROXY: haproxy_pair, WATCHWORD: agents, HBONE: federated_agents}
+_LAYOUTS = {NO_MESH: unmeshed, HAPROXY: unmeshed, WATCHWORD: meshed, HBONE: federated}
 
 
 class Outcome(NamedTuple):
@@ -33,7 +35,7 @@ def run_rounds(loads: Sequence[Load], contenders: Collection[str], rounds: int, 
     samples: Samples = {}
     facts = {}
     with ExitStack() as stack:
-        testbeds = {name: stack.enter_context(Testbed.started(meshed=name == WATCHWORD)) for name in contenders}
+        testbeds = {name: stack.enter_context(Testbed.started(_LAYOUTS[name])) for name in contenders}
         for number, load, name in _turns(loads, contenders, rounds):
             turn = f"round {number}, {load.run.__name__.replace('_', ' ')}, {name}"
             try:

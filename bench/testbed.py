@@ -1,4 +1,4 @@
-"""A lab with a client pod on one node, and a server pod that runs the standard servers on another."""
+"""A client pod on one node, and a server pod that runs the standard servers on another."""
 
 import socket
 import subprocess
@@ -10,22 +10,16 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Self
 
-import yaml
-
 from bench import programs
 from bench.errors import BenchError
+from bench.layouts import CLIENT_NODE, NODES, SERVER_NODE, Labs, Layout, unmeshed
 from bench.nginx import Nginx
 from kernel import libc
 from watchword.lab.client import Lab
-from watchword.lab.protocol import Options
 
 CLIENT, SERVER = "bench/client", "bench/server"
-NODES = CLIENT_NODE, SERVER_NODE = "node-a", "node-b"
 SERVER_ADDRESS = "10.244.2.10"
-TRUST_DOMAIN = "cluster.local"
 
-_MANIFESTS = Path(__file__).with_name("cluster.yaml")
-_CERTIFICATE_SECONDS = 24 * 3600
 _START_TIMEOUT = 10
 _LISTENING = "0A"  # in /proc/net/tcp
 _POD_SYSCTLS = {
@@ -44,19 +38,19 @@ class Port(IntEnum):
 
 
 class Testbed:
-    def __init__(self, lab: Lab, directory: Path) -> None:
-        self.lab = lab
+    def __init__(self, labs: Labs, directory: Path) -> None:
+        self._labs = labs | {CLIENT: labs[CLIENT_NODE], SERVER: labs[SERVER_NODE]}
         self.directory = directory
         self.nginx = Nginx(directory, Port.HTTP)
 
     @classmethod
     @contextmanager
-    def started(cls, *, meshed: bool) -> Iterator[Self]:
-        """Unless it is meshed, nothing of Watchword is left in it: no capture, no node table and no agent."""
+    def started(cls, layout: Layout) -> Iterator[Self]:
+        """If it is unmeshed, nothing of Watchword is left in it: no capture, no node table and no agent."""
         with ExitStack() as stack:
             directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="watchword-bench-")))
-            self = cls(stack.enter_context(Lab.temporary(Options(TRUST_DOMAIN, _CERTIFICATE_SECONDS))), directory)
-            self._populate(meshed=meshed)
+            self = cls(stack.enter_context(layout()), directory)
+            self._prepare(meshed=layout is not unmeshed)
             for port, command in {
                 Port.HTTP: self.nginx.command,
                 Port.IPERF: ["iperf3", "--server", f"--port={Port.IPERF}"],
@@ -65,12 +59,15 @@ class Testbed:
                 stack.enter_context(self.serving(SERVER, command, [port]))
             yield self
 
+    def lab_of(self, target: str) -> Lab:
+        return self._labs[target]
+
     @contextmanager
     def running(self, target: str, command: list[str], variables: Mapping[str, str] = {}) -> Iterator[Process]:
         """A program in a pod or node, with pipes to and from it. It ends with the block."""
 
         def move_in() -> None:
-            self.lab.enter(target)
+            self.lab_of(target).enter(target)
             libc.die_with_parent()
 
         with subprocess.Popen(
@@ -109,20 +106,15 @@ class Testbed:
 
     def connect(self, host: str, port: int) -> socket.socket:
         """From the client pod."""
-        sock = self.lab.open_socket(CLIENT, socket.AF_INET, socket.SOCK_STREAM)
+        sock = self.lab_of(CLIENT).open_socket(CLIENT, socket.AF_INET, socket.SOCK_STREAM)
         sock.settimeout(_START_TIMEOUT)
         sock.connect((host, port))
         return sock
 
-    def _populate(self, *, meshed: bool) -> None:
-        documents = list(yaml.safe_load_all(_MANIFESTS.read_text()))
-        if not meshed:
-            documents = [each for each in documents if each["kind"] in ("Node", "Pod")]
-        self.lab.apply(documents)
+    def _prepare(self, *, meshed: bool) -> None:
         for node in NODES:
-            self.lab.stop_agent(node)
-        if not meshed:
-            for node in NODES:
+            self.lab_of(node).stop_agent(node)
+            if not meshed:
                 self.run(node, ["nft", "flush ruleset"])
         for pod in (CLIENT, SERVER):
             for name, value in _POD_SYSCTLS.items():

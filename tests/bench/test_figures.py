@@ -40,6 +40,13 @@ def test_the_chart_judges_each_ratio_in_its_own_direction():
     assert [words.count(each) for each in ("meets ≥ 1.3", "misses ≥ 2", "misses ≤")] == [2, 1, 3]
 
 
+def test_hbone_has_ratios_of_its_own_and_meets_no_target():
+    samples = completed({"requests": {"haproxy": [10], "watchword": [20], "hbone": [3]}})
+    assert (ratios(samples), ratios(samples, "hbone")) == ({"requests": 2}, {"requests": 0.3})
+    words = "".join(ElementTree.fromstring(chart(ratios(samples), ratios(samples, "hbone"))).itertext())
+    assert [words.count(each) for each in ("0.30", "meets", "misses")] == [1, 1, 0]
+
+
 def test_only_the_marked_part_of_a_page_is_rewritten(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("above\n<!-- table -->\nold\n<!-- end of table -->\nbelow\n")
