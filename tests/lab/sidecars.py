@@ -4,7 +4,6 @@ import json
 import signal
 import subprocess
 import sys
-from datetime import timedelta
 
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import rsa
@@ -37,10 +36,10 @@ class Sidecar:
         self.process = None
         directory.mkdir()
 
-    def write_svid(self, authority, *, as_secret=False, lifetime=timedelta(hours=1)):
+    def write_svid(self, authority, *, as_secret=False, **validity):
         """In place as spiffe-helper does, or as cert-manager and the kubelet do. Returns the serial number."""
         style = (rsa.generate_private_key(65537, 2048), pem.PrivateFormat.TraditionalOpenSSL) if as_secret else ()
-        leaf, files = svid_files(authority, self._identity, *style, lifetime=lifetime)
+        leaf, files = svid_files(authority, self._identity, *style, **validity)
         serial = f"{leaf.serial_number:x}"
         folder = self.directory / f"..{serial}" if as_secret else self.directory
         folder.mkdir(exist_ok=True)

@@ -10,12 +10,13 @@ from identity.authority import CertificateAuthority
 from identity.bundle_text import to_pem
 from tests import manifests as m
 from tests.lab.sidecars import KEY, Sidecar
-from tests.lab.site import CLIENT, SERVER, arrives, eventually, is_cut, leaked, talks, two_pods, udp
+from tests.lab.site import CLIENT, PATIENCE, SERVER, arrives, eventually, is_cut, leaked, talks, two_pods, udp
 
 DOMAIN, NETWORK = "vm.example", "198.51.100.0/24"
 BILLING, LEDGER, LEGACY = "198.51.100.10", "198.51.100.11", "198.51.100.99"
 STRANGER, CONTAINER = "203.0.113.5", "192.0.2.7"
 BILLING_ID, LEDGER_ID = f"spiffe://{DOMAIN}/billing", f"spiffe://{DOMAIN}/ns/books/sa/ledger"
+UNENROLLED = "10.244.1.77"
 FROM_LEGACY = m.ingress("Allow", {"cidr": f"{LEGACY}/32"})
 
 
@@ -35,7 +36,7 @@ def authority():
 
 @pytest.fixture
 def new_sidecar(site, authority, tmp_path):
-    site.apply(*two_pods())
+    site.apply(*two_pods(), m.pod("plain/billing", "node-a", UNENROLLED))
 
     def prepare(address, identity, *documents):
         sidecar = Sidecar(site, address, identity, tmp_path / address)
@@ -53,10 +54,11 @@ def test_sidecars_of_one_domain_know_each_other_by_certificate(site, new_sidecar
     billing = new_sidecar(BILLING, BILLING_ID, policy(from_books, not_ledger), elsewhere)
     ledger = new_sidecar(LEDGER, LEDGER_ID, policy(m.ingress("Allow", {"spiffeID": BILLING_ID})))
     ledger.write_svid(authority, as_secret=True)
-    billing.start("--network", NETWORK, "--metrics-address", "127.0.0.1:9755")
+    billing.start("--network", NETWORK, "--metrics-address", "127.0.0.1:9755", "--health-dir", billing.directory)
     ledger.start("--network", NETWORK)
     billing.wait_for("ready", identity=BILLING_ID, addresses=[BILLING])
     ledger.wait_for("ready")
+    eventually((billing.directory / "ready").exists)
 
     assert site.works(LEDGER, BILLING)
     assert site.works(BILLING, LEDGER)
@@ -90,15 +92,17 @@ def test_sidecars_of_one_domain_know_each_other_by_certificate(site, new_sidecar
     assert site.is_refused(LEGACY, BILLING)
     assert billing.stop() == 0
     assert all(map(is_cut, last))
+    assert not (billing.directory / "ready").exists()
     assert billing.logs(level="error") == ledger.logs(level="error") == []
 
 
-def test_a_sidecar_and_pods_talk_through_renewals_until_the_certificate_expires(site, new_sidecar, authority):
+def test_a_sidecar_and_pods_talk_through_renewals_and_never_on_an_expired_certificate(site, new_sidecar, authority):
     cluster_roots = to_pem(CertificateAuthority.from_pem(Path(site.lab.describe().authority).read_bytes()).bundle.roots)
     own_pods = {"spiffeID": "spiffe://cluster.local/ns/shop/sa/client"}
     # A local ServiceAccount of the same name is someone else.
     rules = policy(m.ingress("Allow", own_pods), m.ingress("Allow", m.account("shop/server")))
-    billing = new_sidecar(BILLING, BILLING_ID, rules, m.trust_domain("cluster.local", cluster_roots, "10.244.0.0/16"))
+    cluster = m.trust_domain("cluster.local", cluster_roots, "10.244.0.0/16")
+    billing = new_sidecar(BILLING, BILLING_ID, rules, cluster)
     billing.start()
     site.apply(
         *two_pods("enforce"),
@@ -130,15 +134,27 @@ def test_a_sidecar_and_pods_talk_through_renewals_until_the_certificate_expires(
     serial = billing.write_svid(authority, as_secret=True)
     until("certificate loaded", serial=serial)
     eventually(lambda: works_both_ways() and site.logs("connection", peer_serial=serial))
-    assert len(billing.logs("certificate refused")) == len(billing.logs("manifests refused")) == 1
-
-    billing.write_svid(authority, lifetime=timedelta(seconds=3))
-    billing.process.send_signal(signal.SIGHUP)
-    billing.wait_for("certificate not valid")
-    site.listen(SERVER, 8080)
-    assert site.dial(BILLING, SERVER, 8080, timeout=0.3) != "connected"
-    assert site.dial(CLIENT, BILLING, 8080, timeout=0.3) != "connected"
     assert "PRIVATE" not in billing.log_path.read_text()
+
+    # As after a long time switched off: connects wait, and go through once the certificate is renewed.
+    billing.stop(signal.SIGKILL)
+    billing.write_manifests(rules, cluster)
+    billing.write_svid(authority, lifetime=timedelta(minutes=-1))
+    billing.start()
+    billing.wait_for("certificate not valid")
+    clients = [site.socket(source) for source in (BILLING, CLIENT)]
+    for client, destination in zip(clients, (SERVER, BILLING), strict=True):
+        client.setblocking(False)
+        client.connect_ex((str(site.address(destination)), 8080))
+    for direction in ("egress", "ingress"):
+        assert "no valid certificate" in billing.wait_for("tunnel failed", direction=direction)["reason"]
+    for client in clients:
+        with pytest.raises(OSError, match="not connected"):
+            client.getpeername()
+    billing.write_svid(authority)
+    for client, destination in zip(clients, (SERVER, BILLING), strict=True):
+        client.settimeout(PATIENCE)
+        assert talks(client, site.accept(destination, 8080))
 
 
 def test_a_sidecar_polices_plaintext_and_leaves_the_rest_of_its_machine_alone(site, new_sidecar):
@@ -183,24 +199,25 @@ def test_a_sidecar_polices_plaintext_and_leaves_the_rest_of_its_machine_alone(si
     assert billing.logs(level="error") == []
 
 
-def test_the_rules_of_a_killed_sidecar_stay_for_the_next(site, new_sidecar):
-    billing = new_sidecar(BILLING, BILLING_ID, policy(FROM_LEGACY))
+def test_a_sidecars_rules_in_a_pod_outlast_an_agents_start_and_its_own_kill(site, new_sidecar):
+    billing = new_sidecar(UNENROLLED, BILLING_ID, policy(FROM_LEGACY))
     before = billing.kernel_state()
     billing.start("--network", NETWORK)
     assert "needs CAP_NET_ADMIN and CAP_NET_RAW" in billing.refusal(capabilities="+net_raw")
     assert "an agent has captured" in new_sidecar(str(site.address(CLIENT)), BILLING_ID, policy(FROM_LEGACY)).refusal()
     billing.wait_for("ready")
     assert "another sidecar is running" in billing.refusal()
-    kept, doomed = site.connect(LEGACY, BILLING, 8080), site.connect(LEGACY, BILLING, 8081)
+    kept, doomed = site.connect(LEGACY, UNENROLLED, 8080), site.connect(LEGACY, UNENROLLED, 8081)
 
     billing.stop(signal.SIGKILL)
-    assert site.dial(LEGACY, BILLING, 8080, timeout=0.3) == "silent"
+    site.lab.restart_agent("node-a", kill=True)
+    assert site.dial(LEGACY, UNENROLLED, 8080, timeout=0.3) == "silent"
     billing.write_manifests(policy(FROM_LEGACY | {"ports": port(8080)}))
     billing.start("--network", NETWORK)
     billing.wait_for("ready")
     assert talks(*kept)
     assert all(map(is_cut, doomed))
-    assert site.works(LEGACY, BILLING, 8080)
+    assert site.works(LEGACY, UNENROLLED, 8080)
 
     billing.stop(signal.SIGKILL)
     assert billing.kernel_state() != before

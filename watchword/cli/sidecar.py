@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import timedelta
 from ipaddress import ip_network
+from pathlib import Path
 from typing import Any
 
 import click
@@ -60,6 +61,7 @@ def _clean_up(line: click.Context, _: click.Parameter, wanted: bool) -> None:
     metavar="IP:PORT",
     help="Serve Prometheus metrics here, to anyone.",
 )
+@options.health_directory
 @click.option(
     "--cleanup",
     is_flag=True,
@@ -79,6 +81,7 @@ def sidecar(
     namespace: str | None,
     drain_timeout: timedelta,
     metrics_address: tuple[Address, int] | None,
+    health_dir: Path | None,
 ) -> None:
     """Run the proxy for this one machine or pod, outside any cluster.
 
@@ -102,5 +105,6 @@ def sidecar(
             mesh=Mesh[mesh.upper()],
             drain_timeout=drain_timeout,
             metrics_address=metrics_address,
+            health_directory=health_dir,
         )
     )

@@ -3,7 +3,9 @@
 import math
 import signal
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import NoReturn
 
 import structlog
@@ -31,7 +33,7 @@ from watchword.sidecar.plaintext import PlaintextCutter
 from watchword.sidecar.settings import Settings
 from watchword.sidecar.svid import FileSvid, read_svid
 from watchword.sources.files import files_in
-from watchword.telemetry import log_as_json
+from watchword.telemetry import log_as_json, report_health
 
 _LOOK_INTERVAL = 0.2
 
@@ -86,6 +88,8 @@ class Sidecar:
                     nursery.start_soon(self._obey, signals)
                     if self._settings.metrics_address:
                         nursery.start_soon(self._serve_metrics, *self._settings.metrics_address)
+                    if self._settings.health_directory:
+                        nursery.start_soon(self._report_health, self._settings.health_directory)
                     self._log_readiness()
                     await self._work()
                     await self._workload.stop()
@@ -127,7 +131,8 @@ class Sidecar:
             if changed or self._fault or self._workload.capture.look_for_damage():
                 await self._enforce()
             if changed and not self._fault:
-                log.info("reloaded", objects=len(self._orders.objects), roots=len(self._svid.bundle.roots))
+                roots = self._machine.own_bundle(self._svid.credentials).roots
+                log.info("reloaded", objects=len(self._orders.objects), roots=len(roots))
             self._report_lapses()
             await trio.sleep(_LOOK_INTERVAL)
 
@@ -181,10 +186,19 @@ class Sidecar:
         if self._was_valid and not self._svid.is_valid:
             log.error("certificate not valid", outcome="no new connection gets mTLS, and none falls back to plaintext")
         self._was_valid = self._svid.is_valid
-        if not self._settings.addresses:
-            for address in set(own_addresses()) - self._known_addresses:
+        with suppress(OSError):  # no descriptor is to be had, most likely
+            for address in () if self._settings.addresses else set(own_addresses()) - self._known_addresses:
                 self._known_addresses.add(address)
                 log.warning("not policed", traffic=f"all of the new address {address}, until the sidecar is restarted")
+
+    async def _report_health(self, directory: Path) -> None:
+        try:
+            await report_health(directory, lambda: self._svid.is_valid and not self._fault)
+        except OSError as error:
+            log.warning("health not reported", reason=str(error))
+        finally:
+            with suppress(OSError):
+                (directory / "ready").unlink()
 
     async def _serve_metrics(self, address: Address, port: int) -> NoReturn:
         # A sidecar that serves none is spared the library's import.

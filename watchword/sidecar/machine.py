@@ -6,7 +6,9 @@ from typing import NamedTuple
 from cryptography import x509
 from msgspec.structs import replace
 
+from identity.bundle import TrustBundle
 from identity.spiffe import SpiffeID
+from identity.svid import CertificateError, named_identity
 from identity.tls import Credentials
 from policy.addresses import Address, AddressSet
 from policy.cluster import Cluster
@@ -59,15 +61,24 @@ class Machine:
         """Its own addresses are cut out of the networks, among which they usually lie."""
         domains = [each for each in orders.objects.values() if isinstance(each, TrustDomain)]
         self._foreign_roots.update(root for each in domains for root in (*each.bundle.roots, *each.bundle.retired))
-        roots = (
-            each for each in credentials.bundle.roots if each == credentials.root or each not in self._foreign_roots
+        domains.append(
+            TrustDomain(self._own_domain, self.own_bundle(credentials), AddressSet.of(self._settings.networks))
         )
-        bundle = replace(credentials.bundle, roots=tuple(roots))
-        domains.append(TrustDomain(self._own_domain, bundle, AddressSet.of(self._settings.networks)))
         own = AddressSet.of(self.pod.addresses)
         objects = orders.objects | {each.ref: replace(each, networks=each.networks - own) for each in domains}
         gone, self._filed = self._filed - objects.keys(), set(objects)
         return self.cluster.apply_all([*map(Deleted, gone), *objects.values()])
+
+    def own_bundle(self, credentials: Credentials) -> TrustBundle:
+        """spiffe-helper can be told to add other domains' roots to the file. They must not vouch for this one."""
+        roots = (each for each in credentials.bundle.roots if each == credentials.root or not self._is_foreign(each))
+        return replace(credentials.bundle, roots=tuple(roots))
+
+    def _is_foreign(self, root: x509.Certificate) -> bool:
+        try:
+            return named_identity(root).trust_domain != self._identity.trust_domain
+        except CertificateError:
+            return root in self._foreign_roots
 
     @property
     def _own_domain(self) -> Ref:

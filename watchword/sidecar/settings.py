@@ -1,6 +1,7 @@
 """How a sidecar is set up."""
 
 from datetime import timedelta
+from pathlib import Path
 from typing import NamedTuple
 
 from policy.addresses import Address, Network
@@ -22,3 +23,4 @@ class Settings(NamedTuple):
     mesh: Mesh
     drain_timeout: timedelta
     metrics_address: tuple[Address, int] | None
+    health_directory: Path | None

@@ -17,7 +17,7 @@ from OpenSSL import SSL
 from identity.bundle import TrustBundle
 from identity.bundle_text import read_bundle
 from identity.spiffe import SpiffeID
-from identity.svid import CertificateError, is_issued_by, leaf_identity, named_identity
+from identity.svid import CertificateError, is_issued_by, leaf_identity
 from identity.tls import Credentials, PrivateKey
 from watchword.errors import WatchwordError
 from watchword.sidecar.settings import SvidPaths
@@ -67,13 +67,11 @@ def read_svid(paths: SvidPaths) -> Credentials:
     key = _read(paths.key, "key", _parse_key)
     domain = leaf_identity(chain[0]).trust_domain
     bundle = _read(paths.bundle, "bundle", partial(read_bundle, domain))
-    # spiffe-helper can be told to put the intermediates in the bundle, and other domains' roots too.
-    roots = [each for each in bundle.roots if is_issued_by(each, each)]
     try:
-        *chain, own_root = _path(chain, bundle.roots, roots)
-        own = tuple(each for each in roots if each == own_root or _domain_named_by(each) in (None, domain))
-        return Credentials(key, chain, replace(bundle, roots=own))
-    except (CertificateError, SSL.Error) as error:
+        # spiffe-helper can be told to put the intermediates in the bundle, and peers need them in the chain.
+        roots = tuple(each for each in bundle.roots if is_issued_by(each, each))
+        return Credentials(key, _below_root(chain, bundle.roots, roots), replace(bundle, roots=roots))
+    except (CertificateError, SSL.Error, UnsupportedAlgorithm, ValueError) as error:
         raise WatchwordError(f"{paths.chain} cannot be used with {paths.key} and {paths.bundle}: {error}") from None
 
 
@@ -116,24 +114,17 @@ def _parse_key(pem: bytes) -> PrivateKey:
     raise CertificateError("it is no unencrypted PEM key for ECDSA, RSA or Ed25519")
 
 
-def _path(
+def _below_root(
     chain: list[x509.Certificate], spares: Collection[x509.Certificate], roots: Collection[x509.Certificate]
 ) -> list[x509.Certificate]:
-    """From the leaf to its root."""
+    """The leaf and its intermediates, in order."""
     path = chain[:1]
     while path[-1] not in roots:
         unused = (each for each in (*roots, *chain, *spares) if each not in path)
         if (issuer := next((each for each in unused if is_issued_by(path[-1], each)), None)) is None:
             raise CertificateError("the chain leads to no self-signed root in the bundle")
         path.append(issuer)
-    return path
-
-
-def _domain_named_by(root: x509.Certificate) -> str | None:
-    try:
-        return named_identity(root).trust_domain
-    except CertificateError:
-        return None
+    return path[:-1]
 
 
 def _is_valid(leaf: x509.Certificate) -> bool:
