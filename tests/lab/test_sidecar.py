@@ -5,12 +5,14 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from identity.authority import CertificateAuthority
 from identity.bundle_text import to_pem
 from tests import manifests as m
 from tests.lab.sidecars import KEY, Sidecar
 from tests.lab.site import CLIENT, PATIENCE, SERVER, arrives, eventually, is_cut, leaked, talks, two_pods, udp
+from watchword.cli.main import main
 
 DOMAIN, NETWORK = "vm.example", "198.51.100.0/24"
 BILLING, LEDGER, LEGACY = "198.51.100.10", "198.51.100.11", "198.51.100.99"
@@ -94,6 +96,7 @@ def test_sidecars_of_one_domain_know_each_other_by_certificate(site, new_sidecar
     assert all(map(is_cut, last))
     assert not (billing.directory / "ready").exists()
     assert billing.logs(level="error") == ledger.logs(level="error") == []
+    assert "books/sa/ledger" in CliRunner().invoke(main, ["flows", "-f", str(ledger.log_path)]).stdout
 
 
 def test_a_sidecar_and_pods_talk_through_renewals_and_never_on_an_expired_certificate(site, new_sidecar, authority):

@@ -2,6 +2,7 @@
 
 import math
 import signal
+import socket
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from importlib.metadata import version
@@ -42,7 +43,7 @@ log = structlog.get_logger()
 
 def run_sidecar(settings: Settings) -> None:
     """Whatever can be wrong with the input shows before the network is touched."""
-    log_as_json()
+    log_as_json(node=socket.gethostname())
     allow_most_descriptors()
     sidecar = Sidecar(settings)
     with claim():
