@@ -44,8 +44,8 @@ class Balancer:
         """Where a connection really goes. None if no tunnel can be involved, and it is for the node to handle."""
         cluster = self._view.cluster
         dialled = cluster.endpoint(ends.destination)
-        # A pod's address is that pod, whatever some Service claims as its external address.
-        target = None if dialled.pod else cluster.frontends.target(dialled, ends.destination_port)
+        # A pod's address is that pod, and a partner's the partner's, whatever Service claims it as an external one.
+        target = None if dialled.pod or dialled.federated else cluster.frontends.target(dialled, ends.destination_port)
         if target is None:
             return ends if dialled.pod or dialled.unowned or dialled.federated else None
         key = ends.destination, ends.destination_port

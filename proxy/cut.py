@@ -127,8 +127,9 @@ class _Sweep:
         federated = flow.source.federated or flow.destination.federated
         if not (federated and (flow.protocol, flow.port) == (Protocol.TCP, HBONE_PORT)):
             return False
-        captured = self._view.captured & {flow.source.address, flow.destination.address}
-        return bool(captured) or self._is_tunnel(entry)
+        if marks := self._socket_marks(entry):
+            return Mark.PROXY in marks
+        return not self._view.captured.isdisjoint((flow.source.address, flow.destination.address))  # its SYN is held
 
     def _review_link(self, entry: Entry, flow: Flow) -> None:
         """In case the pod has dialled it past its proxy."""
@@ -204,8 +205,10 @@ class _Sweep:
         return None
 
     def _is_tunnel(self, entry: Entry) -> bool:
-        found = [sockets.find(ends) for sockets, ends in self._local_ends(entry)]
-        return any(each and each.mark == Mark.PROXY for each in found)
+        return Mark.PROXY in self._socket_marks(entry)
+
+    def _socket_marks(self, entry: Entry) -> set[int]:
+        return {found.mark for sockets, ends in self._local_ends(entry) if (found := sockets.find(ends))}
 
     def _label(self, entry: Entry) -> None:
         try:

@@ -12,7 +12,7 @@ import trio
 from proxy import limits
 
 _DESCRIPTORS_PER_CONNECTION = 2
-_DESCRIPTORS_PER_SHARE = 4  # a pod has two shares, and its capture takes up to seven
+_DESCRIPTORS_PER_SHARE = 2  # a pod has four shares, and its capture takes up to seven
 _AGENTS_OWN_DESCRIPTORS = 64
 # When descriptors run low, the last ones go only to pods that have few.
 _RESERVED_DESCRIPTORS, _FEW_CONNECTIONS = 512, 16

@@ -13,7 +13,6 @@ from proxy.capture.marks import Mark
 from proxy.connection_log import Ruling, log_tunnel_failure
 from proxy.frames import Outcome
 from proxy.handshake import HandshakeError, new_session
-from proxy.hbone.links import Links
 from proxy.hbone.server import Server
 from proxy.judge import Judge
 from proxy.sockets import Socket
@@ -26,7 +25,7 @@ log = structlog.get_logger()
 
 class Inbound:
     def __init__(
-        self, view: View, keyring: Keyring, judge: Judge, dialler: Dialler, tunnels: Tunnels, links: Links
+        self, view: View, keyring: Keyring, judge: Judge, dialler: Dialler, tunnels: Tunnels, hbone: Server
     ) -> None:
         self._view = view
         self._keyring = keyring
@@ -34,8 +33,7 @@ class Inbound:
         self._dialler = dialler
         self._tunnels = tunnels
         self._share = tunnels.shares[Direction.INGRESS]
-        self._links = links
-        self._hbone = Server(view, judge, dialler, links, self._share)
+        self._hbone = hbone
         self._nursery: trio.Nursery | None = None
         self._put_off: list[tuple[ServerTunnel, int]] = []
         self._retired = False
@@ -66,10 +64,11 @@ class Inbound:
         await self._view.wait_for_owner(source)
         if (ruling := self._judge.rule(source, destination, port)) is None:
             return
-        is_hbone = port == HBONE_PORT and ruling.flow.source.federated and ruling.flow.destination.enrolled
-        if not (ruling.flow.mtls or is_hbone):
+        if port == HBONE_PORT and ruling.flow.source.federated and ruling.flow.destination.enrolled:
+            await self._hbone.accept(syn, ruling.flow)
+        elif not ruling.flow.mtls:
             self._judge.settle_at_syn(syn, ruling)
-        elif is_hbone or is_tunnel_port(source_port):
+        elif is_tunnel_port(source_port):
             if not self._share.is_lane_crowded(source):  # else its sender retransmits
                 with self._judge.watch(ruling.flow, source_port, needs_allow=False) as watch:
                     async with self._share.lane(source):
@@ -91,11 +90,8 @@ class Inbound:
     async def _establish(self, wire: Socket, watch: Watch) -> None:
         flow = watch.flow
         try:
-            if flow.source.federated:
-                await self._links.establish(wire, flow, self._hbone.asked, watch.source_port)
-            else:
-                session = new_session(self._keyring, flow.destination, flow.source, server=True)
-                await ServerTunnel(self._tunnels, watch, self._asked).establish(wire, session)
+            session = new_session(self._keyring, flow.destination, flow.source, server=True)
+            await ServerTunnel(self._tunnels, watch, self._asked).establish(wire, session)
         except HandshakeError as error:
             self._view.meter.failed_handshakes[Direction.INGRESS, error.cause] += 1
             log_tunnel_failure(flow, watch.source_port, Direction.INGRESS, error)

@@ -22,6 +22,7 @@ from proxy.estate import LegEstate, PodEstate, TunnelEstate, discard, name_of
 from proxy.fairness import Commons, Share
 from proxy.hbone.client import Client
 from proxy.hbone.links import Links
+from proxy.hbone.server import Server
 from proxy.inbound import Inbound
 from proxy.judge import Judge
 from proxy.meter import Tally, pair_of
@@ -50,10 +51,10 @@ class Workload:
         self._balancer = Balancer(view)
         dialler = Dialler(capture)
         egress, ingress = self._judges[Direction.EGRESS], self._judges[Direction.INGRESS]
-        self.links = Links(view, keyring, self._shares)
-        hbone = Client(egress, dialler, self.links, self._shares[Direction.EGRESS])
-        self._outbound = Outbound(view, keyring, egress, dialler, self.tunnels, self._joints, self._balancer, hbone)
-        self._inbound = Inbound(view, keyring, ingress, dialler, self.tunnels, self.links)
+        self.links = Links(view, keyring, commons)
+        client, server = Client(egress, dialler, self.links), Server(view, ingress, dialler, self.links)
+        self._outbound = Outbound(view, keyring, egress, dialler, self.tunnels, self._joints, self._balancer, client)
+        self._inbound = Inbound(view, keyring, ingress, dialler, self.tunnels, server)
         self._holder = Holder(capture, self._outbound.handle, self._inbound.handle, commons, view.meter)
         self._tending: trio.CancelScope | None = None
         self._working = trio.CancelScope()  # everything but the tunnels, which need no task
@@ -88,7 +89,7 @@ class Workload:
         await self.stop_work()
         self._reset_all()
         self.capture.close()
-        for share in self._shares.values():
+        for share in (*self._shares.values(), *self.links.shares.values()):
             share.close()
 
     async def settle(self) -> None:
@@ -195,7 +196,6 @@ class Workload:
                 self.links.tend()
                 if self._retired or any(share.ran_short for share in self._shares.values()):
                     self.tunnels.close_idle()
-                    self.links.drain(only_idle=True)
                     for share in self._shares.values():
                         share.ran_short = False
                 if rounds % _ROUNDS_PER_SWEEP == 0:

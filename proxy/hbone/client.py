@@ -4,13 +4,12 @@ import trio
 
 from kernel.inet import Address
 from policy.federation import HBONE_PORT
-from policy.flow import Flow
+from policy.flow import Direction, Flow
 from proxy import limits
 from proxy.capture.dial import DialError, Dialler
 from proxy.capture.hold import HeldSyn
 from proxy.capture.marks import Mark
 from proxy.connection_log import Ruling
-from proxy.fairness import Share
 from proxy.frames import Outcome, TunnelError
 from proxy.hbone.http2 import SILENT, Headers, request
 from proxy.hbone.link import Link
@@ -20,11 +19,11 @@ from proxy.judge import Judge
 
 
 class Client:
-    def __init__(self, judge: Judge, dialler: Dialler, links: Links, share: Share) -> None:
+    def __init__(self, judge: Judge, dialler: Dialler, links: Links) -> None:
         self._judge = judge
         self._dialler = dialler
         self._links = links
-        self._share = share
+        self._share = links.shares[Direction.EGRESS]
         self._dialling: dict[Address, trio.Event] = {}
 
     async def connect(self, syn: HeldSyn, hope: Ruling) -> None:

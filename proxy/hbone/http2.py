@@ -9,16 +9,20 @@ from h2.errors import ErrorCodes
 from h2.events import ConnectionTerminated, Event
 from h2.exceptions import DenialOfServiceError
 from h2.settings import SettingCodes, Settings
-from hyperframe.frame import Frame, GoAwayFrame, HeadersFrame
+from hyperframe.frame import Frame, GoAwayFrame, HeadersFrame, SettingsFrame
 
 from kernel.inet import Address
 
 ALPN = b"h2"
 MOST_STREAMS = 200
 MOST_HEADER_BYTES = 64 << 10
-STREAM_WINDOW = 1 << 20
+FIRST_WINDOW = 64 << 10
 LARGEST_FRAME = 128 << 10
+MOST_SETTINGS_FRAMES = 100
 LAST_STREAM_NUMBER = (1 << 31) - 1
+
+_LINK_WINDOW = 64 << 20
+_FRAME_HEADER = 9
 
 # With a 401, for a denial that upstream's policies want unanswered. Other clients take no notice.
 SILENT = {b"watchword-denial": b"silent"}
@@ -27,7 +31,7 @@ Headers = Mapping[bytes, bytes]
 
 
 class Http2(H2Connection):
-    """h2 takes any GOAWAY for the end of all streams, and decodes a header block before it looks at the size."""
+    """h2 takes any GOAWAY for the end of all streams. And it checks some sizes only after the work, or never."""
 
     def __init__(self, *, server: bool) -> None:
         super().__init__(H2Configuration(client_side=not server))
@@ -36,18 +40,40 @@ class Http2(H2Connection):
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.MAX_CONCURRENT_STREAMS: MOST_STREAMS,
             SettingCodes.MAX_HEADER_LIST_SIZE: MOST_HEADER_BYTES,
-            SettingCodes.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
+            SettingCodes.INITIAL_WINDOW_SIZE: FIRST_WINDOW,
             SettingCodes.MAX_FRAME_SIZE: LARGEST_FRAME,
         }
         self.local_settings = Settings(client=not server, initial_values=settings)
         self.max_inbound_frame_size = LARGEST_FRAME
         self.decoder.max_header_list_size = MOST_HEADER_BYTES
         self.initiate_connection()
-        # Twice what all streams can fill, since h2 gives credit back by halves. So no stream can stall another.
-        self.increment_flow_control_window(2 * MOST_STREAMS * STREAM_WINDOW)
+        self._settings_frames = 0
+        self._keep_link_open()
+
+    def receive_data(self, data: bytes) -> list[Event]:  # type: ignore[override]
+        events = super().receive_data(data)
+        unfinished = self.incoming_buffer
+        header_bytes = sum(len(frame.data) for frame in unfinished._headers_buffer)
+        if len(unfinished._data) > _FRAME_HEADER + LARGEST_FRAME or header_bytes > MOST_HEADER_BYTES:
+            self.go_away(self.highest_inbound_stream_id, ErrorCodes.ENHANCE_YOUR_CALM)
+            raise DenialOfServiceError("a frame or a header block is too long")
+        self._keep_link_open()
+        return events
 
     def go_away(self, last_stream: int, code: ErrorCodes = ErrorCodes.NO_ERROR) -> None:
         self._prepare_for_sending([GoAwayFrame(last_stream_id=last_stream, error_code=code)])
+
+    def _keep_link_open(self) -> None:
+        """Only the streams' own windows hold the peer back, so that none can stall another."""
+        if (window := self.inbound_flow_control_window) < _LINK_WINDOW // 2:
+            self.increment_flow_control_window(_LINK_WINDOW - window)
+
+    def _receive_settings_frame(self, frame: SettingsFrame) -> tuple[list[Frame], list[Event]]:
+        self._settings_frames += 1
+        if self._settings_frames > MOST_SETTINGS_FRAMES:
+            raise DenialOfServiceError(f"there are over {MOST_SETTINGS_FRAMES} SETTINGS frames")
+        frame.settings = {code: frame.settings[code] for code in SettingCodes if code in frame.settings}
+        return super()._receive_settings_frame(frame)
 
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[Event]]:
         event = ConnectionTerminated()

@@ -2,6 +2,8 @@
 
 MOST_OWN_STREAMS = 100  # on one link, after which a client dials another
 
+MOST_UNPROVED = 256  # for each pod: links that wait for their handshake, or are in it
+
 GREETING_TIMEOUT = 5.0
 CLIENT_IDLE_TIMEOUT = 60.0
 SERVER_IDLE_TIMEOUT = 330.0  # ztunnel keeps an idle link for 5 minutes, and should be the one to close it
@@ -13,6 +15,7 @@ MOST_SENT_BYTES = 64 << 30
 
 MOST_UNSENT_DATA = 256 << 10
 MOST_UNSENT = 4 << 20  # with the answers to PINGs and the like, which cannot wait for room
-MOST_BACKLOG, BACKLOG_PAUSE = 64 << 20, 0.05  # for each pod
+LARGEST_WINDOW = 4 << 20
+WINDOW_BUDGET = 64 << 20
 LONGEST_TURN = 0.005
 RESETS_PER_SECOND, RESET_BURST = 100, 500

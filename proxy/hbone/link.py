@@ -17,6 +17,7 @@ from proxy.frames import TunnelError
 from proxy.hbone import limits
 from proxy.hbone.http2 import LAST_STREAM_NUMBER, Headers, Http2
 from proxy.hbone.stream import Stream
+from proxy.hbone.window import Budget, Window
 from proxy.sockets import Socket
 
 _READ_SIZE = 1 << 18
@@ -29,19 +30,13 @@ class LinkError(TunnelError):
         self.cause = cause
 
 
-class Backlog:
-    """What one pod's links have received, and its applications have not taken yet."""
-
-    size = 0
-
-
 class Link:
     def __init__(
         self,
         wire: Socket,
         session: Session,
         flow: Flow,
-        backlog: Backlog,
+        budget: Budget,
         asked: Callable[["Link", Stream], None] | None = None,
     ) -> None:
         """The handshake is complete. A server is `asked` for each stream."""
@@ -61,7 +56,7 @@ class Link:
         self._session = session
         self._asked = asked
         self._http2 = Http2(server=session.is_server)
-        self._pods_backlog, self._backlog = backlog, 0
+        self._budget = budget
         self._unsent = bytearray()
         self._has_unsent = trio.Event()
         self._waiting_for_room = trio.lowlevel.ParkingLot()
@@ -88,7 +83,7 @@ class Link:
             self._fail(LinkError("the link was closed", Cause.CLOSED))
 
     def open(self, request: Headers) -> Stream:
-        stream = Stream(self, self._http2.get_next_available_stream_id())
+        stream = Stream(self, self._http2.get_next_available_stream_id(), Window(self._budget))
         self._http2.send_headers(stream.number, list(request.items()))
         self.streams[stream.number] = stream
         self._seal()
@@ -121,16 +116,17 @@ class Link:
             raise TunnelError("the stream is over") from None
 
     def delivered(self, stream: Stream, size: int) -> None:
-        if self.streams.get(stream.number) is stream:
-            stream.undelivered -= size
-            self._count_backlog(-size)
-            self._acknowledge(size, stream.number)
+        if self.streams.get(stream.number) is stream and (credit := stream.window.credit_for(size)):
+            with suppress(H2Error, KeyError):  # the peer has no more to send
+                self._http2.increment_flow_control_window(credit, stream.number)
+                self._seal()
 
     def release(self, stream: Stream, code: ErrorCodes = ErrorCodes.CONNECT_ERROR) -> None:
         if self.streams.get(stream.number) is stream:
             with suppress(H2Error):  # it has ended both ways
                 self._http2.reset_stream(stream.number, code)
-            self.delivered(stream, stream.undelivered)
+                self._seal()
+            stream.window.close()
             del self.streams[stream.number]
             self.quiet_since = trio.current_time()
 
@@ -192,20 +188,13 @@ class Link:
         except LinkError as error:
             self._http2.go_away(self._http2.highest_inbound_stream_id, ErrorCodes.ENHANCE_YOUR_CALM)
             self._fail(error)
-        # This leaves the peer to wait in TCP, and only on the links whose applications are behind.
-        while self._backlog and self._pods_backlog.size > limits.MOST_BACKLOG:  # noqa: ASYNC110 (rare)
-            await trio.sleep(limits.BACKLOG_PAUSE)
 
     def _handle(self, event: events.Event) -> None:
         stream = self.streams.get(getattr(event, "stream_id", 0))
         match event:
-            case events.DataReceived():
-                data = event.data if stream else b""
-                if unkept := event.flow_controlled_length - len(data):
-                    self._acknowledge(unkept, event.stream_id)
-                if stream:
-                    self._count_backlog(len(data))
-                    stream.take_data(data)
+            case events.DataReceived() if stream:
+                stream.take_data(event.data)
+                self.delivered(stream, event.flow_controlled_length - len(event.data))  # its padding
             case events.RequestReceived():
                 self._take_request(event)
             case events.ResponseReceived() if stream:
@@ -229,7 +218,7 @@ class Link:
     def _take_request(self, event: events.RequestReceived) -> None:
         if self._asked is None:
             raise LinkError("a server sent a request")
-        stream = self.streams[event.stream_id] = Stream(self, event.stream_id)
+        stream = self.streams[event.stream_id] = Stream(self, event.stream_id, Window(self._budget))
         stream.take_headers(dict(event.headers))
         if stream.number > self._last_stream:
             self.release(stream, ErrorCodes.REFUSED_STREAM)
@@ -243,15 +232,6 @@ class Link:
         self._resets_allowed, self._resets_counted_at = min(self._resets_allowed + earned, limits.RESET_BURST) - 1, now
         if self._resets_allowed < 0:
             raise LinkError(f"the peer takes back more than {limits.RESETS_PER_SECOND} requests a second")
-
-    def _count_backlog(self, size: int) -> None:
-        self._backlog += size
-        self._pods_backlog.size += size
-
-    def _acknowledge(self, size: int, stream_number: int) -> None:
-        if not self._finishing:
-            self._http2.acknowledge_received_data(size, stream_number)
-            self._seal()
 
     def _seal(self) -> None:
         if (frames := self._http2.data_to_send()) and not self._finishing:

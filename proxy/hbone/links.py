@@ -13,12 +13,13 @@ from identity.tls import Cause
 from kernel.inet import Address
 from policy.flow import Direction, Flow
 from proxy.connection_log import log_cut, log_tunnel_failure
-from proxy.fairness import Share
+from proxy.fairness import Commons, Share
 from proxy.handshake import HandshakeError, session_with, shake_hands
 from proxy.hbone import limits
 from proxy.hbone.http2 import ALPN
-from proxy.hbone.link import Backlog, Link
+from proxy.hbone.link import Link
 from proxy.hbone.stream import Stream
+from proxy.hbone.window import Budget
 from proxy.sockets import Socket
 from proxy.view import View
 from proxy.watch import Watch
@@ -31,11 +32,12 @@ log = structlog.get_logger()
 class Links:
     """They cannot move to another process, so their tasks outlast a hand-over, and end when they have drained."""
 
-    def __init__(self, view: View, keyring: Keyring, shares: dict[Direction, Share]) -> None:
+    def __init__(self, view: View, keyring: Keyring, commons: Commons) -> None:
         self._view = view
         self._keyring = keyring
-        self._shares = shares
-        self._backlog = Backlog()
+        # Apart from the tunnels', which hosts outside the cluster must not be able to use up.
+        self.shares = {direction: Share(commons) for direction in Direction}
+        self._budget = Budget()
         self._dialled: dict[Address, list[Link]] = {}
         self.live: dict[Link, int] = {}  # each with its client's port
         self.nursery: trio.Nursery | None = None
@@ -45,13 +47,13 @@ class Links:
     ) -> Link:
         """As a server if it is to be `asked`. Raises HandshakeError."""
         direction = Direction.INGRESS if asked else Direction.EGRESS
-        share, peer = self._shares[direction], flow.peer(direction).address
+        share, peer = self.shares[direction], flow.peer(direction).address
         bundles = self._view.cluster.federation.bundles_at(peer)
         wire.keep_alive_every(share.commons.keepalive)
         async with share.handshakes:
             session = session_with(self._keyring, flow.subject(direction), bundles, ALPN, server=bool(asked))
             unread = await shake_hands(wire, session, share.turn)
-        link = Link(Socket(wire.unwrapped()), session, flow, self._backlog, asked)
+        link = Link(Socket(wire.unwrapped()), session, flow, self._budget, asked)
         self.live[link] = source_port
         share.count(1, peer)
         self._review(link)  # the bundle may have changed meanwhile
@@ -73,7 +75,7 @@ class Links:
 
     def guard(self, link: Link, stream: Stream, watch: Watch) -> None:
         """Count a stream, and cut it if its decision turns."""
-        share, peer = self._shares[link.direction], link.peer_address
+        share, peer = self.shares[link.direction], link.peer_address
 
         def over() -> None:
             watch.release()
@@ -101,17 +103,18 @@ class Links:
     def tend(self) -> None:
         for link in self.live:
             quiet = 0 if link.streams else trio.current_time() - link.quiet_since
-            patience = _IDLE_TIMEOUTS[link.direction]
+            patience = 0 if self.shares[link.direction].ran_short else _IDLE_TIMEOUTS[link.direction]
             if quiet > limits.GREETING_TIMEOUT and not link.greeted.is_set():
                 link.abort()
             elif quiet > patience or link.sent_bytes > limits.MOST_SENT_BYTES or self._has_lapsed(link):
                 link.drain()
             link.tick()
+        for share in self.shares.values():
+            share.ran_short = False
 
-    def drain(self, *, only_idle: bool = False) -> None:
+    def drain(self) -> None:
         for link in self.live:
-            if not (only_idle and link.streams):
-                link.drain()
+            link.drain()
 
     def abort(self) -> None:
         for link in self.live:
@@ -145,7 +148,7 @@ class Links:
             await link.run(unread)
         finally:
             source_port = self.live.pop(link)
-            self._shares[link.direction].count(-1, peer)
+            self.shares[link.direction].count(-1, peer)
             if link.direction is Direction.EGRESS:
                 self._dialled[peer].remove(link)
                 if not self._dialled[peer]:

@@ -5,13 +5,16 @@ from http import HTTPStatus
 import trio
 from h2.errors import ErrorCodes
 
-from policy.flow import Direction
+from policy.flow import Direction, Flow
 from proxy import limits
 from proxy.capture.dial import Dialler
+from proxy.capture.hold import HeldSyn
+from proxy.capture.marks import Mark
 from proxy.connection_log import Ruling, log_tunnel_failure
-from proxy.fairness import Share
 from proxy.frames import Outcome
+from proxy.handshake import HandshakeError
 from proxy.hbone.http2 import SILENT, response
+from proxy.hbone.limits import MOST_UNPROVED
 from proxy.hbone.link import Link
 from proxy.hbone.links import Links
 from proxy.hbone.stream import Stream
@@ -22,14 +25,37 @@ from proxy.view import View
 
 
 class Server:
-    def __init__(self, view: View, judge: Judge, dialler: Dialler, links: Links, share: Share) -> None:
+    def __init__(self, view: View, judge: Judge, dialler: Dialler, links: Links) -> None:
         self._view = view
         self._judge = judge
         self._dialler = dialler
         self._links = links
-        self._share = share
+        self._share = links.shares[Direction.INGRESS]
+        self._unproved = 0
 
-    def asked(self, link: Link, stream: Stream) -> None:
+    async def accept(self, syn: HeldSyn, flow: Flow) -> None:
+        """Anyone in a federated network gets this far. What is left unanswered is retransmitted."""
+        source, source_port = flow.source.address, syn.ends.source_port
+        if self._unproved >= MOST_UNPROVED or self._share.is_lane_crowded(source):
+            return
+        self._unproved += 1
+        try:
+            async with self._share.lane(source):
+                if shortage := self._share.shortage(source):
+                    log_tunnel_failure(flow, source_port, Direction.INGRESS, shortage)
+                    syn.release(Mark.REFUSE)
+                    return
+                with self._share.opening():
+                    if wire := await syn.accept(Mark.INBOUND):
+                        with wire:
+                            await self._links.establish(wire, flow, self._asked, source_port)
+        except HandshakeError as error:
+            self._view.meter.failed_handshakes[Direction.INGRESS, error.cause] += 1
+            log_tunnel_failure(flow, source_port, Direction.INGRESS, error)
+        finally:
+            self._unproved -= 1
+
+    def _asked(self, link: Link, stream: Stream) -> None:
         self._links.start(self._serve, link, stream)
 
     async def _serve(self, link: Link, stream: Stream) -> None:

@@ -8,6 +8,7 @@ import trio
 from proxy import limits
 from proxy.frames import TunnelError
 from proxy.hbone.http2 import LARGEST_FRAME, Headers
+from proxy.hbone.window import Window
 from proxy.meter import Tally
 from proxy.sockets import Socket
 
@@ -24,11 +25,11 @@ class Carrier(Protocol):
 
 
 class Stream:
-    def __init__(self, carrier: Carrier, number: int) -> None:
+    def __init__(self, carrier: Carrier, number: int, window: Window) -> None:
         self.number = number
         self.headers: Headers | None = None  # the peer's request or response
         self.answered = False
-        self.undelivered = 0
+        self.window = window
         self.when_over: Callable[[], None] | None = None
         self._carrier = carrier
         self._inbox = bytearray()
@@ -43,7 +44,6 @@ class Stream:
 
     def take_data(self, data: bytes) -> None:
         self._inbox += data
-        self.undelivered += len(data)
         self._news.set()
 
     def take_end(self) -> None:

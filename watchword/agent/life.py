@@ -115,16 +115,14 @@ class Agent:
                     await self._tenure.hold(held)
                     term.cancel_scope.cancel()
                 if self._tenure.retired:
+                    nursery.start_soon(self._reload_on_request, signals)
                     await self._wait_while(lambda: self._proxy.tunnel_count() > 0)  # those that could not move
                 log.info("stopping")  # unless it has left, the table and every pod's rules stay, so nothing opens
                 nursery.cancel_scope.cancel()
 
     async def _obey(self, signals: AsyncIterator[int], term: trio.CancelScope) -> None:
         while await anext(signals) == signal.SIGHUP:
-            try:
-                await self._origin.source.reload()
-            except WatchwordError as error:
-                log.error("manifests refused", reason=str(error))
+            await self._reload()
         uninstalled = self._origin.is_being_uninstalled
         if self._tenure.in_charge and uninstalled and await uninstalled():
             if await self._tenure.end_succession():
@@ -134,6 +132,17 @@ class Agent:
             await self._wait_while(lambda: self._tenure.in_charge and self._proxy.tunnel_count() > 0)
         await self._tenure.end_succession()
         term.cancel()
+
+    async def _reload_on_request(self, signals: AsyncIterator[int]) -> None:
+        async for number in signals:
+            if number == signal.SIGHUP:
+                await self._reload()
+
+    async def _reload(self) -> None:
+        try:
+            await self._origin.source.reload()
+        except WatchwordError as error:
+            log.error("manifests refused", reason=str(error))
 
     async def _wait_while(self, condition: Callable[[], bool]) -> None:
         with trio.move_on_after(self._settings.drain_timeout.total_seconds()):

@@ -63,6 +63,11 @@ class AgentProcess:
                 old.terminate()
                 self._replaced = [old, *(each for each in self._replaced if each.poll() is None)]
 
+    def tell_predecessors(self) -> None:
+        """To read the manifests again. Those that are draining have no socket any more."""
+        for each in self._replaced:
+            each.send_signal(signal.SIGHUP)
+
     def wait_until_started(self, *, as_successor: bool = False) -> None:
         deadline = time.monotonic() + _START_TIMEOUT
         while self.pid and time.monotonic() < deadline:

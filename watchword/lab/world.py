@@ -157,6 +157,8 @@ class World:
         draft = self._manifests_file.with_suffix(".new")
         draft.write_text("".join(json.dumps(manifest.document) + "\n" for manifest in manifests))
         draft.replace(self._manifests_file)
+        for node in self.nodes.values():
+            node.agent.tell_predecessors()
         self._ask((name, protocol.Reload()) for name, node in self.nodes.items() if node.agent.pid)
 
     def _start_nodes(self, nodes: Iterable[Node]) -> None:

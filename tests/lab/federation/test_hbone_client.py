@@ -41,7 +41,8 @@ def dial(site):
 
 
 def test_connect_succeeds_only_on_200_and_the_stream_behaves_as_tcp(site, partner, dial):
-    site.apply(*two_pods(), partner.domain(), ONLY_BILLING)
+    claim = m.service("shop/thief", {"app": "server"}, [{"port": 8080}], externalIPs=[ABROAD])  # which draws nothing
+    site.apply(*two_pods(), partner.domain(), ONLY_BILLING, claim)
     tap, calling = site.tap("node-a"), dial()
     peer = Peer.accept(site, partner.leaf(BILLING))
     assert peer.tls.getpeercert()["subjectAltName"] == (("URI", "spiffe://cluster.local/ns/shop/sa/client"),)

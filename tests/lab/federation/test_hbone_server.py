@@ -5,7 +5,7 @@ import ssl
 import pytest
 from h2 import events
 from h2.errors import ErrorCodes
-from hyperframe.frame import HeadersFrame
+from hyperframe.frame import HeadersFrame, SettingsFrame
 
 from tests import manifests as m
 from tests.lab.federation.partner import ABROAD, BILLING, Partner, Peer
@@ -169,20 +169,22 @@ def test_an_upgrade_sends_goaway_and_lets_open_streams_drain(site, partner):
     fresh = Peer.dial(site, partner.leaf(BILLING))
     assert fresh.talks(*connect(site, fresh))
     assert peer.talks(*lasting)
+    site.apply(*two_pods("enforce"), partner.domain())  # the old agent still enforces
+    assert peer.expect(events.StreamReset, lasting[0]).error_code == ErrorCodes.CONNECT_ERROR
 
 
 def test_a_stalled_reader_holds_up_only_its_own_stream(site, partner):
     peer = Peer.dial(site, partner.leaf(BILLING))
     (stalled, reader), live = connect(site, peer), connect(site, peer)
-    sent = 0
-    while sent < 64 << 20 and peer.talks(*live) and (room := peer.http2.local_flow_control_window(stalled)):
+    granted = []
+    while granted[-10:] != [0] * 10:
+        assert peer.talks(*live)
+        granted.append(room := peer.http2.local_flow_control_window(stalled))
+        assert sum(granted) < 16 << 20
         for start in range(0, room, 1 << 16):
             peer.send(stalled, bytes(min(room - start, 1 << 16)))
-        sent += room
-    assert 1 << 20 <= sent < 64 << 20
-    assert peer.talks(*live)
-    assert len(read(reader, sent)) == sent
-    peer.expect(events.WindowUpdated, stalled)
+    assert len(read(reader, sum(granted))) == sum(granted) > 1 << 16
+    eventually(lambda: peer.talks(*live) and peer.http2.local_flow_control_window(stalled))
 
 
 def too_many_streams(site, peer):
@@ -196,6 +198,18 @@ def too_long_a_header(site, peer):
     peer.tls.sendall(HeadersFrame(101, data=bytes(100_000), flags=["END_HEADERS"]).serialize())
 
 
+def an_endless_frame(site, peer):
+    peer.tls.sendall(b"\xff\xff\xff\0\0\0\0\0\1" + bytes(200_000))
+
+
+def an_endless_header(site, peer):
+    peer.tls.sendall(HeadersFrame(101, data=bytes(100_000)).serialize())
+
+
+def endless_settings(site, peer):
+    peer.tls.sendall(SettingsFrame(settings=dict.fromkeys(range(100, 200), 1)).serialize() * 101)
+
+
 def rapid_resets(site, peer):
     for stream in range(101, 3001, 2):
         peer.http2.send_headers(stream, [(":method", "CONNECT"), (":authority", at(site))])
@@ -206,13 +220,37 @@ def rapid_resets(site, peer):
 def test_a_peer_beyond_a_limit_loses_its_link_and_no_one_elses(site, partner):
     honest = Peer.dial(site, partner.leaf(BILLING))
     lasting = connect(site, honest, 8081)
-    excesses = ((too_long_a_header, "DenialOfService"), (rapid_resets, "takes back"), (too_many_streams, "TooMany"))
+    oversized = (too_long_a_header, an_endless_frame, an_endless_header, endless_settings)
+    excesses = (
+        *((x, "DenialOfService") for x in oversized),
+        (rapid_resets, "takes back"),
+        (too_many_streams, "TooMany"),
+    )
     for number, (excess, reason) in enumerate(excesses):
         peer = Peer.dial(site, partner.leaf(BILLING))
         assert peer.talks(*connect(site, peer))
         excess(site, peer)
         assert peer.expect(events.ConnectionTerminated).error_code != ErrorCodes.NO_ERROR
         assert peer.is_over()
+        peer.tls.close()
         assert reason in eventually(lambda number=number: site.logs("tunnel failed")[number:])[0]["reason"]
         assert honest.talks(*lasting)
         site.listen(SERVER, 8080).close()
+
+
+def test_hosts_that_stall_their_handshakes_take_none_from_the_cluster(new_site):
+    site = new_site(arguments=["--max-handshakes=4"])
+    site.apply(*two_pods(), Partner().domain())
+    for host in range(10, 16):
+        site.socket(f"198.51.100.{host}").connect((str(site.address(SERVER)), 15008))
+    assert site.works()
+    assert site.logs("tunnel failed") == []  # so it did not wait for theirs to time out
+
+
+def test_plaintext_to_port_15008_from_before_the_domain_is_cut_like_any_other(site):
+    site.apply(*two_pods())
+    ends, state = site.connect(ABROAD, port=15008), [*two_pods(), Partner().domain()]
+    site.apply(*state)
+    assert talks(*ends)
+    site.apply(*state, m.network_policy("shop/closed", "server"))
+    assert is_cut(ends[1])
