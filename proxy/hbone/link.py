@@ -58,6 +58,7 @@ class Link:
         self._http2 = Http2(server=session.is_server)
         self._budget = budget
         self._unsent = bytearray()
+        self._unsealed = 0  # data waits for the writer's turn, so that streams share a TLS record
         self._has_unsent = trio.Event()
         self._waiting_for_room = trio.lowlevel.ParkingLot()
         self._last_stream = LAST_STREAM_NUMBER  # that it will serve
@@ -106,9 +107,10 @@ class Link:
                 self._seal()
             while data:
                 room = min(self._http2.local_flow_control_window(stream.number), self._http2.max_outbound_frame_size)
-                if room > 0 and len(self._unsent) < limits.MOST_UNSENT_DATA:
+                if room > 0 and len(self._unsent) + self._unsealed < limits.MOST_UNSENT_DATA:
                     self._http2.send_data(stream.number, data[:room])
-                    self._seal()
+                    self._unsealed += min(room, len(data))
+                    self._has_unsent.set()
                     data = data[room:]
                 else:
                     await self._waiting_for_room.park()
@@ -234,6 +236,7 @@ class Link:
             raise LinkError(f"the peer takes back more than {limits.RESETS_PER_SECOND} requests a second")
 
     def _seal(self) -> None:
+        self._unsealed = 0
         if (frames := self._http2.data_to_send()) and not self._finishing:
             try:
                 self._session.write(frames)
@@ -250,9 +253,10 @@ class Link:
             while self._unsent or not self._finishing:
                 await self._wire.send(self._unsent)
                 self._waiting_for_room.unpark_all()
-                if not self._finishing:
+                if not (self._finishing or self._unsealed):
                     self._has_unsent = trio.Event()
                     await self._has_unsent.wait()
+                self._seal()
             self._wire.send_end()
         except OSError:
             self._scope.deadline = trio.current_time() + limits.FAILING_TIMEOUT  # what has arrived may say why
