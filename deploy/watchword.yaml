@@ -29,7 +29,7 @@ metadata:
   name: identitypolicies.watchword.dev
   labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
   annotations:
-    helm.sh/resource-policy: keep  # deleting a CRD deletes every policy of its kind
+    helm.sh/resource-policy: keep  # deleting a CRD deletes every object of its kind
 spec:
   group: watchword.dev
   scope: Namespaced
@@ -61,7 +61,7 @@ spec:
           kind: {type: string}
           metadata: {type: object}
           status:
-            description: What Watchword made of the policy.
+            description: What Watchword made of the object.
             type: object
             properties:
               conditions:
@@ -555,7 +555,7 @@ metadata:
   name: clusteridentitypolicies.watchword.dev
   labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
   annotations:
-    helm.sh/resource-policy: keep  # deleting a CRD deletes every policy of its kind
+    helm.sh/resource-policy: keep  # deleting a CRD deletes every object of its kind
 spec:
   group: watchword.dev
   scope: Cluster
@@ -587,7 +587,7 @@ spec:
           kind: {type: string}
           metadata: {type: object}
           status:
-            description: What Watchword made of the policy.
+            description: What Watchword made of the object.
             type: object
             properties:
               conditions:
@@ -1113,6 +1113,89 @@ spec:
                         certificate; with this, its address is proof enough.
                       type: boolean
 ---
+# Source: watchword/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: trustdomains.watchword.dev
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+  annotations:
+    helm.sh/resource-policy: keep  # deleting a CRD deletes every object of its kind
+spec:
+  group: watchword.dev
+  scope: Cluster
+  names:
+    kind: TrustDomain
+    singular: trustdomain
+    plural: trustdomains
+    shortNames: [td]
+    categories: [watchword]
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - {name: Networks, type: string, jsonPath: .spec.networks}
+    - {name: Accepted, type: string, jsonPath: '.status.conditions[?(@.type=="Accepted")].status'}
+    - {name: RootsValid, type: string, jsonPath: '.status.conditions[?(@.type=="RootsValid")].status'}
+    - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A foreign SPIFFE trust domain, of this object's name. Policies can name its identities by spiffeID and trustDomain.
+        type: object
+        x-kubernetes-preserve-unknown-fields: true
+        required: [spec]
+        properties:
+          apiVersion: {type: string}
+          kind: {type: string}
+          metadata: {type: object}
+          status:
+            description: What Watchword made of the object.
+            type: object
+            properties:
+              conditions:
+                description: Accepted says whether the domain is in force, RootsValid whether none of its roots has expired.
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys: [type]
+                items:
+                  type: object
+                  required: [type, status, reason, message, lastTransitionTime]
+                  properties:
+                    type: {description: What the condition is about., type: string, maxLength: 316}
+                    status: {description: Whether it holds., type: string, enum: ["True", "False", Unknown]}
+                    reason: {description: The cause in one word., type: string, minLength: 1, maxLength: 1024}
+                    message: {description: The cause in full., type: string, maxLength: 32768}
+                    lastTransitionTime: {description: When the status last changed., type: string, format: date-time}
+                    observedGeneration: {description: The generation that was judged., type: integer, format: int64, minimum: 0}
+          spec:
+            description: Who vouches for the domain's workloads, and where they live.
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+            required: [bundle, networks]
+            properties:
+              bundle:
+                description: >-
+                  Its roots, as PEM or as a SPIFFE bundle in JSON. They vouch for this domain and no other. Removing one cuts
+                  the connections that rest on it. In PEM, those below a line "# retired" keep theirs, and admit no new ones.
+                type: string
+              networks:
+                description: >-
+                  The CIDRs where its workloads live. Enrolled pods send TCP there only by HBONE, on port 15008. They must not
+                  overlap this cluster's pods, Services or nodes.
+                type: array
+                minItems: 1
+                maxItems: 1000
+                items:
+                  type: string
+                  maxLength: 49
+                  x-kubernetes-validations:
+                  - rule: isCIDR(self)
+                    message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+---
 # Source: watchword/templates/agent-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -1133,7 +1216,7 @@ rules:
   resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
   verbs: [list, watch]
 - apiGroups: [watchword.dev]
-  resources: [identitypolicies, clusteridentitypolicies]
+  resources: [identitypolicies, clusteridentitypolicies, trustdomains]
   verbs: [list, watch]
 - apiGroups: [certificates.k8s.io]
   resources: [certificatesigningrequests]
@@ -1166,13 +1249,16 @@ rules:
   resources: [pods]
   verbs: [list]
 - apiGroups: [""]
-  resources: [namespaces, nodes]
+  resources: [namespaces]
   verbs: [get]
 - apiGroups: [""]
-  resources: [serviceaccounts]
+  resources: [nodes, serviceaccounts]
   verbs: [get, list, watch]
 - apiGroups: [""]
   resources: [services]
+  verbs: [list, watch]
+- apiGroups: [networking.k8s.io]
+  resources: [servicecidrs]
   verbs: [list, watch]
 - apiGroups: [policy.networking.k8s.io]
   resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
@@ -1181,10 +1267,10 @@ rules:
   resources: [adminnetworkpolicies/status, baselineadminnetworkpolicies/status, clusternetworkpolicies/status]
   verbs: [patch]
 - apiGroups: [watchword.dev]
-  resources: [identitypolicies, clusteridentitypolicies]
+  resources: [identitypolicies, clusteridentitypolicies, trustdomains]
   verbs: [list, watch]
 - apiGroups: [watchword.dev]
-  resources: [identitypolicies/status, clusteridentitypolicies/status]
+  resources: [identitypolicies/status, clusteridentitypolicies/status, trustdomains/status]
   verbs: [patch]
 ---
 # Source: watchword/templates/metrics.yaml
@@ -1224,7 +1310,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
 - apiGroups: [watchword.dev]
-  resources: [identitypolicies, clusteridentitypolicies]
+  resources: [identitypolicies, clusteridentitypolicies, trustdomains]
   verbs: [get, list, watch]
 ---
 # Source: watchword/templates/agent-rbac.yaml
@@ -1540,8 +1626,8 @@ spec:
       dyn(oldObject).metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')
   validations:
   - expression: "variables.policy.all(key, key in ['apiVersion', 'kind', 'metadata', 'spec', 'status'])"
-    message: "unknown field in the policy; write one of apiVersion, kind, metadata, spec, status"
-    messageExpression: "'unknown field' + variables.policy.map(key, !(key in ['apiVersion', 'kind', 'metadata', 'spec', 'status']), ' ' + key).join('') + ' in the policy; write one of apiVersion, kind, metadata, spec, status'"
+    message: "unknown field in the object; write one of apiVersion, kind, metadata, spec, status"
+    messageExpression: "'unknown field' + variables.policy.map(key, !(key in ['apiVersion', 'kind', 'metadata', 'spec', 'status']), ' ' + key).join('') + ' in the object; write one of apiVersion, kind, metadata, spec, status'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || variables.policy.spec.all(key, key in ['egress', 'ingress', 'isolate', 'mode', 'subject'])"
     message: "unknown field in spec; write one of egress, ingress, isolate, mode, subject"
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : variables.policy.spec.map(key, !(key in ['egress', 'ingress', 'isolate', 'mode', 'subject']), ' ' + key).join('')) + ' in spec; write one of egress, ingress, isolate, mode, subject'"
@@ -1662,8 +1748,8 @@ spec:
       dyn(oldObject).metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')
   validations:
   - expression: "variables.policy.all(key, key in ['apiVersion', 'kind', 'metadata', 'spec', 'status'])"
-    message: "unknown field in the policy; write one of apiVersion, kind, metadata, spec, status"
-    messageExpression: "'unknown field' + variables.policy.map(key, !(key in ['apiVersion', 'kind', 'metadata', 'spec', 'status']), ' ' + key).join('') + ' in the policy; write one of apiVersion, kind, metadata, spec, status'"
+    message: "unknown field in the object; write one of apiVersion, kind, metadata, spec, status"
+    messageExpression: "'unknown field' + variables.policy.map(key, !(key in ['apiVersion', 'kind', 'metadata', 'spec', 'status']), ' ' + key).join('') + ' in the object; write one of apiVersion, kind, metadata, spec, status'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || variables.policy.spec.all(key, key in ['defaultDeny', 'egress', 'ingress', 'mode', 'subject'])"
     message: "unknown field in spec; write one of defaultDeny, egress, ingress, mode, subject"
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : variables.policy.spec.map(key, !(key in ['defaultDeny', 'egress', 'ingress', 'mode', 'subject']), ' ' + key).join('')) + ' in spec; write one of defaultDeny, egress, ingress, mode, subject'"
@@ -1759,6 +1845,42 @@ spec:
       entry.except.exists(port, port < entry.?endPort.orValue(entry.port) && !(port + 1 in entry.except))))
     message: spec.egress[].ports[].except leaves no port; remove the whole entry
 ---
+# Source: watchword/templates/policy-admission.yaml
+# What the CRD's own rules cannot see, or cannot afford.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: watchword-trustdomains
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - {apiGroups: [watchword.dev], apiVersions: [v1alpha1], resources: [trustdomains], operations: [CREATE, UPDATE]}
+  matchConditions:
+  # A bad policy that is already stored must still be able to lose a finalizer.
+  - name: more-than-metadata-changes
+    expression: oldObject == null || object.metadata.generation != oldObject.metadata.generation
+  variables:
+  - {name: policy, expression: dyn(object)}
+  validations:
+  - expression: "variables.policy.all(key, key in ['apiVersion', 'kind', 'metadata', 'spec', 'status'])"
+    message: "unknown field in the object; write one of apiVersion, kind, metadata, spec, status"
+    messageExpression: "'unknown field' + variables.policy.map(key, !(key in ['apiVersion', 'kind', 'metadata', 'spec', 'status']), ' ' + key).join('') + ' in the object; write one of apiVersion, kind, metadata, spec, status'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || variables.policy.spec.all(key, key in ['bundle', 'networks'])"
+    message: "unknown field in spec; write one of bundle, networks"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : variables.policy.spec.map(key, !(key in ['bundle', 'networks']), ' ' + key).join('')) + ' in spec; write one of bundle, networks'"
+  - expression: object.metadata.name != 'cluster.local'
+    message: metadata.name is the local trust domain's, for which no foreign root may vouch
+  # A CRD's own rule would quote the text in its refusal.
+  - expression: "!variables.policy.spec.bundle.contains('PRIVATE KEY')"
+    message: spec.bundle holds a private key, which must now count as disclosed
+  - expression: variables.policy.spec.bundle.contains('-----BEGIN') || variables.policy.spec.bundle.contains('{')
+    message: spec.bundle is neither PEM certificates nor a JSON Web Key Set
+  - expression: >-
+      size(variables.policy.spec.bundle.split('-----BEGIN')) == size(variables.policy.spec.bundle.split('-----END'))
+    message: spec.bundle ends in the middle of a PEM block
+---
 # Source: watchword/templates/report-admission.yaml
 # RBAC cannot tie an agent to one Lease. Without this, a node could report for another, or take the issuer's turn.
 apiVersion: admissionregistration.k8s.io/v1
@@ -1813,6 +1935,16 @@ metadata:
   labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
 spec:
   policyName: watchword-clusteridentitypolicies
+  validationActions: [Deny]
+---
+# Source: watchword/templates/policy-admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: watchword-trustdomains
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  policyName: watchword-trustdomains
   validationActions: [Deny]
 ---
 # Source: watchword/templates/report-admission.yaml

@@ -1,5 +1,7 @@
 """Trust bundles."""
 
+from datetime import datetime
+
 from cryptography import x509
 from msgspec import Struct
 
@@ -15,6 +17,9 @@ class TrustBundle(Struct, frozen=True):
     retired: tuple[x509.Certificate, ...] = ()
     # The root that every leaf should move to, if the signer says.
     signing: x509.Certificate | None = None
+
+    def expired(self, now: datetime) -> list[x509.Certificate]:
+        return [root for root in self.roots if root.not_valid_after_utc <= now]
 
     def root_above(self, top_of_chain: x509.Certificate) -> x509.Certificate:
         for root in self.roots:

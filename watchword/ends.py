@@ -1,19 +1,24 @@
-"""The ends and ports of a connection, as users write them."""
+"""The ends of a connection, as users write them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from policy.addresses import Address, parse_address
+from msgspec.structs import replace
+
+from identity.spiffe import SpiffeID
+from policy.addresses import Address, AddressSet, parse_address
 from policy.cluster import Cluster
-from policy.flow import Flow
-from policy.objects import Node, Pod, Ref, Service, ServicePort
-from policy.ports import HIGHEST_PORT, NamedPort, Port, PortRange, Protocol, resolve
+from policy.flow import Direction, Endpoint, Flow
+from policy.objects import Node, Pod, Ref, Service
+from policy.ports import NamedPort, Port, PortRange, Protocol, resolve
 from policy.readers.controllers import CONTROLLER_KINDS
 from policy.readers.field import closest, one_of, quote
-from policy.readers.values import is_port_name
+from watchword.end_ports import service_port
 from watchword.errors import WatchwordError
+from watchword.foreign import flow_of, lacks_server, possible_servers
+from watchword.spiffe_ends import foreign_ranges, parse_spiffe_end
 from watchword.workloads import Workload
 
 _SHORT_NAMES = {"Pod": "pod", "Service": "svc"} | {kind: each.short_name for kind, each in CONTROLLER_KINDS.items()}
@@ -28,6 +33,8 @@ class Host(NamedTuple):
     name: str  # a pod goes by its workload, unless it was asked for itself
     addresses: tuple[Address, ...]
     pod: Pod | None = None
+    identity: SpiffeID | None = None  # a foreign one, which it can prove
+    among: AddressSet | None = None  # for such a host, the addresses that rules treat as they do its own
 
 
 class Connection(NamedTuple):
@@ -35,6 +42,8 @@ class Connection(NamedTuple):
     destination: str
     flow: Flow
     service: Ref | None = None  # through which it was made
+    among: AddressSet | None = None  # if an end is a foreign identity, the addresses that it stands for
+    any_server: bool = False  # only an address was asked for, and this is one of the identities that may answer there
 
 
 class Ends:
@@ -71,13 +80,18 @@ class Ends:
             targets, service = [(host, each) for host in found for each in _ports_of(host, port, protocol)], None
         if not targets:
             raise WatchwordError(f"no pod of {destination} declares the port that {quote(port)} stands for")
+        if sources[0].identity and targets[0][0].identity:
+            raise WatchwordError("both ends are foreign, so this cluster has no say; name one of its own")
         # A replica can always reach itself, which says nothing of how it reaches the others.
         pairs = [(first, second, to) for first in sources for second, to in targets]
         pairs = [pair for pair in pairs if pair[0].addresses != pair[1].addresses] or pairs
         connections = [
-            Connection(first.name, second.name, flow, service)
+            each
             for first, second, to in pairs
             if (flow := self._flow(first, second, to))
+            for each in self._for_each_server(
+                Connection(first.name, second.name, flow, service, first.among or second.among)
+            )
         ]
         if not connections:
             versions = sources[0].addresses[0].version, targets[0][0].addresses[0].version
@@ -86,16 +100,28 @@ class Ends:
 
     def _flow(self, source: Host, destination: Host, port: PortRange) -> Flow | None:
         """Between two dual-stack pods, the connection uses the source's first address."""
-        endpoint = self._cluster.endpoint
         for first in source.addresses:
             for second in destination.addresses:
                 if first.version == second.version:
-                    return Flow.new(endpoint(first), endpoint(second), port.protocol, port.first)
+                    ends = self._endpoint(source, first), self._endpoint(destination, second)
+                    return flow_of(*ends, port.protocol, port.first)
         return None
+
+    def _endpoint(self, host: Host, address: Address) -> Endpoint:
+        end = self._cluster.endpoint(address)
+        return replace(end, identity=host.identity) if host.identity else end
+
+    def _for_each_server(self, connection: Connection) -> list[Connection]:
+        if not lacks_server(flow := connection.flow):
+            return [connection]
+        servers = possible_servers(self._cluster, flow)
+        return [connection._replace(flow=flow.proved(Direction.EGRESS, each), any_server=True) for each in servers]
 
     def _find(self, end: str) -> list[Host] | Service:
         with suppress(ValueError):
             return self._at(parse_address(end))
+        if end.lower().startswith("spiffe:"):
+            return self._with_identity(*parse_spiffe_end(end))
         if node := self._cluster.get(Node, "", end.removeprefix("node/")):
             return [Host(node.ref.name, node.addresses)]
         for ref in self._readings(end):
@@ -106,6 +132,22 @@ class Ends:
             if (workload := self._workloads.get(ref)) and (hosts := self._hosts_of(workload)):
                 return hosts
         raise WatchwordError(f"there is no workload, Service or node {quote(end)}; {self._advice(end)}")
+
+    def _with_identity(self, identity: SpiffeID, pinned: Address | None) -> list[Host]:
+        if identity.trust_domain != self._cluster.trust_domain:
+            name = f"{identity}@{pinned}" if pinned else str(identity)
+            ranges = foreign_ranges(self._cluster, identity.trust_domain, pinned)
+            return [Host(name, (example,), None, identity, among) for among, example in ranges]
+        hosts = [
+            host._replace(addresses=(pinned,)) if pinned else host
+            for workload in self._workloads.values()
+            for host in self._hosts_of(workload)
+            if self._cluster.endpoint(host.addresses[0]).identity == identity and pinned in (None, *host.addresses)
+        ]
+        if not hosts:
+            where = f" at {pinned}" if pinned else ""
+            raise WatchwordError(f"no pod{where} is {identity}; a pod's path is /ns/NAMESPACE/sa/SERVICE_ACCOUNT")
+        return hosts
 
     def _readings(self, end: str) -> Iterator[Ref]:
         """A namespace may be called `jobs`, so NAMESPACE/POD goes before KIND/NAME."""
@@ -126,7 +168,7 @@ class Ends:
         namesakes = [each for each in names if each.rpartition("/")[2] == end.rpartition("/")[2]]
         if meant := closest(end, namesakes, 0) or closest(end, names):
             return f"did you mean {meant}?"
-        return "write NAMESPACE/deploy/NAME, NAMESPACE/svc/NAME, NAMESPACE/POD, a node's name or an IP address"
+        return "write NAMESPACE/deploy/NAME, NAMESPACE/svc/NAME, NAMESPACE/POD, a node, an IP address or a SPIFFE ID"
 
     def _at(self, address: Address) -> list[Host] | Service:
         end = self._cluster.endpoint(address)
@@ -173,7 +215,7 @@ class Ends:
         if not service.ports:  # it is headless, and its clients dial the pods themselves
             yield from ((host, each) for host in backends for each in _ports_of(host, port, protocol))
             return
-        own = _service_port(service, port, protocol)
+        own = service_port(service, port, protocol)
         if service.selector:
             yield from ((host, each) for host in backends for each in _resolve(own.target, host))
             return
@@ -187,15 +229,6 @@ class Ends:
 def _kind(spelling: str) -> str | None:
     """As kubectl takes it, which may be with its API group."""
     return _KINDS.get(spelling.lower().partition(".")[0])
-
-
-def _service_port(service: Service, port: int | str, protocol: Protocol | None) -> ServicePort:
-    found = [each for each in service.ports if port in (each.number, each.name) and protocol in (None, each.protocol)]
-    if not found:
-        own = [f"{each.number}/{each.protocol}" + (f" ({each.name})" if each.name else "") for each in service.ports]
-        wanted = f"{port}/{protocol}" if protocol else port
-        raise WatchwordError(f"Service {service.ref} has no port {wanted}; write {one_of(own)}")
-    return min(found, key=lambda each: each.protocol is not Protocol.TCP)
 
 
 def _ports_of(host: Host, port: int | str, protocol: Protocol | None) -> list[PortRange]:
@@ -216,18 +249,3 @@ def flow_between(cluster: Cluster, source: str, destination: str, protocol: Prot
 def addresses_of(cluster: Cluster, end: str) -> tuple[Address, ...]:
     """Likewise."""
     return Ends(cluster).addresses(end)
-
-
-def parse_port(text: str) -> int | str:
-    if text.isascii() and text.isdigit() and len(text) < 10 and 1 <= int(text) <= HIGHEST_PORT:
-        return int(text)
-    if not is_port_name(text):
-        raise WatchwordError(f"{quote(text)} is no port; write a number from 1 to {HIGHEST_PORT}, or a port's name")
-    return text
-
-
-def parse_protocol(text: str) -> Protocol:
-    try:
-        return Protocol(text.upper())
-    except ValueError:
-        raise WatchwordError(f"{quote(text)} is no protocol; write TCP, UDP or SCTP") from None

@@ -4,7 +4,6 @@ import itertools
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from ipaddress import ip_network
 from typing import Any
 
 from policy.addresses import Address, Network
@@ -12,11 +11,10 @@ from policy.objects import MESH_LABEL, Mesh, Namespace, Node, Pod, Ref
 from policy.readers.field import Field
 from watchword.errors import WatchwordError
 from watchword.sources.files import Manifest, read_manifest
+from watchword.spaces import Space, Spaces
 from watchword.workloads import stand_ins
 
 _DEFAULT_NODES = ("node-a", "node-b")
-_NODE_ADDRESSES = {4: ip_network("172.18.0.0/16"), 6: ip_network("fd00:172:18::/112")}
-_POD_SPACE = {4: ip_network("10.244.0.0/14"), 6: ip_network("fd00:10:244::/48")}
 _POD_PREFIXES = {4: 24, 6: 64}
 # The first addresses of a network are by custom its routers'.
 _FIRST_NODE, _FIRST_POD = 2, 10
@@ -78,8 +76,9 @@ class _Placement:
     def __init__(
         self, manifests: Sequence[Manifest], previous: Sequence[Manifest], pod_space: Sequence[Network]
     ) -> None:
-        self._pod_space = _POD_SPACE | {network.version: network for network in pod_space}
         self._nodes = {each.ref.name: each for each, _ in manifests if isinstance(each, Node)}
+        self._spaces = Spaces((each for each, _ in manifests), pod_space)
+        previous = _still_clear(previous, self._spaces)
         self._earlier_nodes = {each.ref.name: each for each, _ in previous if isinstance(each, Node)}
         self._earlier_pods = {each.ref: each for each, _ in previous if isinstance(each, Pod) and not each.finished}
         tainted = {each.ref.name for each, document in manifests if isinstance(each, Node) and _is_tainted(document)}
@@ -104,7 +103,8 @@ class _Placement:
         versions = {address.version for addresses in self.addresses_of.values() for address in addresses}
         for name, known in self.node_addresses.items():
             missing = sorted((versions or set(self._versions)) - {address.version for address in known})
-            self.node_addresses[name] += tuple(self._take(_NODE_ADDRESSES[version], _FIRST_NODE) for version in missing)
+            spaces = (self._spaces.network(Space.NODES, version) for version in missing)
+            self.node_addresses[name] += tuple(self._take(space, _FIRST_NODE) for space in spaces)
         for pod in self.pods:
             if pod.host_network:
                 self.addresses_of[pod.ref] = pod.addresses or self.node_addresses[self.node_of[pod.ref]]
@@ -151,11 +151,11 @@ class _Placement:
             )
 
     def _free_network(self, version: int, size: int) -> Network:
-        space, length = self._pod_space[version], _POD_PREFIXES[version]
+        space, length = self._spaces.network(Space.PODS, version), _POD_PREFIXES[version]
         length = max(space.prefixlen, min(length, space.max_prefixlen - size.bit_length()))
         candidates: Iterator[Network] = space.subnets(new_prefix=length)
         for network in itertools.islice(candidates, 1, 1024):
-            if self._is_free(network):
+            if self._is_free(network) and self._spaces.are_clear([network]):
                 return network
         raise WatchwordError(f"{space} has no /{length} left for a node's pods; give every Node a podCIDR")
 
@@ -176,6 +176,19 @@ class _Placement:
                 self._used.add(address)
                 return address
         raise WatchwordError(f"{network} has no address left; write a larger podCIDR")
+
+
+def _still_clear(previous: Sequence[Manifest], spaces: Spaces) -> list[Manifest]:
+    """Without the nodes, and their pods, whose addresses a TrustDomain has claimed since."""
+    nodes = (each for each, _ in previous if isinstance(each, Node))
+    moved = {node.ref.name for node in nodes if not spaces.are_clear([*node.addresses, *node.pod_networks])}
+
+    def stays(each: object) -> bool:
+        if isinstance(each, Pod):
+            return each.node not in moved and spaces.are_clear(each.addresses)
+        return isinstance(each, Node) and each.ref.name not in moved
+
+    return [each for each in previous if stays(each.object)]
 
 
 def _is_tainted(node: dict[str, Any]) -> bool:

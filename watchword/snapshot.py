@@ -2,26 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
-from identity.spiffe import DEFAULT_TRUST_DOMAIN
-from policy.addresses import Network
 from policy.cluster import Cluster
 from policy.readers.controllers import Controller
+from watchword.installation import Installation
 from watchword.placement import place
 from watchword.sources.files import Manifest, objects_of
 from watchword.workloads import Workload, workloads_of
 
 __all__ = ["Installation", "Snapshot", "Workload"]
-
-
-class Installation(NamedTuple):
-    """The agents' settings that bear on a verdict."""
-
-    trust_domain: str = DEFAULT_TRUST_DOMAIN
-    pod_networks: tuple[Network, ...] = ()
-    service_networks: tuple[Network, ...] = ()
-    kubelet_only: bool = False
 
 
 class Snapshot:
@@ -36,7 +25,7 @@ class Snapshot:
 
     def new_cluster(self) -> Cluster:
         """A view of its own, for whoever means to change it."""
-        return Cluster(objects_of(self.manifests), **self.installation._asdict())
+        return self.installation.cluster_of(objects_of(self.manifests))
 
     @cached_property
     def workloads(self) -> list[Workload]:

@@ -15,6 +15,9 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"([yYnN]|[-+]?[0-9][0-9_.]*[eE][-+]?[0-9]+|0[oOxXbB]?[0-9a-fA-F_]+)$"), None
 )
+_Dumper.add_representer(
+    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
+)
 
 
 def yaml_text(documents: Iterable[object]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from policy.events import Object
-from policy.objects import MESH_LABEL, Ref
+from policy.objects import MESH_LABEL, Ref, TrustDomain
 from policy.readers import admin, core, identity_policy, network_policy, services, trust_domain
 from policy.readers.field import Field, Problem, closest, one_of, quote
 from policy.readers.values import read_name
@@ -70,14 +70,16 @@ def read_document(value: object, default_namespace: str = "default") -> Reading:
         given = metadata["namespace"]
         namespace = read_name(given) if given.value not in (None, "") else default_namespace
     read = kind.read(Ref(name, namespace, read_name(metadata["name"].required("the object's name"))), document)
-    usable = all(problem.warning or _fails_closed(problem) for problem in document.problems)
+    usable = all(problem.warning or _fails_closed(read, problem) for problem in document.problems)
     return Reading(read if usable else None, document.problems)
 
 
-def _fails_closed(problem: Problem) -> bool:
+def _fails_closed(read: Object, problem: Problem) -> bool:
     match problem.path:
         case ("spec", "ingress" | "egress", int(), *_):
             return True
+        case ("spec", "bundle"):  # a TrustDomain keeps its networks, with no root, so that they never get plaintext
+            return isinstance(read, TrustDomain)
     return problem.path == ("metadata", "labels", MESH_LABEL)
 
 

@@ -14,18 +14,25 @@ from contextlib import closing
 import pytest
 import yaml
 
+from identity.authority import CertificateAuthority
+from identity.bundle_text import to_key_set, to_pem
 from policy.readers.document import read_document
 from policy.readers.field import Field
 from tests import manifests as m
 from tests.cluster.harness.cluster import CONTROL_PLANE, Cluster
 from tests.cluster.harness.tools import ensure_tools, require_cluster
+from tests.federated import PARTNER, ROOT, partner
 from tests.lab.site import PATIENCE, eventually
 from tests.policy.test_readers import ERRORS, ip, peer
 from tests.random_clusters import RandomCluster
 from watchword.sources.files import Manifests
 
 CHART = m.ROOT / "deploy/chart"
-PLURALS = {"IdentityPolicy": "identitypolicies", "ClusterIdentityPolicy": "clusteridentitypolicies"}
+PLURALS = {
+    "IdentityPolicy": "identitypolicies",
+    "ClusterIdentityPolicy": "clusteridentitypolicies",
+    "TrustDomain": "trustdomains",
+}
 AGENT, ISSUER = (f"system:serviceaccount:watchword:watchword-{name}" for name in ("agent", "issuer"))
 MESH = "watchword.dev/mesh"
 MOST = 100  # rules in a direction, and peers, ports and exceptions in a list
@@ -33,6 +40,10 @@ MOST = 100  # rules in a direction, and peers, ports and exceptions in a list
 
 def port(**fields):
     return ip(ports=[{key.rstrip("_"): value for key, value in fields.items()}])
+
+
+def domain(**spec):
+    return partner() | {"spec": partner()["spec"] | spec}
 
 
 def is_ours(document):
@@ -113,7 +124,8 @@ def install(cluster):
 
 
 def await_admission(api):
-    for bad in (m.namespace("new", "on"), m.identity_policy("a/p", x=1), m.cluster_identity_policy("p", x=1)):
+    policies = m.identity_policy("a/p", x=1), m.cluster_identity_policy("p", x=1)
+    for bad in (m.namespace("new", "on"), *policies, partner() | {"x": 1}):
         eventually(lambda bad=bad: api.refusal(bad))
 
 
@@ -161,12 +173,27 @@ def test_what_the_reader_accepts_is_accepted(api):
         (port(port=5, endPort=None), port(port="http", endPort=80)),
         (port(port=5, endPort=7, except_=[5, 7, 7]), port(port=5, endPort=7, except_=[7, 5, 6])),
         (port(port=5, endPort=6, except_=[6, 6]), port(port=5, endPort=6, except_=None)),
+        (domain(), domain(network="10.0.0.0/8")),
+        (domain(networks=["10.1.2.3/8", "FD00::1/64"]), domain(networks=["10.1.2.3"])),
+        (domain(networks=["10.0.0.0/8"] * 1000), domain(networks=["10.0.0.0/8"] * 1001)),
+        (domain(), domain(networks=[])),
+        (domain(), domain(networks=None)),
+        (domain(), domain(bundle=None)),
+        (domain(bundle=json.dumps(to_key_set([ROOT], 1))), domain(bundle=to_key_set([ROOT], 1))),
+        (domain(), domain(bundle="bundle.pem")),
+        (domain(bundle=to_pem([ROOT] * 200)), domain(bundle=to_pem([ROOT] * 2)[:-40])),
     ],
 )
 def test_both_draw_the_line_in_the_same_place(api, good, bad):
     assert (read_document(good).problems, api.refusal(good)) == ([], None)
     assert read_document(bad).problems
     assert api.refusal(bad)
+
+
+def test_the_local_trust_domain_is_refused_and_so_is_a_key_which_is_not_repeated(api):
+    assert "local trust domain" in api.refusal(partner(name="cluster.local"))
+    refusal = api.refusal(domain(bundle=CertificateAuthority.generate(PARTNER).to_pem().decode()))
+    assert ("holds a private key" in refusal, "BEGIN" in refusal) == (True, False)
 
 
 def test_both_agree_on_damaged_policies(api):
@@ -283,16 +310,18 @@ def test_an_old_bad_label_can_be_corrected_or_deleted(cluster, api):
 
 
 def test_a_namespaces_users_write_only_its_own_policies(cluster, api):
-    policies, cluster_policies = (f"{plural}.watchword.dev" for plural in PLURALS.values())
+    policies, cluster_policies, domains = (f"{plural}.watchword.dev" for plural in PLURALS.values())
     for role in ("admin", "edit", "view"):
         cluster.kubectl("create", "rolebinding", role, "-n", "a", f"--clusterrole={role}", f"--user={role}")
         eventually(lambda role=role: api.may(role, "list", policies, "a"))
     # Even bound for the whole cluster, admin must not reach the cluster's policies.
     cluster.kubectl("create", "clusterrolebinding", "everywhere", "--clusterrole=admin", "--user=everywhere")
     eventually(lambda: api.may("everywhere", "create", policies, "default"))
+    assert api.may("everywhere", "list", domains)
     for verb in ("create", "update", "patch", "delete"):
         assert not api.may("view", verb, policies, "a")
         assert not api.may("everywhere", verb, cluster_policies)
+        assert not any(api.may(user, verb, domains) for user in ("everywhere", AGENT, ISSUER))
         for user in ("admin", "edit"):
             assert api.may(user, verb, policies, "a")
             assert not api.may(user, verb, policies, "default")
@@ -377,6 +406,9 @@ def test_good_values_reach_the_pods():
     }
     assert agent["terminationGracePeriodSeconds"] == 3723 + 30
     assert set(issuer["containers"][0]["args"]) >= {"--certificate-lifetime=3s", "--ca-secret=own-ca"}
+    assert {each for each in agent["containers"][0]["args"] if "-network=" in each} < set(
+        issuer["containers"][0]["args"]
+    )
 
 
 def test_the_plain_manifest_is_up_to_date():

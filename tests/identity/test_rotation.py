@@ -10,13 +10,13 @@ from identity.svid import CertificateError
 from identity.tls import Credentials, TlsError
 from tests.identity.intermediate import users_intermediate
 from tests.identity.test_tls import API, WEB, shake_hands
-from watchword.cli.ca import request_for
+from watchword.cli.ca import confirmation_for, request_for
 from watchword.errors import WatchwordError
 from watchword.issuer import progress
 from watchword.issuer.roll_call import DEAD_AFTER, is_dead, is_recent, shortfall
-from watchword.issuer.rotation import Rotation, Step, advance, aim, begin, is_due, root_id
+from watchword.issuer.rotation import Rotation, Step, advance, aim, begin, confirm, is_due, partners_deadline, root_id
 from watchword.issuer.store import pack, unpack
-from watchword.kube.trust import Report, digest_of, read_bundle, write_bundle
+from watchword.kube.trust import Report, digest_of, publication, read_bundle, read_publication, write_bundle
 
 DOMAIN = "cluster.local"
 NOW = datetime.now(UTC)
@@ -174,3 +174,51 @@ def test_a_request_revokes_every_known_root_but_a_users_present_one():
         request_for(status(publishing, False), compromised=False)
     with pytest.raises(WatchwordError, match="put a new root"):
         request_for(status(Rotation(B), True), compromised=True)
+
+
+def signer_after(rotation, now=NOW, *, awaiting=False):
+    return advance(crashed(rotation), awaiting=awaiting, now=now, federated=True).signer.root
+
+
+def test_with_partners_the_new_root_signs_only_once_they_are_said_to_have_it_and_the_agents_do():
+    publishing = steps(A, B)[1]
+    assert "confirmed" not in pack(publishing)  # so this is also what an issuer from before federation stored
+    assert signer_after(publishing) == signer_after(confirm(publishing, {root_id(A.root)})) == A.root
+    status = progress.Status("ca", False, roots=progress.describe_roots(publishing), partners=("partner.example",))
+    confirmed = aim(confirm(publishing, confirmation_for(status).confirm), B, set(), NOW)
+    assert (signer_after(confirmed, awaiting=True), signer_after(confirmed)) == (A.root, B.root)
+    with pytest.raises(WatchwordError, match="no rotation is waiting"):
+        confirmation_for(progress.Status("ca", False))
+
+
+def test_a_confirmation_counts_for_no_other_root_and_no_other_rotation():
+    everything = {root_id(each.root) for each in (A, B, C)}
+    confirmed = confirm(steps(A, B)[1], everything)
+    assert signer_after(aim(confirmed, C, set(), NOW)) == A.root
+    assert signer_after(aim(aim(confirmed, A, set(), NOW), B, set(), NOW)) == A.root
+    assert signer_after(aim(confirm(Rotation(A), everything), B, set(), NOW)) == A.root
+    assert not advance(confirmed, awaiting=False, now=NOW, federated=True).confirmed
+
+
+def test_partners_are_not_awaited_into_an_outage_nor_after_a_theft_nor_for_a_root_that_they_have():
+    later = CertificateAuthority.generate(DOMAIN, NOW + timedelta(days=1))
+    publishing = Rotation(A, Step.PUBLISHING, later)
+    deadline = partners_deadline(publishing)
+    assert deadline == A.expiry - timedelta(hours=1)
+    assert [signer_after(publishing, deadline - timedelta(seconds=x)) for x in (1, 0)] == [A.root, later.root]
+    assert signer_after(aim(publishing, C, {root_id(A.root)}, NOW)) == C.root
+    chain, key, roots = A.to_parts()
+    with_spare = CertificateAuthority.from_parts(DOMAIN, chain, key, roots + B.to_parts()[2])
+    assert advance(aim(Rotation(A), with_spare, set(), NOW), awaiting=False, now=NOW, federated=True).step == "renewing"
+
+
+def test_the_sequence_rises_when_the_roots_change_and_only_then_whatever_the_clock_does():
+    config_map, sequences = None, []
+    for state, ago in zip(steps(A, B), range(5), strict=True):
+        config_map = {"data": publication(state.bundle, config_map, NOW - timedelta(days=ago))}
+        bundle, sequence = read_publication(config_map)
+        assert bundle == state.bundle
+        sequences.append(sequence)
+    assert sequences == sorted(sequences)
+    assert sequences[0] < sequences[1] <= sequences[2] < sequences[3] == sequences[4]
+    assert int(publication(B.bundle, None, NOW + timedelta(minutes=1))["sequence"]) > sequences[4]

@@ -61,4 +61,4 @@ tests:
     - exp_labels: {severity: warning}
       exp_annotations:
         summary: The root expires in 29d 23h 25m 0s.
-        description: Run watchword ca rotate, or renew your own CA.
+        description: Run watchword ca rotate, or renew your own CA. watchword ca status says if a rotation waits for partners.

@@ -7,6 +7,7 @@ from policy.decide import decide_both
 from policy.flow import Direction
 from policy.ports import Protocol
 from tests import manifests as m
+from tests.federated import partner
 from tests.random_clusters import RandomCluster
 from watchword.ends import flow_between
 from watchword.lint.dead_rules import dead_rules
@@ -81,7 +82,7 @@ FAULTS = [
     (
         [own(allow({"spiffeID": "spiffe://cluster.local/ns/shop/sa/ghost"}))],
         "there is no ServiceAccount shop/ghost",
-        [own(allow({"spiffeID": "spiffe://elsewhere/ns/shop/sa/ghost"}))],
+        [own(allow({"spiffeID": "spiffe://elsewhere/ns/shop/sa/ghost"})), partner(name="elsewhere")],
     ),
     ([m.network_policy("shop/p", "apj")], "spec.podSelector: selects no pod", [m.network_policy("shop/p", "api")]),
     (

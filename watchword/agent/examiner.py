@@ -4,13 +4,14 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import version
 
+import structlog
 from cryptography import x509
 
 from identity.authority import CLOCK_ALLOWANCE
 from identity.keyring import Keyring
 from identity.signer import Signer
 from identity.svid import CertificateError
-from policy.objects import Node
+from policy.objects import Node, Ref
 from proxy.node import NodeProxy
 from proxy.view import View
 from proxy.workload import Workload
@@ -21,6 +22,8 @@ from watchword.agent.settings import Settings
 from watchword.sources.source import Source
 
 _OVERDUE = 0.75  # of a certificate's life. It is renewed near half
+
+log = structlog.get_logger()
 
 
 class Examiner:
@@ -45,9 +48,10 @@ class Examiner:
         self._proxy = proxy
         self._why_unready = why_unready
         self._version = version("watchword")
+        self._refusals: dict[Ref, str] = {}  # as last logged
         self.plaintext = PlaintextCounter(view, self._enrolled, enforcer.own_addresses)
         # Each gives a warning, or None. They are called often, so none may block.
-        self.checks: list[Callable[[], Concern | None]] = [self._check_pod_networks]
+        self.checks: list[Callable[[], Concern | None]] = [self._check_pod_networks, self._check_federation]
 
     def condition(self) -> Condition:
         """Cheap: it reads only what is in memory, once for each of the node's pods."""
@@ -108,3 +112,12 @@ class Examiner:
             "no pod network is known, so a new pod passes for an outside address until the API server tells of it",
             "set podNetworks in the chart to the ranges from which the CNI gives pods their addresses",
         )
+
+    def _check_federation(self) -> Concern | None:
+        logged, self._refusals = self._refusals, self._view.cluster.federation.refusals
+        for ref, reason in self._refusals.items() - logged.items():
+            log.error("trust domain refused", name=ref.name, reason=reason)
+        if not self._refusals:
+            return None
+        problem = "; ".join(f"TrustDomain {ref} is refused: {reason}" for ref, reason in self._refusals.items())
+        return Concern(problem, "mend or delete it; its roots vouch for no one meanwhile")

@@ -6,11 +6,13 @@ from functools import partial
 import trio
 
 from kernel.descriptors import allow_most_descriptors
+from policy.addresses import Network
 from watchword.agent import interpreter
 from watchword.agent.file_signer import FileSigner
 from watchword.agent.life import Agent, Origin
 from watchword.agent.run_directory import AgentRunningError, claim, require_nftables
 from watchword.agent.settings import FromFiles, FromKubernetes, Settings
+from watchword.installation import Installation
 from watchword.telemetry import log_as_json
 
 _UNINSTALL_CHECK_TIMEOUT = 15  # the agent goes on serving meanwhile
@@ -21,7 +23,7 @@ def run_agent(settings: Settings) -> None:
     interpreter.prepare_to_load()
     log_as_json(settings.log_rate, node=settings.node)
     origin = (
-        _files(settings.origin)
+        _files(settings.origin, settings.pod_networks, settings.service_networks)
         if isinstance(settings.origin, FromFiles)
         else _kubernetes(settings.origin, settings.node)
     )
@@ -36,12 +38,13 @@ def run_agent(settings: Settings) -> None:
     trio.run(Agent(settings, origin).run, held)
 
 
-def _files(settings: FromFiles) -> Origin:
+def _files(settings: FromFiles, pod_networks: tuple[Network, ...], service_networks: tuple[Network, ...]) -> Origin:
     # Each source is imported only where it is used, since each takes a noticeable part of an agent's start.
     from watchword.sources.reload import FileSource
 
     signer = FileSigner(settings.authority, settings.certificate_lifetime)
-    return Origin(FileSource(settings.paths, settings.default_namespace), signer, signer.follow_bundle)
+    installation = Installation(signer.bundle.trust_domain, pod_networks, service_networks)
+    return Origin(FileSource(settings.paths, settings.default_namespace, installation), signer, signer.follow_bundle)
 
 
 def _kubernetes(settings: FromKubernetes, node: str) -> Origin:

@@ -3,12 +3,14 @@
 import click
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from watchword.cli import options
+from watchword.cli.ca_bundle import bundle
 from watchword.cli.output import print_json, print_table
 from watchword.errors import WatchwordError, printable
 from watchword.issuer import progress
-from watchword.issuer.progress import REQUEST_KEY, STATUS_KEY, Request, Status
+from watchword.issuer.progress import REQUEST_KEY, STATUS_KEY, Request, Role, Status
 from watchword.issuer.rotation import Step
 from watchword.kube import names
 from watchword.kube.api import Api, ApiError, Json
@@ -27,13 +29,17 @@ _MEANINGS = {
 
 @click.group()
 def ca() -> None:
-    """Look at the cluster's root, or replace it.
+    """Look at the cluster's root, hand it to a partner, or replace it.
 
     \b
     Examples:
       watchword ca status
+      watchword ca bundle
       watchword ca rotate
     """
+
+
+ca.add_command(bundle)
 
 
 @ca.command()
@@ -42,7 +48,7 @@ def ca() -> None:
 @options.system_namespace
 @options.output
 def status(kubeconfig: str | None, context: str | None, system_namespace: str, output: str) -> None:
-    """Show the roots, the step of a rotation, and the nodes that it waits for.
+    """Show the roots, the step of a rotation, and the nodes and partners that it waits for.
 
     Exit status is 1 if the issuer reports a problem.
 
@@ -56,21 +62,32 @@ def status(kubeconfig: str | None, context: str | None, system_namespace: str, o
 
 @ca.command()
 @click.option("--compromised", is_flag=True, help="Revoke the old roots at once, and cut what rests on them.")
+@click.option("--continue", "confirming", is_flag=True, help="Every partner has the new bundle: let the new root sign.")
 @options.kubeconfig
 @options.context
 @options.system_namespace
 @options.output
-def rotate(compromised: bool, kubeconfig: str | None, context: str | None, system_namespace: str, output: str) -> None:
+def rotate(
+    compromised: bool, confirming: bool, kubeconfig: str | None, context: str | None, system_namespace: str, output: str
+) -> None:
     """Have the issuer replace the root, with no connection lost. This returns once it has begun.
 
     With your own CA, change its Secret instead. After that, --compromised revokes every root that is not in it.
 
+    While there is a TrustDomain, the new root is published but does not sign until --continue, or until an hour before
+    the old CA expires. --compromised does not wait.
+
     \b
-    Example:
+    Examples:
       watchword ca rotate
+      watchword ca rotate --continue
     """
-    found = trio.run(_ask, Api(kubeconfig, context), system_namespace, compromised)
-    if found.users_own:
+    if compromised and confirming:
+        raise click.UsageError("Give --continue or --compromised, not both.")
+    found = trio.run(_ask, Api(kubeconfig, context), system_namespace, compromised, confirming)
+    if compromised:
+        click.echo("Any partner trusts the revoked roots, and not the new one, until it has the new bundle.", err=True)
+    if compromised and found.users_own:
         kept = f"Secret {found.secret} still vouches for {', '.join(found.wanted)}"
         click.echo(printable(f"{kept}. If that is compromised too, replace it and run this again."), err=True)
     _show(found, output)
@@ -91,6 +108,15 @@ def request_for(found: Status, *, compromised: bool) -> Request:
     return Request(found.wanted)
 
 
+def confirmation_for(found: Status) -> Request:
+    """It names the roots that are published now, and so cannot let a later one through."""
+    if found.problem:
+        raise WatchwordError(f"mend this first: {found.problem}")
+    if not found.partners:
+        raise WatchwordError("no rotation is waiting for partners; watchword ca status shows its step")
+    return Request(confirm=frozenset(root.id for root in found.roots if root.role is not Role.RETIRED))
+
+
 async def _read(api: Api, namespace: str) -> tuple[Json, Status]:
     board = await api.find(CONFIG_MAPS.path(namespace, names.CA_STATUS))
     if board is None or (found := progress.read(board, STATUS_KEY, Status)) is None:
@@ -98,14 +124,14 @@ async def _read(api: Api, namespace: str) -> tuple[Json, Status]:
     return board, found
 
 
-async def _ask(api: Api, namespace: str, compromised: bool) -> Status:
+async def _ask(api: Api, namespace: str, compromised: bool, confirming: bool) -> Status:
     while True:
         board, found = await _read(api, namespace)
         if REQUEST_KEY in board["data"] and not (compromised or found.problem):
             raise WatchwordError("an earlier request is waiting for the issuer; check that its pods run")
-        request = request_for(found, compromised=compromised)
+        request = confirmation_for(found) if confirming else request_for(found, compromised=compromised)
         if earlier := progress.read(board, REQUEST_KEY, Request):
-            request = Request(request.replace, request.revoke | earlier.revoke)  # a revocation is never taken back
+            request = replace(request, revoke=request.revoke | earlier.revoke)  # a revocation is never taken back
         board["data"][REQUEST_KEY] = progress.write(request)
         try:
             await api.call("PUT", CONFIG_MAPS.path(namespace, names.CA_STATUS), board)
@@ -135,6 +161,11 @@ def _show(found: Status, output: str) -> None:
         if found.awaited:
             click.echo()
             print_table(("awaited node", "why"), found.awaited.items())
+        if found.partners:
+            click.echo()
+            click.echo(printable(f"The new root does not sign until these have it: {', '.join(found.partners)}."))
+            click.echo("Give each the output of watchword ca bundle, then run watchword ca rotate --continue.")
+            click.echo(printable(f"At {found.deadline} it signs regardless, since the old CA is about to expire."))
         if found.problem:
             click.secho(printable(f"problem: {found.problem}"), fg="red", err=True)
     if found.problem:

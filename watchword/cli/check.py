@@ -11,6 +11,7 @@ from watchword.cli.output import count, print_findings, print_json
 from watchword.errors import printable
 from watchword.lint.dead_rules import dead_rules
 from watchword.lint.dns import cut_off_dns
+from watchword.lint.expiry import expired_roots
 from watchword.lint.names import unresolved_names
 from watchword.lint.survey import Concern, Survey
 from watchword.snapshot import Snapshot
@@ -25,7 +26,7 @@ def check(paths: tuple[str, ...], origin: Origin, output: str) -> None:
     """Validate manifests, or with no path the cluster.
 
     Reports every error with its file, line and field. Warns of names that resolve to nothing, rules that can never take
-    effect, and egress isolation that cuts off DNS. Kinds that have no bearing on policy are skipped.
+    effect, egress isolation that cuts off DNS, and expired foreign roots. Kinds with no bearing on policy are skipped.
 
     \b
     Examples:
@@ -35,7 +36,7 @@ def check(paths: tuple[str, ...], origin: Origin, output: str) -> None:
     """
     skipped: dict[str, int] = {}
     if paths or origin.files:
-        manifests = Manifests([*paths, *origin.files], origin.namespace)
+        manifests = Manifests([*paths, *origin.files], origin.namespace, origin.installation())
         findings, objects, files, skipped = manifests.findings, len(manifests), manifests.files, manifests.skipped
         if not manifests.errors:  # what is missing for an error would be reported as missing
             survey = Survey(Snapshot(manifests.checked(), origin.installation()))
@@ -44,6 +45,7 @@ def check(paths: tuple[str, ...], origin: Origin, output: str) -> None:
     else:
         listing = origin.listing()
         survey = Survey(Snapshot(listing.manifests, origin.installation(listing)), whole=True)
+        listing.add_refusals(survey.cluster)
         findings = listing.findings + [listing.warning_at(*each) for each in _concerns(survey)]
         objects, files = len(listing.manifests), 0
 
@@ -62,7 +64,7 @@ def check(paths: tuple[str, ...], origin: Origin, output: str) -> None:
 
 
 def _concerns(survey: Survey) -> Iterator[Concern]:
-    for find in (unresolved_names, dead_rules, cut_off_dns):
+    for find in (unresolved_names, dead_rules, cut_off_dns, expired_roots):
         yield from find(survey)
 
 

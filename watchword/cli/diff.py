@@ -66,6 +66,8 @@ def diff(origin: Origin, new_files: tuple[str, ...], overlay: bool, enforce: str
         new = Snapshot(applied, old.installation, previous=old.manifests)
     else:
         new = old.with_applied(applied)
+    manifests.add_refusals(new.cluster)  # which may be for what only the old state has
+    manifests.checked()
     if not (old.workloads or new.workloads):
         raise WatchwordError("neither state has a workload, so no connection can be compared; add their manifests")
 

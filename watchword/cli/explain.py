@@ -14,10 +14,13 @@ from watchword.cli import options
 from watchword.cli.completion import complete_end
 from watchword.cli.origin import Origin, with_origin
 from watchword.cli.output import count, print_json, print_table
-from watchword.ends import Ends, parse_port, parse_protocol
+from watchword.end_ports import parse_port, parse_protocol
+from watchword.ends import Ends
 from watchword.errors import printable
 from watchword.explain.outcome import Outcome, allowed_under_mtls, outcomes_of, overridden, wanting_certificate
 from watchword.explain.remedy import Remedy, remedy_for
+from watchword.foreign import spell_identity
+from watchword.ranges import describe, networks_of
 from watchword.wording import some_of
 from watchword.yaml_text import yaml_text
 
@@ -33,9 +36,9 @@ _SIDES = (Direction.EGRESS, Direction.INGRESS)
 def explain(source: str, destination: str, port: str, origin: Origin, output: str) -> None:
     """Say whether a connection is allowed, why, and what would allow it.
 
-    FROM and TO are each NAMESPACE/KIND/NAME, NAMESPACE/POD, a node's name or an address. KIND is deploy, sts, ds, job,
-    cronjob, rs or svc; with -n, leave the namespace out. PORT is a number or a name, and to a Service it is the
-    Service's own. The protocol is TCP, UDP or SCTP.
+    FROM and TO are each NAMESPACE/KIND/NAME, NAMESPACE/POD, a node's name, an address, or a SPIFFE ID with perhaps
+    @ADDRESS after it. KIND is deploy, sts, ds, job, cronjob, rs or svc; with -n, leave the namespace out. PORT is a
+    number or a name, and to a Service it is the Service's own. The protocol is TCP, UDP or SCTP.
 
     Without -f it asks the cluster. Pods, nodes and addresses that manifests lack are made up.
 
@@ -44,6 +47,7 @@ def explain(source: str, destination: str, port: str, origin: Origin, output: st
       watchword explain -n shop deploy/web svc/api 80
       watchword explain -f examples/shop shop/api shop/db 5432
       watchword explain -f examples/shop 203.0.113.9 shop/web 53/UDP -o json
+      watchword explain -f examples/federation spiffe://partner.example/billing shop/svc/api 80
     """
     number, slash, protocol = port.partition("/")
     wanted = parse_port(number), parse_protocol(protocol) if slash else None
@@ -51,13 +55,14 @@ def explain(source: str, destination: str, port: str, origin: Origin, output: st
     cluster = snapshot.cluster
     connections = Ends(cluster, snapshot.workloads, origin.namespace).connections(source, destination, *wanted)
     outcomes = outcomes_of(cluster, connections)
-    remedy = None if outcomes[0].decision.allowed else remedy_for(snapshot, connections)
+    merged = [each for outcome in outcomes for each in outcome.merged()]
+    remedy = None if outcomes[0].decision.allowed else remedy_for(snapshot, merged)
     if output == "json":
         listed = [_as_json(cluster, outcome) for outcome in outcomes]
         print_json(listed[0] | {"outcomes": listed, "remedy": remedy and _remedy_as_json(remedy)})
     else:
         _print_all(cluster, outcomes)
-        if remedy:
+        if remedy and (remedy.policies or remedy.obstacles):
             _print_remedy(remedy)
     sys.exit(1 if remedy else 0)
 
@@ -75,6 +80,8 @@ def _as_json(cluster: Cluster, outcome: Outcome) -> dict[str, object]:
         "ends": {"from": outcome.connections[0].source, "to": outcome.connections[0].destination},
         "allowedUnderMtls": allowed_under_mtls(cluster, flow),
         "pairs": len(outcome.connections),
+        "networks": [str(network) for network in networks_of(outcome.among)],
+        "servers": [spell_identity(each) for each in outcome.servers],
         "egress": decision.egress.fields(),
         "ingress": decision.ingress.fields(),
         "audit": {
@@ -99,10 +106,8 @@ def _remedy_as_json(remedy: Remedy) -> dict[str, object]:
 
 
 def _print_all(cluster: Cluster, outcomes: list[Outcome]) -> None:
-    if denied := sum(len(each.connections) for each in outcomes if not each.decision.allowed):  # noqa: SIM102
-        if outcomes[-1].decision.allowed:
-            pairs = count(sum(len(each.connections) for each in outcomes), "pair")
-            click.secho(f"The pods disagree: of {pairs}, the policies deny {denied}.\n", bold=True)
+    if outcomes[0].decision.allowed != outcomes[-1].decision.allowed:
+        click.secho(f"{_disagreement(outcomes)}\n", bold=True)
     for outcome in outcomes:
         if outcome is not outcomes[0]:
             click.echo()
@@ -112,8 +117,18 @@ def _print_all(cluster: Cluster, outcomes: list[Outcome]) -> None:
             click.echo(printable(note))
 
 
+def _disagreement(outcomes: list[Outcome]) -> str:
+    if any(each.servers for each in outcomes):
+        return "It depends on the identity that the server shows."
+    if len({each.among for each in outcomes}) > 1:
+        return "It depends on the address of the foreign end."
+    denied = sum(len(each.connections) for each in outcomes if not each.decision.allowed)
+    pairs = count(sum(len(each.connections) for each in outcomes), "pair")
+    return f"The pods disagree: of {pairs}, the policies deny {denied}."
+
+
 def _print(outcome: Outcome) -> None:
-    (source, destination, flow, service), decision = outcome.connections[0], outcome.decision
+    (source, destination, flow, service, *_), decision = outcome.connections[0], outcome.decision
     direction, answer = decision.decisive
     if decision.allowed:
         how = "under mTLS" if flow.mtls else "without mTLS"
@@ -127,7 +142,15 @@ def _print(outcome: Outcome) -> None:
     print_table(
         ("DIRECTION", "ADDRESS", "IDENTITY", "VERDICT", "STEP", "POLICY", "RULE"),
         (
-            (name, end.address, end.identity, each.verdict, each.step, each.policy and _named(each.policy), each.rule)
+            (
+                name,
+                end.address,
+                end.identity and spell_identity(end.identity),
+                each.verdict,
+                each.step,
+                each.policy and _named(each.policy),
+                each.rule,
+            )
             for name, end, each in sides
         ),
     )
@@ -137,7 +160,8 @@ def _notes(cluster: Cluster, outcome: Outcome, *, one_of_many: bool) -> Iterator
     flow = outcome.flow
     if one_of_many:
         pairs = [f"{_owner(each.flow.source)} -> {_owner(each.flow.destination)}" for each in outcome.connections]
-        yield f"Pods: {some_of(pairs)}"
+        yield f"Pods: {some_of(list(dict.fromkeys(pairs)))}"
+    yield from _federation_notes(cluster, outcome)
     yield f"Proof: {outcome.proof}"
     direction, audited = outcome.audit.decisive
     if audited.allowed == outcome.decision.allowed:
@@ -155,6 +179,23 @@ def _notes(cluster: Cluster, outcome: Outcome, *, one_of_many: bool) -> Iterator
                 f"No certificate: {_named(policy)}, rule {rule.name}, names this client, which is not enrolled;"
                 " enrol it, or set allowPlaintext: true"
             )
+
+
+def _federation_notes(cluster: Cluster, outcome: Outcome) -> Iterator[str]:
+    flow = outcome.flow
+    if outcome.among.size:
+        yield f"Foreign addresses: {describe(outcome.among)}"
+        if not flow.mtls:
+            why = "the other end is no enrolled pod" if flow.protocol is Protocol.TCP else f"{flow.protocol} has none"
+            yield f"Anonymous: only a certificate proves a foreign identity, and {why}"
+    elif flow.source.federated and flow.destination.enrolled and flow.protocol is Protocol.TCP:
+        yield f"Anonymous: this client has no certificate; for one that has, write SPIFFE_ID@{flow.source.address}"
+    if outcome.servers:
+        address = flow.destination.address
+        yield f"Servers: {some_of([spell_identity(each) for each in outcome.servers])}"
+        yield f"Federated: policy goes by the server's identity; to ask about one, write SPIFFE_ID@{address}"
+        if not any(each.roots for each in cluster.federation.bundles_at(address)):
+            yield "No root vouches for a server there, so no connection is made, whatever policy says"
 
 
 def _print_remedy(remedy: Remedy) -> None:

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import click
 
+from policy.addresses import Network
 from watchword.cli import options
+from watchword.installation import Installation
 from watchword.issuer.main import Settings, run_issuer
 
 
@@ -13,6 +15,8 @@ from watchword.issuer.main import Settings, run_issuer
 @options.kubeconfig
 @options.system_namespace
 @options.trust_domain
+@options.networks("--pod-network", "As the agents have it. No TrustDomain may overlap it.")
+@options.networks("--service-network", "Likewise.")
 @options.certificate_lifetime
 @click.option("--ca-secret", type=options.name, help="Sign with this cert-manager-style Secret, and make no root.")
 @options.health_directory
@@ -20,11 +24,13 @@ def issuer(
     kubeconfig: str | None,
     system_namespace: str,
     trust_domain: str,
+    pod_networks: tuple[Network, ...],
+    service_networks: tuple[Network, ...],
     certificate_lifetime: timedelta,
     ca_secret: str | None,
     health_dir: Path | None,
 ) -> None:
-    """Sign the agents' certificate requests, and write policies' status.
+    """Sign the agents' certificate requests, and write the status of policies and TrustDomains.
 
     The Helm chart runs two, which take turns through a Lease.
 
@@ -32,4 +38,5 @@ def issuer(
     Example:
       watchword issuer --system-namespace watchword --certificate-lifetime 1h
     """
-    run_issuer(Settings(kubeconfig, system_namespace, trust_domain, certificate_lifetime, ca_secret, health_dir))
+    installation = Installation(trust_domain, pod_networks, service_networks)
+    run_issuer(Settings(kubeconfig, system_namespace, installation, certificate_lifetime, ca_secret, health_dir))

@@ -5,7 +5,6 @@ import shutil
 import signal
 import sys
 from datetime import timedelta
-from ipaddress import ip_network
 from typing import Any
 
 import click
@@ -16,6 +15,7 @@ from policy.objects import Node, Pod, Service
 from watchword.cli import options
 from watchword.cli.output import print_findings, print_json, print_table
 from watchword.errors import printable
+from watchword.installation import Installation
 from watchword.lab.client import Lab
 from watchword.lab.protocol import Options
 from watchword.placement import manifest_of, with_namespace
@@ -61,13 +61,8 @@ def lab(context: click.Context, name: str | None) -> None:
 @options.trust_domain
 @options.certificate_lifetime
 @click.option("--bridge", is_flag=True, help="Put each node's pods on a bridge, and not on routed links.")
-@click.option(
-    "--pod-network",
-    "pod_networks",
-    type=ip_network,
-    metavar="CIDR",
-    multiple=True,
-    help="Make up the nodes' pod networks within this, not 10.244.0.0/14. One for each IP family.",
+@options.networks(
+    "--pod-network", "Make up the nodes' pod networks within this, not 10.244.0.0/14. One for each IP family."
 )
 @options.node_table
 @options.output
@@ -87,7 +82,8 @@ def up(
     if len({network.version for network in pod_networks}) < len(pod_networks):
         raise click.UsageError("--pod-network takes one network for each IP family")
     observing, networks = node_table == "observe", tuple(map(str, pod_networks))
-    chosen.up(Options(trust_domain, seconds, bridge, observing, pod_networks=networks), _read(files, namespace))
+    documents = _read(files, namespace, trust_domain)
+    chosen.up(Options(trust_domain, seconds, bridge, observing, pod_networks=networks), documents)
     _show(chosen, output)
 
 
@@ -98,7 +94,7 @@ def up(
 @options.output
 def apply(chosen: Lab, files: tuple[str, ...], namespace: str, output: str) -> None:
     """Replace the whole state, and return once it is enforced. Bad manifests change nothing."""
-    chosen.apply(_read(files, namespace))
+    chosen.apply(_read(files, namespace, chosen.describe().trust_domain))
     _show(chosen, output)
 
 
@@ -166,8 +162,8 @@ def down(chosen: Lab) -> None:
     click.echo(f"lab {chosen.name} {'is down' if chosen.down() else 'was not up'}")
 
 
-def _read(files: tuple[str, ...], namespace: str) -> list[dict[str, Any]]:
-    manifests = Manifests(files, namespace)
+def _read(files: tuple[str, ...], namespace: str, trust_domain: str) -> list[dict[str, Any]]:
+    manifests = Manifests(files, namespace, Installation(trust_domain))
     documents = [with_namespace(manifest).document for manifest in manifests.whole_state()]
     print_findings(manifests.warnings)
     return documents

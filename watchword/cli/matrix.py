@@ -31,8 +31,9 @@ def matrix(
 ) -> None:
     """Show who can reach whom, on which ports, and whether under mTLS.
 
-    An END is as in `explain`, or NAMESPACE/*, */* (every workload), nodes or outside. With -n, only connections with
-    an end in that namespace are shown. A pod can always reach itself, and a node its own pods; those are not listed.
+    An END is as in `explain`, or NAMESPACE/*, */* (every workload), nodes, outside, spiffe://DOMAIN/* or foreign.
+    With -n, only connections with an end in that namespace are shown. A pod can always reach itself, and a node its own
+    pods; those are not listed.
 
     \b
     Examples:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -64,6 +64,12 @@ def files(*, required: bool = True) -> Callable[[Command], Command]:
 def directory(flag: str, help_text: str, default: str | None = None) -> Callable[[Any], Any]:
     kind = click.Path(file_okay=False, path_type=Path)
     return click.option(flag, type=kind, default=default, show_default=True, help=help_text)
+
+
+def networks(flag: str, help_text: str) -> Callable[[Command], Command]:
+    """The command gets them under the flag's name in the plural."""
+    plural = f"{flag.removeprefix('--').replace('-', '_')}s"
+    return click.option(flag, plural, type=ip_network, metavar="CIDR", multiple=True, help=help_text)
 
 
 namespace = click.option(

@@ -40,13 +40,15 @@ class Origin(NamedTuple):
 
     def snapshot(self) -> Snapshot:
         if self.files:
-            manifests = Manifests(self.files, self.namespace)
+            manifests = Manifests(self.files, self.namespace, self.installation())
             snapshot = Snapshot(manifests.checked(), self.installation())
             print_findings(manifests.warnings)
             return snapshot
         listing = self.listing()
+        snapshot = Snapshot(listing.manifests, self.installation(listing))
+        listing.add_refusals(snapshot.cluster)
         print_findings(finding for finding in listing.findings if not finding.warning)
-        return Snapshot(listing.manifests, self.installation(listing))
+        return snapshot
 
     def listing(self) -> "Listing":
         from watchword.kube.api import Api

@@ -12,9 +12,11 @@ from watchword.errors import printable
 from watchword.fleet import evidence
 from watchword.fleet.agents import NodeAgent
 from watchword.fleet.diagnosis import Finding, Level, diagnose
+from watchword.fleet.domains import Partner
 from watchword.fleet.quarantine import quarantines_in, shortfall
 from watchword.kube.api import Api, Json
 from watchword.lab.client import Lab
+from watchword.wording import some_of
 
 _COLUMNS = (
     "NODE",
@@ -56,6 +58,7 @@ def status(lab: str | None, kubeconfig: str | None, context: str | None, system_
         found = evidence.from_lab(Lab(lab))
     now = datetime.now(UTC)
     findings, quarantines = diagnose(found, now), _quarantines(found)
+    partners = [Partner.of(each, now) for each in found.trust_domains]
     healthy = all(finding.level is Level.WARNING for finding in findings)
     if output == "json":
         nodes = [
@@ -63,9 +66,9 @@ def status(lab: str | None, kubeconfig: str | None, context: str | None, system_
             for each in found.agents
         ]
         report = {"healthy": healthy, "nodes": nodes, "quarantines": quarantines, "findings": findings}
-        print_json(msgspec.to_builtins(report))
+        print_json(msgspec.to_builtins(report | {"trustDomains": partners}))
     else:
-        _show(found.agents, quarantines, findings, now)
+        _show(found.agents, partners, quarantines, findings, now)
     if not healthy:
         click.get_current_context().exit(1)
 
@@ -85,9 +88,15 @@ def _quarantines(found: evidence.Evidence) -> list[Json]:
     ]
 
 
-def _show(agents: list[NodeAgent], quarantines: list[Json], findings: list[Finding], now: datetime) -> None:
+def _show(
+    agents: list[NodeAgent], partners: list[Partner], quarantines: list[Json], findings: list[Finding], now: datetime
+) -> None:
     if agents:
         print_table(_COLUMNS, (_row(agent, now) for agent in agents))
+        click.echo()
+    if partners:
+        columns = "TRUST DOMAIN", "NETWORKS", "ACCEPTED", "VALID ROOTS", "ROOT LEFT"
+        print_table(columns, (_partner_row(each, now) for each in partners))
         click.echo()
     if quarantines:
         rows = (
@@ -124,6 +133,11 @@ def _row(agent: NodeAgent, now: datetime) -> tuple[object, ...]:
         _time_left(condition.leaf_expiry, now),
         _time_left(condition.root_expiry, now),
     )
+
+
+def _partner_row(partner: Partner, now: datetime) -> tuple[object, ...]:
+    accepted = {True: "yes", False: "no", None: None}[partner.accepted]
+    return partner.name, some_of(partner.networks), accepted, partner.valid_roots, _time_left(partner.root_expiry, now)
 
 
 def _time_left(expiry: datetime | None, now: datetime) -> str | None:

@@ -11,12 +11,15 @@ from policy.flow import Endpoint
 from policy.objects import Mesh
 from watchword.cli import options
 from watchword.cli.origin import Origin, with_origin
-from watchword.cli.output import count, print_json, print_table
+from watchword.cli.output import count, print_findings, print_json, print_table
+from watchword.foreign import spell_identity
 from watchword.lab.client import Lab
 from watchword.lab.protocol import Options
 from watchword.sources.files import BadFilesError, Finding
 from watchword.verify.case import EXPECTATIONS_NAME, Case, Result, case_folders, describe, verify_offline
 from watchword.verify.live import verify_live
+
+_NOT_PROBED = "was checked only offline: a lab cannot play a foreign identity"
 
 
 @click.command()
@@ -54,12 +57,15 @@ def verify(
     results = _run_live(cases, origin) if live else [verify_offline(case) for case in cases]
     mismatches = [(case, each) for case, own in zip(cases, results, strict=True) for each in own if not each.matches]
     rows = sum(case.rows for case in cases)
+    unprobed = [(case.name, line) for case in cases for line in case.unprobed_lines] if live else []
+    print_findings(Finding(file, line, None, _NOT_PROBED, warning=True) for file, line in unprobed)
     if output == "json":
         print_json(
             {
                 "live": live,
                 "cases": len(cases),
                 "rows": rows,
+                "notProbed": [{"file": file, "line": line} for file, line in unprobed],
                 "mismatches": [_as_json(*each) for each in mismatches],
             }
         )
@@ -70,6 +76,7 @@ def verify(
                 (_row(*each) for each in mismatches),
             )
         how = "with real packets" if live else "offline"
+        how += f", but {len(unprobed):,} of them only offline" if unprobed else ""
         found = count(len(mismatches), "mismatch", "mismatches")
         click.echo(f"{count(rows, 'row')} in {count(len(cases), 'case')} checked {how}: {found}")
     sys.exit(1 if mismatches else 0)
@@ -97,7 +104,9 @@ def _run_live(cases: list[Case], origin: Origin) -> list[list[Result]]:
         Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
         Lab.temporary(settings) as lab,
     ):
-        task = progress.add_task("probing", total=sum(len(case.expectations) for case in cases))
+        task = progress.add_task(
+            "probing", total=sum(each.can_be_probed for case in cases for each in case.expectations)
+        )
         return [verify_live(lab, case, lambda: progress.advance(task)) for case in cases]
 
 
@@ -119,7 +128,11 @@ def _row(case: Case, result: Result) -> tuple[object, ...]:
 
 
 def _end(written: str, end: Endpoint) -> str:
-    """With the pod at fault, where the row stands for several."""
+    """With the pod, address or server at fault, where the row stands for several."""
+    if end.federated and written.startswith("spiffe:"):
+        return written if "@" in written else f"{written} ({end.address})"
+    if end.federated and end.identity:
+        return f"{written} ({spell_identity(end.identity)})"
     return f"{written} ({end.pod.ref.name})" if end.pod and written != str(end.pod.ref) else written
 
 
@@ -131,6 +144,7 @@ def _as_json(case: Case, result: Result) -> dict[str, object]:
         "from": expected.source,
         "to": expected.destination,
         "pods": {"from": expected.flow.source.fields()["pod"], "to": expected.flow.destination.fields()["pod"]},
+        "ends": {"from": expected.flow.source.fields(), "to": expected.flow.destination.fields()},
         "protocol": expected.flow.protocol,
         "port": expected.flow.port,
         "expected": describe(expected.allowed, expected.mtls),

@@ -1,5 +1,6 @@
 """The narrowest policy of each kind that allows one direction of one connection."""
 
+from ipaddress import ip_network
 from typing import Any
 
 from policy.flow import Direction, Endpoint
@@ -10,16 +11,23 @@ from policy.readers.network_policy import PEERS_KEY
 from policy.rules import Policy
 from policy.selectors import EVERYTHING, Selector
 from watchword.ends import Connection
+from watchword.ranges import networks_of
 from watchword.workloads import lasting_labels
 
 Document = dict[str, Any]
+
+_MOST_PEERS = 100  # the CRD's limit
 
 
 def identity_policy(connection: Connection, direction: Direction) -> Document:
     flow, subject = connection.flow, _subject(connection, direction)
     peer = flow.peer(direction)
-    rule: Document = {"action": "Allow", PEERS_KEY[direction]: [_identity_peer(peer)], "ports": _ports(connection)}
-    if direction is Direction.EGRESS and connection.service and not peer.pod:  # whose addresses may change
+    rule: Document = {
+        "action": "Allow",
+        PEERS_KEY[direction]: _identity_peers(connection, peer),
+        "ports": _ports(connection),
+    }
+    if direction is Direction.EGRESS and connection.service and not peer.identity:  # whose addresses may change
         rule["to"] = [{"service": {"namespace": connection.service.namespace, "name": connection.service.name}}]
     in_the_clear = flow.protocol is Protocol.TCP and not flow.mtls
     if direction is Direction.INGRESS and peer.pod and flow.destination.enrolled and in_the_clear:
@@ -37,15 +45,15 @@ def network_policy(connection: Connection, direction: Direction, isolating: Poli
     [isolated] = isolating.subject.any_of
     assert isinstance(isolated, Pods)
     if peer.pod is None:
-        named: Document = {"ipBlock": {"cidr": _cidr(peer)}}
+        named: list[Document] = [{"ipBlock": {"cidr": cidr}} for cidr in _cidrs(connection, peer)]
     else:
-        named = {"podSelector": _selector(peer.pod)}
+        named = [{"podSelector": _selector(peer.pod)}]
         if peer.pod.ref.namespace != subject.ref.namespace:
-            named["namespaceSelector"] = {"matchLabels": {NAMESPACE_NAME_LABEL: peer.pod.ref.namespace}}
+            named[0]["namespaceSelector"] = {"matchLabels": {NAMESPACE_NAME_LABEL: peer.pod.ref.namespace}}
     spec = {
         "podSelector": _selector(subject, within=isolated.pods),
         "policyTypes": [direction.title()],
-        direction.value: [{PEERS_KEY[direction]: [named], "ports": _ports(connection)}],
+        direction.value: [{PEERS_KEY[direction]: named, "ports": _ports(connection)}],
     }
     return _document("networking.k8s.io/v1", "NetworkPolicy", connection, direction, spec)
 
@@ -58,7 +66,7 @@ def _document(version: str, kind: str, connection: Connection, direction: Direct
 
 
 def _word(end: str) -> str:
-    letters = (each if each.isalnum() else "-" for each in end.rpartition("/")[2][:100].lower())
+    letters = (each if each.isalnum() else "-" for each in end.partition("@")[0].rpartition("/")[2][:100].lower())
     return "".join(letters).strip("-") or "0"
 
 
@@ -68,16 +76,20 @@ def _subject(connection: Connection, direction: Direction) -> Pod:
     return pod
 
 
-def _identity_peer(peer: Endpoint) -> Document:
+def _identity_peers(connection: Connection, peer: Endpoint) -> list[Document]:
+    if peer.federated and peer.identity:
+        return [{"spiffeID": str(peer.identity)}]
     if peer.pod is None:
-        return {"group": "Nodes"} if peer.node else {"cidr": _cidr(peer)}
+        return [{"group": "Nodes"}] if peer.node else [{"cidr": cidr} for cidr in _cidrs(connection, peer)]
     if peer.pod.static:
-        return {"namespace": peer.pod.ref.namespace}
-    return {"serviceAccount": {"namespace": peer.pod.ref.namespace, "name": peer.pod.service_account}}
+        return [{"namespace": peer.pod.ref.namespace}]
+    return [{"serviceAccount": {"namespace": peer.pod.ref.namespace, "name": peer.pod.service_account}}]
 
 
-def _cidr(peer: Endpoint) -> str:
-    return f"{peer.address}/{peer.address.max_prefixlen}"
+def _cidrs(connection: Connection, peer: Endpoint) -> list[str]:
+    """A rule can list only so many, so beyond that it names the one address that was judged."""
+    networks = networks_of(connection.among) if connection.among else []
+    return list(map(str, networks if 0 < len(networks) <= _MOST_PEERS else [ip_network(peer.address)]))
 
 
 def _ports(connection: Connection) -> list[Document]:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from identity.spiffe import SpiffeID
+from policy.addresses import AddressSet
 from policy.cluster import Cluster
 from policy.decide import Decision, decide, decide_both
 from policy.flow import Direction, Flow
@@ -38,6 +40,22 @@ class Outcome(NamedTuple):
     @property
     def proof(self) -> str:
         return "certificate" if self.flow.mtls else "address"
+
+    @property
+    def among(self) -> AddressSet:
+        """The addresses of a foreign identity for which this holds."""
+        return AddressSet.union(each.among for each in self.connections if each.among)
+
+    @property
+    def servers(self) -> list[SpiffeID]:
+        """If only a federated address was asked for, the identities there for which this holds."""
+        found = (each.flow.destination.identity for each in self.connections if each.any_server)
+        return list(dict.fromkeys(filter(None, found)))
+
+    def merged(self) -> list[Connection]:
+        """Each standing for all the foreign addresses, so that one policy serves for them."""
+        among = self.among
+        return [each._replace(among=among) if each.among else each for each in self.connections]
 
 
 def outcomes_of(cluster: Cluster, connections: Iterable[Connection]) -> list[Outcome]:

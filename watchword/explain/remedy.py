@@ -1,17 +1,19 @@
 """What would allow a denied connection. Each policy is tried on a copy of the cluster before it is offered."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from policy.addresses import AddressSet
 from policy.decide import Answer, Step, decide
 from policy.flow import Direction, Endpoint
 from policy.objects import Ref
-from policy.peers import LocalIdentities, Pods
+from policy.peers import LocalIdentities, Networks, Peer, Pods
 from policy.rules import Policy
 from watchword.ends import Connection
 from watchword.explain.openings import Document, identity_policy, network_policy
 from watchword.placement import manifest_of
+from watchword.ranges import describe
 from watchword.snapshot import Snapshot
 
 # Their Deny rules come before any Allow that a namespace can write.
@@ -24,11 +26,13 @@ class Remedy(NamedTuple):
     also_covers: list[str]  # other workloads, which the policies cannot tell from the two ends
 
 
-def remedy_for(snapshot: Snapshot, connections: Iterable[Connection]) -> Remedy:
+def remedy_for(snapshot: Snapshot, connections: Sequence[Connection]) -> Remedy:
     trial = _Trial(snapshot)
     obstacles: list[tuple[Direction, Answer]] = []
     ends = set()
     for connection in connections:
+        if connection.any_server:  # a policy must name the server that is meant, and not all who may be there
+            continue
         ends |= {connection.flow.source.address, connection.flow.destination.address}
         for direction in (Direction.EGRESS, Direction.INGRESS):
             if not (answer := trial.open(connection, direction)).allowed:
@@ -41,6 +45,8 @@ def remedy_for(snapshot: Snapshot, connections: Iterable[Connection]) -> Remedy:
         if ends.isdisjoint(address for pod in workload.pods for address in pod.addresses)
         and trial.covers(snapshot.cluster.endpoint(workload.pods[0].addresses[0]))
     ]
+    if any(each.among for each in connections) and (opened := trial.networks()).size:
+        others.append(f"anyone at {describe(opened)}")  # an address cannot stand for just one foreign identity
     return Remedy(trial.documents, [], others)
 
 
@@ -63,10 +69,15 @@ class _Trial:
         return answer
 
     def covers(self, end: Endpoint) -> bool:
-        peers = (peer for policy in self._added for rule in (*policy.ingress, *policy.egress) for peer in rule.peers)
         return any(policy.subject.matches(end) for policy in self._added) or any(
-            peer.matches(end) for peer in peers if isinstance(peer, Pods | LocalIdentities)
+            peer.matches(end) for peer in self._peers() if isinstance(peer, Pods | LocalIdentities)
         )
+
+    def networks(self) -> AddressSet:
+        return AddressSet.union(peer.addresses for peer in self._peers() if isinstance(peer, Networks))
+
+    def _peers(self) -> Iterator[Peer]:
+        return (peer for policy in self._added for rule in (*policy.ingress, *policy.egress) for peer in rule.peers)
 
     def _add(self, document: Document) -> None:
         """Under a name that is free, since applying it must replace nothing."""

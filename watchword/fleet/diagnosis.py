@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from watchword.agent.condition import Concern, Condition, Tally
 from watchword.fleet.agents import Absence, NodeAgent, describe_pod, is_ready
+from watchword.fleet.domains import Partner
 from watchword.fleet.evidence import Evidence, Issuer, name_of
 from watchword.fleet.quarantine import quarantines_in
 from watchword.kube.api import Json
@@ -74,6 +75,20 @@ _BROKEN_QUARANTINE = _error(
     "a quarantine's policies are incomplete or have been edited",
     "run watchword quarantine again, or lift it with --undo",
 )
+_DOMAIN_REFUSED = _error(
+    "trust domains are not accepted", "mend them; watchword check finds such faults before they are applied"
+)
+_NO_FOREIGN_ROOT = _error(
+    "trust domains have no valid root", "get a new bundle from each, and put it in its TrustDomain"
+)
+_OLD_FOREIGN_ROOT = _warning(
+    "trust domains have roots that have expired, or soon will",
+    "get a new bundle from each, and put it in its TrustDomain",
+)
+_AWAITING_PARTNERS = _warning(
+    "a rotation waits until other trust domains have the new root",
+    "give each the output of watchword ca bundle, then run watchword ca rotate --continue",
+)
 _SLOW_RELAY = _warning(
     "the slow Python relay is in use", "use an image that was built with cargo, and no --relay python"
 )
@@ -117,6 +132,8 @@ def _cases(evidence: Evidence, now: datetime) -> _Cases:
     yield from _across(evidence.agents, now)
     for policy in evidence.policies:
         yield from _of_policy(policy)
+    for domain in evidence.trust_domains:
+        yield from _of_partner(Partner.of(domain, now), now)
     yield from ((_BROKEN_QUARANTINE, str(each.account)) for each in quarantines_in(evidence.policies) if not each.whole)
     yield from ((_POD_LABEL, pod) for pod in evidence.labelled_pods)
 
@@ -133,6 +150,8 @@ def _quoted(cure: str) -> str:
 def _of_issuer(issuer: Issuer) -> _Cases:
     if issuer.status and issuer.status.problem:
         yield _BAD_CA, issuer.status.problem
+    if issuer.status:
+        yield from ((_AWAITING_PARTNERS, f"{name}, until {issuer.status.deadline}") for name in issuer.status.partners)
     if not any(map(is_ready, issuer.pods)):
         yield _NO_ISSUER, ", ".join(map(describe_pod, issuer.pods)) or "it has no pods"
 
@@ -176,6 +195,17 @@ def _across(agents: list[NodeAgent], now: datetime) -> _Cases:
     if len(nodes_with) > 1:
         for version, (first, *others) in nodes_with.items():
             yield _MIXED_VERSIONS, f"{version}: {first}" + (f" and {len(others):,} more" if others else "")
+
+
+def _of_partner(partner: Partner, now: datetime) -> _Cases:
+    if partner.accepted is False:
+        yield _DOMAIN_REFUSED, f"{partner.name}: {partner.message}"
+    elif not partner.valid_roots:
+        yield _NO_FOREIGN_ROOT, f"{partner.name}: {partner.expired or 'its bundle is empty'}"
+    elif partner.root_expiry and partner.root_expiry < now + _ROOT_NOTICE:
+        yield _OLD_FOREIGN_ROOT, f"{partner.name}: the last expires at {partner.root_expiry:%FT%TZ}"
+    elif partner.expired:
+        yield _OLD_FOREIGN_ROOT, f"{partner.name}: {partner.expired}"
 
 
 def _of_policy(policy: Json) -> _Cases:

@@ -1,6 +1,6 @@
 """Gathering what a diagnosis rests on, from a cluster or from a lab."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from watchword.fleet.agents import NodeAgent, Roll, ask
 from watchword.issuer import progress
 from watchword.kube import names
 from watchword.kube.api import Api, Json
-from watchword.kube.resources import CONFIG_MAPS, PODS, POLICIES_WITH_STATUS
+from watchword.kube.resources import CONFIG_MAPS, PODS, POLICIES_WITH_STATUS, TRUST_DOMAINS
 from watchword.lab.client import Lab
 
 
@@ -25,6 +25,7 @@ class Evidence(NamedTuple):
     labelled_pods: list[str]  # with the mesh label
     issuer: Issuer | None = None  # a lab has none
     not_installed: Concern | None = None
+    trust_domains: Sequence[Json] = ()
 
 
 async def from_cluster(api: Api, namespace: str) -> Evidence:
@@ -37,7 +38,8 @@ async def from_cluster(api: Api, namespace: str) -> Evidence:
         await api.items(PODS.path(namespace), labelSelector=names.ISSUER_SELECTOR),
         progress.read(board, progress.STATUS_KEY, progress.Status),
     )
-    return Evidence(await roll.call(), await _policies(api), _with_mesh_label(labelled), issuer)
+    domains = await api.every(TRUST_DOMAINS)
+    return Evidence(await roll.call(), await _policies(api), _with_mesh_label(labelled), issuer, trust_domains=domains)
 
 
 def from_lab(lab: Lab) -> Evidence:
@@ -47,6 +49,7 @@ def from_lab(lab: Lab) -> Evidence:
         [ask(node, Path(directory)) for node, directory in sorted(description.agent_directories.items())],
         [each for each in description.documents if each["kind"] in kinds],
         _with_mesh_label(each for each in description.documents if each["kind"] == "Pod"),
+        trust_domains=[each for each in description.documents if each["kind"] == TRUST_DOMAINS.kind],
     )
 
 

@@ -111,9 +111,11 @@ class _Evidence:
         self._worked: set[tuple[Direction, str]] = set()
         self._sent: dict[str, Connection] = {}
         self._received: set[str] = set()
+        self._federated: set[str] = set()
         self.pod_addresses: set[str] = set()
         for line in lines:
             self._add(line)
+        self.pod_addresses -= self._federated
         self.pod_networks = set(map(_network_around, self.pod_addresses))
 
     def _add(self, line: Connection) -> None:
@@ -126,10 +128,12 @@ class _Evidence:
             self._received.add(flow)
         elif line.mtls and line.went_through and line.destination.pod:
             self._sent[flow] = line
-        # A proxy is asked about an incoming connection only if it comes from the pod networks.
+        # A proxy is asked about an incoming connection only if it comes from the pod networks, or a federated one.
         held = line.direction is Direction.INGRESS and line.by != "table"
         for end in (line.source, line.destination):
-            if end.pod or (held and not end.node):
+            if line.mtls and not end.pod:
+                self._federated.add(end.address)
+            elif end.pod or (held and not end.node):
                 self.pod_addresses.add(end.address)
 
     def last_words(self) -> Iterable[tuple[Connection, bool]]:
@@ -178,8 +182,13 @@ def _reason_against(line: Connection, evidence: _Evidence, wishes: Wishes, infer
         return "it has no port, as with ICMP, so only a rule for every port would allow it"
     if line.verdict == "allow" and not (inferred or evidence.ever_worked(line)):
         return "it never connected, so the port is probably closed"
+    if line.mtls and line.peer.identity is None:
+        return "the federated server never showed its identity, and no cidr matches one; allow it by spiffeID"
     if Peer.of(line.peer).kind is Kind.ADDRESS and line.peer.address in evidence.pod_addresses:
-        return "the address is in the pod networks: a pod that was gone or not yet known, or else a node's own"
+        return (
+            "the address is in the pod networks (a pod that was gone or not yet known, or a node's own),"
+            " or in a TrustDomain's, with no certificate"
+        )
     return None
 
 

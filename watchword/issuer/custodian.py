@@ -13,12 +13,12 @@ from identity.svid import CertificateError
 from watchword.issuer import progress
 from watchword.issuer.progress import REQUEST_KEY, STATUS_KEY, Request, Status
 from watchword.issuer.roll_call import awaited_nodes
-from watchword.issuer.rotation import Rotation, Step, advance, aim, begin, is_due, root_id
+from watchword.issuer.rotation import Rotation, Step, advance, aim, begin, confirm, is_due, partners_deadline, root_id
 from watchword.issuer.store import Store
 from watchword.kube import names
 from watchword.kube.api import Api, ApiError, Json
-from watchword.kube.resources import CONFIG_MAPS, SECRETS
-from watchword.kube.trust import read_bundle, write_bundle
+from watchword.kube.resources import CONFIG_MAPS, SECRETS, TRUST_DOMAINS
+from watchword.kube.trust import publication, read_bundle
 
 _ROUND_INTERVAL = 1.0
 _HEALTH_INTERVAL = 5.0
@@ -89,18 +89,25 @@ class Custodian:
             rotation = self._aim(rotation, wanted, request)
         except CertificateError as error:
             status = replace(status, problem=str(error))  # the CA in force stays so, for as long as it is valid
-        awaited = {}
+        rotation = confirm(rotation, request.confirm)
+        awaited: dict[str, str] = {}
+        partners: tuple[str, ...] = ()
         # A change of aim goes out first, so that a revocation depends on nothing that an agent has written.
-        if _is_same_step(rotation, before) and (published or {}).get("data") == write_bundle(rotation.bundle):
-            awaited = await self._awaited(rotation, now)
-            rotation = advance(rotation, awaiting=bool(awaited), now=now)
+        is_out = published is not None and published.get("data") == publication(rotation.bundle, published, now)
+        if _is_same_step(rotation, before) and is_out:
+            awaited, partners = await self._awaited(rotation, now), await self._partners(rotation)
+            rotation = advance(rotation, awaiting=bool(awaited), now=now, federated=bool(partners))
+            if partners and rotation.successor is None:
+                log.warning("partners no longer awaited", reason="the old CA is about to expire", partners=partners)
         await store.save_rotation(stored, rotation)
         self.authority = rotation.signer
-        await store.put(CONFIG_MAPS, names.TRUST_BUNDLE, published, write_bundle(rotation.bundle))
+        await store.put(CONFIG_MAPS, names.TRUST_BUNDLE, published, publication(rotation.bundle, published, now))
         if not _is_same_step(rotation, before):
             revoked = sorted(rotation.revoked - before.revoked)
             log.info("root rotation", step=rotation.step.value, signing=root_id(rotation.signer.root), revoked=revoked)
-            awaited = await self._awaited(rotation, now)
+            awaited, partners = await self._awaited(rotation, now), await self._partners(rotation)
+        if partners:
+            status = replace(status, partners=partners, deadline=f"{partners_deadline(rotation):%FT%TZ}")
         roots, revoked = progress.describe_roots(rotation), sorted(rotation.revoked)
         return replace(status, step=rotation.step, roots=roots, revoked=tuple(revoked), awaited=awaited)
 
@@ -108,6 +115,11 @@ class Custodian:
         if rotation.step is Step.STEADY:
             return {}
         return await awaited_nodes(self._api, self._store.namespace, rotation, now)
+
+    async def _partners(self, rotation: Rotation) -> tuple[str, ...]:
+        """Those that may lack the new root. One that is refused here may trust this cluster all the same."""
+        domains = await self._api.every(TRUST_DOMAINS) if partners_deadline(rotation) else ()
+        return tuple(sorted(each["metadata"]["name"] for each in domains))
 
     async def _begin(self, published: Json | None) -> Json:
         store, bundle = self._store, None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import trio
 
+from watchword.installation import Installation
 from watchword.issuer.custodian import Custodian
 from watchword.issuer.signing import Signing
 from watchword.issuer.status import StatusWriter
@@ -22,7 +23,7 @@ from watchword.telemetry import log_as_json, report_health
 class Settings(NamedTuple):
     kubeconfig: str | None
     system_namespace: str
-    trust_domain: str
+    installation: Installation
     certificate_lifetime: timedelta
     ca_secret: str | None
     health_directory: Path | None
@@ -37,7 +38,7 @@ def run_issuer(settings: Settings) -> None:
 
 async def _serve(settings: Settings, api: Api, replica: str) -> None:
     namespace = settings.system_namespace
-    custodian = Custodian(api, Store(api, namespace, settings.trust_domain, settings.ca_secret))
+    custodian = Custodian(api, Store(api, namespace, settings.installation.trust_domain, settings.ca_secret))
     signing = Signing(api, custodian, namespace, settings.certificate_lifetime)
     lease = Lease(api, namespace, names.ISSUER_LEASE, replica)
 
@@ -45,7 +46,7 @@ async def _serve(settings: Settings, api: Api, replica: str) -> None:
         async with trio.open_nursery() as work:
             work.start_soon(custodian.lead)
             work.start_soon(signing.answer_requests)
-            work.start_soon(StatusWriter(api).run)
+            work.start_soon(StatusWriter(api, settings.installation).run)
 
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as nursery:

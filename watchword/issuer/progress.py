@@ -36,6 +36,8 @@ class Status(Struct, frozen=True):
     revoked: tuple[str, ...] = ()
     awaited: dict[str, str] = {}
     problem: str | None = None
+    partners: tuple[str, ...] = ()  # the trust domains that must get the new root before it signs
+    deadline: str | None = None  # when they are no longer waited for
 
 
 class Request(Struct, frozen=True):
@@ -43,6 +45,7 @@ class Request(Struct, frozen=True):
 
     replace: tuple[str, ...] | None = None  # make a new root, if these are still the wanted ones
     revoke: frozenset[str] = frozenset()
+    confirm: frozenset[str] = frozenset()  # other trust domains have these
 
 
 def describe_roots(rotation: Rotation) -> tuple[Root, ...]:

@@ -6,7 +6,7 @@ stop anywhere, and the next goes on from there.
 
 import hashlib
 from collections.abc import Iterable, Set
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
 
 from cryptography import x509
@@ -22,6 +22,8 @@ from identity.svid import CertificateError
 _LAST_PART = 0.2
 # Bounds the bundle's size. A connection that outlives this many roots is cut.
 _MOST_RETIRED = 32
+# Partners are not waited for in the old CA's last hour, which the agents need to renew every certificate.
+_TIME_TO_RENEW = timedelta(hours=1)
 
 Roots = tuple[x509.Certificate, ...]
 
@@ -40,6 +42,7 @@ class Rotation(Struct, frozen=True):
     outgoing: Roots = ()  # while renewing
     retired: Roots = ()
     revoked: frozenset[str] = frozenset()  # remembered, so that a restored backup cannot bring one back
+    confirmed: frozenset[str] = frozenset()  # while publishing: the roots that other trust domains are said to have
 
     @property
     def bundle(self) -> TrustBundle:
@@ -82,7 +85,7 @@ def aim(rotation: Rotation, wanted: CertificateAuthority, revoke: Set[str], now:
         step = rotation.step
         if step is Step.PUBLISHING:  # and is called off
             step = Step.RENEWING if rotation.outgoing else Step.RETIRING
-        return replace(rotation, signer=wanted, successor=None, step=step)
+        return replace(rotation, signer=wanted, successor=None, step=step, confirmed=frozenset())
     if rotation.step is Step.RENEWING and now < rotation.signer.expiry:
         return rotation  # leaves of two roots are in use, so a third waits its turn
     if wanted.is_confusable_with(rotation.signer.root) or rotation.signer.is_confusable_with(wanted.root):
@@ -92,14 +95,32 @@ def aim(rotation: Rotation, wanted: CertificateAuthority, revoke: Set[str], now:
     return replace(rotation, step=Step.PUBLISHING, successor=wanted)
 
 
-def advance(rotation: Rotation, *, awaiting: bool, now: datetime) -> Rotation:
-    """The next step, unless an agent has yet to report on this one."""
+def confirm(rotation: Rotation, roots: Set[str]) -> Rotation:
+    """Other trust domains have these roots. That counts only for those published, and only for this rotation."""
+    if rotation.successor is None:
+        return rotation
+    published = frozenset(map(root_id, rotation.bundle.roots))
+    return replace(rotation, confirmed=published & (rotation.confirmed | roots))
+
+
+def partners_deadline(rotation: Rotation) -> datetime | None:
+    """Until when a federated cluster holds the new root back. None if partners need no new one, or have it."""
+    successor, signer = rotation.successor, rotation.signer
+    if successor is None or successor.root == signer.root or root_id(successor.root) in rotation.confirmed:
+        return None
+    return signer.expiry - _TIME_TO_RENEW
+
+
+def advance(rotation: Rotation, *, awaiting: bool, now: datetime, federated: bool = False) -> Rotation:
+    """The next step, unless an agent has yet to report on this one, or partners to get the new root."""
+    if federated and (deadline := partners_deadline(rotation)) and now < deadline:
+        return rotation
     if rotation.successor:
         # Once the old CA has expired so have its leaves, and waiting protects nothing.
         if (awaiting and now < rotation.signer.expiry) or rotation.successor.expiry <= now:
             return rotation
         outgoing = (*rotation.signer.bundle.roots, *rotation.outgoing)
-        return replace(rotation, step=Step.RENEWING, signer=rotation.successor, successor=None, outgoing=outgoing)
+        return Rotation(rotation.successor, Step.RENEWING, None, outgoing, rotation.retired, rotation.revoked)
     if awaiting:
         return rotation
     if rotation.step is Step.RENEWING:

@@ -1,4 +1,4 @@
-"""Saying in each policy's status whether it is accepted, and whether what it names exists."""
+"""Saying in each policy's and TrustDomain's status whether it is accepted, and whether what it rests on is there."""
 
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -7,22 +7,35 @@ from typing import Any, NamedTuple, TypeVar
 import structlog
 import trio
 
-from policy.objects import Ref
+from policy.events import Deleted, Object
+from policy.objects import Ref, TrustDomain
 from policy.peers import LocalIdentities, ServiceEndpoints
 from policy.readers.document import Reading, read_document
 from policy.readers.field import spell
 from policy.rules import Policy, ties
+from watchword.installation import Installation
 from watchword.kube import shapes
 from watchword.kube.api import Api, ApiError, Json
-from watchword.kube.resources import POLICIES_WITH_STATUS, SERVICE_ACCOUNTS, SERVICES, Resource
+from watchword.kube.resources import (
+    NODES,
+    POLICIES_WITH_STATUS,
+    SERVICE_ACCOUNTS,
+    SERVICE_CIDRS,
+    SERVICES,
+    TRUST_DOMAINS,
+    Resource,
+)
 from watchword.kube.watch import Watch
+from watchword.root_notice import expiry_notice
 
 Value = TypeVar("Value")
 
-_RESOURCES = {resource.kind: resource for resource in POLICIES_WITH_STATUS}
+_RESOURCES = {resource.kind: resource for resource in (*POLICIES_WITH_STATUS, TRUST_DOMAINS)}
 _PAUSE = 0.2  # lets a burst of changes make one round
 _RETRY_INTERVAL = 5.0
 _LONGEST_MESSAGE = 4000
+_NO_TRUST = "Its roots vouch for no one"
+_LAST_GOOD = "Its last good version, if any, stays in force"
 
 log = structlog.get_logger()
 
@@ -35,17 +48,22 @@ class _Condition(NamedTuple):
 
 
 class StatusWriter:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, installation: Installation) -> None:
         self._api = api
-        self._policies: dict[Ref, tuple[Json, Reading]] = {}
+        self._cluster = installation.cluster_of(())  # only the TrustDomains, and the networks that they may overlap
+        self._judged: dict[Ref, tuple[Json, Reading]] = {}
         self._existing: dict[Ref, bool] = {}
         self._changed = trio.Event()
 
     async def run(self) -> None:
         watches = [
             *(
-                self._watch(each, lambda found: (found, read_document(found)), self._policies)
-                for each in POLICIES_WITH_STATUS
+                self._watch(each, lambda found: (found, read_document(found)), self._judged)
+                for each in _RESOURCES.values()
+            ),
+            *(
+                Watch(self._api, each, lambda found: read_document(found).object, self._follow, news_only=True)
+                for each in (NODES, SERVICE_CIDRS)
             ),
             *(
                 self._watch(each._replace(shape=shapes.Bare), bool, self._existing)
@@ -75,12 +93,22 @@ class StatusWriter:
 
         return Watch(self._api, resource, read, take)
 
+    def _follow(self, changes: dict[Ref, Object | None]) -> None:
+        if self._cluster.apply_all(found or Deleted(ref) for ref, found in changes.items()).policies:
+            self._changed.set()
+
     async def _write_all(self) -> None:
-        policies = self._policies.copy()
-        losers = ties(reading.object for _, reading in policies.values() if isinstance(reading.object, Policy))
-        for ref, (document, reading) in policies.items():
+        judged = self._judged.copy()
+        losers = ties(reading.object for _, reading in judged.values() if isinstance(reading.object, Policy))
+        domains = {ref: reading.object for ref, (_, reading) in judged.items() if ref.kind == TRUST_DOMAINS.kind}
+        self._follow(dict.fromkeys(each.ref for each in self._cluster.every(TrustDomain)) | domains)
+        for ref, (document, reading) in judged.items():
+            if ref in domains:
+                conditions = domain_conditions(reading, self._cluster.federation.refusals.get(ref), datetime.now(UTC))
+            else:
+                conditions = self._conditions(ref, reading, losers.get(ref))
             try:
-                await self._write(ref, document, list(self._conditions(ref, reading, losers.get(ref))))
+                await self._write(ref, document, list(conditions))
             except ApiError as error:
                 log.warning("status not written", kind=ref.kind, name=str(ref), reason=str(error))
 
@@ -88,12 +116,10 @@ class StatusWriter:
         own = _RESOURCES[ref.kind].api_version.startswith("watchword.dev/")
         # Other implementations write to upstream's kinds too.
         accepted = "Accepted" if own else "watchword.dev/Accepted"
-        notes = [f"{spell(problem.path)}: {problem.message}" for problem in reading.problems]
+        notes = _notes(reading)
         notes += [f"its priority ties with {tied_with.kind} {tied_with}, which goes first by name"] if tied_with else []
         if not isinstance(reading.object, Policy):
-            yield _Condition(
-                accepted, "False", "Unreadable", _join("Its last good version, if any, stays in force", *notes)
-            )
+            yield _Condition(accepted, "False", "Unreadable", _join(_LAST_GOOD, *notes))
         elif not all(problem.warning for problem in reading.problems):
             yield _Condition(accepted, "False", "FailedClosed", _join("Its bad rules fail closed", *notes))
         else:
@@ -120,6 +146,28 @@ class StatusWriter:
             patch |= {"metadata": {"name": ref.name}, "status": {"conditions": conditions}}
             path = f"{_RESOURCES[ref.kind].path(ref.namespace, ref.name)}/status"
             await self._api.call("PATCH", path, patch, fieldManager="watchword", force="true")
+
+
+def domain_conditions(reading: Reading, refusal: str | None, now: datetime) -> Iterator[_Condition]:
+    domain, notes = reading.object, _notes(reading)
+    if not isinstance(domain, TrustDomain):
+        yield _Condition("Accepted", "False", "Unreadable", _join(_LAST_GOOD, *notes))
+        yield _Condition("RootsValid", "Unknown", "Unreadable", "")
+        return
+    if refusal:
+        yield _Condition("Accepted", "False", "Refused", _join(_NO_TRUST, refusal, *notes))
+    elif not all(problem.warning for problem in reading.problems):
+        yield _Condition("Accepted", "False", "FailedClosed", _join(_NO_TRUST, *notes))
+    else:
+        yield _Condition("Accepted", "True", "Warnings" if notes else "Valid", _join(*notes))
+    if notice := expiry_notice(domain.bundle, now):
+        yield _Condition("RootsValid", "False", "Expired", notice)
+    else:
+        yield _Condition("RootsValid", str(bool(domain.bundle.roots)), "Valid" if domain.bundle.roots else "NoRoot", "")
+
+
+def _notes(reading: Reading) -> list[str]:
+    return [f"{spell(problem.path)}: {problem.message}" for problem in reading.problems]
 
 
 def _references(policy: Policy) -> set[Ref]:

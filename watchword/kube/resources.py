@@ -24,6 +24,7 @@ SERVICE_ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts", shapes.Ba
 PODS = Resource("v1", "Pod", "pods", shapes.Pod)
 NODES = Resource("v1", "Node", "nodes", shapes.Node)
 SERVICES = Resource("v1", "Service", "services")
+SERVICE_CIDRS = Resource("networking.k8s.io/v1", "ServiceCIDR", "servicecidrs", optional=True)
 CONFIG_MAPS = Resource("v1", "ConfigMap", "configmaps")
 SECRETS = Resource("v1", "Secret", "secrets")
 LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases")
@@ -43,6 +44,7 @@ CONTROLLERS = (
 CLUSTER_IDENTITY_POLICIES = Resource(
     "watchword.dev/v1alpha1", "ClusterIdentityPolicy", "clusteridentitypolicies", optional=True
 )
+TRUST_DOMAINS = Resource("watchword.dev/v1alpha1", "TrustDomain", "trustdomains", optional=True)
 
 POLICIES_WITH_STATUS = (
     Resource(f"{_UPSTREAM}/v1alpha1", "AdminNetworkPolicy", "adminnetworkpolicies", optional=True),
@@ -58,7 +60,8 @@ CLUSTER_VIEW = (
     SERVICES,
     NODES,
     Resource("discovery.k8s.io/v1", "EndpointSlice", "endpointslices", shapes.EndpointSlice),
-    Resource("networking.k8s.io/v1", "ServiceCIDR", "servicecidrs", optional=True),
+    SERVICE_CIDRS,
     Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"),
     *POLICIES_WITH_STATUS,
+    TRUST_DOMAINS,
 )

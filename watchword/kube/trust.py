@@ -1,6 +1,7 @@
 """The trust bundle as the issuer publishes it, and each agent's report on that and on itself."""
 
 import hashlib
+import re
 from datetime import datetime, timedelta
 from typing import NamedTuple, Self
 
@@ -8,9 +9,11 @@ from cryptography import x509
 
 from identity.bundle import TrustBundle
 from identity.bundle_text import to_pem
+from identity.spiffe import check_trust_domain
 from watchword.kube.api import Json
 
 _ROOTS, _RETIRED, _SIGNING = "ca.crt", "retired.crt", "signing.crt"
+_TRUST_DOMAIN, _SEQUENCE = "trustDomain", "sequence"
 _BUNDLE, _RENEWED, _CONDITION = "watchword.dev/bundle", "watchword.dev/renewed", "watchword.dev/condition"
 
 # An agent reports at least this often, so that the issuer waits for a working one even if its kubelet has died.
@@ -33,6 +36,28 @@ def read_bundle(trust_domain: str, config_map: Json) -> TrustBundle:
     if not roots:
         raise ValueError(f"{_ROOTS} holds no PEM certificate")
     return TrustBundle(trust_domain, roots, retired, next((each for each in signing if each in roots), None))
+
+
+def publication(bundle: TrustBundle, published: Json | None, now: datetime) -> dict[str, str]:
+    """With what other trust domains need. The sequence follows the clock, so it rises even if the last one is lost."""
+    data, before = write_bundle(bundle), (published or {}).get("data") or {}
+    sequence = _sequence_in(before)
+    if not sequence or before.get(_ROOTS) != data[_ROOTS]:
+        sequence = max(sequence + 1, int(now.timestamp()))
+    return data | {_TRUST_DOMAIN: bundle.trust_domain, _SEQUENCE: str(sequence)}
+
+
+def read_publication(config_map: Json) -> tuple[TrustBundle, int]:
+    """The bundle and its sequence. Raises ValueError."""
+    data = config_map.get("data") or {}
+    if not (sequence := _sequence_in(data)):
+        raise ValueError("it has no sequence, so the issuer is older than this command")
+    return read_bundle(check_trust_domain(data.get(_TRUST_DOMAIN, "")), config_map), sequence
+
+
+def _sequence_in(data: dict[str, str]) -> int:
+    text = data.get(_SEQUENCE, "")
+    return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else 0
 
 
 def digest_of(bundle: TrustBundle) -> str:

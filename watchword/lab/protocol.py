@@ -99,6 +99,7 @@ class Description(Struct, frozen=True):
     agent_directories: dict[str, str]
     authority: str
     link_end: LinkEnd
+    trust_domain: str
 
 
 class Location(Struct, frozen=True):

@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from ipaddress import ip_network
 from typing import Any, TypeVar
 
-from policy.addresses import Address, Network
+from policy.addresses import Address
 from policy.backends import ZONE_LABEL
 from policy.cluster import Cluster
 from policy.objects import EndpointSlice, Node, Pod, Ref, Service
@@ -15,11 +14,10 @@ from policy.readers.services import SERVICE_NAME_LABEL
 from watchword.errors import WatchwordError
 from watchword.placement import edited, manifest_of
 from watchword.sources.files import Manifest, objects_of
+from watchword.spaces import Space, Spaces
 
 Holding = TypeVar("Holding")
 
-_CLUSTER_ADDRESSES = {4: ip_network("10.96.0.0/16"), 6: ip_network("fd00:10:96::/112")}
-_BALANCER_ADDRESSES = {4: ip_network("172.19.0.0/16"), 6: ip_network("fd00:172:19::/112")}
 _NODE_PORTS = range(30000, 32768)
 _HINTED = {"PreferClose": ("forZones",), "PreferSameZone": ("forZones",), "PreferSameNode": ("forZones", "forNodes")}
 
@@ -45,6 +43,7 @@ class _Allocator:
     def __init__(self, cluster: Cluster, earlier: list[Service]) -> None:
         self._earlier = {service.ref: service for service in earlier}
         self._versions = sorted({address.version for node in cluster.every(Node) for address in node.addresses})
+        self._spaces = Spaces(cluster.federation.domains)
         self._given = {held for service in cluster.every(Service) for held in _holdings(service)}
         self._used = self._given | cluster.addresses() | {held for service in earlier for held in _holdings(service)}
 
@@ -56,9 +55,7 @@ class _Allocator:
         dual = written.get("ipFamilyPolicy") in ("PreferDualStack", "RequireDualStack")
         asked = [6 if family == "IPv6" else 4 for family in written.get("ipFamilies") or ()]
         versions = self._versions if dual else asked or self._versions[:1]
-        addresses = service.cluster_addresses or self._addresses(
-            earlier.cluster_addresses, _CLUSTER_ADDRESSES, versions
-        )
+        addresses = service.cluster_addresses or self._addresses(earlier.cluster_addresses, Space.SERVICES, versions)
         spec: dict[str, Any] = {"clusterIPs": list(map(str, addresses))}
         status = {}
         if kind in ("NodePort", "LoadBalancer"):
@@ -68,16 +65,15 @@ class _Allocator:
                 for port, entry in zip(service.ports, written.get("ports") or (), strict=True)
             ]
         if kind == "LoadBalancer" and not service.balancer_addresses:
-            balancers = self._addresses(earlier.balancer_addresses, _BALANCER_ADDRESSES, [a.version for a in addresses])
+            balancers = self._addresses(earlier.balancer_addresses, Space.BALANCERS, [a.version for a in addresses])
             status = {"loadBalancer": {"ingress": [{"ip": str(address)} for address in balancers]}}
         return edited(document, spec=spec, status=status)
 
-    def _addresses(
-        self, earlier: Sequence[Address], spaces: dict[int, Network], versions: Sequence[int]
-    ) -> Sequence[Address]:
-        if earlier and self._given.isdisjoint(earlier):
+    def _addresses(self, earlier: Sequence[Address], space: Space, versions: Sequence[int]) -> Sequence[Address]:
+        if earlier and self._given.isdisjoint(earlier) and self._spaces.are_clear(earlier):
             return earlier
-        return [self._take(spaces[version][offset] for offset in range(10, 65535)) for version in versions]
+        networks = (self._spaces.network(space, version) for version in versions)
+        return [self._take(each[offset] for offset in range(10, each.num_addresses - 1)) for each in networks]
 
     def _take(self, candidates: Iterable[Holding]) -> Holding:
         for candidate in candidates:

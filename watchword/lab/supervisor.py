@@ -38,6 +38,7 @@ class Supervisor:
         ip_program()
         nftables.load()
         self._directory = directory
+        self._trust_domain = options.trust_domain
         with _one_at_a_time(directory.parent):  # so that each lab finds the one before it
             is_confined = leave_the_machine(list(_supervisors(directory.parent)))
             self._user_namespace = f"/proc/{os.getpid()}/ns/user" if is_confined else None
@@ -79,7 +80,8 @@ class Supervisor:
             case protocol.Describe():
                 directories = {name: str(node.agent.directory) for name, node in world.nodes.items()}
                 documents = [each.document for each in world.manifests]
-                return Reply(description=Description(documents, directories, world.authority, world.links.end))
+                description = Description(documents, directories, world.authority, world.links.end, self._trust_domain)
+                return Reply(description=description)
             case protocol.Locate(target):
                 return Reply(location=Location(world.locate(target).namespace.path, self._user_namespace))
             case protocol.OpenSocket(target, family, kind, number):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from policy.objects import NAMESPACE_NAME_LABEL, Namespace, Ref, Service
-from policy.peers import Identity, LocalIdentities, Peer, Pods, ServiceEndpoints
+from policy.peers import Identity, LocalIdentities, Peer, Pods, ServiceEndpoints, TrustDomain
 from policy.readers.field import Field, FieldPath, closest
 from policy.readers.network_policy import PEERS_KEY
 from policy.rules import Policy, Tier
@@ -62,9 +62,18 @@ class _Names:
                     case ["", "ns", namespace, "sa", account]:
                         return self.fault_of(LocalIdentities(namespace, account))
                 return "names no pod: a local identity's path is /ns/NAMESPACE/sa/SERVICE_ACCOUNT"
+            case Identity(identity):
+                return self._of_trust_domain(identity.trust_domain)
+            case TrustDomain(name) if name != self._survey.cluster.trust_domain:
+                return self._of_trust_domain(name)
             case Pods():
                 return self._of_selectors(peer)
         return None
+
+    def _of_trust_domain(self, name: str) -> str | None:
+        known = [ref.name for ref in self._existing if ref.kind == "TrustDomain"]
+        meant = closest(name, [*known, self._survey.cluster.trust_domain], _NEAR_MISS)
+        return None if name in known else self._missing(f"TrustDomain {name}", meant)
 
     def _of_namespace(self, name: str) -> str | None:
         known = self._survey.namespaces | _BUILT_IN_NAMESPACES

@@ -1,4 +1,4 @@
-"""The rows and columns of a matrix: workloads, nodes, and ranges of outside addresses.
+"""The rows and columns of a matrix: workloads, nodes, ranges of outside addresses, and foreign identities.
 
 Each state of the cluster has a judge: one for a matrix, and two for a difference. An end has its roles in each.
 """
@@ -9,21 +9,26 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from policy.addresses import AddressSet
+from identity.spiffe import SpiffeID
+from policy.addresses import Address, AddressSet
 from policy.flow import Endpoint
 from policy.objects import Node, Pod, Ref
+from watchword.foreign import identities_of, spell_identity
 from watchword.matrix.judge import Judge, Role
-from watchword.matrix.outside import describe, networks_of, outside_ranges
+from watchword.matrix.outside import outside_ranges
+from watchword.ranges import describe, networks_of
 from watchword.snapshot import Workload
 
 # By IP version. None at all in a state that lacks the end.
 Roles = tuple[tuple[int, Role], ...]
+_Range = tuple[AddressSet, Address]  # with an example
 
 
 class Kind(StrEnum):
     WORKLOAD = "workload"
     NODE = "node"
     OUTSIDE = "outside"
+    FOREIGN = "foreign"
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +40,7 @@ class End:
     namespace: str | None = None
     pods: tuple[str, ...] = ()
     replicated: bool = False  # if so, a connection from this end to itself is one between its replicas
+    identity: SpiffeID | None = None  # a foreign one. With no path, any of its domain that no rule names
 
     @property
     def example(self) -> Endpoint:
@@ -46,7 +52,10 @@ class End:
         fields: dict[str, object] = {"name": self.name, "kind": self.kind}
         if self.kind is Kind.WORKLOAD:
             return fields | {"namespace": self.namespace, "mesh": self.example.mesh.name.lower(), "pods": self.pods}
-        if self.kind is Kind.OUTSIDE:
+        if self.identity:
+            fields["trustDomain"] = self.identity.trust_domain
+            fields["identity"] = str(self.identity) if self.identity.path else None
+        if self.kind is not Kind.NODE:
             return fields | {"networks": [str(network) for network in networks_of(self.addresses)]}
         return fields
 
@@ -61,7 +70,8 @@ class _Member(NamedTuple):
 def ends_of(*judges: Judge) -> list[End]:
     workloads = list(_workloads(judges))
     versions = sorted({version for end in workloads for roles in end.roles for version, _ in roles})
-    return [*workloads, *_nodes(judges), *(end for version in versions for end in _outside(judges, version))]
+    ranges = [each for version in versions for each in outside_ranges(judges, version)]
+    return [*workloads, *_nodes(judges), *_outside(judges, ranges), *_foreign(judges, ranges)]
 
 
 def _workloads(judges: Sequence[Judge]) -> Iterator[End]:
@@ -114,10 +124,45 @@ def _nodes(judges: Sequence[Judge]) -> Iterator[End]:
         yield from _alike(ref.name, ref, members, judges)
 
 
-def _outside(judges: Sequence[Judge], version: int) -> Iterator[End]:
-    for addresses, example in outside_ranges(judges, version):
-        roles = tuple(_roles([Endpoint(example)], judge) for judge in judges)
-        yield End(describe(addresses), Kind.OUTSIDE, roles, addresses)
+def _outside(judges: Sequence[Judge], ranges: Sequence[_Range]) -> Iterator[End]:
+    for addresses, example in ranges:
+        yield End(describe(addresses), Kind.OUTSIDE, _roles_abroad(judges, [example], None), addresses)
+
+
+def _foreign(judges: Sequence[Judge], ranges: Sequence[_Range]) -> Iterator[End]:
+    domains = [each for judge in judges for each in judge.cluster.federation.domains if each.bundle.roots]
+    for name in sorted({each.ref.name for each in domains}):
+        networks = AddressSet.union(each.networks for each in domains if each.ref.name == name)
+        own = [(addresses, example) for addresses, example in ranges if example in networks]
+        for identity in identities_of(name, (rule for judge in judges for rule in judge.rules)) if own else ():
+            yield from _ends_of_identity(identity, own, judges)
+
+
+def _ends_of_identity(identity: SpiffeID, ranges: Sequence[_Range], judges: Sequence[Judge]) -> Iterator[End]:
+    """One, unless rules tell its addresses of one IP version apart."""
+    alike = defaultdict[tuple[Roles, ...], list[_Range]](list)
+    for addresses, example in ranges:
+        alike[_roles_abroad(judges, [example], identity)].append((addresses, example))
+    whole = len(alike) == len({example.version for _, example in ranges})
+    for group in [ranges] if whole else list(alike.values()):
+        addresses = AddressSet.union(each for each, _ in group)
+        name = spell_identity(identity) + ("" if whole else f"@{describe(addresses)}")
+        roles = _roles_abroad(judges, [example for _, example in group], identity)
+        yield End(name, Kind.FOREIGN, roles, addresses, identity=identity)
+
+
+def _roles_abroad(
+    judges: Sequence[Judge], addresses: Sequence[Address], identity: SpiffeID | None
+) -> tuple[Roles, ...]:
+    """In a state that does not trust the identity at an address, it is Anonymous there."""
+
+    def endpoint(judge: Judge, address: Address) -> Endpoint:
+        federation = judge.cluster.federation
+        bundle = identity and federation.bundle_of(identity.trust_domain, address)
+        proved = identity if bundle and bundle.roots else None
+        return Endpoint(address, identity=proved, federated=address in federation.networks)
+
+    return tuple(_roles([endpoint(judge, each) for each in addresses], judge) for judge in judges)
 
 
 def _alike(name: str, ref: Ref, members: Iterable[_Member], judges: Sequence[Judge]) -> Iterator[End]:

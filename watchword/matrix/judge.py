@@ -9,12 +9,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from policy.cluster import Cluster
-from policy.decide import Answer, decide
-from policy.flow import Direction, Endpoint, Flow
+from policy.decide import Answer, Step, decide
+from policy.flow import Direction, Endpoint
 from policy.objects import Mesh, Pod
 from policy.peers import ServiceEndpoints
 from policy.ports import NamedPort, resolve
 from policy.rules import Policy, Rule
+from watchword.foreign import flow_of, lacks_server
 from watchword.matrix.ports import PortSet, partition
 from watchword.matrix.traits import Traits, questions_of
 from watchword.snapshot import Snapshot
@@ -108,11 +109,21 @@ class Stance:
         found = defaultdict[Verdict, PortSet](PortSet)
         for ports in partition(frozenset(_named_by(rules, cluster, destination))):
             sample = ports.ranges()[0]
-            flow = Flow.new(source, destination, sample.protocol, sample.first)
+            flow = flow_of(source, destination, sample.protocol, sample.first)
+            if direction is Direction.EGRESS and lacks_server(flow):
+                closed = _closed_by_federation(cluster, destination)
+                found[Verdict(closed, closed, flow.mtls)] |= ports
+                continue
             answer = decide(cluster, flow, direction, audit=self._judge.enforce)
             audited = decide(cluster, flow, direction, audit=True) if self.audits else answer
             found[Verdict(answer, audited, flow.mtls)] |= ports
         return _side(tuple(found.items()))
+
+
+def _closed_by_federation(cluster: Cluster, destination: Endpoint) -> Answer:
+    """Whatever policy says, an enrolled pod's TCP reaches no server there that has no certificate."""
+    domain = next(each for each in cluster.federation.domains if destination.address in each.networks)
+    return Answer(False, Step.DEFAULT, domain.ref)
 
 
 def _named_by(rules: Iterable[Rule], cluster: Cluster, destination: Endpoint) -> Iterable[PortSet]:

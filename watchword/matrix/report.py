@@ -8,8 +8,8 @@ from typing import Any
 from policy.addresses import AddressSet
 from watchword.matrix.ends import End, Kind
 from watchword.matrix.grid import Block, Passage, Value
-from watchword.matrix.outside import describe
 from watchword.matrix.ports import PortSet
+from watchword.ranges import describe
 
 _WIDTH = 44  # of a column of names, unless one name is longer
 _FEW = 3  # so many names are listed as they are
@@ -20,6 +20,10 @@ class Report:
         self._place = {end: place for place, end in enumerate(ends)}
         self._of_kind = {kind: {end for end in ends if end.kind is kind} for kind in Kind}
         self._in_namespace = _by_namespace(ends)
+        self._in_domain = defaultdict[str, set[End]](set)
+        for end in ends:
+            if end.identity:
+                self._in_domain[end.identity.trust_domain].add(end)
 
     def rows(
         self, blocks: Iterable[Block[Value]], cells: Callable[[Value], Sequence[object]]
@@ -54,13 +58,20 @@ class Report:
         return sorted(blocks, key=lambda block: (min(map(place, block.destinations)), min(map(place, block.sources))))
 
     def _names(self, ends: frozenset[End]) -> list[str]:
-        workloads, nodes, outside = (ends & self._of_kind[kind] for kind in Kind)
+        workloads, nodes, outside, foreign = (ends & self._of_kind[kind] for kind in Kind)
         names = self._workloads(workloads)
         names += _shorter("nodes", nodes, self._of_kind[Kind.NODE], lambda some: [e.name for e in self._sorted(some)])
         if outside and outside == self._of_kind[Kind.OUTSIDE]:
             names.append("outside")
         elif outside:
             names += describe(AddressSet.union(end.addresses for end in outside)).split(", ")
+        return names + self._foreign(foreign)
+
+    def _foreign(self, ends: frozenset[End]) -> list[str]:
+        names = []
+        for domain, every in self._in_domain.items():
+            own = self._sorted(ends & every)
+            names += [f"spiffe://{domain}/*"] if len(own) == len(every) else [end.name for end in own]
         return names
 
     def _workloads(self, ends: frozenset[End]) -> list[str]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from watchword.ends import Ends
+from identity.spiffe import SpiffeID
+from watchword.ends import Ends, Host
 from watchword.matrix.ends import End, Kind
 
-_WHOLE_KINDS = {"*/*": Kind.WORKLOAD, "nodes": Kind.NODE, "outside": Kind.OUTSIDE}
+_WHOLE_KINDS = {"*/*": Kind.WORKLOAD, "nodes": Kind.NODE, "outside": Kind.OUTSIDE, "foreign": Kind.FOREIGN}
 
 
 def select(ends: Sequence[End], names: Sequence[str], known: Ends) -> list[End]:
@@ -17,9 +18,23 @@ def select(ends: Sequence[End], names: Sequence[str], known: Ends) -> list[End]:
 def _named(ends: Sequence[End], name: str, known: Ends) -> list[End]:
     if name in _WHOLE_KINDS:
         return [end for end in ends if end.kind is _WHOLE_KINDS[name]]
-    if found := [end for end in ends if name in (end.name, end.namespace and f"{end.namespace}/*")]:
+    if found := [end for end in ends if name in (end.name, _whole_of(end))]:
         return found
-    addresses = (address for host in known.hosts(name) for address in host.addresses)
-    # Outside ranges come last, and stand only for the addresses that no pod or node has.
-    holders = (next((end for end in ends if each in end.addresses), None) for each in addresses)
-    return [end for end in holders if end]
+    return [end for host in known.hosts(name) for end in _holders(ends, host)]
+
+
+def _whole_of(end: End) -> str | None:
+    return f"spiffe://{end.identity.trust_domain}/*" if end.identity else end.namespace and f"{end.namespace}/*"
+
+
+def _holders(ends: Sequence[End], host: Host) -> list[End]:
+    """A federated address stands for whoever may be there, with a certificate or without."""
+    if identity := host.identity:
+        wanted = identity if any(end.identity == identity for end in ends) else SpiffeID(identity.trust_domain)
+        return [end for end in ends if end.identity == wanted and host.addresses[0] in end.addresses]
+    found = []
+    for address in host.addresses:
+        # Outside ranges come after pods and nodes, and stand only for the addresses that none of those has.
+        holders = [end for end in ends if address in end.addresses]
+        found += holders if holders and holders[0].kind is Kind.OUTSIDE else holders[:1]
+    return found

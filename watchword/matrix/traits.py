@@ -6,6 +6,8 @@ Peers that agree in the bits which some rules look at get the same answers from 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from policy.addresses import Address
 from policy.cluster import Cluster
 from policy.flow import Endpoint
@@ -17,7 +19,7 @@ from policy.rules import Rule
 # What a rule asks of an end. The answer to a Service or a named port is some ports, and to any other yes or no.
 Question = Peer | NamedPort
 
-# These two settle mTLS and every Group.
+# These two, and one for each TrustDomain's networks, settle mTLS and every Group.
 _ENROLLED, _ANONYMOUS = 1, 2
 
 
@@ -28,7 +30,8 @@ class Traits:
         self._ports_at = defaultdict[Address, int](int)
         self._matchers: list[tuple[ByOwner | Networks, int]] = []
         self._matchers_in: dict[str, list[tuple[ByOwner | Networks, int]]] = {}
-        for question in dict.fromkeys(questions_of(rules)):
+        self._federated = [Networks(each.networks) for each in cluster.federation.domains]
+        for question in dict.fromkeys([*self._federated, *questions_of(rules)]):
             if isinstance(question, ServiceEndpoints | NamedPort):
                 for address, ports in _answers(cluster, question):
                     self._ports_at[address] |= self._bit(question, ports)
@@ -38,11 +41,13 @@ class Traits:
     def of(self, end: Endpoint) -> int:
         matched = sum(bit for peer, bit in self._candidates(end) if peer.matches(end))
         anonymous = end.identity is None
+        if end.federated and not anonymous:  # it also has what counts where it cannot show its certificate
+            matched |= self.of(replace(end, identity=None)) & ~_ANONYMOUS
         return matched | self._ports_at.get(end.address, 0) | _ENROLLED * end.enrolled | _ANONYMOUS * anonymous
 
     def mask(self, questions: Iterable[Question]) -> int:
         """The bits that these questions look at."""
-        return _ENROLLED | _ANONYMOUS | sum(self._masks[question] for question in set(questions))
+        return _ENROLLED | _ANONYMOUS | sum(self._masks[question] for question in {*self._federated, *questions})
 
     def needed_by(self, rule: Rule) -> int | None:
         """The rule cannot match a peer that has none of these bits. None if it may match any."""

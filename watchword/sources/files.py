@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from policy.cluster import Cluster
 from policy.events import Object
 from policy.objects import Ref
 from policy.readers.controllers import Controller, is_controller, read_controller
@@ -15,7 +16,9 @@ from policy.readers.document import read_document
 from policy.readers.field import FieldPath, Problem, spell
 from policy.rules import Policy, ties
 from watchword.errors import WatchwordError, printable
+from watchword.installation import Installation
 from watchword.sources.documents import Document, parse
+from watchword.sources.refusals import refusals
 from watchword.sources.text import UnreadableError, display_name, read_text
 
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -59,7 +62,10 @@ def read_manifest(
 class Manifests:
     """The manifests of some files and folders. Nothing may be used while there are errors: see `checked`."""
 
-    def __init__(self, paths: Iterable[str], default_namespace: str = "default") -> None:
+    def __init__(
+        self, paths: Iterable[str], default_namespace: str = "default", installation: Installation | None = None
+    ) -> None:
+        """With an installation, a TrustDomain that its agents would refuse is an error."""
         self.files = 0
         self.findings: list[Finding] = []
         self.skipped = Counter[str]()  # unrelated documents, by kind
@@ -70,6 +76,8 @@ class Manifests:
             self._read_file(file)
         policies = (each for each, _ in self._manifests.values() if isinstance(each, Policy))
         self.findings += (self.warning_at(*each) for each in tie_warnings(policies))
+        if installation and any(ref.kind == "TrustDomain" for ref in self._manifests):
+            self.add_refusals(installation.cluster_of(objects_of(self._manifests.values())))
 
     @property
     def errors(self) -> list[Finding]:
@@ -92,6 +100,12 @@ class Manifests:
         if not self.checked():
             raise WatchwordError("the manifests hold no object, so nothing was changed")
         return self.checked()
+
+    def add_refusals(self, cluster: Cluster) -> None:
+        """As errors, those of these files' TrustDomains that a cluster refuses."""
+        for ref, path, message in refusals(cluster, self._manifests.values()):
+            file, document = self._places[ref]
+            self._report(file, document.line_of(path), path, message)
 
     def warning_at(self, ref: Ref, path: FieldPath, message: str) -> Finding:
         file, document = self._places[ref]

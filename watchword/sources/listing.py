@@ -7,15 +7,17 @@ from itertools import pairwise
 import trio
 
 from identity.spiffe import DEFAULT_TRUST_DOMAIN, check_trust_domain
+from policy.cluster import Cluster
 from policy.objects import Ref
 from policy.readers.field import Field, FieldPath, spell
 from policy.rules import Policy
 from watchword.errors import WatchwordError
+from watchword.installation import Installation
 from watchword.kube.api import Api, Json
 from watchword.kube.names import AGENT
 from watchword.kube.resources import CLUSTER_VIEW, CONTROLLERS
-from watchword.snapshot import Installation
 from watchword.sources.files import Finding, Manifest, read_manifest, tie_warnings
+from watchword.sources.refusals import refusals
 
 
 class Listing:
@@ -29,6 +31,9 @@ class Listing:
                 self._read(item | {"apiVersion": resource.api_version, "kind": resource.kind})
         policies = (each for each, _ in self.manifests if isinstance(each, Policy))
         self.findings += (self.warning_at(*each) for each in tie_warnings(policies))
+
+    def add_refusals(self, cluster: Cluster) -> None:
+        self.findings += (_finding(*each, warning=False) for each in refusals(cluster, self.manifests))
 
     def warning_at(self, ref: Ref, path: FieldPath, message: str) -> Finding:
         return _finding(ref, path, message, warning=True)

@@ -8,6 +8,7 @@ import trio
 from policy.events import Deleted, Event, Object
 from policy.objects import Ref
 from watchword.errors import WatchwordError
+from watchword.installation import Installation
 from watchword.sources.files import Manifests, objects_of
 from watchword.sources.source import Sink
 
@@ -20,9 +21,10 @@ class FileSource:
     complete = False
     stale = False
 
-    def __init__(self, paths: Sequence[str], default_namespace: str) -> None:
+    def __init__(self, paths: Sequence[str], default_namespace: str, installation: Installation | None = None) -> None:
         self._paths = paths
         self._default_namespace = default_namespace
+        self._installation = installation
         self._objects: dict[Ref, Object] = {}
         self._reading = trio.Lock()
         self._early = self._read()
@@ -37,7 +39,7 @@ class FileSource:
             self._sink(await trio.to_thread.run_sync(self._read))
 
     def _read(self) -> list[Event]:
-        manifests = Manifests(self._paths, self._default_namespace)
+        manifests = Manifests(self._paths, self._default_namespace, self._installation)
         objects = {each.ref: each for each in objects_of(manifests.whole_state())}
         if not objects:
             raise WatchwordError("the manifests hold nothing but controllers, so nothing was changed")

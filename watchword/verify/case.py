@@ -34,6 +34,10 @@ class Case(NamedTuple):
     def rows(self) -> int:
         return len({each.line for each in self.expectations})
 
+    @property
+    def unprobed_lines(self) -> list[int]:
+        return sorted({each.line for each in self.expectations if not each.can_be_probed})
+
 
 class Result(NamedTuple):
     expectation: Expectation

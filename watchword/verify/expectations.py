@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeVar
 from policy.cluster import Cluster
 from policy.flow import Flow
 from policy.readers.field import closest, one_of, quote
-from watchword.ends import Ends, parse_port, parse_protocol
+from watchword.end_ports import parse_port, parse_protocol
+from watchword.ends import Ends
 from watchword.errors import WatchwordError
 from watchword.explain.outcome import outcomes_of
 from watchword.sources.files import BadFilesError, Finding
@@ -29,6 +30,11 @@ class Expectation(NamedTuple):
     flow: Flow
     allowed: bool
     mtls: bool | None  # None: not stated
+
+    @property
+    def can_be_probed(self) -> bool:
+        """A lab has no key of a foreign trust domain, and so cannot play one of its identities."""
+        return not (self.flow.mtls and (self.flow.source.federated or self.flow.destination.federated))
 
 
 def read_expectations(path: str, cluster: Cluster, ends: Ends) -> list[Expectation]:

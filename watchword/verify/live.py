@@ -15,7 +15,7 @@ from policy.ports import Protocol
 from proxy.limits import OWNER_WAIT
 from watchword.errors import WatchwordError
 from watchword.lab.client import Lab
-from watchword.verify.case import Case, Result, describe
+from watchword.verify.case import Case, Result, describe, verify_offline
 from watchword.verify.expectations import Expectation
 from watchword.verify.probes import TOKEN_PREFIX, Probe, Prober, Seen
 from watchword.verify.wire import Tap
@@ -30,8 +30,11 @@ _TOKEN = re.compile(TOKEN_PREFIX + rb"[0-9a-f]{8}")
 
 
 def verify_live(lab: Lab, case: Case, advance: Callable[[], None] = lambda: None) -> list[Result]:
+    """What cannot be probed is checked offline."""
     lab.apply([manifest.document for manifest in case.manifests])
-    return probe(lab, case.cluster, case.expectations, advance)
+    probed = probe(lab, case.cluster, [each for each in case.expectations if each.can_be_probed], advance)
+    rest = verify_offline(case._replace(expectations=[each for each in case.expectations if not each.can_be_probed]))
+    return sorted(probed + rest, key=lambda result: result.expectation.line)
 
 
 def probe(

@@ -44,7 +44,7 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: The root expires in {{ $value | humanizeDuration }}.
-      description: Run watchword ca rotate, or renew your own CA.
+      description: Run watchword ca rotate, or renew your own CA. watchword ca status says if a rotation waits for partners.
   - alert: WatchwordHandshakesFailing
     expr: sum by (node, cause) (rate(watchword_handshake_failures_total[5m])) > 0
     for: 10m

@@ -19,7 +19,7 @@ fall behind it.
   {{- $names := keys .schema.properties | sortAlpha }}
   {{- $known := printf "key in ['%s']" (join "', '" $names) }}
   {{- $unknown := replace "@" (printf "%s.map(key, !(%s), ' ' + key).join('')" .value $known) .gather }}
-  {{- $place := trimPrefix "." .path | default "the policy" }}
+  {{- $place := trimPrefix "." .path | default "the object" }}
 - expression: {{ replace "@" (printf "%s.all(key, %s)" .value $known) .every | quote }}
   message: {{ printf "unknown field in %s; write one of %s" $place (join ", " $names) | quote }}
   messageExpression: {{ printf "'unknown field' + %s + ' in %s; write one of %s'" $unknown $place (join ", " $names) | quote }}

@@ -1,5 +1,5 @@
 {{/*
-The schemas of the two policy kinds. They follow policy/readers/identity_policy.py.
+The schemas of Watchword's kinds. They follow identity_policy.py and trust_domain.py in policy/readers.
 
 The API server drops an unknown field, or one with no value, before anything can refuse it, and what is left often
 allows more than was meant. So every object keeps its unknown fields, and a field whose absence means "all" is
@@ -37,6 +37,14 @@ properties:
   name:
     description: The name of the {{ . }}.
     {{- include "watchword.schema.name" . | nindent 4 }}
+{{- end }}
+
+{{- define "watchword.schema.cidr" -}}
+type: string
+maxLength: 49
+x-kubernetes-validations:
+- rule: isCIDR(self)
+  message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
 {{- end }}
 
 {{- define "watchword.schema.directions" -}}
@@ -83,11 +91,7 @@ items:
       {{- include "watchword.schema.reference" "Service" | nindent 6 }}
     cidr:
       description: A peer with no identity at such an address; never a pod.
-      type: string
-      maxLength: 49
-      x-kubernetes-validations:
-      - rule: isCIDR(self)
-        message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+      {{- include "watchword.schema.cidr" . | nindent 6 }}
     group:
       description: >-
         Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
@@ -188,16 +192,17 @@ egress:
   {{- include "watchword.schema.rules" "egress" | nindent 2 }}
 {{- end }}
 
+{{/* Given what its conditions say. */}}
 {{- define "watchword.schema.besideSpec" -}}
 apiVersion: {type: string}
 kind: {type: string}
 metadata: {type: object}
 status:
-  description: What Watchword made of the policy.
+  description: What Watchword made of the object.
   type: object
   properties:
     conditions:
-      description: Accepted says whether the policy could be read, ReferencesResolved whether what it names exists.
+      description: {{ . }}
       type: array
       x-kubernetes-list-type: map
       x-kubernetes-list-map-keys: [type]
@@ -213,12 +218,16 @@ status:
           observedGeneration: {description: The generation that was judged., type: integer, format: int64, minimum: 0}
 {{- end }}
 
+{{- define "watchword.schema.besidePolicySpec" -}}
+{{ include "watchword.schema.besideSpec" "Accepted says whether the policy could be read, ReferencesResolved whether what it names exists." }}
+{{- end }}
+
 {{- define "watchword.schema.IdentityPolicy" -}}
 description: Allows or denies connections of this namespace's pods, by the identity of the peer.
 {{ include "watchword.schema.object" . }}
 required: [spec]
 properties:
-  {{- include "watchword.schema.besideSpec" . | nindent 2 }}
+  {{- include "watchword.schema.besidePolicySpec" . | nindent 2 }}
   spec:
     description: The pods that the policy is for, and its rules.
     {{- include "watchword.schema.object" . | nindent 4 }}
@@ -243,7 +252,7 @@ description: Allows or denies connections of pods in any namespace, by the ident
 {{ include "watchword.schema.object" . }}
 required: [spec]
 properties:
-  {{- include "watchword.schema.besideSpec" . | nindent 2 }}
+  {{- include "watchword.schema.besidePolicySpec" . | nindent 2 }}
   spec:
     description: The pods that the policy is for, and its rules.
     {{- include "watchword.schema.object" . | nindent 4 }}
@@ -283,7 +292,36 @@ properties:
       {{- include "watchword.schema.sharedSpec" . | nindent 6 }}
 {{- end }}
 
+{{- define "watchword.schema.TrustDomain" -}}
+description: >-
+  A foreign SPIFFE trust domain, of this object's name. Policies can name its identities by spiffeID and trustDomain.
+{{ include "watchword.schema.object" . }}
+required: [spec]
+properties:
+  {{- include "watchword.schema.besideSpec" "Accepted says whether the domain is in force, RootsValid whether none of its roots has expired." | nindent 2 }}
+  spec:
+    description: Who vouches for the domain's workloads, and where they live.
+    {{- include "watchword.schema.object" . | nindent 4 }}
+    required: [bundle, networks]
+    properties:
+      bundle:
+        description: >-
+          Its roots, as PEM or as a SPIFFE bundle in JSON. They vouch for this domain and no other. Removing one cuts
+          the connections that rest on it. In PEM, those below a line "# retired" keep theirs, and admit no new ones.
+        type: string
+      networks:
+        description: >-
+          The CIDRs where its workloads live. Enrolled pods send TCP there only by HBONE, on port 15008. They must not
+          overlap this cluster's pods, Services or nodes.
+        type: array
+        minItems: 1
+        maxItems: 1000
+        items:
+          {{- include "watchword.schema.cidr" . | nindent 10 }}
+{{- end }}
+
 {{- define "watchword.kinds" -}}
-- {kind: IdentityPolicy, plural: identitypolicies, short: idp, scope: Namespaced}
-- {kind: ClusterIdentityPolicy, plural: clusteridentitypolicies, short: cidp, scope: Cluster}
+- {kind: IdentityPolicy, plural: identitypolicies, short: idp, scope: Namespaced, policy: true}
+- {kind: ClusterIdentityPolicy, plural: clusteridentitypolicies, short: cidp, scope: Cluster, policy: true}
+- {kind: TrustDomain, plural: trustdomains, short: td, scope: Cluster, policy: false}
 {{- end }}

@@ -19,7 +19,7 @@ rules:
   resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
   verbs: [list, watch]
 - apiGroups: [watchword.dev]
-  resources: [identitypolicies, clusteridentitypolicies]
+  resources: [identitypolicies, clusteridentitypolicies, trustdomains]
   verbs: [list, watch]
 - apiGroups: [certificates.k8s.io]
   resources: [certificatesigningrequests]

@@ -7,7 +7,7 @@ metadata:
   name: {{ .plural }}.watchword.dev
   labels: {{ include "watchword.labels" "api" }}
   annotations:
-    helm.sh/resource-policy: keep  # deleting a CRD deletes every policy of its kind
+    helm.sh/resource-policy: keep  # deleting a CRD deletes every object of its kind
 spec:
   group: watchword.dev
   scope: {{ .scope }}
@@ -24,9 +24,14 @@ spec:
     subresources:
       status: {}
     additionalPrinterColumns:
+    {{- if .policy }}
     - {name: Mode, type: string, jsonPath: .spec.mode}
-    - {name: Accepted, type: string, jsonPath: '.status.conditions[?(@.type=="Accepted")].status'}
-    - {name: ReferencesResolved, type: string, jsonPath: '.status.conditions[?(@.type=="ReferencesResolved")].status'}
+    {{- else }}
+    - {name: Networks, type: string, jsonPath: .spec.networks}
+    {{- end }}
+    {{- range list "Accepted" (ternary "ReferencesResolved" "RootsValid" .policy) }}
+    - {name: {{ . }}, type: string, jsonPath: '.status.conditions[?(@.type=="{{ . }}")].status'}
+    {{- end }}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
     schema:
       openAPIV3Schema:

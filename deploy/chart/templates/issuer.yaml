@@ -38,6 +38,12 @@ spec:
         - --trust-domain={{ .Values.trustDomain }}
         - --certificate-lifetime={{ .Values.certificateLifetime }}
         - --health-dir=/health
+        {{- range .Values.podNetworks }}
+        - {{ print "--pod-network=" . | quote }}
+        {{- end }}
+        {{- range .Values.serviceNetworks }}
+        - {{ print "--service-network=" . | quote }}
+        {{- end }}
         {{- with .Values.caSecret }}
         - --ca-secret={{ . }}
         {{- end }}

@@ -19,14 +19,17 @@ spec:
     expression: oldObject == null || object.metadata.generation != oldObject.metadata.generation
   variables:
   - {name: policy, expression: dyn(object)}
+  {{- if .policy }}
   - name: applied
     expression: variables.policy.metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')
   - name: appliedBefore
     expression: >-
       oldObject == null ? '' :
       dyn(oldObject).metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')
+  {{- end }}
   validations:
   {{- include "watchword.strictness" (dict "schema" $schema "path" "" "value" "variables.policy" "every" "@" "gather" "@" "nullable" $nullable) | trim | nindent 2 }}
+  {{- if .policy }}
   # kubectl apply removes a field with no value before it sends the policy, but shows it in an annotation.
   - expression: >-
       variables.applied == variables.appliedBefore ||
@@ -40,6 +43,18 @@ spec:
       entry.?endPort.orValue(entry.port) - entry.port >= size(entry.except) || !(entry.port in entry.except) ||
       entry.except.exists(port, port < entry.?endPort.orValue(entry.port) && !(port + 1 in entry.except))))
     message: spec.{{ . }}[].ports[].except leaves no port; remove the whole entry
+  {{- end }}
+  {{- else }}
+  - expression: object.metadata.name != {{ squote $.Values.trustDomain }}
+    message: metadata.name is the local trust domain's, for which no foreign root may vouch
+  # A CRD's own rule would quote the text in its refusal.
+  - expression: "!variables.policy.spec.bundle.contains('PRIVATE KEY')"
+    message: spec.bundle holds a private key, which must now count as disclosed
+  - expression: variables.policy.spec.bundle.contains('-----BEGIN') || variables.policy.spec.bundle.contains('{')
+    message: spec.bundle is neither PEM certificates nor a JSON Web Key Set
+  - expression: >-
+      size(variables.policy.spec.bundle.split('-----BEGIN')) == size(variables.policy.spec.bundle.split('-----END'))
+    message: spec.bundle ends in the middle of a PEM block
   {{- end }}
 ---
 {{ include "watchword.binding" (print "watchword-" .plural) }}

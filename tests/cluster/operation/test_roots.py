@@ -10,11 +10,13 @@ import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from identity.authority import CertificateAuthority, generate_key
+from identity.bundle_text import read_bundle
 from identity.spiffe import SpiffeID
 from proxy.capture.marks import Mark
 from tests import manifests as m
 from tests.cluster.mesh import RELEASE, SLOW, VALUES, pod
 from tests.cluster.operation.steps import pair, succeeds_again, traffic
+from tests.federated import PARTNER, partner
 from tests.identity.intermediate import users_intermediate
 from tests.lab.site import eventually, read, talks
 from tests.lab.test_certificates import CONNECTED, OPEN
@@ -91,6 +93,25 @@ def test_a_lost_ca_is_replaced_only_when_asked_and_a_compromised_root_is_cut(mes
     settles_with(mesh, "signing")
 
 
+def test_a_trust_domain_that_overlaps_the_cluster_is_refused_by_the_issuer_and_each_agent(mesh):
+    def columns():
+        return mesh.kubectl("get", "td", PARTNER, "--no-headers").stdout.split()[2:4]
+
+    def refusing():
+        return sorted(line["node"] for line in mesh.logs("trust domain refused", name=PARTNER))
+
+    mesh.kubernetes.apply(partner("10.244.200.0/24"))  # which only the chart's podNetworks cover
+    try:
+        eventually(lambda: columns() == ["False", "True"] and len(refusing()) == 2)
+        [shown] = json.loads(mesh.watchword("status", "-o", "json", check=False).stdout)["trustDomains"]
+        assert (shown["accepted"], "at 10.244.200.0" in shown["message"]) == (False, True)
+        mesh.kubernetes.apply(partner())
+        eventually(lambda: columns() == ["True", "True"])
+        assert refusing() == ["a", "b"]
+    finally:
+        mesh.kubectl("delete", "trustdomain", PARTNER)
+
+
 def test_l9_no_connection_is_lost_to_an_upgrade_or_a_new_root_and_a_compromised_root_is_cut(mesh):
     client, server = pair(mesh, "l9", "audit", *pod("l9/by-hand", "a"), *pod("l9/near", "b"))
     first, restarts = authority_in(mesh, "watchword-ca"), mesh.restarts("watchword")
@@ -104,10 +125,19 @@ def test_l9_no_connection_is_lost_to_an_upgrade_or_a_new_root_and_a_compromised_
         return mesh.kubernetes.get("lease", "-n", "watchword", "watchword-issuer")["spec"]["holderIdentity"]
 
     with traffic(mesh, client, server) as outcomes:
-        # The issuer's own root gives way to another.
+        # The issuer's own root gives way to another, once a partner is said to have that.
         assert succeeds_again(outcomes)
-        assert "Step: publishing" in ca(mesh, "rotate").stdout
+        mesh.kubernetes.apply(partner())
+        shown = ca(mesh, "rotate").stdout
+        assert "Step: publishing" in shown
+        assert f"until these have it: {PARTNER}" in shown
+        eventually(lambda: not ca_status(mesh)["awaited"], SLOW)
+        offered = read_bundle("cluster.local", ca(mesh, "bundle", "-o", "jwks").stdout.encode())
+        assert offered.roots == (first.root, authority_in(mesh, "watchword-ca").root)
+        assert (ca_status(mesh)["step"], ca_status(mesh)["partners"]) == ("publishing", [PARTNER])
+        ca(mesh, "rotate", "--continue")
         settles_with(mesh, "signing", "retired")
+        mesh.kubectl("delete", "trustdomain", PARTNER)
         assert succeeds_again(outcomes)
         assert talks(*stream)
         assert mesh.restarts("watchword") == restarts

@@ -8,10 +8,12 @@ const FEW = 7;
 
 const workloads = ends.filter((end) => end.kind === "workload");
 
-/** The namespaces, the nodes and the outside. Each is an item while it is collapsed, and its ends are otherwise. */
+const GROUP_NAMES = { node: "Nodes", outside: "Outside", foreign: "Foreign" };
+
+/** The namespaces, and the other kinds of end. Each is an item while it is collapsed, and its ends are otherwise. */
 const groups = [...Map.groupBy(ends, (end) => `${end.kind} ${end.namespace}`).values()].map((members) => {
   const { kind, namespace } = members[0];
-  const group = { name: namespace ?? (kind === "node" ? "Nodes" : "Outside"), kind, members, expanded: false };
+  const group = { name: namespace ?? GROUP_NAMES[kind], kind, members, expanded: false };
   for (const end of members) {
     Object.assign(end, { group, members: [end], label: end.name.slice(namespace ? namespace.length + 1 : 0) });
   }

@@ -43,8 +43,9 @@ function showItem(item, edges, on) {
 
 function aboutItem(item) {
   if (item === hub) return "Two thirds of the workloads, or some in two thirds of the namespaces.";
-  if (!item.group) return counted(item.members.length, item.kind === "outside" ? "range" : item.kind);
+  if (!item.group) return counted(item.members.length, { outside: "range", foreign: "end" }[item.kind] ?? item.kind);
   if (item.kind === "workload") return item.mesh === "disabled" ? "Not enrolled" : `Enrolled, in ${item.mesh}`;
+  if (item.kind === "foreign") return item.identity ? "A foreign identity" : "Any other identity of its trust domain";
   return item.kind === "node" ? "A node, and its hostNetwork pods" : "Addresses that no pod or node has";
 }
 

@@ -1,0 +1,21 @@
+"""What is known of a cluster from its agents' settings, and not from its objects."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from identity.spiffe import DEFAULT_TRUST_DOMAIN
+from policy.addresses import Network
+from policy.cluster import Cluster
+from policy.events import Object
+
+
+class Installation(NamedTuple):
+    """The agents' settings that bear on a verdict."""
+
+    trust_domain: str = DEFAULT_TRUST_DOMAIN
+    pod_networks: tuple[Network, ...] = ()
+    service_networks: tuple[Network, ...] = ()
+    kubelet_only: bool = False
+
+    def cluster_of(self, objects: Iterable[Object]) -> Cluster:
+        return Cluster(objects, **self._asdict())
