@@ -62,7 +62,7 @@ def lab(context: click.Context, name: str | None) -> None:
 @options.certificate_lifetime
 @click.option("--bridge", is_flag=True, help="Put each node's pods on a bridge, and not on routed links.")
 @options.networks(
-    "--pod-network", "Make up the nodes' pod networks within this, not 10.244.0.0/14. One for each IP family."
+    "--pod-network", "Make up missing pod networks within this, not 10.244.0.0/14. One for each IP family."
 )
 @options.node_table
 @options.output
@@ -109,7 +109,7 @@ def link(first: str, second: str) -> None:
     \b
     Examples:
       watchword lab up --name east -f examples/shop
-      watchword lab up --name west -f examples/shop --trust-domain west.example --pod-network 10.248.0.0/16
+      watchword lab up --name west -f examples/port-ranges --pod-network 10.248.0.0/16
       watchword lab link east west
     """
     Lab(first).link(Lab(second))

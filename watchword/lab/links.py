@@ -55,7 +55,7 @@ class Links:
             if clashes := taken.intersection(addresses):
                 raise WatchwordError(
                     f"labs {self.end.name} and {partner.name} cannot both use {min(clashes, key=str)} and be linked;"
-                    " give one of them other addresses, as lab up --pod-network does"
+                    " write other addresses in the manifests, or move made-up ones with lab up --pod-network"
                 )
 
     def announce(self, addresses: Collection[Address]) -> None:
