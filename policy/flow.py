@@ -34,12 +34,13 @@ class Endpoint(Struct, frozen=True):
     def enrolled(self) -> bool:
         return self.mesh is not Mesh.DISABLED and not (self.pod and self.pod.static)
 
-    def fields(self) -> dict[str, str | None]:
+    def fields(self) -> dict[str, object]:
         """As logs and JSON output show it."""
         return {
             "address": str(self.address),
             "pod": str(self.pod.ref) if self.pod else None,
             "identity": str(self.identity) if self.identity else None,
+            **({"federated": True} if self.federated else {}),
         }
 
     def has_owner_of(self, other: Self) -> bool:

@@ -17,13 +17,22 @@ from policy.ports import HIGHEST_PORT, PortRange, Protocol, resolve
 from policy.rules import Rule
 
 
-def best_answer(cluster: Cluster, flow: Flow, *, observe: bool = False) -> Answer:
+def decide_so_far(
+    cluster: Cluster, flow: Flow, direction: Direction, *, audit: bool = False, observe: bool = False
+) -> Answer:
+    """As `decide`, for a flow whose server may have yet to show its certificate."""
+    if flow.mtls and flow.destination.federated and not flow.destination.identity and direction is Direction.EGRESS:
+        return best_answer(cluster, flow, audit=audit, observe=observe)
+    return decide(cluster, flow, direction, audit=audit, observe=observe)
+
+
+def best_answer(cluster: Cluster, flow: Flow, *, audit: bool = False, observe: bool = False) -> Answer:
     """An Allow if any server there would get one. Otherwise the answer for a server that no rule names."""
     strangers = [SpiffeID(each.trust_domain) for each in cluster.federation.bundles_at(flow.destination.address)]
     domains = {each.trust_domain for each in strangers}
     named = _named_servers(cluster, flow.source)
     answers = (
-        decide(cluster, flow.proved(Direction.EGRESS, server), Direction.EGRESS, observe=observe)
+        decide(cluster, flow.proved(Direction.EGRESS, server), Direction.EGRESS, audit=audit, observe=observe)
         for server in (*strangers, *(each for each in named if each.trust_domain in domains))
     )
     first = next(answers)

@@ -2,8 +2,9 @@
 
 import structlog
 
-from policy.decide import Answer, decide
+from policy.decide import Answer
 from policy.flow import Direction, Flow
+from policy.prospects import decide_so_far
 from proxy.meter import Tally, ground_of, pair_of
 from proxy.view import View
 
@@ -28,12 +29,12 @@ class Ruling:
         self.pair = meter.pairs[pair_of(flow, direction)] if answer.allowed and by == "proxy" else Tally()
         if not answer.allowed:
             self._verdicts.append(meter.denials[ground_of(flow, direction, answer)])
-        audited = decide(view.cluster, flow, direction, audit=True, observe=view.observing)
+        audited = decide_so_far(view.cluster, flow, direction, audit=True, observe=view.observing)
         if audited.allowed != answer.allowed:
             finding = f"would be {'allowed' if audited.allowed else 'denied'}"
             self._line["audit"] = {"finding": finding, **audited.fields()}
             self._verdicts.append(meter.findings[ground_of(flow, direction, audited)])
-        self._observed = decide(view.cluster, flow, direction) if view.observing and answer.allowed else None
+        self._observed = decide_so_far(view.cluster, flow, direction) if view.observing and answer.allowed else None
         if self._observed and not self._observed.allowed:
             self._verdicts.append(meter.findings[ground_of(flow, direction, self._observed)])
 

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from identity.spiffe import SpiffeID
 from kernel.inet import Address
-from policy.decide import decide, is_silent
+from policy.decide import is_silent
 from policy.events import Change
 from policy.flow import Direction, Flow
 from policy.objects import Pod
 from policy.ports import Protocol
-from policy.prospects import best_answer
+from policy.prospects import decide_so_far
 from proxy import limits
 from proxy.capture.hold import HeldSyn
 from proxy.capture.marks import Mark
@@ -115,10 +115,7 @@ class Judge:
             if not cluster.federation.bundle_of(proved.trust_domain, flow.peer(self._direction).address):
                 return None
             flow = flow.proved(self._direction, proved)
-        if flow.mtls and flow.destination.federated and not proved:
-            answer = best_answer(cluster, flow, observe=self._view.observing)
-        else:
-            answer = decide(cluster, flow, self._direction, observe=self._view.observing)
+        answer = decide_so_far(cluster, flow, self._direction, observe=self._view.observing)
         return Ruling(self._view, flow, self._direction, answer)
 
     def _still_stands(self, watch: Watch) -> bool:

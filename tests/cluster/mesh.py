@@ -47,6 +47,14 @@ class Mesh(Site):
         """The command, as the cluster's administrator would run it."""
         return self.kubernetes.on("cp", sys.executable, "-m", "watchword", *arguments, stdin=stdin, check=check)
 
+    def roots(self):
+        return self.kubernetes.get("configmap", "-n", "watchword", "watchword-trust-bundle")["data"]["ca.crt"]
+
+    def add_outside_host(self, address):
+        """Beside the API server, which is the nodes' router."""
+        self.kubernetes.on("cp", "ip", "address", "replace", address, "dev", "lo")
+        self._places[address] = self.kubernetes.namespace("cp"), ip_address(address)
+
     def open_socket(self, target, *arguments):
         return self._place(target)[0].socket(*arguments)
 

@@ -13,6 +13,9 @@ import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
+from cryptography import x509
+
+from identity.bundle_text import to_pem
 from kernel.inet import FAMILIES
 from kernel.unix import peer_of
 from policy.cluster import Cluster
@@ -208,6 +211,9 @@ class Site:
         whole_lines = (line for node in nodes for line in self.lab.log_path(node).read_text().split("\n")[:-1])
         lines = sorted(map(json.loads, whole_lines), key=lambda line: line["time"])
         return [each for each in lines if event in (None, each["event"]) and fields.items() <= each.items()]
+
+    def roots(self):
+        return to_pem(x509.load_pem_x509_certificates(Path(self.lab.describe().authority).read_bytes()))
 
     def agent_directory(self, node):
         return Path(self.lab.describe().agent_directories[node])

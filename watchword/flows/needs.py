@@ -133,7 +133,7 @@ class _Evidence:
         for end in (line.source, line.destination):
             if line.mtls and not end.pod:
                 self._federated.add(end.address)
-            elif end.pod or (held and not end.node):
+            elif end.pod or (held and not (end.node or end.federated)):
                 self.pod_addresses.add(end.address)
 
     def last_words(self) -> Iterable[tuple[Connection, bool]]:

@@ -42,6 +42,7 @@ class End(Struct, omit_defaults=True):
     pod: str | None
     identity: str | None
     node: str | None = None  # the node that has this address, where that is known
+    federated: bool = False
 
     def __post_init__(self) -> None:
         self.address = _address(self.address)

@@ -5,7 +5,6 @@ import tempfile
 from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -53,8 +52,7 @@ class Partner:
 def _context(site, leaf, *, server):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
-    local_root = CertificateAuthority.from_pem(Path(site.lab.describe().authority).read_bytes()).root
-    context.load_verify_locations(cadata=to_pem([local_root]))
+    context.load_verify_locations(cadata=site.roots())
     context.set_alpn_protocols(["h2"])
     with tempfile.NamedTemporaryFile() as file:
         file.write(leaf)
@@ -75,6 +73,7 @@ class Peer:
     @classmethod
     def dial(cls, site, leaf, target=SERVER, source=ABROAD):
         wire = site.socket(source)
+        wire.bind((source, 0))
         wire.connect((str(site.address(target, site.address(source).version)), HBONE_PORT))
         return cls(site, wire, leaf, server=False)
 
