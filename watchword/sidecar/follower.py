@@ -1,6 +1,6 @@
 """Reading files again once they have changed, and have then been left alone.
 
-A file that is written in place can be caught between two PEM blocks or YAML documents. It parses, and lacks the rest.
+A file that is written in place can be caught between two PEM blocks or YAML lines. It parses, and lacks the rest.
 """
 
 import math
@@ -17,7 +17,7 @@ from watchword.errors import WatchwordError
 Content = TypeVar("Content")
 
 _QUIET = 0.4
-_QUIET_BEFORE_A_LOSS = 2.0
+_QUIET_IN_DOUBT = 2.0
 _RETRY_INTERVAL = 5.0  # time alone can mend a certificate that is not valid yet
 
 log = structlog.get_logger()
@@ -29,13 +29,13 @@ class Follower(Generic[Content]):
         subject: str,
         files: Callable[[], Iterable[str]],
         read: Callable[[], Content],
-        is_a_loss: Callable[[Content], bool],
+        may_be_cut_short: Callable[[Content], bool],
     ) -> None:
         """`read` blocks, and raises WatchwordError. Its first result may be what the caller started with."""
         self._subject = subject
         self._files = files
         self._read = read
-        self._is_a_loss = is_a_loss
+        self._may_be_cut_short = may_be_cut_short
         self._stamps: object = None
         self._changed_at = self._due = math.inf
         self._complaint: str | None = None
@@ -53,8 +53,8 @@ class Follower(Generic[Content]):
             return None
         if await self._has_changed():
             return None
-        self._due = self._changed_at + _QUIET_BEFORE_A_LOSS
-        if not at_once and trio.current_time() < self._due and self._is_a_loss(content):
+        self._due = self._changed_at + _QUIET_IN_DOUBT
+        if not at_once and trio.current_time() < self._due and self._may_be_cut_short(content):
             return None
         self._due, self._complaint = math.inf, None
         return content

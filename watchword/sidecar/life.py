@@ -69,7 +69,7 @@ class Sidecar:
             "manifests",
             lambda: (file for path in settings.manifests for file in files_in(path)),
             self._machine.read_orders,
-            lambda new: not self._orders.objects.keys() <= new.objects.keys(),
+            lambda new: new != self._orders,  # even a new Allow may yet get its ports
         )
         self._fault: str | None = None
         self._was_valid = True
@@ -121,11 +121,11 @@ class Sidecar:
         while trio.current_time() < self._stop_at and not self._workload.drained:
             at_once, self._reload_wanted = self._reload_wanted, False
             credentials = await self._svid_files.news(at_once=at_once)
-            orders = await self._manifest_files.news(at_once=at_once)
             changed = False
             if credentials and not self._svid.is_same_as(credentials):
-                changed = True
+                changed, at_once = True, False  # the signal was the certificate's writer's, and vouches for no other
                 self._take_svid(credentials)
+            orders = await self._manifest_files.news(at_once=at_once)
             if orders and (at_once or orders != self._orders):
                 changed = True
                 self._take_orders(orders)
@@ -155,8 +155,11 @@ class Sidecar:
 
     async def _enforce(self) -> None:
         """Bring the proxy, the rules and the open connections in line with the files. Then see `_fault`."""
+        policed = self._view.cluster.federation.networks
         self._proxy.review(self._machine.apply(self._orders, self._svid.credentials))
         held, sandboxes = Held(self._view.cluster.federation.networks), [self._sandbox]
+        for first, last in (each for family in (4, 6) for each in (policed - held.pods).ranges(family)):
+            log.warning("not policed", traffic=f"all with {first} to {last}, which no TrustDomain names any longer")
         try:
             if workload := self._proxy.workloads.get(self._sandbox.namespace):
                 await self._proxy.repair(workload)
@@ -174,7 +177,7 @@ class Sidecar:
 
     def _log_readiness(self) -> None:
         addresses, networks = self._sandbox.addresses, self._view.cluster.federation.networks
-        unpoliced = "UDP, SCTP, ICMP, forwarded packets, and all traffic with addresses outside its networks"
+        unpoliced = "UDP, SCTP, ICMP, forwarded packets, its link-local addresses, and peers outside its networks"
         log.warning("not policed", traffic=unpoliced if networks.size else "all: give --network, or a TrustDomain")
         log.info(
             "ready",

@@ -15,6 +15,7 @@ from policy.cluster import Cluster
 from policy.events import Change, Deleted
 from policy.objects import NAMESPACE_NAME_LABEL, NO_ACCOUNT, STATIC_ACCOUNT, Namespace, Pod, Ref, TrustDomain
 from policy.peers import Nodes, Pods, ServiceEndpoints
+from policy.ports import NamedPort
 from policy.readers.field import FieldPath
 from policy.rules import Policy
 from watchword.errors import WatchwordError
@@ -86,12 +87,15 @@ class Machine:
 
     def _doubts_about(self, found: object) -> Iterator[tuple[FieldPath, str]]:
         if isinstance(found, Policy):
-            peers = (peer for rule in (*found.ingress, *found.egress) for peer in (*rule.peers, *rule.exceptions))
+            rules = (*found.ingress, *found.egress)
+            peers = (peer for rule in rules for peer in (*rule.peers, *rule.exceptions))
             if not found.subject.matches(self.cluster.endpoint(self.pod.addresses[0])):
                 account = "no ServiceAccount" if self.pod.service_account == NO_ACCOUNT else self.pod.service_account
                 place = f"in namespace {self.pod.ref.namespace}, with no labels"
                 yield _NAME_FIELD, f"does not select this sidecar, which runs as {account} {place}"
             elif any(isinstance(peer, Pods | Nodes | ServiceEndpoints) for peer in peers):
                 yield _NAME_FIELD, "names pods, nodes or Services, and a sidecar knows none; name identities or CIDRs"
+            elif any(isinstance(port, NamedPort) for rule in rules for port in rule.ports or ()):
+                yield _NAME_FIELD, "names a port, and a sidecar knows no port's name; give its number"
         elif not isinstance(found, TrustDomain):
             yield ("kind",), "is ignored, since a sidecar reads only policies and TrustDomains"

@@ -40,7 +40,7 @@ class FileSvid:
 
     @property
     def is_valid(self) -> bool:
-        return _is_valid(self.credentials.leaf)
+        return all(map(_is_valid, _path_of(self.credentials)))
 
     async def sign(self, identity: SpiffeID, request: x509.CertificateSigningRequest) -> list[x509.Certificate]:
         raise CertificateError("a sidecar has only the certificate in its files")
@@ -50,9 +50,11 @@ class FileSvid:
             raise WatchwordError(
                 f"the certificate names {new.identity}; to stop being {self.credentials.identity}, restart the sidecar"
             )
-        if new.leaf != self.credentials.leaf and not _is_valid(new.leaf):
-            start, end = new.leaf.not_valid_before_utc, new.leaf.not_valid_after_utc
-            raise WatchwordError(f"the certificate is valid only from {start:%F %T} to {end:%F %T} UTC")
+        for each in _path_of(new):
+            if each not in _path_of(self.credentials) and not _is_valid(each):
+                name = "the certificate" if each == new.leaf else f"its issuer {each.subject.rfc4514_string()!r}"
+                start, end = each.not_valid_before_utc, each.not_valid_after_utc
+                raise WatchwordError(f"{name} is valid only from {start:%F %T} to {end:%F %T} UTC")
 
     def is_same_as(self, new: Credentials) -> bool:
         return (new.chain, new.bundle) == (self.credentials.chain, self.bundle)
@@ -70,6 +72,10 @@ def read_svid(paths: SvidPaths) -> Credentials:
     try:
         # spiffe-helper can be told to put the intermediates in the bundle, and peers need them in the chain.
         roots = tuple(each for each in bundle.roots if is_issued_by(each, each))
+        for each in bundle.roots:
+            # Taken for an intermediate, a damaged root would leave the bundle, and its connections would be cut.
+            if not any(is_issued_by(each, other) for other in (*bundle.roots, *bundle.retired, *chain)):
+                raise CertificateError(f"{each.subject.rfc4514_string()!r} is signed by no certificate in the bundle")
         return Credentials(key, _below_root(chain, bundle.roots, roots), replace(bundle, roots=roots))
     except (CertificateError, SSL.Error, UnsupportedAlgorithm, ValueError) as error:
         raise WatchwordError(f"{paths.chain} cannot be used with {paths.key} and {paths.bundle}: {error}") from None
@@ -127,5 +133,9 @@ def _below_root(
     return path[:-1]
 
 
-def _is_valid(leaf: x509.Certificate) -> bool:
-    return leaf.not_valid_before_utc <= datetime.now(UTC) < leaf.not_valid_after_utc
+def _path_of(credentials: Credentials) -> tuple[x509.Certificate, ...]:
+    return *credentials.chain, credentials.root
+
+
+def _is_valid(certificate: x509.Certificate) -> bool:
+    return certificate.not_valid_before_utc <= datetime.now(UTC) < certificate.not_valid_after_utc

@@ -70,6 +70,7 @@ class Manifests:
         self.findings: list[Finding] = []
         self.skipped = Counter[str]()  # unrelated documents, by kind
         self._default_namespace = default_namespace
+        self._blank_files: list[str] = []
         self._manifests: dict[Ref, Manifest] = {}
         self._places: dict[Ref, tuple[str, Document]] = {}
         for file in dict.fromkeys(file for path in paths for file in self._files_in(path)):
@@ -99,6 +100,9 @@ class Manifests:
         """For those who replace all that they enforce: a failed pipe or a truncated file must not mean "no policy"."""
         if not self.checked():
             raise WatchwordError("the manifests hold no object, so nothing was changed")
+        if self._blank_files:
+            message = "is empty, as after a failed write, so nothing was changed; fill it or remove it"
+            raise BadFilesError([Finding(file, None, None, message) for file in self._blank_files])
         return self.checked()
 
     def add_refusals(self, cluster: Cluster) -> None:
@@ -123,7 +127,9 @@ class Manifests:
         self.files += 1
         file, start = display_name(path), len(self.findings)
         try:
-            for document in parse(read_text(path)):
+            if not (text := read_text(path)).strip():
+                self._blank_files.append(file)
+            for document in parse(text):
                 self._read(file, document)
         except UnreadableError as error:
             self.findings.append(Finding(file, error.line, None, str(error)))

@@ -10,7 +10,8 @@ import trio
 import trio.testing
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
-from cryptography.hazmat.primitives.serialization import PrivateFormat
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 
 from identity.authority import CertificateAuthority
 from identity.bundle_text import to_pem
@@ -103,6 +104,39 @@ def test_a_file_that_is_cut_short_is_refused(authority, name):
             read(files | {name: whole[:length]})
 
 
+def test_a_damaged_root_is_refused_and_not_taken_for_an_intermediate(authority):
+    _, files = svid_files(authority, BILLING)
+    [root] = CertificateAuthority.generate(DOMAIN).bundle.roots
+    assert root in read(files | {BUNDLE: files[BUNDLE] + to_pem([root])}).bundle.roots
+    der = root.public_bytes(Encoding.DER)
+    damaged = x509.load_der_x509_certificate(der[:-1] + bytes([der[-1] ^ 1]))
+    with pytest.raises(WatchwordError, match="is signed by no certificate in the bundle"):
+        read(files | {BUNDLE: files[BUNDLE] + to_pem([damaged])})
+
+
+def test_a_certificate_is_only_as_valid_as_its_issuers(authority):
+    svid = FileSvid(read(svid_files(authority, BILLING)[1]))
+    assert svid.is_valid
+    leaf, files = svid_files(authority, BILLING)
+    [issuer], now = authority.intermediates, datetime.now(UTC)
+    root_key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=other")
+
+    def signed(subject, key, days):
+        valid = now - timedelta(days=9), now + timedelta(days=days)
+        builder = x509.CertificateBuilder(name, subject, key, 1, *valid)
+        return builder.add_extension(x509.BasicConstraints(True, None), True).sign(root_key, SHA256())
+
+    def under(issuer_days, root_days):
+        chain = [leaf, signed(issuer.subject, issuer.public_key(), issuer_days)]
+        return read(files | {CERT: to_pem(chain), BUNDLE: to_pem([signed(name, root_key.public_key(), root_days)])})
+
+    svid.check_successor(under(1, 1))
+    for lapsed, subject in ((under(-1, 1), "CN=mesh"), (under(1, -1), "CN=other")):
+        assert not FileSvid(lapsed).is_valid
+        with pytest.raises(WatchwordError, match=f"its issuer '{subject}' is valid only from"):
+            svid.check_successor(lapsed)
+
+
 def test_files_that_do_not_belong_together_are_refused_and_not_quoted(authority):
     _, files = svid_files(authority, BILLING)
     _, others = svid_files(CertificateAuthority.generate(DOMAIN), BILLING)
@@ -182,6 +216,24 @@ def test_local_peers_match_by_the_path_and_the_domain_of_a_certificate(authority
     for old, new in (("ledger", "clerk"), ("books", "shop"), (DOMAIN, "other.example"), ("/sa/ledger", "")):
         assert admits(machine, LEDGER.replace(old, new))
     assert [each.partition(",")[0] for each in warnings] == ["names pods", "is ignored"]
+
+
+def test_a_named_port_is_warned_of(authority):
+    rules = [{"from": [{"ipBlock": {"cidr": "198.51.100.0/24"}}], "ports": [{"port": "http"}]}]
+    _, [warning] = machine_of(read(svid_files(authority, BILLING)[1]), m.network_policy("web", ingress=rules))
+    assert warning.startswith("names a port")
+
+
+def test_one_emptied_manifest_among_several_changes_nothing(authority):
+    credentials = read(svid_files(authority, BILLING)[1])
+    settings = Settings((".",), None, PATHS, (), (), Mesh.ENFORCE, timedelta(0), None, None)
+    machine = Machine(settings, credentials.identity, (OWN,))
+    write({"policies.yaml": yaml_text([ANYTHING]), "partner.yaml": "# none for now\n"})
+    assert len(machine.read_orders().objects) == 1
+    for blank in ("", "\n"):
+        write({"partner.yaml": blank})
+        with pytest.raises(WatchwordError, match=r"partner\.yaml: error: is empty"):
+            machine.read_orders()
 
 
 def test_files_count_once_they_are_left_alone_and_a_bad_one_is_logged_once(authority, monkeypatch):
