@@ -218,7 +218,5 @@ def _log_enrolment(workload: Workload) -> None:
     pod, capture = str(workload.pod.ref), workload.capture
     log.info("pod enrolled", pod=pod, plaintext_connections=capture.plaintext_connections())
     if capture.foreign_tables:
-        reason = (
-            "its own NAT or firewall rules see proxied connections on the loopback interface, and may misjudge them"
-        )
+        reason = "its own NAT or firewall rules also see proxied connections on loopback, and may misjudge them"
         log.warning("pod has its own rules", pod=pod, tables=capture.foreign_tables, reason=reason)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from kernel import nftables
 from kernel.conntrack import Conntrack
 from kernel.inet import FAMILIES, Address, FourTuple, address_from, text_of
-from kernel.netns import NetworkNamespace
+from kernel.netns import NetworkNamespace, OwnNamespace
 from kernel.nflog import PacketLog
 from kernel.notices import Notices
 from kernel.routing import local_addresses
@@ -171,7 +171,10 @@ class Capture:
         """Prepare the pod for its first rules from this process, and return the flows that they must spare."""
         for version in self.listeners:
             loopback_route(version).add()
-        self.foreign_tables = sorted(_tables() - {TABLE})
+        tables = _tables()
+        self.foreign_tables = sorted(tables - {TABLE})
+        if TABLE in tables and not isinstance(self.namespace, OwnNamespace) and not has_agents_rules():
+            nftables.run(f"delete chain {TABLE} {SIDECAR_CHAIN}")  # a dead sidecar's table is now the agent's to remove
         lists = [each for each in nftables.declarations("set") if each.table == TABLE]
         if lists or self._inherited:
             # An earlier agent listed them, and a new list could take in connections that it proxied.

@@ -22,12 +22,15 @@ LOG_GROUP = 5757
 LOOPBACK = {4: "127.0.0.1", 6: "::1"}
 
 _MOST_OLD_FLOWS = 1 << 20
-# After conntrack and before the pod's own NAT. Only a route chain looks the route up again when a mark changes.
 _HOOKS = {
+    # After conntrack and before the pod's own NAT. Only a route chain looks the route up again when a mark changes.
     "outgoing": "type route hook output priority -150;",
     "translated": "type filter hook output priority 300;",
     "leaving": "type filter hook postrouting priority 300;",
     "incoming": "type filter hook prerouting priority -150;",
+    # After the namespace's own firewall. A SYN is sent again by way of loopback, which that would let through.
+    "delivered": "type filter hook input priority 99;",
+    "forwarded": "type filter hook forward priority 99;",
 }
 
 
@@ -95,12 +98,14 @@ class Rules(Struct, frozen=True):
             "iif lo accept",
             # Nothing from the network belongs to a plaintext leg, even if it has the same addresses and ports.
             f"ct mark {plaintext} drop",
-            f"{SYN} goto incoming_syn",
+            f"{SYN} accept",
             f"ct mark {Mark.INBOUND} goto to_listener",
             "ct status snat,dnat accept",  # it only bears this address on its way through, as to a machine's containers
             *self._only_decided("d", "s"),
         ]  # fmt: skip
-        yield "incoming_syn", self._hold("d", "s")
+        for hook in ("delivered", "forwarded"):
+            yield hook, [f"{SYN} iif != lo goto incoming_syn"]
+        yield "incoming_syn", [*self._hold_translated(), *self._hold("d", "s")]
         yield "admit", [
             f'meta nfproto {family.name} ct timeout set "{family.timeouts_name}"' for family in self._families()
         ]  # fmt: skip
@@ -116,6 +121,17 @@ class Rules(Struct, frozen=True):
         hold = [f"{match} log group {LOG_GROUP} drop" for _, match in self._held(own, far) if self.holding]
         direct = [f"{self._mine(family, own)} ct mark set {Mark.DIRECT} goto admit" for family in self._families()]
         return [*(forget if self.knows_old_flows else ()), *hold, *direct]
+
+    def _hold_translated(self) -> Iterator[str]:
+        """A port that is published by DNAT is judged as it was dialled, so the translation is undone for the copy."""
+        for family in self._families():
+            if self.holding and (theirs := syntax.addresses(self.held.pods, family)):
+                header = family.header
+                yield (
+                    f"ct status dnat ct direction original ct original {self._mine(family, 'd')}"
+                    f" {header} saddr {theirs} meta l4proto tcp {header} daddr set ct original {header} daddr"
+                    f" tcp dport set ct original proto-dst log group {LOG_GROUP} drop"
+                )
 
     def _only_decided(self, own: str, far: str) -> list[str]:
         rules = [f"ct mark {_any_of(*Mark)} accept"]

@@ -170,6 +170,18 @@ def test_a_pods_own_rules_are_reported_and_cannot_lead_round_the_tunnel(site):
     assert site.dial(CLIENT, "192.0.2.1", 8080) == "refused"
 
 
+@pytest.mark.parametrize("version", [4, 6])
+def test_enrolment_opens_no_port_that_a_pods_own_firewall_closes(site, version):
+    node = m.node("node-a", ["172.18.0.2", "fd00:172::2"], ["10.244.1.0/24", "fd00:1::/64"])
+    site.apply(node, m.namespace("shop", "audit"), m.pod(CLIENT), m.pod(SERVER))
+    site.run(SERVER, "nft", """table inet own { chain in { type filter hook input priority 0;
+        iif != lo tcp dport 9000 ct state new drop; }; }""")  # fmt: skip
+    assert site.works(port=8080, version=version)
+    assert site.is_silent(port=9000, version=version)
+    site.run(SERVER, "nft", "delete table inet own")
+    assert site.works(port=9000, version=version)
+
+
 def test_an_enrolled_pod_that_is_not_captured_has_no_tcp_with_other_enrolled_pods(site):
     site.apply(*two_pods(), m.pod("plain/client", "node-a"))
     assert site.works()

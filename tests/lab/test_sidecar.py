@@ -202,6 +202,83 @@ def test_a_sidecar_polices_plaintext_and_leaves_the_rest_of_its_machine_alone(si
     assert billing.logs(level="error") == []
 
 
+def test_a_machines_firewall_has_its_say_before_the_sidecar(site, new_sidecar):
+    billing = new_sidecar(BILLING, BILLING_ID, policy(FROM_LEGACY | {"ports": port(22)}))
+    site.run(BILLING, "nft", """table inet firewall { chain in { type filter hook input priority 10; policy drop;
+        iif lo accept; ct state established accept; tcp dport 8080 accept; }; }""")  # fmt: skip
+    billing.start("--network", NETWORK, "--mesh", "audit")
+    billing.wait_for("ready")
+    assert site.works(LEGACY, BILLING, 8080)
+    for number in (22, 9000):
+        assert site.is_silent(LEGACY, BILLING, number)
+        site.run(BILLING, "nft", f"add rule inet firewall in tcp dport {number} accept")
+        assert site.works(LEGACY, BILLING, number)
+
+
+def test_a_published_port_is_policed_as_it_is_dialled(site, new_sidecar):
+    billing = new_sidecar(BILLING, BILLING_ID, policy(FROM_LEGACY | {"ports": [{"port": 80}, {"port": 81}]}))
+    billing.add_container(CONTAINER, LEGACY)
+    rules = f"ip daddr {BILLING} tcp dport {{ 80, 90 }} dnat to {CONTAINER}:8080; tcp dport {{ 81, 91 }} dnat to :8080;"
+    for hook in ("prerouting", "output"):
+        site.run(BILLING, "nft", f"add chain ip box {hook} {{ type nat hook {hook} priority -100; {rules} }}")
+    site.run(BILLING, "nft", "flush chain ip box unmarked")
+    billing.start("--network", NETWORK)
+    billing.wait_for("ready")
+
+    def connect(number, server):
+        site.listen(server, 8080)
+        client = site.socket(LEGACY)
+        client.connect((BILLING, number))
+        return client, site.accept(server, 8080)
+
+    published, redirected = connect(80, CONTAINER), connect(81, BILLING)
+    assert talks(*published)
+    assert talks(*redirected)
+    assert [site.dial(LEGACY, BILLING, number) for number in (90, 91, 8080)] == ["refused"] * 3
+
+    billing.reload(policy(FROM_LEGACY | {"ports": [{"port": 90}, {"port": 91}]}))
+    assert all(map(is_cut, redirected))
+    published[0].sendall(b"more")  # the container's socket is out of the sidecar's reach
+    assert is_cut(published[0])
+    assert talks(*connect(90, CONTAINER))
+    assert talks(*connect(91, BILLING))
+
+
+def test_a_sidecar_says_when_networks_are_no_longer_policed_and_cuts_nothing_on_loopback(site, new_sidecar):
+    roots = to_pem(CertificateAuthority.generate("partner.example").bundle.roots)
+    anyone = m.ingress("Allow", m.ANYONE)
+    billing = new_sidecar(
+        BILLING, BILLING_ID, policy(anyone), m.trust_domain("partner.example", roots, "203.0.113.0/24")
+    )
+    site.run(BILLING, "ip", "address", "add", "198.51.100.200/32", "dev", "lo")
+    billing.start("--network", NETWORK, "--address", BILLING)
+    billing.wait_for("ready")
+    site.listen(BILLING, 8080)
+    client = site.socket(BILLING)
+    client.bind(("198.51.100.200", 0))
+    client.connect((BILLING, 8080))
+    local = client, site.accept(BILLING, 8080)
+    remote = site.connect(LEGACY, BILLING)
+
+    billing.reload(policy())
+    assert all(map(is_cut, remote))
+    assert talks(*local)
+    assert "203.0.113.0 to 203.0.113.255" in billing.logs("not policed")[-1]["traffic"]
+
+
+def test_an_agent_takes_over_the_table_of_a_dead_sidecar_and_removes_it(site, new_sidecar):
+    billing = new_sidecar(UNENROLLED, BILLING_ID, policy(FROM_LEGACY))
+    before = billing.kernel_state()
+    billing.start("--network", NETWORK)
+    billing.wait_for("ready")
+    billing.stop(signal.SIGKILL)
+    pod = m.pod("plain/billing", "node-a", UNENROLLED)
+    site.apply(*two_pods(), pod, m.namespace("plain", mesh="audit"))
+    assert site.works(CLIENT, UNENROLLED)
+    site.apply(*two_pods(), pod, m.namespace("plain"))
+    eventually(lambda: billing.kernel_state() == before)
+
+
 def test_a_sidecars_rules_in_a_pod_outlast_an_agents_start_and_its_own_kill(site, new_sidecar):
     billing = new_sidecar(UNENROLLED, BILLING_ID, policy(FROM_LEGACY))
     before = billing.kernel_state()

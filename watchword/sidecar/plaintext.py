@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from kernel.conntrack import Conntrack, Entry
 from kernel.inet import FourTuple
+from kernel.routing import local_addresses
 from kernel.sockdiag import TcpSocket, TcpSockets
 from policy.decide import decide
 from policy.flow import Direction, Flow
@@ -33,7 +34,8 @@ class PlaintextCutter:
         """Call after every change. Blocks, and reads the cluster meanwhile."""
         with closing(Conntrack()) as conntrack, closing(TcpSockets()) as sockets:
             listed = sockets.connected()  # first, so that the entries cover each one that the proxy has decided
-            decided = [each for each in conntrack.entries(capture.addresses) if each.mark in _MARKS]
+            # Not by the kernel's filter, which would miss a port that DNAT publishes.
+            decided = [each for each in conntrack.entries() if each.mark in _MARKS]
             for entry in decided:
                 if entry.mark == Mark.DIRECT and (denial := self._denial(entry.original)):
                     if found := sockets.find(entry.original) or sockets.find(entry.reply):
@@ -64,9 +66,10 @@ def _older_than(
 ) -> Iterator[tuple[TcpSocket, FourTuple]]:
     """Each with its client first, which only the ports can tell."""
     known = {ends for each in decided for ends in (each.original, each.reply)}
+    local = set(local_addresses())
     for each in listed:
         own, own_port, far, far_port = each.ends
-        if own in capture.addresses and each.mark not in _MARKS and each.ends not in known:
+        if own in capture.addresses and far not in local and each.mark not in _MARKS and each.ends not in known:
             serves = own_port in listening or own_port not in capture.ephemeral_ports
             yield each, FourTuple(far, far_port, own, own_port) if serves else each.ends
 
