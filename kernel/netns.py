@@ -1,5 +1,6 @@
 """Network namespaces, held by descriptor."""
 
+import fcntl
 import os
 import socket
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from typing import Self
 from kernel import libc
 
 _THIS_THREAD = "/proc/thread-self/ns/net"
+_NS_GET_USERNS = 0xB701
+_INITIAL_USER_NAMESPACE = 0xEFFF_FFFD  # its inode, which the kernel fixes
 
 
 class NetworkNamespace:
@@ -30,6 +33,14 @@ class NetworkNamespace:
     def path(self) -> str:
         """Where other processes can open this namespace, for as long as this object holds it."""
         return f"/proc/{os.getpid()}/fd/{self._descriptor}"
+
+    def is_in_user_namespace(self) -> bool:
+        """Whether it belongs to another user namespace than the machine's."""
+        owner = fcntl.ioctl(self._descriptor, _NS_GET_USERNS)
+        try:
+            return os.fstat(owner).st_ino != _INITIAL_USER_NAMESPACE
+        finally:
+            os.close(owner)
 
     def join(self) -> None:
         """Move this thread in for good."""

@@ -78,7 +78,7 @@ class Capture:
 
     def apply(self, held: Held, *, holding: bool = True) -> None:
         ports = {version: listener.getsockname()[1] for version, listener in self.listeners.items()}
-        rules = Rules(self.addresses, ports, held, holding)
+        rules = Rules(self.addresses, ports, held, holding, may_edit_packets=not self.namespace.is_in_user_namespace())
         with self.namespace.entered():
             nftables.run(rules.script(self._move_in(rules) if self.rules is None else ()))
         self.rules = rules

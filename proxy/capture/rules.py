@@ -21,6 +21,7 @@ SIDECAR_CHAIN = "sidecar"  # empty. It says that the table is a sidecar's, and n
 LOG_GROUP = 5757
 LOOPBACK = {4: "127.0.0.1", 6: "::1"}
 
+_HOLD = f"log group {LOG_GROUP} drop"
 _MOST_OLD_FLOWS = 1 << 20
 _HOOKS = {
     # After conntrack and before the pod's own NAT. Only a route chain looks the route up again when a mark changes.
@@ -28,9 +29,10 @@ _HOOKS = {
     "translated": "type filter hook output priority 300;",
     "leaving": "type filter hook postrouting priority 300;",
     "incoming": "type filter hook prerouting priority -150;",
-    # After the namespace's own firewall. A SYN is sent again by way of loopback, which that would let through.
-    "delivered": "type filter hook input priority 99;",
-    "forwarded": "type filter hook forward priority 99;",
+    # After the namespace's own firewall, which would let a SYN through when it is sent again by way of loopback.
+    # Before IPVS, which takes packets at 98 and 99.
+    "delivered": "type filter hook input priority 97;",
+    "forwarded": "type filter hook forward priority 97;",
 }
 
 
@@ -47,6 +49,7 @@ class Rules(Struct, frozen=True):
     held: Held
     holding: bool = True  # False while draining: new connections go direct, and proxied ones live on
     knows_old_flows: bool = True  # False for the moment in which the flows from before capture are being listed
+    may_edit_packets: bool = True  # recent kernels forbid that in a user namespace
 
     def script(self, old_flows: Iterable[FourTuple] = ()) -> str:
         """Replaces the rules of an earlier script, and keeps its old flows."""
@@ -80,7 +83,7 @@ class Rules(Struct, frozen=True):
             f"meta mark {Mark.UNREACHABLE} reject with icmpx host-unreachable",
             f"meta mark {released} ct mark set meta mark goto admit",
             "oif lo accept",
-            *self._hold("s", "d"),
+            *self._hold_or_admit("s", "d", _HOLD),
         ]  # fmt: skip
         # The pod's own DNAT could turn a connection that was never held towards an enrolled pod.
         yield "translated", [f"ct status dnat {SYN} goto translated_syn"]
@@ -98,14 +101,15 @@ class Rules(Struct, frozen=True):
             "iif lo accept",
             # Nothing from the network belongs to a plaintext leg, even if it has the same addresses and ports.
             f"ct mark {plaintext} drop",
-            f"{SYN} accept",
+            f"{SYN} goto incoming_syn",
             f"ct mark {Mark.INBOUND} goto to_listener",
             "ct status snat,dnat accept",  # it only bears this address on its way through, as to a machine's containers
             *self._only_decided("d", "s"),
         ]  # fmt: skip
+        yield "incoming_syn", self._hold_or_admit("d", "s", "accept")  # to be held after the firewall
         for hook in ("delivered", "forwarded"):
-            yield hook, [f"{SYN} iif != lo goto incoming_syn"]
-        yield "incoming_syn", [*self._hold_translated(), *self._hold("d", "s")]
+            yield hook, [f"{SYN} iif != lo goto filtered_syn"] if self.holding else []
+        yield "filtered_syn", [*self._hold_translated(), *(f"{match} {_HOLD}" for _, match in self._held("d", "s"))]
         yield "admit", [
             f'meta nfproto {family.name} ct timeout set "{family.timeouts_name}"' for family in self._families()
         ]  # fmt: skip
@@ -116,21 +120,22 @@ class Rules(Struct, frozen=True):
         # If conntrack has forgotten a proxied connection, its plaintext must not take the ordinary route.
         yield "undecided", ["tcp flags & rst == rst accept", "ct state invalid drop", "reject with tcp reset"]
 
-    def _hold(self, own: str, far: str) -> list[str]:
+    def _hold_or_admit(self, own: str, far: str, if_held: str) -> list[str]:
         forget = [f"delete @old{family.version} {{ {_ends(family, own, far)} }}" for family in self._families()]
-        hold = [f"{match} log group {LOG_GROUP} drop" for _, match in self._held(own, far) if self.holding]
+        hold = [f"{match} {if_held}" for _, match in self._held(own, far) if self.holding]
         direct = [f"{self._mine(family, own)} ct mark set {Mark.DIRECT} goto admit" for family in self._families()]
         return [*(forget if self.knows_old_flows else ()), *hold, *direct]
 
     def _hold_translated(self) -> Iterator[str]:
         """A port that is published by DNAT is judged as it was dialled, so the translation is undone for the copy."""
         for family in self._families():
-            if self.holding and (theirs := syntax.addresses(self.held.pods, family)):
+            if theirs := syntax.addresses(self.held.pods, family):
                 header = family.header
+                undo = f"{header} daddr set ct original {header} daddr tcp dport set ct original proto-dst"
+                action = f"{undo} {_HOLD}" if self.may_edit_packets else "reject with tcp reset"
                 yield (
                     f"ct status dnat ct direction original ct original {self._mine(family, 'd')}"
-                    f" {header} saddr {theirs} meta l4proto tcp {header} daddr set ct original {header} daddr"
-                    f" tcp dport set ct original proto-dst log group {LOG_GROUP} drop"
+                    f" {header} saddr {theirs} meta l4proto tcp {action}"
                 )
 
     def _only_decided(self, own: str, far: str) -> list[str]:

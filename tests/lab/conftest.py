@@ -1,9 +1,14 @@
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from kernel.descriptors import allow_most_descriptors
 from tests.lab.site import sites
 
 allow_most_descriptors()
+
+PR_CAPBSET_DROP, CAP_SYS_ADMIN = 24, 21
 
 
 @pytest.fixture
@@ -13,5 +18,9 @@ def new_site():
 
 
 @pytest.fixture
-def site(new_site):
-    return new_site()
+def site(new_site, request):
+    if getattr(request, "param", None) != "in a user namespace":
+        return new_site()
+    # A lab takes one if it lacks this capability. Only that thread and its children lose it.
+    with ThreadPoolExecutor(initializer=ctypes.CDLL(None).prctl, initargs=(PR_CAPBSET_DROP, CAP_SYS_ADMIN)) as thread:
+        return thread.submit(new_site).result()

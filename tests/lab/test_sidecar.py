@@ -1,5 +1,6 @@
 """Sidecars on a lab's outside hosts. None has CAP_SYS_ADMIN, as none would in a pod."""
 
+import os
 import signal
 from datetime import timedelta
 from pathlib import Path
@@ -215,15 +216,13 @@ def test_a_machines_firewall_has_its_say_before_the_sidecar(site, new_sidecar):
         assert site.works(LEGACY, BILLING, number)
 
 
-def test_a_published_port_is_policed_as_it_is_dialled(site, new_sidecar):
-    billing = new_sidecar(BILLING, BILLING_ID, policy(FROM_LEGACY | {"ports": [{"port": 80}, {"port": 81}]}))
-    billing.add_container(CONTAINER, LEGACY)
+def publish_ports(site, sidecar):
+    """80 and 90 lead to port 8080 of a container, and 81 and 91 to the machine's own."""
+    sidecar.add_container(CONTAINER, LEGACY)
     rules = f"ip daddr {BILLING} tcp dport {{ 80, 90 }} dnat to {CONTAINER}:8080; tcp dport {{ 81, 91 }} dnat to :8080;"
     for hook in ("prerouting", "output"):
         site.run(BILLING, "nft", f"add chain ip box {hook} {{ type nat hook {hook} priority -100; {rules} }}")
     site.run(BILLING, "nft", "flush chain ip box unmarked")
-    billing.start("--network", NETWORK)
-    billing.wait_for("ready")
 
     def connect(number, server):
         site.listen(server, 8080)
@@ -231,6 +230,20 @@ def test_a_published_port_is_policed_as_it_is_dialled(site, new_sidecar):
         client.connect((BILLING, number))
         return client, site.accept(server, 8080)
 
+    return connect
+
+
+def is_cut_when_it_sends(client):
+    client.sendall(b"more")  # the container's socket is out of the sidecar's reach
+    return is_cut(client)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a plain user's lab is in a user namespace")
+def test_a_published_port_is_policed_as_it_is_dialled(site, new_sidecar):
+    billing = new_sidecar(BILLING, BILLING_ID, policy(FROM_LEGACY | {"ports": [{"port": 80}, {"port": 81}]}))
+    connect = publish_ports(site, billing)
+    billing.start("--network", NETWORK)
+    billing.wait_for("ready")
     published, redirected = connect(80, CONTAINER), connect(81, BILLING)
     assert talks(*published)
     assert talks(*redirected)
@@ -238,10 +251,46 @@ def test_a_published_port_is_policed_as_it_is_dialled(site, new_sidecar):
 
     billing.reload(policy(FROM_LEGACY | {"ports": [{"port": 90}, {"port": 91}]}))
     assert all(map(is_cut, redirected))
-    published[0].sendall(b"more")  # the container's socket is out of the sidecar's reach
-    assert is_cut(published[0])
+    assert is_cut_when_it_sends(published[0])
     assert talks(*connect(90, CONTAINER))
     assert talks(*connect(91, BILLING))
+
+
+@pytest.mark.parametrize("site", ["in a user namespace"], indirect=True)
+def test_a_published_port_is_refused_where_it_cannot_be_judged(site, new_sidecar):
+    billing = new_sidecar(BILLING, BILLING_ID, policy(FROM_LEGACY))
+    connect = publish_ports(site, billing)
+    assert talks(*connect(80, CONTAINER))
+    assert talks(*connect(81, BILLING))
+    billing.start("--network", NETWORK)
+    billing.wait_for("ready")
+    assert [site.dial(LEGACY, BILLING, number) for number in (80, 81)] == ["refused"] * 2
+    assert site.works(LEGACY, BILLING, 8080)
+
+
+def test_a_published_connection_is_cut_once_its_client_is_policed_and_denied(site, new_sidecar):
+    billing = new_sidecar(BILLING, BILLING_ID, policy(FROM_LEGACY))
+    connect = publish_ports(site, billing)
+    billing.start("--network", "203.0.113.0/24")
+    billing.wait_for("ready")
+    published = connect(80, CONTAINER)
+    partner = m.trust_domain("a.example", to_pem(CertificateAuthority.generate("a.example").bundle.roots), NETWORK)
+    billing.reload(policy(FROM_LEGACY), partner)
+    assert talks(*published)
+    billing.reload(policy(), partner)
+    assert is_cut_when_it_sends(published[0])
+
+
+def test_a_machine_keeps_its_own_mark_on_a_connection_from_elsewhere(site, new_sidecar):
+    billing = new_sidecar(BILLING, BILLING_ID, policy(FROM_LEGACY))
+    site.run(BILLING, "nft", """table inet own {
+        chain in { type filter hook prerouting priority -140; ct state new ct mark set 7; }
+        chain out { type filter hook output priority 0; tcp sport 8080 ct mark != 7 drop; }; }""")  # fmt: skip
+    billing.start("--network", NETWORK)
+    billing.wait_for("ready")
+    assert site.works(STRANGER, BILLING)
+    site.run(BILLING, "nft", "flush chain inet own in")
+    assert site.is_silent(STRANGER, BILLING)
 
 
 def test_a_sidecar_says_when_networks_are_no_longer_policed_and_cuts_nothing_on_loopback(site, new_sidecar):
