@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +31,8 @@ def _number(flag: str, default: int, help_text: str, least: int = 1, most: int |
 @options.namespace
 @click.option("--ca", type=click.Path(path_type=Path), help="With -f: a PEM file with the root and its key.")
 @options.certificate_lifetime
-@click.option("--pod-network", type=ip_network, metavar="CIDR", multiple=True, help="Where pods live, beyond podCIDRs.")
-@click.option(
-    "--service-network", type=ip_network, metavar="CIDR", multiple=True, help="Likewise, beyond ServiceCIDRs."
-)
+@options.networks("--pod-network", "Where pods live, beyond podCIDRs.")
+@options.networks("--service-network", "Likewise, beyond ServiceCIDRs.")
 @options.node_table
 @options.node_traffic
 @options.relay
@@ -69,8 +66,8 @@ def agent(
     namespace: str,
     ca: Path | None,
     certificate_lifetime: timedelta,
-    pod_network: tuple[Network, ...],
-    service_network: tuple[Network, ...],
+    pod_networks: tuple[Network, ...],
+    service_networks: tuple[Network, ...],
     node_table: str,
     node_traffic: str,
     relay: str,
@@ -110,8 +107,8 @@ def agent(
             origin=FromFiles(files, namespace, ca, certificate_lifetime)
             if ca
             else FromKubernetes(kubeconfig, system_namespace, trust_domain),
-            pod_networks=pod_network,
-            service_networks=service_network,
+            pod_networks=pod_networks,
+            service_networks=service_networks,
             observing=node_table == "observe",
             kubelet_only=node_traffic == "kubelet",
             relay=relay,

@@ -34,14 +34,7 @@ from watchword.yaml_text import yaml_text
 @options.kubeconfig
 @options.context
 @options.system_namespace
-@click.option(
-    "-o",
-    "--output",
-    type=click.Choice(["pem", "jwks", "json", "yaml"]),
-    default="pem",
-    show_default=True,
-    help="jwks and json are a SPIFFE bundle, and yaml a TrustDomain.",
-)
+@options.formats("pem", "jwks", "json", "yaml", help_text="jwks and json are a SPIFFE bundle, and yaml a TrustDomain.")
 def bundle(
     file: str | None,
     lab: str | None,

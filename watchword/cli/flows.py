@@ -11,7 +11,7 @@ import msgspec
 
 from policy.ports import HIGHEST_PORT, Protocol
 from watchword.cli import options
-from watchword.cli.output import print_table
+from watchword.cli.output import print_table, rough_duration, warn
 from watchword.errors import printable
 from watchword.flows.lines import Gaps, read_files
 from watchword.flows.record import Connection
@@ -21,7 +21,6 @@ from watchword.sources.text import STANDARD_INPUT
 
 # Rows are printed as they come, so a column cannot be fitted to them.
 _WIDTHS = {"TIME": 20, "NODE": 12, "FROM": 32, "TO": 32, "PORT": 9, "MTLS": 4, "SIDE": 7, "VERDICT": 15, "WHY": 0}
-_UNITS = {"d": 86_400, "h": 3600, "m": 60}
 
 
 def _filter(*names: str, **settings: Any) -> Callable[[options.Command], options.Command]:
@@ -44,13 +43,11 @@ def _filter(*names: str, **settings: Any) -> Callable[[options.Command], options
 @options.kubeconfig
 @options.context
 @options.system_namespace
-@click.option(
-    "-o",
-    "--output",
-    type=click.Choice(["table", "wide", "json"]),
-    default="table",
-    show_default=True,
-    help="A table sums up by ServiceAccount. The others, and --follow, give each side of each connection a line.",
+@options.formats(
+    "table",
+    "wide",
+    "json",
+    help_text="A table sums up by ServiceAccount. The others, and --follow, give each side of each connection a line.",
 )
 def flows(
     files: tuple[str, ...],
@@ -98,10 +95,6 @@ def flows(
     printer.finish()
     gaps.sum_up()
     sys.exit(0 if complete else 1)
-
-
-def warn(sentence: str) -> None:
-    click.secho(printable(f"warning: {sentence}"), fg="yellow", err=True)
 
 
 class _Printer:
@@ -154,8 +147,7 @@ def _print_columns(*cells: str) -> None:
 
 
 def _age(time: datetime) -> str:
-    seconds = max(0, int((datetime.now(UTC) - time).total_seconds()))
-    return next((f"{seconds // size}{unit}" for unit, size in _UNITS.items() if seconds >= 2 * size), f"{seconds}s")
+    return rough_duration(max(0, int((datetime.now(UTC) - time).total_seconds())))
 
 
 def _clock(time: datetime) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import click
 
 from policy.ports import Protocol
+from watchword.cli import options
 from watchword.cli.origin import Origin, with_origin
 from watchword.cli.output import count, print_json, print_table
 from watchword.ends import Ends
@@ -25,7 +26,7 @@ from watchword.matrix.selection import select
 @click.option("--from", "source_names", metavar="END", multiple=True, help="Only from here. May be repeated.")
 @click.option("--to", "destination_names", metavar="END", multiple=True, help="Only to here. May be repeated.")
 @click.option("--enforce", is_flag=True, help="Judge as if all that is being audited were enforced.")
-@click.option("-o", "--output", type=click.Choice(["table", "json", "html"]), default="table", show_default=True)
+@options.formats("table", "json", "html")
 def matrix(
     origin: Origin, source_names: tuple[str, ...], destination_names: tuple[str, ...], enforce: bool, output: str
 ) -> None:

@@ -66,6 +66,11 @@ def directory(flag: str, help_text: str, default: str | None = None) -> Callable
     return click.option(flag, type=kind, default=default, show_default=True, help=help_text)
 
 
+def formats(default: str, *others: str, help_text: str | None = None) -> Callable[[Command], Command]:
+    kind = click.Choice([default, *others])
+    return click.option("-o", "--output", type=kind, default=default, show_default=True, help=help_text)
+
+
 def networks(flag: str, help_text: str) -> Callable[[Command], Command]:
     """The command gets them under the flag's name in the plural."""
     plural = f"{flag.removeprefix('--').replace('-', '_')}s"
@@ -75,7 +80,7 @@ def networks(flag: str, help_text: str) -> Callable[[Command], Command]:
 namespace = click.option(
     "-n", "--namespace", type=name, default="default", show_default=True, help="For objects that name none."
 )
-output = click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True)
+output = formats("table", "json")
 trust_domain = click.option(
     "--trust-domain",
     type=check_trust_domain,

@@ -9,7 +9,8 @@ from click.core import ParameterSource
 
 from watchword.cli import options
 from watchword.cli.output import print_findings
-from watchword.snapshot import Installation, Snapshot
+from watchword.installation import Installation
+from watchword.snapshot import Snapshot
 from watchword.sources.files import Finding, Manifests
 
 if TYPE_CHECKING:

@@ -17,6 +17,7 @@ _STYLES = {"allow": "green", "deny": "red"}
 _UNLIMITED_WIDTH = 10_000
 _MOST_FITTED = 200  # to fit a table to the terminal takes most of a millisecond for each row
 _GUTTER = "   "
+_UNITS = {"d": 86_400, "h": 3600, "m": 60}
 
 
 def print_json(value: object) -> None:
@@ -47,6 +48,14 @@ def _print_fitted(header: Sequence[str], cells: list[list[str]]) -> None:
 def print_findings(findings: Iterable[Finding]) -> None:
     for finding in findings:
         click.secho(str(finding), fg="yellow" if finding.warning else "red", err=True)
+
+
+def warn(sentence: str) -> None:
+    click.secho(printable(f"warning: {sentence}"), fg="yellow", err=True)
+
+
+def rough_duration(seconds: int) -> str:
+    return next((f"{seconds // size}{unit}" for unit, size in _UNITS.items() if seconds >= 2 * size), f"{seconds}s")
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +32,7 @@ def _clean_up(line: click.Context, _: click.Parameter, wanted: bool) -> None:
 @_file("--cert", "Its X.509-SVID, with any intermediates after it. This gives its identity and trust domain.")
 @_file("--key", "The certificate's private key.")
 @_file("--bundle", "The roots of its own trust domain.")
-@click.option(
-    "--network", type=ip_network, metavar="CIDR", multiple=True, help="Where its own domain's other sidecars live."
-)
+@options.networks("--network", "Where its own domain's other sidecars live.")
 @click.option(
     "--address", type=parse_address, metavar="IP", multiple=True, help="One of its own to capture. By default, all."
 )
@@ -75,7 +72,7 @@ def sidecar(
     cert: str,
     key: str,
     bundle: str,
-    network: tuple[Network, ...],
+    networks: tuple[Network, ...],
     address: tuple[Address, ...],
     mesh: str,
     namespace: str | None,
@@ -101,7 +98,7 @@ def sidecar(
             namespace=namespace,
             svid=SvidPaths(cert, key, bundle),
             addresses=address,
-            networks=network,
+            networks=networks,
             mesh=Mesh[mesh.upper()],
             drain_timeout=drain_timeout,
             metrics_address=metrics_address,

@@ -7,7 +7,7 @@ import msgspec
 import trio
 
 from watchword.cli import options
-from watchword.cli.output import count, print_json, print_table
+from watchword.cli.output import count, print_json, print_table, rough_duration
 from watchword.errors import printable
 from watchword.fleet import evidence
 from watchword.fleet.agents import NodeAgent
@@ -32,7 +32,6 @@ _COLUMNS = (
 )
 _COLOURS = {Level.ERROR: "red", Level.WARNING: "yellow"}
 _MOST_CASES = 10
-_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 
 @click.command()
@@ -144,5 +143,4 @@ def _time_left(expiry: datetime | None, now: datetime) -> str | None:
     if expiry is None:
         return None
     seconds = int((expiry - now).total_seconds())
-    rounded = (f"{seconds // size}{unit}" for unit, size in _UNITS if seconds >= 2 * size)
-    return next(rounded, f"{seconds}s" if seconds > 0 else "none")
+    return rough_duration(seconds) if seconds > 0 else "none"

@@ -4,8 +4,7 @@ import click
 
 from policy.flow import Direction
 from watchword.cli import options
-from watchword.cli.flows import warn
-from watchword.cli.output import count
+from watchword.cli.output import count, warn
 from watchword.flows.drafting import as_comments, draft
 from watchword.flows.lines import Gaps, read_files
 from watchword.flows.needs import Wishes, find_needs
