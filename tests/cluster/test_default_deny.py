@@ -9,7 +9,8 @@ import yaml
 from tests import manifests as m
 from tests.cluster.harness.cluster import CONTROL_PLANE, Cluster
 from tests.cluster.harness.tools import require_cluster
-from tests.cluster.test_chart import CHART, render
+from tests.cluster.test_chart import CHART
+from tests.cluster.test_chart_values import render
 
 ON = "--set=defaultDeny.enabled=true"
 GIVEN = m.ROOT / "examples/default-deny/given/cluster.yaml"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.cluster.test_chart import render
+from tests.cluster.test_chart_values import render
 from tests.monitoring.promtool import promtool
 from tests.monitoring.queries import ALERTS, DASHBOARD, alert_rules, dashboard_queries
 
