@@ -10,15 +10,13 @@ from watchword.placement import place
 from watchword.sources.files import Manifest, objects_of
 from watchword.workloads import Workload, workloads_of
 
-__all__ = ["Installation", "Snapshot", "Workload"]
-
 
 class Snapshot:
     def __init__(
-        self, manifests: Sequence[Manifest], installation: Installation | str, previous: Sequence[Manifest] = ()
+        self, manifests: Sequence[Manifest], installation: Installation, previous: Sequence[Manifest] = ()
     ) -> None:
-        """A trust domain alone stands for an installation with no other setting. What `previous` made up is kept."""
-        self.installation = Installation(installation) if isinstance(installation, str) else installation
+        """What `previous` made up is kept."""
+        self.installation = installation
         self.given = manifests
         self.manifests = place(manifests, previous)
         self.cluster = self.new_cluster()

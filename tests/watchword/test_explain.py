@@ -12,6 +12,7 @@ from tests import manifests as m
 from tests.random_clusters import RandomCluster
 from watchword.ends import Ends
 from watchword.explain.remedy import remedy_for
+from watchword.installation import Installation
 from watchword.placement import manifest_of
 from watchword.snapshot import Snapshot
 from watchword.yaml_text import yaml_text
@@ -168,7 +169,7 @@ def test_on_random_clusters_a_remedy_works_and_closes_nothing():
     remedied = blocked = 0
     for seed in range(6):
         world = RandomCluster(seed)
-        before = Snapshot([manifest_of(each) for each in world.documents], "cluster.local")
+        before = Snapshot([manifest_of(each) for each in world.documents], Installation())
         ends = Ends(before.cluster, before.workloads)
         asked = [ends.connections(a, b, port, Protocol(protocol))[0] for a, b, protocol, port in world.connections(60)]
         allowed = [each for each in asked if decide_both(before.cluster, each.flow).allowed]

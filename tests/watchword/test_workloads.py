@@ -7,13 +7,14 @@ import trio
 from policy.objects import Pod
 from tests import manifests as m
 from watchword.errors import WatchwordError
+from watchword.installation import Installation
 from watchword.placement import manifest_of
 from watchword.snapshot import Snapshot
 from watchword.sources.reload import FileSource
 
 
 def snapshot(*documents):
-    return Snapshot([manifest_of(each) for each in documents], "cluster.local")
+    return Snapshot([manifest_of(each) for each in documents], Installation())
 
 
 def pods_by_workload(snapshot):

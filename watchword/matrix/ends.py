@@ -17,7 +17,7 @@ from watchword.foreign import identities_of, spell_identity
 from watchword.matrix.judge import Judge, Role
 from watchword.matrix.outside import outside_ranges
 from watchword.ranges import describe, networks_of
-from watchword.snapshot import Workload
+from watchword.workloads import Workload
 
 # By IP version. None at all in a state that lacks the end.
 Roles = tuple[tuple[int, Role], ...]
