@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from identity.authority import CLOCK_ALLOWANCE, generate_key
 from identity.bundle import TrustBundle
+from identity.bundle_text import to_pem
 from identity.signer import Signer, signing_request
 from identity.spiffe import SpiffeID
 from identity.svid import CertificateError
@@ -89,8 +90,7 @@ class Keyring:
     def export(self) -> list[bytes]:
         """Each key with its chain, in PEM, for the next agent."""
         return [
-            each.key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-            + b"".join(certificate.public_bytes(Encoding.PEM) for certificate in each.chain)
+            each.key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()) + to_pem(each.chain).encode()
             for each in (held.credentials for held in self._held.values())
         ]
 

@@ -50,7 +50,7 @@ def reachable(cluster: Cluster, source: Endpoint) -> AddressSet:
 def may_reach(cluster: Cluster, source: Endpoint, address: Address) -> bool:
     if address not in cluster.federation.networks:
         return False
-    ranges = [each for rule in _rules(cluster, source) for each in resolve(rule.ports or (), ())]
+    ranges = [each for rule in egress_rules(cluster, source) for each in resolve(rule.ports or (), ())]
     services = (peer.service for peer in _peers(cluster, source) if isinstance(peer, ServiceEndpoints))
     ranges += (each for service in services for each in cluster.service_ports(service, address))
     flows = (Flow.new(source, cluster.endpoint(address), Protocol.TCP, port) for port in _first_ports(ranges))
@@ -82,9 +82,9 @@ def _address_bounds(cluster: Cluster, source: Endpoint) -> set[int]:
     return {bound for first, last in ranges for bound in (int(first), int(last) + 1)}
 
 
-def _rules(cluster: Cluster, source: Endpoint) -> Iterator[Rule]:
+def egress_rules(cluster: Cluster, source: Endpoint) -> Iterator[Rule]:
     return (rule for tier in cluster.policies_for(source).values() for policy in tier for rule in policy.egress)
 
 
 def _peers(cluster: Cluster, source: Endpoint) -> Iterator[Peer]:
-    return (peer for rule in _rules(cluster, source) for peer in (*rule.peers, *rule.exceptions))
+    return (peer for rule in egress_rules(cluster, source) for peer in (*rule.peers, *rule.exceptions))

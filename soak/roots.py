@@ -1,9 +1,7 @@
 """The lab's CA file through a run. Its keys stay in memory."""
 
-from cryptography.hazmat.primitives.serialization import Encoding
-
 from identity.authority import CertificateAuthority
-from identity.bundle_text import RETIRED_HEADING
+from identity.bundle_text import RETIRED_HEADING, to_pem
 from soak.cluster import TRUST_DOMAIN
 
 
@@ -37,4 +35,4 @@ class Roots:
 
 
 def _certificates(authorities: list[CertificateAuthority]) -> bytes:
-    return b"".join(root.public_bytes(Encoding.PEM) for each in authorities for root in each.bundle.roots)
+    return to_pem(root for each in authorities for root in each.bundle.roots).encode()

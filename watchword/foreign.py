@@ -9,6 +9,7 @@ from policy.cluster import Cluster
 from policy.flow import Endpoint, Flow
 from policy.peers import Identity
 from policy.ports import Protocol
+from policy.prospects import egress_rules
 from policy.rules import Rule
 
 
@@ -20,7 +21,7 @@ def identities_of(trust_domain: str, rules: Iterable[Rule]) -> list[SpiffeID]:
 
 def possible_servers(cluster: Cluster, flow: Flow) -> list[SpiffeID]:
     """At a federated address, those that the sender's rules tell apart."""
-    rules = [rule for tier in cluster.policies_for(flow.source).values() for policy in tier for rule in policy.egress]
+    rules = list(egress_rules(cluster, flow.source))
     bundles = cluster.federation.bundles_at(flow.destination.address)
     trusted = [each for each in bundles if each.roots] or bundles
     return [identity for bundle in trusted for identity in identities_of(bundle.trust_domain, rules)]

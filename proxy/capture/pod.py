@@ -2,7 +2,7 @@
 
 import functools
 import socket
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import ExitStack, closing, suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -134,6 +134,10 @@ class Capture:
         """How many connections with cluster addresses are still open from before capture."""
         cluster = self._cluster_addresses()
         return sum(ends.destination in cluster and self.sockets.find(ends) is not None for ends in self._old_flows)
+
+    def serves_on(self, port: int, listening: Container[int]) -> bool:
+        """Whether the pod is the server of a connection on this port of its own, even if its listener has closed."""
+        return port in listening or port not in self.ephemeral_ports
 
     def has_proxied_sockets(self) -> bool:
         """Whether the rules are still needed: by an agent that is draining, or by a closed socket's last bytes."""

@@ -84,6 +84,6 @@ def _accepted(sockets: TcpSockets, capture: Capture) -> set[FourTuple]:
         if state == State.ESTABLISHED
         and mark not in _MARKS
         and ends.source in capture.addresses
-        and (ends.source_port in listening or ends.source_port not in capture.ephemeral_ports)
+        and capture.serves_on(ends.source_port, listening)
         and ends.reversed() not in inside
     }

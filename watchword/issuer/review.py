@@ -37,12 +37,11 @@ async def review(api: Api, spec: Json, system_namespace: str, trust_domain: str)
     """Raises RefusalError, or ApiError if the answer cannot be known now."""
     node = _node_of_agent(spec, system_namespace)
     identity, key = _read_request(spec)
-    match identity.path.split("/"):
-        case ["", "ns", namespace, "sa", account] if identity.trust_domain == trust_domain:
-            if await _runs_enrolled(api, node, namespace, account):
-                return Grant(identity, key, node)
-            raise RefusalError("NoSuchWorkload", f"no live enrolled pod on node {node} is {identity}")
-    raise RefusalError("NoSuchWorkload", f"{identity} is not a ServiceAccount of {trust_domain}")
+    if identity.trust_domain != trust_domain or (account := identity.service_account) is None:
+        raise RefusalError("NoSuchWorkload", f"{identity} is not a ServiceAccount of {trust_domain}")
+    if not await _runs_enrolled(api, node, *account):
+        raise RefusalError("NoSuchWorkload", f"no live enrolled pod on node {node} is {identity}")
+    return Grant(identity, key, node)
 
 
 def _node_of_agent(spec: Json, system_namespace: str) -> str:

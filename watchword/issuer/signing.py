@@ -6,9 +6,9 @@ from http import HTTPStatus
 
 import structlog
 import trio
-from cryptography.hazmat.primitives.serialization import Encoding
 
 from identity.authority import CertificateAuthority
+from identity.bundle_text import to_pem
 from identity.svid import CertificateError
 from policy.objects import Ref
 from watchword.issuer.custodian import Custodian
@@ -82,7 +82,7 @@ class Signing:
             request = await self._add_condition(
                 request, "Approved", "PodOnNode", f"{grant.identity} runs on {grant.node}"
             )
-        chain = b"".join(each.public_bytes(Encoding.PEM) for each in (leaf, *authority.intermediates))
+        chain = to_pem([leaf, *authority.intermediates]).encode()
         request["status"]["certificate"] = base64.b64encode(chain).decode()
         await self._api.call("PUT", f"{SIGNING_REQUESTS.path(name=name)}/status", request)
         log.info("certificate signed", identity=str(grant.identity), node=grant.node, serial=f"{leaf.serial_number:x}")

@@ -58,9 +58,8 @@ class _Names:
             case ServiceEndpoints(service) if self._survey.whole or service not in _BUILT_IN_SERVICES:
                 return self._of_object(service)
             case Identity(identity) if identity.trust_domain == self._survey.cluster.trust_domain:
-                match identity.path.split("/"):
-                    case ["", "ns", namespace, "sa", account]:
-                        return self.fault_of(LocalIdentities(namespace, account))
+                if named := identity.service_account:
+                    return self.fault_of(LocalIdentities(*named))
                 return "names no pod: a local identity's path is /ns/NAMESPACE/sa/SERVICE_ACCOUNT"
             case Identity(identity):
                 return self._of_trust_domain(identity.trust_domain)

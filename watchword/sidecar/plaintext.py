@@ -70,7 +70,7 @@ def _older_than(
     for each in listed:
         own, own_port, far, far_port = each.ends
         if own in capture.addresses and far not in local and each.mark not in _MARKS and each.ends not in known:
-            serves = own_port in listening or own_port not in capture.ephemeral_ports
+            serves = capture.serves_on(own_port, listening)
             yield each, FourTuple(far, far_port, own, own_port) if serves else each.ends
 
 
