@@ -1,11 +1,13 @@
 """Reading, labelling and deleting a network namespace's tracked connections.
 
-Listing is slow however few entries there are. The kernel keeps those of all namespaces in one hash table, and walks
-every bucket of it for each request. That takes 5 to 15 ms, during which nothing else can run on that core.
+Listing over netlink is slow however few entries there are. The kernel keeps those of all namespaces in one hash table,
+and locks every bucket of it in turn. That walk takes 5 to 15 ms, during which nothing else can run on that core. So a
+small table is listed through /proc, which takes no locks, where the kernel has that file.
 """
 
 import errno
 import os
+import re
 import socket
 import struct
 import sys
@@ -15,6 +17,7 @@ from contextlib import suppress
 from enum import IntEnum
 from ipaddress import ip_address
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 from kernel import netlink
@@ -28,6 +31,7 @@ _STATUS, _TIMEOUT, _MARK = 3, 7, 8
 _SEEN_REPLY = 0x2
 _FILTER, _FILTER_ON, _BY_SOURCE = 25, {_ORIGINAL: 1, _REPLY: 2}, struct.pack("=I", 1)
 _TUPLE_ADDRESSES, _TUPLE_PROTOCOL, _IPV4_SOURCE = 1, 2, 1
+_ADDRESS_KINDS = {socket.AF_INET: (1, 2), socket.AF_INET6: (3, 4)}  # the source, and the destination
 _PROTOCOL_NUMBER, _SOURCE_PORT, _DESTINATION_PORT = 1, 2, 3
 _TCP_INFO = _TCP_STATE = 1
 _LABEL_BYTES = 16
@@ -38,6 +42,10 @@ _ENTRIES_PER_WALK, _MAX_FILTERED_ADDRESSES = 2000, 2
 # Walks may take only half of the cores, so that the event loop can still run. Others get a turn after each batch.
 _walking = threading.Semaphore(max(len(os.sched_getaffinity(0)) // 2, 1))
 _ENTRIES_PER_BATCH = 1000
+
+_PROC_FILE = Path("/proc/thread-self/net/nf_conntrack")
+_PROC_LINE = re.compile(r"^\w+ +(\d+) \w+ +(\d+) [^=]*src=(\S+) dst=(\S+) sport=(\d+) dport=(\d+)", re.MULTILINE)
+_MAX_ENTRIES_FROM_PROC = 200  # each takes two lookups, so with more a walk is as cheap
 
 
 class TcpState(IntEnum):
@@ -93,6 +101,9 @@ class Conntrack:
         count = self.count()
         if not count:
             return
+        if count <= _MAX_ENTRIES_FROM_PROC and (listed := self._list_from_proc()) is not None:
+            yield from (e for e in listed if ends is None or e.original.source in ends or e.reply.source in ends)
+            return
         search = None if ends is None else _AddressSearch(ends)
         if ends is not None and _is_worth_filtering(ends, count):
             requests = [_filtered_request(direction, end.packed) for end in ends for direction in (_ORIGINAL, _REPLY)]
@@ -145,6 +156,22 @@ class Conntrack:
         for link in (self._netlink, *self._idle_listers):
             link.close()
 
+    def _list_from_proc(self) -> list[ConntrackEntry] | None:
+        """Every entry, or None if /proc did not name them all.
+
+        The file may skip a line while the table changes, and an entry with a zone or with no ports is not found by its
+        line. But entries that are there both before and after a count, and are as many, must be all of them.
+        """
+        try:
+            lines = set(_PROC_LINE.findall(_PROC_FILE.read_text()))
+        except OSError:
+            return None
+        messages = (self._netlink.look_up(_GET, _lookup_request(*line)) for line in lines)
+        before = {entry.key: entry for entry in map(_parse, filter(None, messages))}
+        count = self.count()
+        after = list(self.read_again(before.values()))
+        return after if len(after) == count else None
+
     def _list(self, request: bytes) -> Iterator[bytes]:
         """Yield each entry's message. Call it in the table's namespace."""
         link = self._idle_listers.pop() if self._idle_listers else netlink.Netlink(netlink.NETFILTER)
@@ -173,6 +200,17 @@ def _filtered_request(direction: int, packed: bytes) -> bytes:
     source = netlink.nested(_TUPLE_ADDRESSES, netlink.attribute(_IPV4_SOURCE, packed))
     by_source = netlink.nested(_FILTER, netlink.attribute(_FILTER_ON[direction], _BY_SOURCE))
     return netlink.netfilter_header(socket.AF_INET) + netlink.nested(direction, source) + by_source
+
+
+def _lookup_request(family: str, protocol: str, source: str, destination: str, *ports: str) -> bytes:
+    """A request for the entry whose original direction has these fields, as /proc writes them."""
+    addresses = (socket.inet_pton(int(family), address) for address in (source, destination))
+    network = b"".join(map(netlink.attribute, _ADDRESS_KINDS[socket.AddressFamily(int(family))], addresses))
+    transport = netlink.attribute(_PROTOCOL_NUMBER, bytes([int(protocol)]))
+    for kind, port in zip((_SOURCE_PORT, _DESTINATION_PORT), ports, strict=True):
+        transport += netlink.attribute(kind, int(port).to_bytes(2))
+    original = netlink.nested(_TUPLE_ADDRESSES, network) + netlink.nested(_TUPLE_PROTOCOL, transport)
+    return netlink.netfilter_header(int(family)) + netlink.nested(_ORIGINAL, original)
 
 
 class _AddressSearch:

@@ -1,7 +1,8 @@
-"""Both ways in which flows are picked out by address: the kernel's filter for a few, and a search for more."""
+"""The ways in which flows are picked out by address: through /proc, by the kernel's filter, and by a search."""
 
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ import sys
 from ipaddress import ip_address
 from kernel import conntrack
 conntrack._ENTRIES_PER_WALK, conntrack._ENTRIES_PER_BATCH = 0, 2  # as if the table were large
+conntrack._MAX_ENTRIES_FROM_PROC = 0
 table = conntrack.Conntrack()
 next(table.entries())  # a listing that is given up must not leak into the next
 for ends in sys.argv[1:]:
@@ -31,3 +33,39 @@ def test_flows_are_found_by_client_and_by_server(site, prefix):
         assert receiver.recv(1)
     questions = [" ".join(f"{prefix}{each}" for each in (12, *range(100, 100 + more))) for more in (0, 50)]
     assert site.run("node-a", sys.executable, "-c", LIST_PORTS, *questions).splitlines() == ["1 2"] * 2
+
+
+LIST_SMALL_TABLE = """
+import socket, sys, tempfile
+from pathlib import Path
+from kernel import conntrack, nftables
+nftables.run("table inet t { chain c { type filter hook output priority 0; ct state new ct label set 3; }; }")
+for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
+    socket.socket(family, socket.SOCK_DGRAM).sendto(b"x", (host, 7))
+    listener = socket.create_server((host, 8), family=family)
+    socket.create_connection((host, 8)).detach(), listener.detach()
+table, walks = conntrack.Conntrack(), []
+walk = table._list
+table._list = lambda request: walks.append(request) or walk(request)
+
+def show():
+    found = sorted((e.original.source.version, e.original.destination_port, e.has_label(3)) for e in table.entries())
+    print(len(walks), found)
+
+show()
+with tempfile.NamedTemporaryFile("w") as file:  # one line is missing, and another is there twice
+    lines = conntrack._PROC_FILE.read_text().splitlines(keepends=True)
+    file.write("".join([lines[1], *lines[1:]]))
+    file.flush()
+    conntrack._PROC_FILE = Path(file.name)
+    show()
+show()  # there is no such file
+"""
+
+
+@pytest.mark.skipif(not Path("/proc/net/nf_conntrack").exists(), reason="the kernel lacks NF_CONNTRACK_PROCFS")
+def test_a_small_table_is_walked_only_if_proc_does_not_name_every_entry(site):
+    site.apply(m.pod("shop/p", "node-a", "10.1.0.5", "fd01::5"))
+    everything = [(4, 7, True), (4, 8, True), (6, 7, True), (6, 8, True)]
+    printed = site.run("shop/p", sys.executable, "-c", LIST_SMALL_TABLE).splitlines()
+    assert printed == [f"{walks} {everything}" for walks in range(3)]
