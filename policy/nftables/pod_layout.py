@@ -52,6 +52,7 @@ PROBE_MARK = 0x5757_0022  # on the self-test's probes, which must get as far as 
 # Conntrack labels, by which a flow is found again when policy changes.
 DECIDED_LABEL = 116  # the table has decided this flow's first packet, so the entry has the true client
 INTERNAL_LABEL = 117  # the flow has used an interface that stays within the pod
+_ANSWERED_LABEL = 114  # the table has allowed the flow, and it has had a reply
 
 FIRST_CONTACT = "first_contact"  # the NFLOG prefix of a first contact, before its direction
 # A scan of addresses costs the agent at most this many first contacts, for each pod and direction.
@@ -121,35 +122,46 @@ def lay_out_pod(inputs: PodTableInputs) -> Layout:
     ingress = _decide(layout, inputs, Direction.INGRESS, _Verdicts(allow=admit, silence=DROP))
     egress = _decide(layout, inputs, Direction.EGRESS, _Verdicts(allow=ACCEPT, silence=discard))
 
-    # Nearly every packet is of an open TCP connection, so each chain accepts those in its first or second rule.
-    open_tcp = [f"{_NOT_SYN} ct label & {CUT_LABEL} != {CUT_LABEL} accept"] if inputs.subject else []
     arriving = [
-        f"iif lo meta mark != {DISCARD_MARK} accept",
-        *open_tcp,
+        *_accept_most(inputs, f"iif lo meta mark != {DISCARD_MARK} accept"),
         f"meta mark {DISCARD_MARK} drop",
         *_internal("iifkind"),
         ingress,
     ]
     sent = [
-        "oif lo accept",
-        *open_tcp,
+        *_accept_most(inputs, "oif lo accept"),
         *_internal("oifkind"),
         f"meta mark {inputs.capture_mark} accept",
         f"meta mark {PROBE_MARK} {IS_PROBE} accept",
         egress,
     ]
+    # The two drops are for a pod whose routes have been changed. TCP is never discarded by its mark.
+    leaving_datagram = ["oif lo accept", f"meta mark {DISCARD_MARK} drop", f"{discarded_before} ct mark set 0"]
     leaving = [
-        f"meta l4proto tcp meta mark != {inputs.capture_mark} accept",  # TCP is never discarded by its mark
-        "oif lo accept",
-        f"meta mark {DISCARD_MARK} drop",  # these two are for a pod whose routes have been changed
-        f"meta mark {inputs.capture_mark} drop",
-        f"{discarded_before} ct mark set 0",
+        f"meta mark {inputs.capture_mark} oif != lo drop",
+        f"meta l4proto != tcp goto {layout.fixed_chain('leaving_datagram', leaving_datagram)}",
     ]
     layout.fixed_chain("arriving", arriving, "prerouting priority -110")
     layout.route_chain("sent", sent, "output priority 200")
     layout.fixed_chain("forwarded", [f"meta oifkind {_INTERNAL_KINDS} accept", egress], "forward priority 0")
     layout.fixed_chain("leaving", leaving, "postrouting priority 301")
     return layout.in_use()
+
+
+def _accept_most(inputs: PodTableInputs, on_loopback: str) -> list[str]:
+    """The rules that accept nearly every packet: those on loopback, and those of open flows.
+
+    Each match costs every packet a function call in the kernel. So an open flow is known by one comparison of all its
+    labels, which fails once it is cut. Few packets of a captured pod have those labels, so it goes without.
+    """
+    if inputs.subject is None:
+        return [on_loopback]
+    answered = f"ct label == {DECIDED_LABEL} | {_ANSWERED_LABEL} accept"
+    open_tcp = f"{_NOT_SYN} ct label & {CUT_LABEL} != {CUT_LABEL} accept"
+    has_answer = f"ct label == {DECIDED_LABEL} ct state established ct mark != {DISCARD_MARK}"
+    if inputs.captured:
+        return [on_loopback, open_tcp]
+    return [answered, on_loopback, f"{has_answer} ct label set {_ANSWERED_LABEL}", open_tcp]
 
 
 def _internal(kind: str) -> list[str]:
