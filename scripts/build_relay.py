@@ -15,11 +15,13 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-_MODULE = "proxy/relay/_native.abi3.so"
+# What cargo builds, by its place in the package: the extension module, and the relay process.
+_PRODUCTS = {"proxy/relay/_native.abi3.so": "librelay.so", "proxy/relay/watchword-relay": "watchword-relay"}
 _MANIFEST = "proxy/relay/crate/Cargo.toml"
 
 
-def compile_relay(root: Path) -> Path:
+def compile_relay(root: Path) -> dict[str, Path]:
+    """Returns each built file, by its place in the package."""
     target = Path(os.environ.get("CARGO_TARGET_DIR", root / "build/cargo")).absolute()
     command = ["cargo", "build", "--quiet", "--release", "--locked", "--features=python"]
     # The stable ABI needs no interpreter to build against, so one build serves every Python.
@@ -29,7 +31,8 @@ def compile_relay(root: Path) -> Path:
             "The native relay did not build. It needs Rust 1.85 and a C compiler."
             " To do without it, set WATCHWORD_RELAY=python."
         )
-    return target / os.environ.get("CARGO_BUILD_TARGET", "") / "release/librelay.so"
+    folder = target / os.environ.get("CARGO_BUILD_TARGET", "") / "release"
+    return {place: folder / name for place, name in _PRODUCTS.items()}
 
 
 def wheel_platform() -> str:
@@ -38,10 +41,11 @@ def wheel_platform() -> str:
 
 
 def build_in_place(root: Path) -> None:
-    built, module = compile_relay(root), root / _MODULE
-    if not (module.exists() and filecmp.cmp(built, module, shallow=False)):
-        module.unlink(missing_ok=True)  # an agent may have it mapped
-        shutil.copy(built, module)
+    for place, built in compile_relay(root).items():
+        copy = root / place
+        if not (copy.exists() and filecmp.cmp(built, copy, shallow=False)):
+            copy.unlink(missing_ok=True)  # a running process may have it mapped
+            shutil.copy(built, copy)
 
 
 class RelayHook(BuildHookInterface[Any]):
@@ -51,7 +55,9 @@ class RelayHook(BuildHookInterface[Any]):
         elif version == "editable":
             build_in_place(Path(self.root))
         else:
-            build_data["force_include"][str(compile_relay(Path(self.root)))] = _MODULE
+            build_data["force_include"] |= {
+                str(built): place for place, built in compile_relay(Path(self.root)).items()
+            }
             build_data["pure_python"] = False
             build_data["tag"] = f"cp311-abi3-{wheel_platform()}"
 

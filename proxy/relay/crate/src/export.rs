@@ -5,6 +5,7 @@
 
 use std::os::fd::OwnedFd;
 
+use serde::Serialize;
 use zeroize::Zeroizing;
 
 use crate::fault::Fault;
@@ -25,14 +26,8 @@ pub struct Exported {
 
 impl From<Tunnel> for Exported {
     fn from(tunnel: Tunnel) -> Self {
-        // Measure first and allocate once: a buffer that grew would leave copies of the keys in freed memory.
-        let mut length = ByteCounter(1);
-        rmp_serde::encode::write_named(&mut length, &tunnel.state).expect("counting cannot fail");
-        let mut state = Zeroizing::new(Vec::with_capacity(length.0));
-        state.push(FORMAT);
-        rmp_serde::encode::write_named(&mut *state, &tunnel.state).expect("there is room");
         Self {
-            state,
+            state: serialise_secret(&[FORMAT], &tunnel.state),
             wire: tunnel.wire.into_descriptor(),
             application: tunnel.application.map(Socket::into_descriptor),
         }
@@ -55,6 +50,17 @@ impl TryFrom<Exported> for Tunnel {
         }
         Ok(tunnel)
     }
+}
+
+/// Serialise a value that holds keys, after `prefix`.
+pub fn serialise_secret(prefix: &[u8], value: &impl Serialize) -> Secret {
+    // Measure first and allocate once: a buffer that grew would leave copies of the keys in freed memory.
+    let mut length = ByteCounter(prefix.len());
+    rmp_serde::encode::write_named(&mut length, value).expect("counting cannot fail");
+    let mut state = Zeroizing::new(Vec::with_capacity(length.0));
+    state.extend_from_slice(prefix);
+    rmp_serde::encode::write_named(&mut *state, value).expect("there is room");
+    state
 }
 
 /// A writer that only counts what it is given.

@@ -23,7 +23,20 @@ pub enum Fault {
     OutOfTurn(Frame),
     /// After a reset, the exchange of DONE took longer than the reset timeout.
     Unfinished,
+    /// The peer has broken the rules of HTTP/2, or one of our limits. This has the error code that it is sent.
+    Http2(u32, &'static str),
     Internal(&'static str),
+}
+
+impl Fault {
+    /// The kind of failure, as a value of `HandshakeFailure` in identity/tls.py.
+    pub fn cause(&self) -> &'static str {
+        match self {
+            Self::Closed | Self::Socket(_) => "closed",
+            Self::Alert(_) => "refused-by-peer",
+            _ => "protocol",
+        }
+    }
 }
 
 impl From<Errno> for Fault {
@@ -52,6 +65,7 @@ impl fmt::Display for Fault {
                 write!(out, "the peer sent {} for connection {connection} out of turn", body.name())
             }
             Self::Unfinished => write!(out, "the peer did not finish a connection that was reset"),
+            Self::Http2(_, reason) => write!(out, "the peer broke the rules of HTTP/2: {reason}"),
             Self::Internal(reason) => write!(out, "the relay failed: {reason}"),
         }
     }

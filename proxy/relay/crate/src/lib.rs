@@ -13,16 +13,22 @@
 //! - `python` exposes `relay` as an extension module.
 
 mod busy_poll;
+pub mod capture;
+pub mod clock;
 mod events;
 pub mod export;
 pub mod fault;
 pub mod frame;
+pub mod http2;
 pub mod keys;
+pub mod link;
 #[cfg(feature = "python")]
 mod python;
 pub mod record;
 pub mod relay;
-mod socket;
+pub mod service;
+pub mod socket;
 pub mod stream;
+pub mod syn;
 pub mod tunnel;
 mod worker;

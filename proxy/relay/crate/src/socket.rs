@@ -4,15 +4,19 @@
 //! cleanly, so that no application mistakes a failure for the end of the stream.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, Result};
+use rustix::ioctl::{ioctl, Getter, Opcode};
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 
 const RECEIVE: RecvFlags = RecvFlags::DONTWAIT;
 const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+
+const SIOCOUTQ: Opcode = 0x5411;
+const SIOCOUTQNSD: Opcode = 0x894B;
 
 /// A tunnel's socket, to its peer or to an application.
 pub struct Socket {
@@ -32,6 +36,39 @@ struct Registration {
 impl Socket {
     pub fn new(descriptor: OwnedFd) -> Self {
         Self { descriptor: Arc::new(descriptor), registration: None, resets: true }
+    }
+
+    /// A descriptor that is only closed when this is dropped, such as a listener that the agent has too.
+    pub fn shared(descriptor: OwnedFd) -> Self {
+        Self { descriptor: Arc::new(descriptor), registration: None, resets: false }
+    }
+
+    /// Whether a socket that has begun to connect has done so. An error says why it could not.
+    pub fn has_connected(&self) -> Result<bool> {
+        if net::getpeername(&self.descriptor).is_ok() {
+            return Ok(true);
+        }
+        net::sockopt::socket_error(&self.descriptor)?.map(|()| false)
+    }
+
+    pub fn has_unread(&self) -> bool {
+        rustix::io::ioctl_fionread(&self.descriptor).is_ok_and(|bytes| bytes > 0)
+    }
+
+    /// Whether the kernel has bytes that it has yet to send, and can still send.
+    pub fn has_unsent(&self) -> bool {
+        self.has_queued::<SIOCOUTQNSD>()
+    }
+
+    pub fn has_unacknowledged(&self) -> bool {
+        self.has_queued::<SIOCOUTQ>()
+    }
+
+    fn has_queued<const QUEUE: Opcode>(&self) -> bool {
+        #[allow(unsafe_code)]
+        // SAFETY: both of the requests that this is used with write one int.
+        let bytes = unsafe { ioctl(&self.descriptor, Getter::<QUEUE, i32>::new()) };
+        bytes.is_ok_and(|bytes| bytes > 0) && net::getpeername(&self.descriptor).is_ok()
     }
 
     /// None if there is nothing to read yet, and zero at the end of the stream.
@@ -99,6 +136,12 @@ impl Socket {
             }
         }
         Ok(())
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
     }
 }
 

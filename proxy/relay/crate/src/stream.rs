@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::fault::Fault;
 use crate::frame::{self, Body, Frame};
+use crate::http2;
 use crate::record::{self, Opened, Records, Role};
 use crate::socket::Socket;
 
@@ -42,7 +43,7 @@ impl Default for Scratch {
         Self {
             batch: Batch { bytes: buffer(BYTES_PER_CALL + HEADROOM), length: 0 },
             ciphertext: buffer(BYTES_PER_CALL),
-            plaintext: buffer(BYTES_PER_CALL + HEADROOM),
+            plaintext: buffer(BYTES_PER_CALL + http2::frame::HEADER + http2::frame::MAX_PAYLOAD),
         }
     }
 }
@@ -84,6 +85,11 @@ impl Stream {
         !self.unsent.is_empty()
     }
 
+    /// How many bytes of them.
+    pub fn unsent(&self) -> usize {
+        self.unsent.len()
+    }
+
     pub fn is_mid_record(&self) -> bool {
         !self.unopened.is_empty()
     }
@@ -122,10 +128,63 @@ impl Stream {
         Ok(read)
     }
 
+    /// Seal bytes that are framed already, in as many records as they need.
+    pub(crate) fn queue_plaintext(&mut self, batch: &mut Batch, plaintext: &[u8], wire: &Socket) -> Result<(), Fault> {
+        for content in plaintext.chunks(record::FULL_CONTENT) {
+            self.make_room(batch, wire)?;
+            let record = &mut batch.room()[..record::HEADER + content.len() + record::TRAILER];
+            record[record::HEADER..][..content.len()].copy_from_slice(content);
+            self.records.seal(record)?;
+            batch.length += record.len();
+        }
+        Ok(())
+    }
+
+    /// Read up to `limit` bytes from `source` with one call, and seal them as frames that each have a record. `header`
+    /// gives the header of a frame with so much data. The results are those of `queue_data`.
+    pub(crate) fn queue_read<const N: usize>(
+        &mut self,
+        batch: &mut Batch,
+        source: &Socket,
+        limit: usize,
+        header: impl Fn(usize) -> [u8; N],
+        wire: &Socket,
+    ) -> Result<Result<Option<usize>, Errno>, Fault> {
+        self.make_room(batch, wire)?;
+        let (offset, full_data) = (record::HEADER + N, record::FULL_CONTENT - N);
+        let read = if limit <= full_data {
+            source.receive(&mut batch.room()[offset..][..limit])
+        } else {
+            let slots = batch.bytes[batch.length..BYTES_PER_CALL + HEADROOM / 2].chunks_exact_mut(record::FULL);
+            let lengths = (0..limit).step_by(full_data).map(|start| full_data.min(limit - start));
+            let places = slots.zip(lengths).map(|(slot, length)| IoSliceMut::new(&mut slot[offset..][..length]));
+            source.receive_scattered(&mut places.collect::<Vec<_>>())
+        };
+        let mut left = read.ok().flatten().unwrap_or(0);
+        while left > 0 {
+            let length = left.min(full_data);
+            let record = &mut batch.room()[..offset + length + record::TRAILER];
+            record[record::HEADER..offset].copy_from_slice(&header(length));
+            self.records.seal(record)?;
+            batch.length += record.len();
+            left -= length;
+        }
+        Ok(read)
+    }
+
+    /// Make sure that the batch has room for a full record, and that the key is fit to seal it.
+    fn make_room(&mut self, batch: &mut Batch, wire: &Socket) -> Result<(), Fault> {
+        if batch.length + record::FULL > BYTES_PER_CALL {
+            self.send(batch, wire)?;
+        }
+        batch.length += self.records.update_key(batch.room())?;
+        Ok(())
+    }
+
     /// Send the turn's records, or keep them behind those that are already waiting.
     pub(crate) fn send(&mut self, batch: &mut Batch, wire: &Socket) -> Result<(), Fault> {
         batch.length += self.records.request_update(batch.room())?;
-        let bytes = &batch.bytes[..batch.length];
+        let bytes = &batch.bytes[..std::mem::take(&mut batch.length)];
         let sent = if bytes.is_empty() || self.is_backed_up() { 0 } else { wire.send(&[IoSlice::new(bytes)])? };
         self.unsent.extend_from_slice(&bytes[sent..]);
         Ok(())

@@ -1,0 +1,262 @@
+//! Takes one pod's connections from a held SYN, or from a peer's request, to an application's socket.
+//!
+//! The agent decides the first connection to a port. With its answer it may leave a *grant* on that link, which lets
+//! the relay open further connections to the same port by itself. Whatever no grant covers goes to the agent.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use super::channel::Channel;
+use super::messages::Event;
+use super::worker::Links;
+use crate::capture::{nflog, tune_for_pod, Capture, Mark};
+use crate::clock::Time;
+use crate::http2::message::Request;
+use crate::link::{Link, Rebuff, Stage};
+use crate::record::Role;
+use crate::socket::Socket;
+use crate::syn::{Ends, Syn};
+
+/// How many SYNs, accepted connections or requests a pod or a link may start on before the others get a turn.
+const MAX_PER_TURN: usize = 32;
+/// How many requests of one link may be waiting for the agent's answer.
+const MAX_QUESTIONS: u32 = 16;
+/// A SYN that is known to be younger than this counts as still wanted, and the kernel is not asked.
+const FRESH_SYN: Duration = Duration::from_millis(20);
+/// Bulk transfers to one peer are spread over this many links. proxy/links/pod_links.py has the same number.
+const MAX_BULK_LINKS: usize = 4;
+
+#[derive(Default)]
+pub struct Pod {
+    /// None while no agent has attached the pod. Its open connections go on, and new ones wait.
+    pub capture: Option<Capture>,
+    /// The IDs of its links, by peer.
+    pub links: HashMap<IpAddr, Vec<u32>>,
+    /// The endpoints among which to pick, by the Service address that is dialled.
+    pub routes: HashMap<SocketAddr, Vec<SocketAddr>>,
+    /// How far the windows of its streams have grown.
+    pub growth: u32,
+    /// The link and stream of each SYN that has been requested. An entry may outlast its request until `tick`.
+    held: HashMap<Ends, (u32, u32)>,
+    /// When its queue of SYNs was last found empty, so that whatever is read now was sent after that.
+    syns_empty_at: Time,
+}
+
+impl Pod {
+    pub fn link_ids(&self) -> Vec<u32> {
+        self.links.values().flatten().copied().collect()
+    }
+
+    pub fn add_link(&mut self, link: &Link) {
+        self.links.entry(link.terms.peer).or_default().push(link.id);
+        self.growth += link.growth();
+        for (&stream, connection) in link.connections() {
+            self.held.extend(connection.syn().map(|syn| (syn.ends, (link.id, stream))));
+        }
+    }
+
+    pub fn remove_link(&mut self, link: &Link) {
+        let ids = self.links.entry(link.terms.peer).or_default();
+        ids.retain(|&id| id != link.id);
+        if ids.is_empty() {
+            self.links.remove(&link.terms.peer);
+        }
+    }
+
+    /// Read the pod's held SYNs. Request those that a grant covers, and pass the others on to the agent.
+    pub fn read_syns(&mut self, links: &mut Links, buffer: &mut [u8], now: Time) {
+        for _ in 0..MAX_PER_TURN {
+            let Some(datagram) = self.capture.as_ref().and_then(|capture| capture.read_syns(buffer)) else {
+                self.syns_empty_at = now;
+                return;
+            };
+            let syn = nflog::outgoing_packet(datagram).and_then(Syn::parse);
+            if !syn.is_some_and(|syn| self.is_retransmission(&syn, links, now) || self.use_grant(syn, links, now)) {
+                self.capture.iter().for_each(|capture| capture.forward(datagram));
+            }
+        }
+    }
+
+    /// Request a connection that the agent has allowed. Returns false if none was requested.
+    pub fn open(&mut self, syn: Syn, id: u32, port: u16, links: &mut Links, held_since: Time) -> bool {
+        let now = Time::now();
+        if self.is_retransmission(&syn, links, now) {
+            return false;
+        }
+        let (Some(capture), Some(link)) = (&self.capture, links.change(id)) else { return false };
+        if !capture.is_waiting(syn.ends) {
+            return false;
+        }
+        if link.role() != Role::Client || link.connections().len() as u32 >= link.capacity(now) {
+            link.turned_back.push((syn, Rebuff::Retry));
+            return false;
+        }
+        self.held.insert(syn.ends, (id, link.request(syn, port, held_since, now)));
+        true
+    }
+
+    /// Accept from a listener. A connection that the relay has not steered is the agent's.
+    pub fn accept(&mut self, listener: usize, pod: u64, links: &mut Links, agent: &mut Channel) -> Result<(), Errno> {
+        for _ in 0..MAX_PER_TURN {
+            let Some((socket, ends)) = self.capture.as_ref().map_or(Ok(None), |own| own.accept(listener))? else {
+                break;
+            };
+            let held = self.held.get(&ends).and_then(|&(id, stream)| Some((links.change(id)?, stream)));
+            match held.filter(|(link, stream)| matches!(stage_of(link, *stream), Some(Stage::Steered(_)))) {
+                Some((link, stream)) => {
+                    let _ = tune_for_pod(&socket);
+                    let now = Time::now();
+                    // A retransmission of a SYN that has waited long may be in the queue, and must not pass for new.
+                    if now - link.connections()[&stream].held_since > FRESH_SYN {
+                        self.syns_empty_at = Time::default();
+                    }
+                    link.take_accepted(stream, Socket::new(socket), now);
+                    self.held.remove(&ends);
+                }
+                None if agent.is_stalled() => {} // it is reset
+                None => agent.queue(&Event::Accepted { pod }, Some(socket)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Take the steps of a link's connections that need the pod's sockets. Returns whether any is left for next turn.
+    pub fn serve(&mut self, link: &mut Link, agent: Option<&mut Channel>, now: Time) -> bool {
+        let (Some(capture), Some(agent)) = (&self.capture, agent) else {
+            // A link that drains will not see its pod attached again, so its requests must go elsewhere.
+            while let Some(stream) = link.is_draining().then(|| link.needs_pod.pop_front()).flatten() {
+                link.turn_away(stream, now);
+            }
+            return false;
+        };
+        for _ in 0..MAX_PER_TURN {
+            let Some(stream) = (link.questions < MAX_QUESTIONS).then(|| link.needs_pod.pop_front()).flatten() else {
+                return false;
+            };
+            let Some(connection) = link.connections().get(&stream) else { continue };
+            match &connection.stage {
+                Stage::Answered(syn) if now - connection.held_since < FRESH_SYN || capture.is_waiting(syn.ends) => {
+                    capture.release(syn, Mark::Outbound);
+                    link.note_steered(stream, now);
+                }
+                Stage::Answered(_) => link.cancel(stream, now),
+                Stage::Asked(request) => match granted_port(link, request) {
+                    Some(port) => {
+                        link.tally.opened += 1;
+                        self.admit(link, stream, port, now);
+                    }
+                    None => {
+                        agent.queue(&Event::Asked { link: link.id, stream, request }, None);
+                        link.questions += 1;
+                    }
+                },
+                _ => {}
+            }
+        }
+        true
+    }
+
+    /// Dial the application for a request. Returns false if the request is no longer waiting.
+    pub fn admit(&self, link: &mut Link, stream: u32, port: u16, now: Time) -> bool {
+        let (Some(capture), Some(request)) = (&self.capture, link.asked(stream)) else { return false };
+        // Some servers trust a low port, so a peer outside the cluster does not get to choose one.
+        let client = SocketAddr::new(link.terms.peer, if link.terms.is_hbone { 0 } else { request.source_port });
+        let dialled = capture.dial(client, SocketAddr::new(link.terms.address, port));
+        link.admit(stream, port, dialled, now);
+        true
+    }
+
+    /// Answer the SYNs whose requests have failed, or have the agent decide them again.
+    pub fn turn_back(&mut self, link: &mut Link) {
+        for (syn, rebuff) in link.turned_back.drain(..) {
+            match (self.capture.as_ref().filter(|capture| capture.is_waiting(syn.ends)), rebuff) {
+                (None, _) => {}
+                (Some(capture), Rebuff::Refused) => capture.release(&syn, Mark::Refuse),
+                (Some(capture), Rebuff::Unreachable) => capture.release(&syn, Mark::Unreachable),
+                (Some(capture), Rebuff::Retry) => capture.forward(&nflog::datagram_of(&syn.packet)),
+            }
+        }
+    }
+
+    /// An application that gives up a `connect()` sends nothing, so look up the SYNs that have waited long.
+    pub fn tick(&mut self, links: &mut Links, now: Time) {
+        let capture = self.capture.as_ref();
+        self.held.retain(|&ends, &mut (id, stream)| {
+            let Some(link) = links.change(id) else { return false };
+            let Some(connection) = link.connections().get(&stream).filter(|each| each.syn().is_some()) else {
+                return false;
+            };
+            let is_due = matches!(connection.stage, Stage::Requested(_)) && now - connection.held_since > FRESH_SYN;
+            let is_abandoned = is_due && capture.is_some_and(|capture| !capture.is_waiting(ends));
+            if is_abandoned {
+                link.cancel(stream, now);
+            }
+            !is_abandoned
+        });
+        self.held.shrink_to(2 * self.held.len());
+    }
+
+    /// Whether this very SYN has been requested already. An earlier one with the same ports is cancelled.
+    fn is_retransmission(&mut self, syn: &Syn, links: &mut Links, now: Time) -> bool {
+        let Some((link, stream)) = self.held.get(&syn.ends).and_then(|&(id, stream)| Some((links.change(id)?, stream)))
+        else {
+            return false;
+        };
+        let Some(earlier) = link.connections().get(&stream).and_then(|connection| connection.syn()) else {
+            return false;
+        };
+        if earlier.sequence != syn.sequence {
+            link.cancel(stream, now);
+            return false;
+        }
+        if let (Some(Stage::Steered(_)), Some(capture)) = (stage_of(link, stream), &self.capture) {
+            capture.release(syn, Mark::Outbound); // the released SYN or its answer was lost
+        }
+        true
+    }
+
+    /// Returns false if no grant covers this SYN.
+    fn use_grant(&mut self, syn: Syn, links: &mut Links, now: Time) -> bool {
+        let (client, dialled) = syn.ends;
+        let Some(capture) = self.capture.as_ref().filter(|capture| capture.has_address(client.ip())) else {
+            return false;
+        };
+        let endpoint = self.routes.get(&dialled).and_then(fastrand::choice).copied().unwrap_or(dialled);
+        let Some(link) = self.granted_link(endpoint, links, now).and_then(|id| links.change(id)) else {
+            // The agent picks afresh. If the route stayed, the endpoints that have links would get more than their share.
+            self.routes.remove(&dialled);
+            return false;
+        };
+        if now - self.syns_empty_at < FRESH_SYN || capture.is_waiting(syn.ends) {
+            link.tally.opened += 1;
+            self.held.insert(syn.ends, (link.id, link.request(syn, endpoint.port(), now, now)));
+        }
+        true
+    }
+
+    /// The least loaded link with a grant for this endpoint. None also if each carries bulk, and another may be dialled.
+    fn granted_link(&self, endpoint: SocketAddr, links: &Links, now: Time) -> Option<u32> {
+        let has_room = |link: &&Link| {
+            let most = link.grants.get(&endpoint.port()).map_or(0, |&most| most.min(link.capacity(now)));
+            link.role() == Role::Client && (link.connections().len() as u32) < most
+        };
+        let usable = self.links.get(&endpoint.ip())?.iter().filter_map(|&id| links.get(id)).filter(has_room);
+        let best = usable.clone().min_by_key(|link| (link.is_busy(), link.connections().len()))?;
+        (!best.is_busy() || usable.count() >= MAX_BULK_LINKS).then_some(best.id)
+    }
+}
+
+/// The port of a request that a grant covers. It must name the very address that the link was dialled to.
+fn granted_port(link: &Link, request: &Request) -> Option<u16> {
+    let target: SocketAddr = request.authority.parse().ok()?;
+    let most = *link.grants.get(&target.port())?;
+    let is_plain = request.is_connect && target == SocketAddr::new(link.terms.address, target.port());
+    (is_plain && link.connections().len() as u32 <= most && !link.is_expired()).then_some(target.port())
+}
+
+fn stage_of(link: &Link, stream: u32) -> Option<&Stage> {
+    link.connections().get(&stream).map(|connection| &connection.stage)
+}

@@ -1,0 +1,377 @@
+//! One thread's event loop.
+//!
+//! A round waits on a level-triggered epoll, notes which sockets of which links are ready, and then gives each of those
+//! links one turn. So the data of all a link's streams leaves in one system call, and the busier the worker is, the
+//! less each message costs. A panic in a turn ends that link alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::panic::{catch_unwind, AssertUnwindSafe};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::epoll::{self, EventFlags};
+use rustix::event::Timespec;
+use rustix::io::{self, Errno};
+use rustix::time::{timerfd_create, timerfd_settime, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+
+use super::channel::{Channel, MAX_PACKET};
+use super::messages::Event;
+use super::pod::Pod;
+use crate::clock::Time;
+use crate::link::report::{Status, Tally};
+use crate::link::{Context, Link, TICK};
+use crate::socket::Socket;
+use crate::stream::Scratch;
+
+/// Grants lapse when the agent has sent no heartbeat for this long.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(30);
+/// New and closed connections are reported at most this often, so that one wake-up of the agent logs many.
+const REPORT_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_OUTCOMES_PER_REPORT: usize = 4096;
+const EVENTS_PER_WAIT: usize = 256;
+
+// Epoll tokens. A link's have its ID, which is never zero, in bits 32 to 62. A pod's have bit 63, and its inode above
+// two bits that say which socket: the SYNs', or a listener.
+const LISTENER: u64 = 0;
+const AGENT: u64 = 1;
+const TICKER: u64 = 2;
+const REPORT_TIMER: u64 = 3;
+const POD: u64 = 1 << 63;
+pub(super) const MAX_LINK_ID: u32 = u32::MAX >> 1;
+
+/// A link, with what the worker last knew of it.
+struct Entry {
+    link: Link,
+    reported: Status,
+    /// The growth of its windows that its pod has been charged with.
+    charged: u32,
+    is_due: bool,
+}
+
+/// A worker's links, by ID.
+#[derive(Default)]
+pub(super) struct Links {
+    entries: BTreeMap<u32, Box<Entry>>,
+    /// The links that get a turn in this round.
+    due: Vec<u32>,
+}
+
+impl Links {
+    pub fn get(&self, id: u32) -> Option<&Link> {
+        self.entries.get(&id).map(|entry| &entry.link)
+    }
+
+    /// A link that is about to be changed, and so gets a turn.
+    pub fn change(&mut self, id: u32) -> Option<&mut Link> {
+        let entry = self.entries.get_mut(&id)?;
+        if !std::mem::replace(&mut entry.is_due, true) {
+            self.due.push(id);
+        }
+        Some(&mut entry.link)
+    }
+
+    pub fn change_all(&mut self, mut change: impl FnMut(&mut Link)) {
+        for id in self.ids() {
+            self.change(id).map(&mut change);
+        }
+    }
+
+    pub fn ids(&self) -> Vec<u32> {
+        self.entries.keys().copied().collect()
+    }
+}
+
+pub struct Worker {
+    pub(super) index: u64,
+    pub(super) count: u64,
+    /// Set while it has no agent and no link, so that the process may exit.
+    is_idle: Arc<AtomicBool>,
+    epoll: Arc<OwnedFd>,
+    pub(super) listener: Option<Socket>,
+    ticker: Socket,
+    report_timer: Socket,
+    pub(super) agent: Option<Channel>,
+    /// Whether the links must end with this agent, since no other will look after them.
+    pub(super) ends_with_agent: bool,
+    pub(super) heartbeat: Time,
+    pub(super) pods: BTreeMap<u64, Pod>,
+    pub(super) links: Links,
+    /// The links that have opened or closed connections since their last report.
+    unreported: BTreeSet<u32>,
+    reported_at: Time,
+    scratch: Scratch,
+    pub(super) packet: Box<[u8]>,
+}
+
+impl Worker {
+    /// Worker `index` of `count`, which agents reach through `listener`.
+    pub fn listening(index: u64, count: u64, listener: OwnedFd, is_idle: Arc<AtomicBool>) -> io::Result<Self> {
+        Ok(Self { index, count, listener: Some(Socket::shared(listener)), ..Self::new(is_idle)? })
+    }
+
+    /// A relay's only worker, whose links end with the agent at the other end of this socket.
+    pub fn connected(agent: OwnedFd, is_idle: Arc<AtomicBool>) -> io::Result<Self> {
+        Ok(Self { agent: Some(Channel::new(Socket::shared(agent))), ends_with_agent: true, ..Self::new(is_idle)? })
+    }
+
+    fn new(is_idle: Arc<AtomicBool>) -> io::Result<Self> {
+        let timer = || timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK);
+        Ok(Self {
+            index: 0,
+            count: 1,
+            is_idle,
+            epoll: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
+            listener: None,
+            ticker: Socket::shared(timer()?),
+            report_timer: Socket::shared(timer()?),
+            agent: None,
+            ends_with_agent: false,
+            heartbeat: Time::default(),
+            pods: BTreeMap::new(),
+            links: Links::default(),
+            unreported: BTreeSet::new(),
+            reported_at: Time::default(),
+            scratch: Scratch::default(),
+            packet: vec![0; MAX_PACKET].into(),
+        })
+    }
+
+    /// Returns only if the epoll or a timer fails.
+    pub fn run(&mut self) -> io::Result<()> {
+        self.ticker.set_interest(&self.epoll, TICKER, true, false)?;
+        self.report_timer.set_interest(&self.epoll, REPORT_TIMER, true, false)?;
+        set_timer(&self.ticker, TICK, TICK)?;
+        self.listen()?;
+        let mut buffer = [MaybeUninit::uninit(); EVENTS_PER_WAIT];
+        loop {
+            self.flush_to_agent();
+            self.is_idle.store(self.agent.is_none() && self.links.entries.is_empty(), Ordering::Relaxed);
+            let timeout = (!self.links.due.is_empty()).then(Timespec::default);
+            let events = match epoll::wait(&self.epoll, &mut buffer, timeout.as_ref()) {
+                Err(Errno::INTR) => continue,
+                result => result?.0,
+            };
+            let now = Time::now();
+            for &mut epoll::Event { flags, data, .. } in events {
+                self.dispatch(data.u64(), flags, now)?;
+            }
+            self.take_turns(now);
+        }
+    }
+
+    fn dispatch(&mut self, token: u64, flags: EventFlags, now: Time) -> io::Result<()> {
+        match token {
+            LISTENER => self.accept_caller(),
+            AGENT => self.read_commands(now),
+            TICKER => return self.tick(now),
+            REPORT_TIMER => {
+                let _ = io::read(&self.report_timer, &mut [0; 8]);
+                self.report_unreported(now);
+            }
+            POD.. => self.serve_pod((token & !POD) >> 2, token as usize & 3, now)?,
+            _ => self
+                .links
+                .change((token >> 32) as u32)
+                .into_iter()
+                .for_each(|link| link.ready.push((token as u32, flags))),
+        }
+        Ok(())
+    }
+
+    fn serve_pod(&mut self, inode: u64, socket: usize, now: Time) -> io::Result<()> {
+        let (Some(pod), Some(agent)) = (self.pods.get_mut(&inode), &mut self.agent) else { return Ok(()) };
+        let Some(listener) = socket.checked_sub(1) else {
+            pod.read_syns(&mut self.links, &mut self.packet, now);
+            return Ok(());
+        };
+        // With no descriptor left, the listener would stay readable and the loop would spin. It rests until `tick`.
+        match (pod.accept(listener, inode, &mut self.links, agent), &mut pod.capture) {
+            (Err(_), Some(capture)) => capture.listeners[listener].set_interest(&self.epoll, 0, false, false),
+            _ => Ok(()),
+        }
+    }
+
+    /// Register the sockets on which something new can arrive: the worker's own listener, and those of its pods.
+    fn listen(&mut self) -> io::Result<()> {
+        if let Some(listener) = &mut self.listener {
+            listener.set_interest(&self.epoll, LISTENER, true, false)?;
+        }
+        for inode in self.pods.keys().copied().collect::<Vec<_>>() {
+            let _ = self.listen_to_pod(inode); // tried again at the next tick
+        }
+        Ok(())
+    }
+
+    pub(super) fn listen_to_pod(&mut self, inode: u64) -> io::Result<()> {
+        let Some(capture) = self.pods.get_mut(&inode).and_then(|pod| pod.capture.as_mut()) else { return Ok(()) };
+        for (number, socket) in (0..4).zip(std::iter::once(&mut capture.syns).chain(&mut capture.listeners)) {
+            socket.set_interest(&self.epoll, POD | inode << 2 | number, true, false)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn rest_listener(&mut self) {
+        let _ = self.listener.as_mut().map(|listener| listener.set_interest(&self.epoll, LISTENER, false, false));
+    }
+
+    fn tick(&mut self, now: Time) -> io::Result<()> {
+        let _ = io::read(&self.ticker, &mut [0; 8]);
+        // One tick early, so that no grant is used after the timeout.
+        let (has_agent, has_lapsed) = (self.agent.is_some(), now - self.heartbeat > HEARTBEAT_TIMEOUT - TICK);
+        self.links.change_all(|link| {
+            link.tick(has_agent, now);
+            if has_lapsed {
+                link.grants.clear();
+            }
+        });
+        self.pods.retain(|_, pod| pod.capture.is_some() || !pod.links.is_empty());
+        self.pods.values_mut().for_each(|pod| pod.tick(&mut self.links, now));
+        self.report_all(now);
+        self.listen()
+    }
+
+    /// Give each link that is due its turn.
+    pub(super) fn take_turns(&mut self, now: Time) {
+        for id in std::mem::take(&mut self.links.due) {
+            let Some(Entry { link, charged, is_due, reported }) = self.links.entries.get_mut(&id).map(Box::as_mut)
+            else {
+                continue;
+            };
+            let pod = self.pods.entry(link.terms.pod).or_default();
+            let context = Context { epoll: &self.epoll, now, others_growth: pod.growth - *charged };
+            let turn = AssertUnwindSafe(|| {
+                link.begin_turn(&mut self.scratch, &context);
+                let has_more = pod.serve(link, self.agent.as_mut(), now);
+                link.end_turn(&mut self.scratch.batch, &context);
+                has_more
+            });
+            *is_due = catch_unwind(turn).unwrap_or_else(|_| {
+                link.abort(false, now);
+                false
+            });
+            (pod.growth, *charged) = (context.others_growth + link.growth(), link.growth());
+            if *is_due {
+                self.links.due.push(id);
+            }
+
+            // The agent must know of a change before it gets the SYNs that the change has turned back.
+            let is_urgent = link.status(now) != *reported || !link.turned_back.is_empty();
+            let has_news = link.tally.closed > 0 || link.tally.opened > 0 || !link.tally.outcomes.is_empty();
+            if is_urgent {
+                self.report(id, now);
+                self.flush_to_agent();
+                self.finish_turn(id);
+            } else if has_news && self.unreported.insert(id) && self.unreported.len() == 1 {
+                let delay = (self.reported_at + REPORT_INTERVAL - now).max(REPORT_INTERVAL / 10);
+                let _ = set_timer(&self.report_timer, delay, Duration::ZERO); // or else the next tick reports it
+            }
+        }
+    }
+
+    fn finish_turn(&mut self, id: u32) {
+        let Some(Entry { link, .. }) = self.links.entries.get_mut(&id).map(Box::as_mut) else { return };
+        self.pods.entry(link.terms.pod).or_default().turn_back(link);
+        if link.has_ended() {
+            self.remove_link(id, Time::now());
+        }
+    }
+
+    pub(super) fn add_link(&mut self, link: Link) {
+        self.pods.entry(link.terms.pod).or_default().add_link(&link);
+        let (id, charged) = (link.id, link.growth());
+        self.links.entries.insert(id, Entry { link, reported: Status::default(), charged, is_due: false }.into());
+        self.links.change(id);
+    }
+
+    /// Take a link out, and tell the agent that it has ended here.
+    pub(super) fn remove_link(&mut self, id: u32, now: Time) -> Option<Link> {
+        let Entry { mut link, charged, .. } = *self.links.entries.remove(&id)?;
+        let pod = self.pods.entry(link.terms.pod).or_default();
+        pod.remove_link(&link);
+        pod.growth -= charged;
+        if let Some(agent) = &mut self.agent {
+            let status = Status { ended: true, capacity: 0, ..link.status(now) };
+            queue_report(agent, &mut link, &status);
+        }
+        Some(link)
+    }
+
+    pub(super) fn report_unreported(&mut self, now: Time) {
+        self.reported_at = now;
+        while let Some(id) = self.unreported.pop_first() {
+            self.report(id, now);
+        }
+    }
+
+    pub(super) fn report_all(&mut self, now: Time) {
+        self.unreported.extend(self.links.entries.keys());
+        self.report_unreported(now);
+    }
+
+    /// Send the agent a link's news, if it has any. While the agent is away or stalled, they stay with the link.
+    pub(super) fn report(&mut self, id: u32, now: Time) {
+        let agent = self.agent.as_mut().filter(|agent| agent.knows_links && !agent.is_stalled());
+        let (Some(agent), Some(entry)) = (agent, self.links.entries.get_mut(&id)) else { return };
+        let status = entry.link.status(now);
+        if !status.ended && (status != entry.reported || entry.link.tally != Tally::default()) {
+            queue_report(agent, &mut entry.link, &status);
+            entry.reported = status;
+        }
+    }
+
+    /// Have a link's whole status reported again, as to a new agent.
+    pub(super) fn forget_reported(&mut self, id: u32) {
+        self.links.entries.get_mut(&id).into_iter().for_each(|entry| entry.reported = Status::default());
+    }
+
+    pub(super) fn tell(&mut self, event: &Event) {
+        self.agent.iter_mut().for_each(|agent| agent.queue(event, None));
+    }
+
+    fn flush_to_agent(&mut self) {
+        let Some(agent) = &mut self.agent else { return };
+        if agent
+            .flush()
+            .and_then(|()| agent.socket.set_interest(&self.epoll, AGENT, true, agent.is_backed_up()))
+            .is_err()
+        {
+            self.lose_agent();
+        }
+    }
+
+    /// With no agent there is no grant, and the pods' sockets are free for the next. Open connections go on.
+    pub(super) fn lose_agent(&mut self) {
+        self.agent = None;
+        for pod in self.pods.values_mut() {
+            pod.capture = None;
+            pod.routes.clear();
+        }
+        self.links.change_all(Link::forget_agent);
+        if std::mem::take(&mut self.ends_with_agent) {
+            self.abort_all();
+        }
+    }
+
+    pub(super) fn abort_all(&mut self) {
+        let now = Time::now();
+        self.links.change_all(|link| link.abort(false, now));
+    }
+}
+
+fn queue_report(agent: &mut Channel, link: &mut Link, status: &Status) {
+    let mut tally = std::mem::take(&mut link.tally);
+    while tally.outcomes.len() > MAX_OUTCOMES_PER_REPORT {
+        let outcomes = tally.outcomes.drain(..MAX_OUTCOMES_PER_REPORT).collect();
+        let (tally, status) = (Tally { outcomes, ..Tally::default() }, &Status { ended: false, ..status.clone() });
+        agent.queue(&Event::Report { link: link.id, tally, status }, None);
+    }
+    agent.queue(&Event::Report { link: link.id, tally, status }, None);
+}
+
+fn set_timer(timer: &Socket, first: Duration, then_every: Duration) -> io::Result<()> {
+    let (Ok(it_value), Ok(it_interval)) = (first.try_into(), then_every.try_into()) else { return Err(Errno::INVAL) };
+    timerfd_settime(timer, TimerfdTimerFlags::empty(), &Itimerspec { it_interval, it_value }).map(drop)
+}
