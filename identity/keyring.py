@@ -94,6 +94,10 @@ class Keyring:
         return entry.credentials
 
     @property
+    def bundle(self) -> TrustBundle:
+        return self._signer.bundle
+
+    @property
     def has_roots(self) -> bool:
         return bool(self._signer.bundle.roots)
 

@@ -170,9 +170,9 @@ ExpectedPeer = SpiffeID | tuple[TrustBundle, ...]
 class _HandshakeState:
     """What one handshake expects of its peer, and what it has learnt. OpenSSL's callbacks find it as app data."""
 
-    def __init__(self, peer: ExpectedPeer, protocol: bytes) -> None:
+    def __init__(self, peer: ExpectedPeer, protocols: tuple[bytes, ...]) -> None:
         self.peer = peer
-        self.protocol = protocol
+        self.protocols = protocols
         self.leaf: x509.Certificate | None = None
         self.root: x509.Certificate | None = None
         self.refusal: tuple[str, HandshakeFailure] | None = None
@@ -197,7 +197,11 @@ class _HandshakeState:
 class Session:
     """One TLS connection, whose peer must prove the expected identity and speak the given ALPN protocol."""
 
-    def __init__(self, credentials: Credentials, peer: ExpectedPeer, protocol: bytes, *, server: bool) -> None:
+    def __init__(
+        self, credentials: Credentials, peer: ExpectedPeer, protocol: bytes | tuple[bytes, ...], *, server: bool
+    ) -> None:
+        """Of several protocols, the server takes its first that the client offers."""
+        protocols = (protocol,) if isinstance(protocol, bytes) else protocol
         if not isinstance(peer, SpiffeID):
             self._roots = tuple(dict.fromkeys(root for bundle in peer for root in bundle.roots))
             context = credentials.context_for(self._roots)
@@ -207,14 +211,15 @@ class Session:
             raise TlsError(f"there is no trust bundle for {peer.trust_domain}", HandshakeFailure.UNTRUSTED)
         self.is_server = server
         self.own_leaf = credentials.leaf
-        self._state = _HandshakeState(peer, protocol)
+        self.protocol = b""  # the one that the handshake has agreed on
+        self._state = _HandshakeState(peer, protocols)
         self._established = False
         self._tls = SSL.Connection(context, None)
         self._tls.set_app_data(self._state)
         if server:
             self._tls.set_accept_state()
         else:
-            self._tls.set_alpn_protos([protocol])
+            self._tls.set_alpn_protos(list(protocols))
             self._tls.set_connect_state()
 
     @property
@@ -247,8 +252,9 @@ class Session:
             raise (TlsError(*refusal) if refusal else _to_tls_error(error)) from None
         if self._state.leaf is None:
             raise TlsError("the peer showed no certificate", HandshakeFailure.BAD_CERTIFICATE)
-        if self._tls.get_alpn_proto_negotiated() != self._state.protocol:
-            raise TlsError(f"the peer does not speak {self._state.protocol.decode()}")
+        self.protocol = self._tls.get_alpn_proto_negotiated()
+        if self.protocol not in self._state.protocols:
+            raise TlsError(f"the peer does not speak {b' or '.join(self._state.protocols).decode()}")
         self._established = True
         return True
 
@@ -371,7 +377,7 @@ def _describe_path_error(code: int, certificate: x509.Certificate) -> tuple[Hand
 
 def _select_protocol(connection: SSL.Connection, offered: list[bytes]) -> bytes:
     state: _HandshakeState = connection.get_app_data()
-    return state.protocol if state.protocol in offered else SSL.NO_OVERLAPPING_PROTOCOLS  # type: ignore[return-value]
+    return next((own for own in state.protocols if own in offered), SSL.NO_OVERLAPPING_PROTOCOLS)  # type: ignore[return-value]
 
 
 def _to_tls_error(error: SSL.Error) -> TlsError:

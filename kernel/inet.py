@@ -16,6 +16,10 @@ address_from: Callable[[str | bytes], Address] = functools.lru_cache(4096)(ip_ad
 text_of: Callable[[Address], str] = functools.lru_cache(4096)(str)
 
 
+def host_and_port(address: Address, port: int) -> str:
+    return f"[{text_of(address)}]:{port}" if address.version == 6 else f"{text_of(address)}:{port}"
+
+
 class FourTuple(NamedTuple):
     """A connection's addresses and ports, in one direction."""
 

@@ -38,6 +38,9 @@ class NetworkNamespace:
         """Where other processes can open this namespace, for as long as this object holds it."""
         return f"/proc/{os.getpid()}/fd/{self._descriptor}"
 
+    def fileno(self) -> int:
+        return self._descriptor
+
     def is_in_user_namespace(self) -> bool:
         """Whether it belongs to another user namespace than the machine's."""
         owner = fcntl.ioctl(self._descriptor, _NS_GET_USERNS)

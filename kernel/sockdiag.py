@@ -90,12 +90,16 @@ class TcpSockets:
         with suppress(OSError):
             self.destroy(found)
 
+    def interface_of(self, address: Address) -> int:
+        """The index of the interface that has this address, or zero."""
+        return self._interfaces.get(address, 0)
+
     def close(self) -> None:
         self._netlink.close()
 
     def _request_for(self, ends: FourTuple, cookie: bytes = _ANY_COOKIE) -> bytes:
         # With an interface, a lookup finds the sockets that are bound to it as well as those that are not.
-        interface = struct.pack("=I", self._interfaces.get(ends.source, 0))
+        interface = struct.pack("=I", self.interface_of(ends.source))
         return _REQUEST.pack(FAMILIES[ends.source.version], socket.IPPROTO_TCP, _ALL_STATES) + _SOCKET_ID.pack(
             ends.source_port, ends.destination_port, ends.source.packed, ends.destination.packed, interface, cookie
         )

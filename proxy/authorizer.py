@@ -48,7 +48,7 @@ class Authorizer:
         self._context = view
         self._pod = pod
         self._direction = direction
-        self._guards = GuardIndex(direction)
+        self.guards = GuardIndex(direction)
         self._decisions: dict[tuple[Address, Address, int, bool, SpiffeID | None], LoggedDecision | None] = {}
         self._silenced_until: dict[object, float] = {}
 
@@ -81,21 +81,23 @@ class Authorizer:
 
     def new_guard(self, flow: Flow, source_port: int, *, needs_allow: bool) -> ConnectionGuard:
         """Start guarding a flow. There must be no await since `authorize`, or a change in between would be missed."""
-        return ConnectionGuard(self._guards, flow, source_port, needs_allow)
+        return ConnectionGuard(self.guards, flow, source_port, needs_allow)
 
     def review(self, change: Change) -> None:
         """Decide again each guarded flow that a change in the cluster may affect, and cut those that must not go on."""
         self._decisions.clear()
-        if self._guards.is_empty():
+        if self.guards.is_empty():
             return
         affects_all = change.policies or not change.addresses.isdisjoint(self._pod.addresses)
-        for guard in self._guards.active(None if affects_all else change.addresses):
-            if not self._recheck(guard):
+        for guard in self.guards.active(None if affects_all else change.addresses):
+            if self._recheck(guard):
+                guard.note_review()
+            else:
                 guard.revoke()
 
     def revoke_untrusted(self, trusts: Callable[[x509.Certificate], bool]) -> None:
         """Cut the tunnels whose peer was vouched for by a root that `trusts` rejects."""
-        for guard in self._guards.active():
+        for guard in self.guards.active():
             if guard.peer_root and not trusts(guard.peer_root):
                 log_cut(guard.flow, guard.source_port, self._direction, "the peer's root is no longer trusted")
                 guard.revoke()
@@ -161,15 +163,13 @@ class Authorizer:
 
         # Both addresses must still belong to the same pods, or the peer's to the same trust domain.
         if decision is None or not (peer.federated or decision.flow.peer(self._direction).has_owner_of(peer)):
-            if guard.established:
-                log_cut(flow, guard.source_port, self._direction, "an end's pod is gone")
+            guard.note_cut(lambda port: log_cut(flow, port, self._direction, "an end's pod is gone"), pod_gone=True)
             return False
         if not guard.needs_allow:
             return True
 
         if not decision.answer.allowed:
-            if guard.established:
-                decision.log(guard.source_port, "cut")
+            guard.note_cut(lambda port: decision.log(port, "cut"), pod_gone=False)
             return False
 
         # Un-enrolling a pod cuts nothing. But a sender that is still dialling starts again, and then needs no tunnel.

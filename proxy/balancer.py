@@ -74,6 +74,13 @@ class Balancer:
         address, port = self._pick(target, self._choices[key])
         return ends._replace(destination=address, destination_port=port)
 
+    def random_choices(self, ends: FourTuple) -> list[EligibleEndpoint]:
+        """After `route`, the endpoints among which it has picked at random. There are none under session affinity."""
+        cluster = self._context.cluster
+        target = cluster.frontends.target(cluster.endpoint(ends.destination), ends.destination_port)
+        has_affinity = isinstance(target, ServiceTarget) and target.service.affinity_seconds
+        return [] if has_affinity else self._choices.get((ends.destination, ends.destination_port), [])
+
     def _is_mixed(self, ends: FourTuple) -> bool:
         """Whether a pod table would deny the whole frontend, because policy allows only some of its endpoints."""
         if ends.source not in self._context.with_pod_tables:

@@ -18,7 +18,7 @@ PER_CONNECTION = 2
 _MIN_FOR_AGENT, _MAX_FOR_AGENT = 96, 512
 # The reserve is a quarter of the limit, up to this many.
 _MAX_RESERVE = 512
-# Capturing a pod takes up to ten descriptors. It may use the agent's own part, as long as this many are free.
+# Capturing a pod takes up to twelve descriptors. It may use the agent's own part, as long as this many are free.
 _MIN_FREE_FOR_NEW_POD = 80
 # Counting descriptors is slow on older kernels, so the next count waits this many times as long as the last one took.
 _COUNT_PAUSE_FACTOR = 50
@@ -41,13 +41,17 @@ class DescriptorBudget:
 
     def has_room(self, *, in_reserve: bool) -> bool:
         """Whether there are descriptors for one more connection. With `in_reserve`, it may use the reserve."""
+        return self.room(in_reserve=in_reserve) >= 1
+
+    def room(self, *, in_reserve: bool) -> int:
+        """How many more connections there are descriptors for."""
         limit = _open_file_limit()
         if time.monotonic() >= self._next_count:
             self._count(limit)
         kept = min(max(limit // 8, _MIN_FOR_AGENT), _MAX_FOR_AGENT)
         if not in_reserve:
             kept += min(limit // 4, _MAX_RESERVE)
-        return self.taken + PER_CONNECTION <= limit - kept
+        return (limit - kept - self.taken) // PER_CONNECTION
 
     def require_room_for_pod(self) -> None:
         """Raise OSError if capturing one more pod would leave the agent too few descriptors to do its work."""

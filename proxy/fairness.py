@@ -18,6 +18,7 @@ from proxy.descriptor_budget import PER_CONNECTION, DescriptorBudget
 _FEW_CONNECTIONS = 16  # when descriptors run low, the last ones go only to those who have fewer
 # Any peer may use this part of a pod's quota. Beyond it, a peer gets a connection only if it has fewer than are left.
 _OPEN_TO_ANY_CLIENT, _OPEN_TO_ANY_SERVER = 0.75, 15 / 16
+_ALLOWANCES_IN_ROOM = 8  # several links may each be using an allowance, and the agent hears of that a moment later
 _PEERS_TO_USE_ALL_HANDSHAKES = 4
 _BUSY_TASKS_PER_SLOT = 4  # a peer is busy once this many tasks have or wait for each of its slots
 
@@ -37,9 +38,12 @@ class Quotas(NamedTuple):
 class NodeBudget:
     """What the node's pods share: the agent's descriptors, its event loop, and the settings that limit each pod."""
 
-    def __init__(self, quotas: Quotas, keepalive: int = limits.KEEPALIVE_IDLE) -> None:
+    def __init__(
+        self, quotas: Quotas, keepalive: int = limits.KEEPALIVE_IDLE, peer_timeout: float = limits.PEER_TIMEOUT
+    ) -> None:
         self.quotas = quotas
         self.keepalive = keepalive
+        self.peer_timeout = peer_timeout
         self.budget = DescriptorBudget()
         self._last_caller: object = None
         self._last_call = self._others_last_call = -math.inf
@@ -90,6 +94,11 @@ class PodBudget:
             return None
         self.ran_short = True
         return reason
+
+    def allowance(self) -> int:
+        """How many more connections one link may open without asking. It is zero long before there is a shortage."""
+        under_quota = int(self.commons.quotas.connections * _OPEN_TO_ANY_CLIENT) - self._connections
+        return max(min(under_quota, self.commons.budget.room(in_reserve=False)), 0) // _ALLOWANCES_IN_ROOM
 
     def _has_descriptors(self, with_peer: int, *, outgoing: bool) -> bool:
         if self.commons.has_room(in_reserve=False):

@@ -10,6 +10,8 @@ only knows how to stop its connection, and that depends on how far the connectio
     a tunnel has the connection  on_revoke(tunnel.abort)   resets the tunnel, and so the applications at both ends
     an HBONE stream has it       on_revoke(stream.abort)   resets that stream and its application, but not the link
 
+The connections that the relay process carries share a guard for each link and port: see links/link.py.
+
 If the client's SYN is still held at that point, `Outbound` decides it again from the start, and may then refuse it.
 Whoever owns the connection calls `release` when it is over, which takes the guard out of the index.
 
@@ -83,6 +85,14 @@ class ConnectionGuard:
     def mark_established(self) -> None:
         """Note that the connection is open, so that revoking the guard is logged as a cut."""
         self.established = True
+
+    def note_review(self) -> None:
+        """Called when a change may have affected the flow, and it may still go on."""
+
+    def note_cut(self, log_line: Callable[[int], None], *, pod_gone: bool) -> None:
+        """Called just before a review revokes the guard. `log_line` logs the cut, given the client's port."""
+        if self.established:
+            log_line(self.source_port)
 
     def on_revoke(self, end: Callable[[], None]) -> None:
         """Make `end` the way to stop the connection. If the guard has been revoked already, `end` is called at once."""

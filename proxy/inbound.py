@@ -7,8 +7,9 @@ First, `handle` sorts the held SYN by who sent it. Nothing is sniffed.
     an enrolled pod, from an odd port         a tunnel. It is accepted, and the TLS handshake proves who the peer is
     an enrolled pod, from an even port        plaintext that went round the sender's proxy. The SYN is dropped
 
-Accepting a tunnel allows nothing yet. The sender asks for each connection on it, and the relay then calls
-`_on_request`, which has these phases:
+Accepting a tunnel allows nothing yet, since the sender asks for each connection on it. A `watchword/2` tunnel goes to
+the relay process, and links/requests.py decides its requests. For a `watchword/1` tunnel the relay in this process
+calls `_on_request`, which has these phases:
 
 1. Check that the tunnel is still good: its certificates, its root, and the pods at both ends.
 2. Decide the pod's ingress. A denial goes back as the answer, and the tunnel stays open for the next request.
@@ -36,11 +37,12 @@ from proxy.capture.hold import HeldSyn
 from proxy.connection_log import LoggedDecision, log_tunnel_failure
 from proxy.guards import ConnectionGuard
 from proxy.hbone.server import HboneInbound
+from proxy.links.pod_links import PodLinks
 from proxy.node_context import NodeContext
 from proxy.relay.frames import ConnectResult
 from proxy.sockets import Socket
 from proxy.tunnels.accept import accept_tunnel
-from proxy.tunnels.handshake import HandshakeError, new_session
+from proxy.tunnels.handshake import LINK_ALPN, HandshakeError, new_session, secure
 from proxy.tunnels.tunnel import ServerTunnel, Tunnels
 
 log = structlog.get_logger()
@@ -57,6 +59,7 @@ class Inbound:
         dialler: Dialler,
         tunnels: Tunnels,
         hbone: HboneInbound,
+        links: PodLinks | None = None,
     ) -> None:
         self._context = view
         self._keyring = keyring
@@ -65,6 +68,7 @@ class Inbound:
         self._tunnels = tunnels
         self._budget = tunnels.shares[Direction.INGRESS]
         self._hbone = hbone
+        self._links = links
         self._nursery: trio.Nursery | None = None
         self._deferred: list[tuple[ServerTunnel, int]] = []  # requests, as the tunnel and the client's port
         self._retired = False
@@ -115,8 +119,12 @@ class Inbound:
     async def _establish_tunnel(self, wire: Socket, guard: ConnectionGuard) -> None:
         flow = guard.flow
         try:
-            session = new_session(self._keyring, flow.destination, flow.source, server=True)
-            await ServerTunnel(self._tunnels, guard, self._on_request).establish(wire, session)
+            session = new_session(self._keyring, flow.destination, flow.source, server=True, links=bool(self._links))
+            unread = await secure(wire, session, self._budget)
+            if self._links and session.protocol == LINK_ALPN:
+                await self._links.add(wire, session, unread, flow, guard.source_port)
+            else:
+                ServerTunnel(self._tunnels, guard, self._on_request).adopt(wire, session, unread)
         except HandshakeError as error:
             self._context.meter.failed_handshakes[Direction.INGRESS, error.cause] += 1
             log_tunnel_failure(flow, guard.source_port, Direction.INGRESS, error)

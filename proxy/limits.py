@@ -33,6 +33,13 @@ FRAME_TIMEOUT = 180.0
 # After a reset, a tunnel that is not ready again this soon is closed. Dialling another is cheaper than waiting.
 RESET_TIMEOUT = 2.0
 
+# A link whose peer has gone dark is reset within this long, unless a setting says otherwise.
+PEER_TIMEOUT = 30.0
+# How long a pod's removal waits for its peers to take the last bytes that it has sent.
+PARTING_TIMEOUT = 10.0
+# How often the relay is told that policy is still being enforced. Its grants lapse 30 s after the last time.
+HEARTBEAT_INTERVAL = 5.0
+
 # How often the kernel is asked whether an application still waits in connect(). One that gives up sends nothing.
 ABANDONMENT_CHECK = 0.5
 # A SYN that is known to be younger than this counts as still wanted, and the kernel is not asked.
@@ -61,8 +68,7 @@ SURPLUS_LIFETIME = 1.0
 # TCP keepalives start well before the few minutes after which cloud firewalls and load balancers forget an idle flow.
 KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES = 60, 15, 8
 
-# How much may wait unsent in each of the proxy's sockets. It is kept small, because what an application has written is
-# lost if its pod is deleted before the reader catches up.
+# How much may wait unsent in each of the proxy's sockets. It is kept small, since each stalled reader fills it.
 MAX_UNSENT_BYTES = 128 << 10
 
 # How many SYNs one pod may start on before the others get a turn: alone, and when another pod is connecting too.

@@ -16,10 +16,11 @@ Policy does not wait for those steps: `review` applies each change in the cluste
 
 In a hand-over, the old agent calls `suspend`, and then `retire` if the new one took over or `resume` if it did not.
 The new agent calls `inherit`. If an agent stops with no hand-over, the rules stay in the pods, so their SYNs go
-unanswered until the next agent starts, and nothing leaves in plaintext.
+unanswered until the next agent starts, and nothing leaves in plaintext. The relay process goes on carrying the open
+connections, and the next agent adopts them.
 """
 
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import partial
 
@@ -39,6 +40,7 @@ from proxy.capture.proof import NOT_TESTED, prove
 from proxy.capture.rules import HeldAddresses
 from proxy.fairness import NodeBudget
 from proxy.handover_state import PodState, name_of
+from proxy.links.service import RelayService
 from proxy.namespace_thread import run_in_namespace
 from proxy.node_context import NodeContext
 from proxy.pod_proxy import PodProxy
@@ -54,10 +56,19 @@ log = structlog.get_logger()
 class NodeProxy:
     """Captures and releases the node's pods, and hosts their proxies and the relay that they share."""
 
-    def __init__(self, view: NodeContext, keyring: Keyring, relay: Relay, commons: NodeBudget) -> None:
+    def __init__(
+        self,
+        view: NodeContext,
+        keyring: Keyring,
+        relay: Relay,
+        commons: NodeBudget,
+        service: RelayService | None = None,
+    ) -> None:
+        """`service` is the relay process. With none, `relay` carries every tunnel, and Python the HBONE links."""
         self._context = view
         self._keyring = keyring
         self.relay = relay
+        self.service = service
         self._budget = commons
         self._nursery: trio.Nursery | None = None
         self._cleaned: set[NetworkNamespace] = set()  # known to hold no rules of an earlier agent
@@ -71,9 +82,11 @@ class NodeProxy:
         return bool(self.failures) or any(proxy.draining for proxy in self.workloads.values())
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        """Host the pods' proxies. Cancelling this resets their connections, and leaves their rules in place."""
+        """Host the pods' proxies. Cancelling this leaves their rules, and the relay process's links, as they are."""
         async with trio.open_nursery() as self._nursery:
             await self._nursery.start(self.relay.run)
+            if self.service:
+                await self._nursery.start(self.service.run)
             task_status.started()
             await trio.sleep_forever()
 
@@ -83,6 +96,8 @@ class NodeProxy:
         Call this after every change, with no await in between, or a connection could get an outdated decision.
         """
         self._context.strangers.review(change)
+        if self.service:
+            self.service.review(change)
         for proxy in self.workloads.values():
             proxy.review(change)
         self._context.announce_change()
@@ -124,6 +139,7 @@ class NodeProxy:
         self._context.unproven = frozenset(address for sandbox in unproven for address in sandbox.addresses)
         with_rules = frozenset(address for sandbox in captured for address in sandbox.addresses)
         self._context.captured = with_rules - self._context.unproven
+        await self._adopt_links(partial(self._drain_left_behind, sandboxes, held))
 
     def serve(self) -> None:
         """Start the proxies of newly captured pods. Call after writing the table."""
@@ -212,19 +228,56 @@ class NodeProxy:
                 captured.update(sandbox.addresses if self._enrolled_endpoint(sandbox) else ())
         # No capture has been proven yet. That is safe: `capture_pods` proves each before any table is written.
         self._context.captured = frozenset(captured)
+        await self._adopt_links()
         await self.resume(inherited)
 
-    def retire(self) -> None:
-        """Drain what is left here, because another agent has taken over."""
+    def retire(self, *, links_move: bool = False) -> None:
+        """Drain what is left here, because another agent has taken over. With `links_move`, its relay takes ours."""
         for proxy in self.workloads.values():
-            proxy.retire()
+            proxy.retire(links_move=links_move)
+        if self.service and not links_move:
+            self.service.retire()
+
+    async def flush(self, namespace: NetworkNamespace) -> None:
+        """Before a pod is removed, give its peers a moment to take the last bytes that it has sent."""
+        proxy = self.workloads.get(namespace)
+        if proxy and proxy.relayed:
+            await proxy.relayed.flush()
 
     def tunnel_count(self) -> int:
         """How many tunnels and HBONE links are open."""
-        return sum(len(proxy.tunnels.live) + len(proxy.links.live) for proxy in self.workloads.values())
+        return sum(proxy.tunnel_count() for proxy in self.workloads.values())
+
+    async def _adopt_links(self, prepare: Callable[[int], Awaitable[None]] | None = None) -> None:
+        """Take charge of the links that relays on this node have, if that has yet to be done.
+
+        `prepare` is first called for each network namespace that has links and no proxy.
+        """
+        if not (self.service and self.service.must_adopt):
+            return
+        async with self.service.adopting() as links:
+            orphaned = {listed.terms.pod for _, listed in links} - {namespace.inode for namespace in self.workloads}
+            for inode in orphaned:
+                if prepare:
+                    await prepare(inode)
+            by_inode = {namespace.inode: proxy.relayed for namespace, proxy in self.workloads.items()}
+            for worker, listed in links:
+                if (relayed := by_inode.get(listed.terms.pod)) and not worker.is_lost:
+                    relayed.adopt(worker, listed)
+        if links:
+            log.info("links adopted", links=len(links), connections=sum(listed.connections for _, listed in links))
+
+    async def _drain_left_behind(self, sandboxes: Collection[Sandbox], held: HeldAddresses, inode: int) -> None:
+        """Give a proxy to a pod that was un-enrolled, and was still draining when the last agent stopped."""
+        for sandbox in sandboxes:
+            if sandbox.namespace.inode == inode and sandbox.pod and not self._enrolled_endpoint(sandbox):
+                with suppress(OSError, NftablesError):  # its links are then reset
+                    proxy = self._new_proxy(sandbox.pod, Capture(sandbox.namespace, sandbox.addresses))
+                    self.workloads[sandbox.namespace] = proxy
+                    await _apply_rules(proxy.capture, held, holding=False)
 
     def _new_proxy(self, pod: Pod, capture: Capture) -> PodProxy:
-        return PodProxy(pod, capture, self._context, self._keyring, self.relay, self._budget)
+        return PodProxy(pod, capture, self._context, self._keyring, self.relay, self._budget, self.service)
 
     def _enrolled_endpoint(self, sandbox: Sandbox) -> Endpoint | None:
         """The pod as policy sees it, if it is enrolled and still owns its address."""

@@ -9,8 +9,11 @@ The application's `connect()` waits for as long as its SYN is held. One attempt 
     direct      no mutual TLS is needed. The SYN is released, and the proxy sees no more of the connection
     plaintext   the same, but the balancer picked the endpoint. The proxy dials it and relays the bytes
     HBONE       the server is in a federated network. See hbone/client.py
-    tunnel      both pods are enrolled. The proxy takes an idle tunnel or dials one, and asks the far proxy, which
-                decides ingress and dials its application
+    tunnel      both pods are enrolled. The proxy takes a tunnel that has room or dials one, and asks the far proxy,
+                which decides ingress and dials its application
+
+On a link, which is a `watchword/2` tunnel or an HBONE link, the relay process does the asking (see links/). It usually
+gets a grant with the SYN, so that the next connections to the same port never come here.
 
 Where the proxy carries the connection, it accepts the application's SYN only once the far application has accepted.
 So `connect()` reports the true outcome, and no application byte has been sent before then, which makes it safe to
@@ -20,12 +23,14 @@ A failed tunnel is never a reason to fall back to plaintext.
 The attempts end with an outcome, or when the application gives up. `SynHolder` then cancels the task.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import trio
 
 from identity.keyring import Keyring
 from identity.tls import HandshakeFailure
+from kernel.inet import Address
 from policy.flow import Direction, Flow
 from proxy import limits
 from proxy.authorizer import Authorizer
@@ -37,10 +42,12 @@ from proxy.connection_log import LoggedDecision, log_tunnel_failure
 from proxy.fairness import QuotaError
 from proxy.guards import ConnectionGuard
 from proxy.hbone.client import HboneOutbound
+from proxy.links.dials import SharedDials
+from proxy.links.pod_links import PodLinks
 from proxy.node_context import NodeContext
 from proxy.relay.frames import ConnectResult, TunnelError
 from proxy.relay.plaintext import PlaintextRelay
-from proxy.tunnels.handshake import HandshakeError, new_session
+from proxy.tunnels.handshake import LINK_ALPN, HandshakeError, new_session, secure
 from proxy.tunnels.pool import TunnelPool
 from proxy.tunnels.tunnel import ClientTunnel, Tunnels
 
@@ -55,6 +62,7 @@ class _Retry(NamedTuple):
     flow: Flow
     failure: str | None = None  # what to log, if anything
     pause: bool = False  # whether to wait before the next attempt
+    keep_endpoint: bool = False  # whether the next attempt must not pick again, since a link to this one is ready
 
 
 class Outbound:
@@ -70,6 +78,7 @@ class Outbound:
         joints: PlaintextRelay,
         balancer: Balancer,
         hbone: HboneOutbound,
+        links: PodLinks | None = None,
     ) -> None:
         self._context = view
         self._keyring = keyring
@@ -80,6 +89,9 @@ class Outbound:
         self._plaintext = joints
         self._balancer = balancer
         self._hbone = hbone
+        self._links = links
+        self._dials = SharedDials()
+        self._without_links: set[Address] = set()  # the peers whose last tunnel was `watchword/1`
         self.pool = TunnelPool()
 
     async def handle(self, syn: HeldSyn) -> None:
@@ -87,9 +99,9 @@ class Outbound:
         await self._context.wait_for_owner(syn.ends.destination)
         refuse_after = trio.current_time() + limits.DISAGREEMENT_WAIT
         delay = limits.MIN_RETRY_DELAY
-        last_logged = None
+        last_logged = retry = None
 
-        while retry := await self._attempt(syn, refuse_after):
+        while retry := await self._attempt(syn, refuse_after, retry):
             if retry.failure is not None and retry.failure != last_logged:
                 last_logged = retry.failure
                 log_tunnel_failure(retry.flow, syn.ends.source_port, Direction.EGRESS, retry.failure)
@@ -101,7 +113,7 @@ class Outbound:
         """A tunnel that has yet to be established or resumed. It goes into the pool whenever it becomes idle."""
         return ClientTunnel(self._tunnels, flow, self.pool.put)
 
-    async def _attempt(self, syn: HeldSyn, refuse_after: float) -> _Retry | None:
+    async def _attempt(self, syn: HeldSyn, refuse_after: float, last: _Retry | None) -> _Retry | None:
         """Pick, decide and connect, once. Returns None if there is nothing more to do for this SYN."""
         # Pick.
         ends = self._balancer.route(syn.cluster_ends)
@@ -109,6 +121,8 @@ class Outbound:
             syn.release(Mark.DIRECT)
             return None
         picked = ends != syn.cluster_ends
+        if picked and last and last.keep_endpoint:
+            ends = ends._replace(destination=last.flow.destination.address, destination_port=last.flow.port)
         if picked:
             await self._context.wait_for_owner(ends.destination)
 
@@ -130,8 +144,10 @@ class Outbound:
                 await self._via_plaintext(syn, decision)
             elif flow.destination.federated:
                 await self._hbone.connect(syn, decision)
-            else:
+            elif not self._open_on_link(syn, decision, accept_busy=last is not None):
                 return await self._via_tunnel(syn, decision)
+            if picked and self._links and syn.left_to_relay:
+                self._links.offer_route(syn.cluster_ends, self._balancer.random_choices(syn.cluster_ends))
         except QuotaError as error:
             self._fail(syn, decision, ConnectResult.REFUSED, limit=str(error))
         except TunnelError as error:
@@ -162,14 +178,24 @@ class Outbound:
                     if application:
                         self._plaintext.join(application, endpoint, decision.pair)
 
+    def _open_on_link(self, syn: HeldSyn, decision: LoggedDecision, *, accept_busy: bool) -> bool:
+        """Leave the SYN to the relay process, if a `watchword/2` tunnel has room for it. Raises QuotaError."""
+        link = self._links.choose(decision.flow) if self._links else None
+        if not (self._links and link) or (not accept_busy and self._links.wants_another(decision.flow)):
+            return False
+        if link.connections:  # the link itself counts as its first connection
+            self._budget.require_room(link.peer.address)
+        link.open(syn, decision)
+        return True
+
     async def _via_tunnel(self, syn: HeldSyn, decision: LoggedDecision) -> _Retry | None:
-        """Get a tunnel, ask the far proxy for the connection, and pass its answer on to the application."""
+        """Get a tunnel. If that is `watchword/1`, ask the far proxy for the connection, and pass its answer on."""
         flow = decision.flow
         guard = self._authorizer.new_guard(flow, syn.ends.source_port, needs_allow=True)
         pooled = self.pool.take(flow, self._keyring.trusts)
         tunnel = pooled or await self._wait_for_tunnel(guard, syn)
         if tunnel is None:
-            return _Retry(flow)
+            return _Retry(flow, keep_endpoint=not guard.ended)
         guard.depend_on_root(tunnel.peer_root)
         tunnel.guard(guard)
 
@@ -186,37 +212,51 @@ class Outbound:
         return None
 
     async def _wait_for_tunnel(self, guard: ConnectionGuard, syn: HeldSyn) -> ClientTunnel | None:
-        """Wait for a turn with this peer, and get a tunnel from the pool or by dialling.
+        """Get a `watchword/1` tunnel, from the pool or by dialling. The guard stays registered, and will abort it.
 
-        Returns None if the guard is revoked or the application gives up meanwhile. On success the guard stays
-        registered, and will abort the tunnel. Otherwise it is released.
+        Returns None, and releases the guard, if the dial has led to a link or if the guard is revoked meanwhile.
         """
         flow = guard.flow
+        peer = flow.destination.address, flow.port
         with guard:
             guard.start_dialling()
-            async with self._budget.peer_slot((flow.destination.address, flow.port)):
-                if syn.abandoned():
-                    return None
-                # In a burst of connections, a tunnel may have become idle during the wait.
-                tunnel = self.pool.take(flow, self._keyring.trusts) or await self._dial_tunnel(flow)
-            guard.finish_dialling()
-            guard.on_revoke(tunnel.abort)
+            if self._links and flow.destination.address not in self._without_links:
+                tunnel = await self._dials.dial_or_wait(peer, partial(self._dial_tunnel, flow))
+            else:
+                async with self._budget.peer_slot(peer):
+                    if syn.abandoned():
+                        return None
+                    # In a burst of connections, a tunnel may have become idle during the wait.
+                    tunnel = self.pool.take(flow, self._keyring.trusts) or await self._dial_tunnel(flow)
+            if tunnel:
+                guard.finish_dialling()
+                guard.on_revoke(tunnel.abort)
             return tunnel
         return None  # the guard was revoked, which cancelled the block
 
-    async def _dial_tunnel(self, flow: Flow) -> ClientTunnel:
-        if self._context.is_local(flow.destination) and flow.destination.address not in self._context.captured:
+    async def _dial_tunnel(self, flow: Flow) -> ClientTunnel | None:
+        """Returns None if the peer speaks `watchword/2`. The relay process then has the tunnel."""
+        server = flow.destination.address
+        if self._context.is_local(flow.destination) and server not in self._context.captured:
             raise TunnelError("the destination is enrolled, and not captured yet")
-        self._budget.require_room(flow.destination.address)
-        with self._budget.opening(flow.destination.address):
-            session = new_session(self._keyring, flow.source, flow.destination, server=False)
+        self._budget.require_room(server)
+        with self._budget.opening(server):
+            session = new_session(self._keyring, flow.source, flow.destination, server=False, links=bool(self._links))
             try:
-                wire = await self._dialler.tunnel(flow.source.address, flow.destination.address, flow.port)
+                wire = await self._dialler.tunnel(flow.source.address, server, flow.port)
             except OSError as error:
                 raise DialError(error) from None
             with wire:
+                unread = await secure(wire, session, self._budget)
+                if self._links and session.protocol == LINK_ALPN:
+                    self._without_links.discard(server)
+                    await self._links.add(wire, session, unread, flow)
+                    return None
+                if len(self._without_links) >= limits.MAX_REMEMBERED_ADDRESSES:
+                    self._without_links.clear()
+                self._without_links.add(server)
                 tunnel = self.blank_tunnel(flow)
-                await tunnel.establish(wire, session)
+                tunnel.adopt(wire, session, unread)
             return tunnel
 
     async def _answer(
@@ -238,7 +278,8 @@ class Outbound:
         self, syn: HeldSyn, decision: LoggedDecision, error: TunnelError, refuse_after: float
     ) -> _Retry | None:
         """After a tunnel or an HBONE link has failed, tell the application only if trying again is unlikely to help."""
-        if isinstance(error, HandshakeError):
+        if isinstance(error, HandshakeError) and not error.is_counted:
+            error.is_counted = True
             self._context.meter.failed_handshakes[Direction.EGRESS, error.cause] += 1
         if isinstance(error, DialError) and error.unreachable:
             self._fail(syn, decision, ConnectResult.UNREACHABLE)

@@ -16,6 +16,8 @@ A proxy is in one of these states:
 """
 
 import itertools
+import math
+from contextlib import nullcontext
 
 import trio
 
@@ -36,6 +38,9 @@ from proxy.hbone.client import HboneOutbound
 from proxy.hbone.links import HboneLinks
 from proxy.hbone.server import HboneInbound
 from proxy.inbound import Inbound
+from proxy.links.hbone import RelayedHboneInbound, RelayedHboneOutbound
+from proxy.links.pod_links import PodLinks
+from proxy.links.service import RelayService
 from proxy.node_context import NodeContext
 from proxy.outbound import Outbound
 from proxy.pod_handover import PodHandOver
@@ -46,13 +51,21 @@ from proxy.tunnels.tunnel import ClientTunnel, Tunnels
 
 _HOUSEKEEPING_INTERVAL = 1.0
 _ROUNDS_PER_DEADLINE_SWEEP = 5
+_PULL_TIME = 10.0
 
 
 class PodProxy:
     """Everything that the proxy has and runs for one captured pod."""
 
     def __init__(
-        self, pod: Pod, capture: Capture, view: NodeContext, keyring: Keyring, relay: Relay, commons: NodeBudget
+        self,
+        pod: Pod,
+        capture: Capture,
+        view: NodeContext,
+        keyring: Keyring,
+        relay: Relay,
+        commons: NodeBudget,
+        service: RelayService | None = None,
     ) -> None:
         context, node_budget = view, commons
         self.pod = pod
@@ -63,20 +76,36 @@ class PodProxy:
         self._authorizers = {direction: Authorizer(context, pod, direction) for direction in Direction}
         self._balancer = Balancer(context)
 
-        # What carries open connections.
+        # What carries open connections: the relay process, or else one of the three in this process.
         self.tunnels = Tunnels(relay, self._budgets, context.meter)
         self.links = HboneLinks(context, keyring, node_budget)
         self._plaintext = PlaintextRelay(self._budgets[Direction.EGRESS].count)
+        self.relayed: PodLinks | None = None
+        if service:
+            budgets, count = {False: self._budgets, True: self.links.shares}, self.tunnels.add_traffic
+            self.relayed = PodLinks(service, context, keyring, pod, capture, self._authorizers, budgets, count)
 
         # What sets new connections up.
         dialler = Dialler(capture)
         egress, ingress = self._authorizers[Direction.EGRESS], self._authorizers[Direction.INGRESS]
-        hbone_outbound = HboneOutbound(egress, dialler, self.links)
-        hbone_inbound = HboneInbound(context, ingress, dialler, self.links)
+        if self.relayed:
+            hbone_outbound: HboneOutbound = RelayedHboneOutbound(egress, dialler, self.links, self.relayed)
+            hbone_inbound: HboneInbound = RelayedHboneInbound(context, ingress, dialler, self.links, self.relayed)
+        else:
+            hbone_outbound = HboneOutbound(egress, dialler, self.links)
+            hbone_inbound = HboneInbound(context, ingress, dialler, self.links)
         self._outbound = Outbound(
-            context, keyring, egress, dialler, self.tunnels, self._plaintext, self._balancer, hbone_outbound
+            context,
+            keyring,
+            egress,
+            dialler,
+            self.tunnels,
+            self._plaintext,
+            self._balancer,
+            hbone_outbound,
+            self.relayed,
         )
-        self._inbound = Inbound(context, keyring, ingress, dialler, self.tunnels, hbone_inbound)
+        self._inbound = Inbound(context, keyring, ingress, dialler, self.tunnels, hbone_inbound, self.relayed)
         self._holder = SynHolder(capture, self._outbound.handle, self._inbound.handle, node_budget, context.meter)
 
         self._handover = PodHandOver(
@@ -94,6 +123,7 @@ class PodProxy:
         self._work_scope = trio.CancelScope()
         self._work_running = trio.Lock()  # held by `_work`, so that `stop_work` can wait for it to end
         self._retired = False
+        self._keeps_links_until = -math.inf
 
     @property
     def draining(self) -> bool:
@@ -103,8 +133,17 @@ class PodProxy:
     @property
     def drained(self) -> bool:
         """Whether the proxy is draining and has nothing left, so that it can stop without breaking a connection."""
-        busy = self._holder.tasks or self.tunnels.live or self._plaintext.live or self.links.live
+        busy = self._holder.tasks or self._plaintext.live or self.tunnel_count()
         return self.draining and not (busy or self.capture.has_proxied_sockets())
+
+    def tunnel_count(self) -> int:
+        """How many tunnels and HBONE links are open."""
+        return len(self.tunnels.live) + len(self.links.live) + len(self.relayed.live if self.relayed else ())
+
+    def has_connections(self) -> bool:
+        """Whether a tunnel or an HBONE link is carrying any."""
+        relayed = self.relayed and any(link.connections for link in self.relayed.live)
+        return bool(relayed or self.links.live or any(tunnel.busy for tunnel in self.tunnels.live))
 
     def start(self, nursery: trio.Nursery) -> None:
         """Start serving the pod's held SYNs. A second call does nothing."""
@@ -117,6 +156,8 @@ class PodProxy:
         self._balancer.forget()
         if change.policies:  # this covers the federated trust domains too
             self.links.review()
+            if self.relayed:
+                self.relayed.review_trust()
         for authorizer in self._authorizers.values():
             authorizer.review(change)
 
@@ -153,9 +194,16 @@ class PodProxy:
         await nursery.start(self._work, self._work_scope)
         self._handover.import_connections(estate)
 
-    def retire(self) -> None:
-        """Drain, because another agent has the pod. Tunnels and links that stayed here end with their connections."""
+    def retire(self, *, links_move: bool = False) -> None:
+        """Drain, because another agent has the pod. Tunnels and links that stay here end with their connections.
+
+        With `links_move`, that agent's relay is about to pull the links of this one's, so they are left as they are.
+        """
         self._retired = True
+        if links_move:
+            self._keeps_links_until = trio.current_time() + _PULL_TIME
+        elif self.relayed:
+            self.relayed.drain()
         self._inbound.retire()
         self.links.drain()
         self.tunnels.close_idle()
@@ -165,14 +213,15 @@ class PodProxy:
     ) -> None:
         """Run the tasks that a hand-over must stop: those that set connections up, and the plaintext relay."""
         with scope:
-            async with self._work_running, trio.open_nursery() as nursery:
+            attached = self.relayed.attached(self._holder) if self.relayed else nullcontext()
+            async with self._work_running, attached as forwarded, trio.open_nursery() as nursery:
                 await nursery.start(self._plaintext.run)
                 await nursery.start(self._inbound.run)
                 nursery.start_soon(
                     keep_half_closed, self._context, self.capture.namespace, lambda entry: entry.mark in ALL_MARKS
                 )
                 task_status.started()
-                await self._holder.run()
+                await self._holder.run(forwarded)
 
     def _start_housekeeping(self, nursery: trio.Nursery) -> None:
         self.links.nursery = nursery  # not the nursery of `_work`, since links must outlast a hand-over
@@ -188,6 +237,8 @@ class PodProxy:
                 self._cut_untrusted()
                 if self.draining:
                     self.links.drain()
+                if self.relayed:
+                    self.relayed.housekeep(draining=self.draining and trio.current_time() > self._keeps_links_until)
                 self.links.housekeep()
                 # Idle tunnels count against the pod's quota, so they make way when something has been refused.
                 if self._retired or any(budget.ran_short for budget in self._budgets.values()):
@@ -215,6 +266,8 @@ class PodProxy:
         self.tunnels.close_idle()
         self.tunnels.abort_all()
         self.links.abort()
+        if self.relayed:
+            self.relayed.reset()
         for sockets in self._plaintext.take_all():
             for side in sockets:
                 side.socket.close()

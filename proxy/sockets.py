@@ -15,6 +15,7 @@ from proxy import limits
 _RESET_ON_CLOSE, _FINISH_ON_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
 _OPTIONS: tuple[tuple[int, int, int | bytes], ...] = (
     (socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE),
+    (socket.SOL_SOCKET, socket.SO_OOBINLINE, 1),  # or an urgent byte would be left out of the stream
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
     (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, limits.MAX_UNSENT_BYTES),
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -61,6 +62,10 @@ class Socket:
     def keep_alive_every(self, seconds: int) -> None:
         self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
         self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, min(seconds, limits.KEEPALIVE_INTERVAL))
+
+    def give_up_after(self, seconds: float) -> None:
+        """End the connection once sent data has waited this long. It is only for a peer that never stops reading."""
+        self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * seconds))
 
     def start_connecting(self, ends: FourTuple, *, sharing_port: bool = False) -> None:
         """Bind and connect without waiting. If `connecting` is true afterwards, call `finish_connecting`.

@@ -6,17 +6,21 @@ only a slow network. To release a SYN, the agent sends it again from a raw socke
 rules what to do with it.
 
 `SynHolder` reads one pod's copies. For each new connection it makes a `HeldSyn`, and starts a task that runs the
-handler for that direction: `Outbound.handle` or `Inbound.handle`. The SYN then ends in one of four ways:
+handler for that direction: `Outbound.handle` or `Inbound.handle`. The SYN then ends in one of five ways:
 
 - Released. The mark lets it pass with no tunnel, or answers it with a reset or an ICMP error.
 - Steered. The mark sends it to the proxy's listener, where the kernel completes the handshake. The holder accepts the
   connection, finds the `HeldSyn` with the same addresses and ports, and gives the socket to its handler.
 - Dropped. The handler returns without releasing it, and the client hears nothing. This is how a silent denial works.
+- Left to the relay process, which asks the peer on a link, and then releases or steers the SYN itself.
 - Cancelled. The pod's application has given up, a new connect() has the same ports, or the pod has too many held SYNs
   and this one is evicted (waiting.py).
 
 It is always safe to forget a SYN, because a client that is still waiting retransmits it. A retransmission of a SYN that
 is still held has the same sequence number, and starts no second task.
+
+While the pod is attached to the relay process, that reads the pod's queue and its listeners. The holder then gets only
+the SYNs that no grant covers, and the connections that it has steered itself.
 
 All pods share one event loop, so each reads only a few SYNs in a turn. A pod with a backlog skips the SYNs that nobody
 is waiting for, and pauses between its turns if other pods are connecting too.
@@ -33,7 +37,7 @@ import structlog
 import trio
 
 from kernel.inet import FourTuple
-from kernel.nflog import LoggedPacket
+from kernel.nflog import LoggedPacket, PacketLog
 from kernel.sockdiag import SocketStatus
 from policy.flow import Direction
 from proxy import limits
@@ -81,6 +85,7 @@ class HeldSyn:
             self.cluster_ends = syn.ends._replace(source=own)
         self.scope = trio.CancelScope()  # around its handler
         self.awaited_as: Mark | None = None  # the mark that it was steered with, until its connection arrives
+        self.left_to_relay = False
         self._arrival_scope: trio.CancelScope | None = None
         self._socket: Socket | None = None
         self._held_at = self.last_sent_at = time.monotonic()
@@ -169,6 +174,7 @@ class SynHolder:
     ) -> None:
         self._budget = commons
         self._capture = capture
+        self._syns = capture.syns
         # The keys of the next three say whether a SYN is outgoing.
         self._handlers = {True: outgoing, False: incoming}
         self._durations = {True: meter.held_syns[Direction.EGRESS], False: meter.held_syns[Direction.INGRESS]}
@@ -179,9 +185,11 @@ class SynHolder:
         self._outgoing_held = trio.lowlevel.ParkingLot()  # `_cancel_abandoned` waits here, so an idle pod has no timer
         self.tasks = 0  # how many handlers are running
 
-    async def run(self) -> None:
+    async def run(self, forwarded: PacketLog | None = None) -> None:
+        """With `forwarded`, read that in place of the pod's own queue, and leave the listeners to the caller."""
+        self._syns = forwarded or self._capture.syns
         async with trio.open_nursery() as nursery:
-            for version in self._capture.listeners:
+            for version in () if forwarded else self._capture.listeners:
                 nursery.start_soon(self._accept_loop, version)
             nursery.start_soon(self._cancel_abandoned)
             with trio.CancelScope() as self._reading:
@@ -199,6 +207,10 @@ class SynHolder:
         unanswered, self._unanswered = self._unanswered, []
         return [(packet.outgoing, packet.data) for packet in unanswered]
 
+    def keep_unanswered(self, queue: PacketLog) -> None:
+        """Add the SYNs of a queue that is about to be closed to those that `take_unanswered` returns."""
+        self._unanswered += queue.read(self._budget.quotas.held_syns)
+
     def expect(self, syns: list[tuple[bool, bytes]]) -> None:
         """Make `run` begin with these SYNs, which come from `take_unanswered` in this process or the last agent's."""
         self._unanswered = [LoggedPacket(outgoing, data) for outgoing, data in syns]
@@ -213,15 +225,15 @@ class SynHolder:
                 if held:
                     self.tasks += 1
                     nursery.start_soon(self._run_handler, held, packet.outgoing, name="held SYN")
-            await trio.lowlevel.wait_readable(self._capture.syns)
+            await trio.lowlevel.wait_readable(self._syns)
             contended = self._budget.is_contended(self)
             limit = limits.SYNS_PER_CONTENDED_TURN if contended else limits.SYNS_PER_TURN
             behind = trio.current_time() > backlog_since + limits.TOLERATED_BACKLOG
             if contended and behind:
                 await trio.sleep(limits.FLOOD_PAUSE)
-            packets = self._read_skipping_stale(limit) if behind else self._capture.syns.read(limit)
+            packets = self._read_skipping_stale(limit) if behind else self._syns.read(limit)
             sent_after = last_empty
-            if self._capture.syns.is_empty():
+            if self._syns.is_empty():
                 last_empty, backlog_since = trio.current_time(), math.inf
             else:
                 backlog_since = min(backlog_since, trio.current_time())
@@ -230,7 +242,7 @@ class SynHolder:
         """Read past the stale SYNs in a backlog, so that they do not use up the pod's turns."""
         wanted: list[LoggedPacket] = []
         for _ in range(limit + limits.STALE_SYNS_PER_TURN):
-            packets = self._capture.syns.read(1) if len(wanted) < limit else []
+            packets = self._syns.read(1) if len(wanted) < limit else []
             if not packets:
                 break
             wanted += (packet for packet in packets if not self._is_stale(packet))
@@ -292,7 +304,8 @@ class SynHolder:
             log.exception("connection failed", source=str(held.ends.source), destination=str(held.ends.destination))
         finally:
             self.tasks -= 1
-            self._durations[outgoing].add(held.seconds_held)
+            if not held.left_to_relay:  # which reports how long it was held in all
+                self._durations[outgoing].add(held.seconds_held)
             held.close()
             self._waiting[outgoing].discard(held)
 
@@ -302,7 +315,7 @@ class SynHolder:
             try:
                 # Accept faster than SYNs are steered, or the listener's backlog would grow.
                 for _ in range(2 * limits.SYNS_PER_TURN):
-                    self._deliver(*self._capture.accept(version))
+                    self.deliver(*self._capture.accept(version))
             except (BlockingIOError, ConnectionError):
                 pass
             except OSError:
@@ -311,11 +324,13 @@ class SynHolder:
     def _accept_one(self, version: int) -> None:
         """Accept a connection if one is ready, which saves its handler a turn of the event loop."""
         try:
-            self._deliver(*self._capture.accept(version))
+            if self._syns is self._capture.syns:
+                self.deliver(*self._capture.accept(version))
         except OSError:
             return  # `_accept_loop` will accept it later
 
-    def _deliver(self, accepted: Socket, ends: FourTuple) -> None:
+    def deliver(self, accepted: Socket, ends: FourTuple) -> None:
+        """Give an accepted connection to the handler that has steered it."""
         waiting = self._waiting[ends.destination not in self._capture.addresses]
         held = waiting.get(ends)
         if held and held.awaited_as:

@@ -49,7 +49,7 @@ from proxy.capture.syn import COPIED_BYTES, Syn
 from proxy.handover_state import CaptureState
 from proxy.sockets import Socket, configure
 
-_SYN_BUFFER_BYTES = 4 << 20  # a burst of a few thousand connects
+SYN_BUFFER_BYTES = 4 << 20  # a burst of a few thousand connects
 _BACKLOG = 4096
 _OPEN = (SocketStatus.ESTABLISHED, SocketStatus.CLOSE_WAIT)
 _NON_BLOCKING_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
@@ -85,7 +85,7 @@ class Capture:
                 if inherited:
                     syns = PacketLog(inherited.syns)
                 else:
-                    syns = PacketLog.open(LOG_GROUP, COPIED_BYTES, _SYN_BUFFER_BYTES)
+                    syns = PacketLog.open(LOG_GROUP, COPIED_BYTES, SYN_BUFFER_BYTES)
                 self.syns = stack.enter_context(closing(syns))
                 self.sockets = stack.enter_context(closing(TcpSockets()))
                 self._change_listeners = {

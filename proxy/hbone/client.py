@@ -15,6 +15,7 @@ from proxy.hbone.link import HboneLink
 from proxy.hbone.links import HboneLinks
 from proxy.hbone.stream import HboneStream
 from proxy.relay.frames import ConnectResult, TunnelError
+from proxy.sockets import Socket
 
 
 class HboneOutbound:
@@ -97,7 +98,10 @@ class HboneOutbound:
         except OSError as error:
             raise DialError(error) from None
         with wire:
-            await self._links.establish(wire, flow)
+            await self._establish(wire, flow)
+
+    async def _establish(self, wire: Socket, flow: Flow) -> None:
+        await self._links.establish(wire, flow)
 
 
 async def _response_to(stream: HboneStream) -> Headers:

@@ -15,7 +15,7 @@ from h2.exceptions import DenialOfServiceError
 from h2.settings import SettingCodes, Settings
 from hyperframe.frame import Frame, GoAwayFrame, HeadersFrame, SettingsFrame
 
-from kernel.inet import Address
+from kernel.inet import Address, host_and_port
 
 ALPN = b"h2"
 MAX_STREAMS = 200
@@ -103,14 +103,10 @@ def request(source: Address, source_port: int, destination: Address, port: int) 
     """The headers of a CONNECT. The source is there only for the server's log."""
     return {
         b":method": b"CONNECT",
-        b":authority": _host_and_port(destination, port),
-        b"forwarded": b'for="%s"' % _host_and_port(source, source_port),
+        b":authority": host_and_port(destination, port).encode(),
+        b"forwarded": b'for="%s"' % host_and_port(source, source_port).encode(),
     }
 
 
 def response(status: HTTPStatus, more: Headers | None = None) -> Headers:
     return {b":status": b"%d" % status, **(more or {})}
-
-
-def _host_and_port(address: Address, port: int) -> bytes:
-    return (f"[{address}]:{port}" if address.version == 6 else f"{address}:{port}").encode()

@@ -14,7 +14,7 @@ import trio
 from identity.bundle import TrustBundle
 from identity.keyring import Keyring
 from identity.svid import CertificateError
-from identity.tls import HandshakeFailure
+from identity.tls import HandshakeFailure, Session
 from kernel.inet import Address
 from policy.flow import Direction, Flow
 from proxy.connection_log import log_cut, log_tunnel_failure
@@ -27,7 +27,7 @@ from proxy.hbone.stream import HboneStream
 from proxy.hbone.window import WindowBudget
 from proxy.node_context import NodeContext
 from proxy.sockets import Socket
-from proxy.tunnels.handshake import HandshakeError, session_with, shake_hands
+from proxy.tunnels.handshake import HandshakeError, secure, session_with
 
 _IDLE_TIMEOUTS = {Direction.EGRESS: limits.CLIENT_IDLE_TIMEOUT, Direction.INGRESS: limits.SERVER_IDLE_TIMEOUT}
 
@@ -63,11 +63,7 @@ class HboneLinks:
         """
         direction = Direction.INGRESS if asked else Direction.EGRESS
         budget, peer = self.shares[direction], flow.peer(direction).address
-        bundles = self._context.cluster.federation.bundles_at(peer)
-        wire.keep_alive_every(budget.commons.keepalive)
-        async with budget.handshakes:
-            session = session_with(self._keyring, flow.subject(direction), bundles, ALPN, server=bool(asked))
-            unread = await shake_hands(wire, session, budget.turn)
+        session, unread = await self.shake_hands(wire, flow, direction)
         link = HboneLink(Socket(wire.unwrapped()), session, flow, self._window_budget, asked)
         self.live[link] = source_port
         budget.count(1, peer)
@@ -79,6 +75,13 @@ class HboneLinks:
             if link.failure:
                 raise HandshakeError(link.failure, link.failure.cause)
         return link
+
+    async def shake_hands(self, wire: Socket, flow: Flow, direction: Direction) -> tuple[Session, bytes]:
+        """Verify a federated peer. Returns the session, and the bytes that followed its handshake."""
+        bundles = self._context.cluster.federation.bundles_at(flow.peer(direction).address)
+        is_server = direction is Direction.INGRESS
+        session = session_with(self._keyring, flow.subject(direction), bundles, ALPN, server=is_server)
+        return session, await secure(wire, session, self.shares[direction])
 
     def with_room(self, server: Address) -> HboneLink | None:
         """An outbound link to this server that can take another stream, if there is one."""

@@ -46,12 +46,15 @@ class HboneInbound:
         that limit is left unanswered, and its sender retransmits it.
         """
         source_port = syn.ends.source_port
-        establish = partial(self._links.establish, flow=flow, asked=self._on_request, source_port=source_port)
+        establish = partial(self._establish, flow=flow, source_port=source_port)
         try:
             await accept_tunnel(self._budget, syn, flow, establish, MAX_UNAUTHENTICATED_LINKS)
         except HandshakeError as error:
             self._context.meter.failed_handshakes[Direction.INGRESS, error.cause] += 1
             log_tunnel_failure(flow, source_port, Direction.INGRESS, error)
+
+    async def _establish(self, wire: Socket, flow: Flow, source_port: int) -> None:
+        await self._links.establish(wire, flow, self._on_request, source_port)
 
     def _on_request(self, link: HboneLink, stream: HboneStream) -> None:
         self._links.start(self._serve, link, stream)

@@ -1,9 +1,11 @@
 """Chooses between the native relay and the Python one."""
 
 import os
+from pathlib import Path
 
 import structlog
 
+from proxy.links.service import RelayService
 from proxy.relay.interface import Relay
 from proxy.relay.python.relay import PythonRelay
 
@@ -12,6 +14,11 @@ RELAYS = ("auto", "native", "python")
 _MAX_THREADS = 4
 
 log = structlog.get_logger()
+
+
+def choose_service(relay: Relay, run_directory: Path | None = None, name: str | None = None) -> RelayService | None:
+    """The relay process, which is built with the native relay and is used whenever that is."""
+    return RelayService(run_directory, name) if relay.name == "native" else None
 
 
 def choose_relay(name: str) -> Relay:

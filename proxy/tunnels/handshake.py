@@ -9,8 +9,11 @@ from identity.svid import CertificateError
 from identity.tls import ExpectedPeer, HandshakeFailure, Session, TlsError
 from policy.flow import Endpoint
 from proxy import limits
+from proxy.fairness import PodBudget
 from proxy.relay.frames import ALPN, TunnelError
 from proxy.sockets import Socket
+
+LINK_ALPN = b"watchword/2"
 
 _READ_SIZE = 16384
 _RECORD_HEADER = 5
@@ -22,15 +25,21 @@ class HandshakeError(TunnelError):
     def __init__(self, reason: object, cause: HandshakeFailure) -> None:
         super().__init__(str(reason))
         self.cause = cause
+        self.is_counted = False  # several connects may fail with this one error
 
 
-def new_session(keyring: Keyring, own: Endpoint, peer: Endpoint, *, server: bool) -> Session:
-    """A session that succeeds only if the peer's certificate names the owner of the peer's address."""
+def new_session(keyring: Keyring, own: Endpoint, peer: Endpoint, *, server: bool, links: bool = False) -> Session:
+    """A session that succeeds only if the peer's certificate names the owner of the peer's address.
+
+    With `links` it prefers `watchword/2`, which only the relay process speaks.
+    """
     assert peer.identity is not None
-    return session_with(keyring, own, peer.identity, ALPN, server=server)
+    return session_with(keyring, own, peer.identity, (LINK_ALPN, ALPN) if links else ALPN, server=server)
 
 
-def session_with(keyring: Keyring, own: Endpoint, peer: ExpectedPeer, protocol: bytes, *, server: bool) -> Session:
+def session_with(
+    keyring: Keyring, own: Endpoint, peer: ExpectedPeer, protocol: bytes | tuple[bytes, ...], *, server: bool
+) -> Session:
     """A session that shows the certificate of `own`, and requires this peer and this ALPN protocol."""
     assert own.identity is not None
     try:
@@ -39,6 +48,15 @@ def session_with(keyring: Keyring, own: Endpoint, peer: ExpectedPeer, protocol: 
         raise HandshakeError(error, HandshakeFailure.NO_OWN_CERTIFICATE) from None
     except TlsError as error:
         raise HandshakeError(error, error.cause) from None
+
+
+async def secure(wire: Socket, session: Session, budget: PodBudget) -> bytes:
+    """Like `shake_hands`, within the pod's quota of handshakes. It also starts the socket's keepalives."""
+    wire.keep_alive_every(budget.commons.keepalive)
+    async with budget.handshakes:
+        unread = await shake_hands(wire, session, budget.turn)
+    await trio.lowlevel.checkpoint_if_cancelled()  # a guard may have been revoked during the last step
+    return unread
 
 
 async def shake_hands(wire: Socket, session: Session, turn: trio.Lock) -> bytes:

@@ -41,7 +41,7 @@ from proxy.meter import Meter, pair_labels
 from proxy.relay.frames import LAST_CONNECTION, ConnectResult, TunnelError
 from proxy.relay.interface import Channel, ExportedChannel, Relay, Traffic
 from proxy.sockets import Socket
-from proxy.tunnels.handshake import HandshakeError, shake_hands
+from proxy.tunnels.handshake import HandshakeError, secure
 
 _OUTCOMES = {outcome.value: outcome for outcome in ConnectResult}
 _NO_TRAFFIC = Traffic()
@@ -57,7 +57,7 @@ class Tunnels:
         self.budget = shares[Direction.EGRESS].commons.budget
         self.live: set[Tunnel] = set()
         self.peer_roots: set[x509.Certificate] = set()  # of the live tunnels, and perhaps more
-        self.past_traffic = Traffic()  # of the tunnels that have ended
+        self.past_traffic = Traffic()  # of the tunnels that have ended, and of those in the relay process
 
     def traffic(self) -> Traffic:
         """The application bytes that all the pod's tunnels have carried, including those that have ended."""
@@ -65,6 +65,10 @@ class Tunnels:
         for tunnel in self.live:
             total = total.plus(tunnel.channel.traffic)
         return total
+
+    def add_traffic(self, traffic: Traffic) -> None:
+        """Count bytes that no live tunnel of this process accounts for."""
+        self.past_traffic = self.past_traffic.plus(traffic)
 
     def update_meter(self) -> None:
         for tunnel in self.live:
@@ -75,7 +79,7 @@ class Tunnels:
         tunnel.update_meter()
         self.live.remove(tunnel)
         self.shares[tunnel.direction].count(-1, tunnel.flow.peer(tunnel.direction).address)
-        self.past_traffic = self.past_traffic.plus(tunnel.channel.traffic)
+        self.add_traffic(tunnel.channel.traffic)
 
     def close_idle(self) -> None:
         for tunnel in list(self.live):
@@ -110,11 +114,10 @@ class Tunnel:
 
     async def establish(self, wire: Socket, session: Session) -> None:
         """Do the TLS handshake, and give the socket to the relay. After a HandshakeError it is still the caller's."""
-        budget = self._tunnels.shares[self.direction]
-        wire.keep_alive_every(budget.commons.keepalive)
-        async with budget.handshakes:
-            unread = await shake_hands(wire, session, budget.turn)
-        await trio.lowlevel.checkpoint_if_cancelled()  # the guard may have been revoked during the last step
+        self.adopt(wire, session, await secure(wire, session, self._tunnels.shares[self.direction]))
+
+    def adopt(self, wire: Socket, session: Session, unread: bytes) -> None:
+        """The part of `establish` that follows the handshake."""
         self._expiry = session.expiry.timestamp()
         self.peer_root = session.peer_root
         self.peer_serial = f"{session.peer_leaf.serial_number:x}"

@@ -14,6 +14,7 @@ from policy.nftables.layout import NODE_TABLES
 from policy.nftables.pod_layout import POD_TABLE
 from proxy.capture.pod import remove_own_rules
 from proxy.capture.rules import TABLE as CAPTURE_TABLE
+from proxy.links.process import abort_links, worker_sockets
 from proxy.pod_tables.table import remove_table
 from watchword.agent.attachments import FILE_NAME, Attachments
 from watchword.agent.discovery import namespace_paths
@@ -26,9 +27,11 @@ MAINTAINED_TABLES = (*NODE_TABLES, KUBELET_TABLE, CAPTURE_TABLE, POD_TABLE)
 
 
 def clean_node(run_directory: Path, netns_directory: Path | None, installer: CniInstaller | None) -> None:
-    """Remove the CNI plugin, the node's tables and every pod's rules. No proxy may be running. Blocks."""
+    """Remove the CNI plugin, the node's tables and every pod's rules, and reset the relays' links. Blocks."""
     if installer:
         installer.remove()
+    for path in worker_sockets(run_directory):
+        abort_links(path, even_with_agent=True)
     # The node table is removed before capture, since it relies on capture for some connections.
     # A capture table in the node's own namespace stays, since it can only be a sidecar's.
     _remove_tables(set(MAINTAINED_TABLES) - {CAPTURE_TABLE})

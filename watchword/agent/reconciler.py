@@ -39,6 +39,8 @@ from policy.events import Deleted, Event
 from policy.nftables.node_facts import PodLink
 from policy.objects import Namespace, Pod, Ref, Service, ServiceAccount
 from policy.rules import Policy
+from proxy.limits import HEARTBEAT_INTERVAL
+from proxy.links.service import RelayService
 from proxy.node import NodeProxy
 from proxy.node_context import NodeContext
 from proxy.pod_tables.node import PodTableMode, PodTables
@@ -185,7 +187,17 @@ class Reconciler:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._precheck.run)
+            if self._proxy.service:
+                self._proxy.service.on_connect = self.survey_now  # a full pass adopts the relay's links
+                nursery.start_soon(self._send_heartbeats, self._proxy.service)
             await self._run_passes()
+
+    async def _send_heartbeats(self, service: RelayService) -> NoReturn:
+        """Send one between passes, so that the relay's grants lapse if a pass is stuck or the event loop is."""
+        while True:
+            async with self.writing:
+                service.heartbeat()
+            await trio.sleep(HEARTBEAT_INTERVAL)
 
     async def _run_passes(self) -> NoReturn:
         await self._synced.wait()
@@ -232,6 +244,8 @@ class Reconciler:
         else:
             self._survey_due = min(self._survey_due, survey_due)
             self._survey_within(self._survey_delay)
+        if self._proxy.service:
+            await self._proxy.service.confirm()
         if not result.fault:
             self.progress.note_enforced()
         return result.fault

@@ -103,6 +103,8 @@ class ControlServer:
                 self._note_add(HealthIssue(self._reconciler.fault) if self._reconciler.fault else None)
                 return Reply(self._reconciler.fault)
             case Delete(sandbox):
+                for attachment in [each for each in self._attachments if each.request.sandbox == sandbox]:
+                    await self._proxy.flush(attachment.namespace)
                 self._attachments.remove(sandbox)
                 await self._reconciler.enforce()
                 return Reply()  # never an error, which would keep the pod from being deleted
@@ -111,6 +113,8 @@ class ControlServer:
                 await self._reconciler.enforce()
                 return Reply(self._first_problem())
             case Status():
+                if self._proxy.service:
+                    await self._proxy.service.sync()
                 addresses = await self._claimer.find() if self._claimer else None
                 claim = None if addresses is None else tuple(map(str, addresses))
                 return Reply(self._first_problem(), self._captured_pods(), self._proxy.relay.name, claim=claim)

@@ -14,8 +14,8 @@ SIGHUP reads the manifests again. On SIGTERM or SIGINT the agent ends in one of 
 
 - **It has handed over** to a newer agent, which has its connections. It waits for the tunnels that could not move, for
   at most the drain timeout.
-- **It stops,** and its proxied connections are reset. The node table and every pod's rules stay in force, so nothing
-  that policy denies can get through while there is no agent.
+- **It stops,** after waiting for a successor if it may have one. The relay process goes on carrying its connections.
+  The node table and every pod's rules stay in force, so no new connection that policy denies can get through.
 - **It leaves the node,** if its DaemonSet is being deleted. It drains, and removes every rule and the CNI plugin. The
   `Leave` request of `watchword cleanup` does the same, but the process then stays until it gets a signal.
 """
@@ -39,7 +39,7 @@ from proxy.fairness import NodeBudget
 from proxy.half_closed import keep_half_closed
 from proxy.node import NodeProxy
 from proxy.node_context import NodeContext
-from proxy.relay.choice import choose_relay
+from proxy.relay.choice import choose_relay, choose_service
 from proxy.unproxied.table_log import log_table_flows
 from watchword.agent.attachments import FILE_NAME, Attachments
 from watchword.agent.capture_monitor import CaptureMonitor
@@ -107,7 +107,9 @@ class Agent:
             cluster, settings.node, observing=settings.observing, is_stale=lambda: access.source.stale
         )
         self._keyring = Keyring(access.signer)
-        self._proxy = NodeProxy(self._context, self._keyring, relay, NodeBudget(settings.quotas, settings.keepalive))
+        budget = NodeBudget(settings.quotas, settings.keepalive, settings.peer_timeout.total_seconds())
+        relay_process = choose_service(relay, settings.run_directory, settings.relay_name)
+        self._proxy = NodeProxy(self._context, self._keyring, relay, budget, relay_process)
         attachments = Attachments(settings.run_directory / FILE_NAME)
         self._reconciler = Reconciler(
             self._context, self._proxy, attachments, settings.netns_directory, settings.pod_tables
@@ -248,9 +250,10 @@ class Agent:
             still_in_charge = await self._ownership.refuse_hand_overs()
             if still_in_charge:
                 await self._leave()
-        elif self._settings.take_over and not self._is_ready():
-            # A rollout deletes an unready agent's pod before it starts the new one. Wait for that one to take over.
-            await self._drain_while(lambda: self._ownership.in_charge and self._proxy.tunnel_count() > 0)
+        elif self._settings.take_over:
+            # The DaemonSet starts a new pod as soon as this one is deleted. Wait for that one to take over.
+            pods = self._proxy.workloads.values()
+            await self._drain_while(lambda: self._ownership.in_charge and any(pod.has_connections() for pod in pods))
         await self._ownership.refuse_hand_overs()
         owning.cancel()
 
@@ -302,7 +305,8 @@ class Agent:
     # Readiness
 
     def _may_take_over(self) -> bool:
-        return not self._kernel.obstacle and self._is_up_to_date()
+        has_relay = not (self._proxy.service and self._proxy.service.problem)
+        return not self._kernel.obstacle and has_relay and self._is_up_to_date()
 
     def _is_up_to_date(self) -> bool:
         """Whether this agent knows enough to take over, which makes it decide every connection again.
@@ -327,6 +331,8 @@ class Agent:
             return self._kernel.obstacle
         if self._reconciler.fault:
             return HealthIssue(self._reconciler.fault)
+        if self._proxy.service and self._proxy.service.problem:
+            return HealthIssue(self._proxy.service.problem, "see the log of the relay's container, in the agent's pod")
         if not self._keyring.has_roots:
             return HealthIssue(
                 "the agent has no trust bundle", "see that the issuer runs, since it publishes the bundle"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from policy.addresses import Address, Network
 from proxy.fairness import Quotas
-from proxy.limits import KEEPALIVE_IDLE
+from proxy.limits import KEEPALIVE_IDLE, PEER_TIMEOUT
 from proxy.pod_tables.node import PodTableMode
 from watchword.cni.installer import CniInstaller
 from watchword.observability.json_log import LINES_PER_SECOND
@@ -52,3 +52,5 @@ class AgentSettings(NamedTuple):
     unenrolled_runtime_classes: tuple[str, ...] = ()
     node_networks: tuple[Network, ...] = ()
     pod_tables: PodTableMode = PodTableMode.AUTO
+    relay_name: str | None = None  # of a relay process that another container runs. With None, the agent starts one
+    peer_timeout: timedelta = timedelta(seconds=PEER_TIMEOUT)

@@ -9,7 +9,7 @@ import click
 
 from policy.addresses import Address, Network
 from proxy.fairness import Quotas
-from proxy.limits import KEEPALIVE_IDLE
+from proxy.limits import KEEPALIVE_IDLE, PEER_TIMEOUT
 from proxy.pod_tables.node import PodTableMode
 from watchword.agent.main import run_agent
 from watchword.agent.protocol import SOCKET_NAME
@@ -17,6 +17,8 @@ from watchword.agent.settings import AgentSettings, FromFiles, FromKubernetes
 from watchword.cli import options
 from watchword.cni.installer import CniInstaller
 from watchword.observability.json_log import LINES_PER_SECOND
+
+_MIN_PEER_TIMEOUT = timedelta(seconds=5)  # the relay looks at the time only twice a second
 
 
 def _number(
@@ -57,6 +59,11 @@ def _number(
 @options.unenrolled_runtime_classes
 @options.relay
 @click.option(
+    "--relay-name",
+    type=options.name,
+    help="Use the relay that `watchword relay` runs under this name. By default the agent starts one of its own.",
+)
+@click.option(
     "--take-over", is_flag=True, help="If an agent already runs on this node, replace it and take over its connections."
 )
 @_number(
@@ -71,6 +78,14 @@ def _number(
     "The most proxied connections and idle tunnels, for each pod and direction.",
 )
 @_number("--keepalive-seconds", KEEPALIVE_IDLE, "The time between TCP keepalives on an idle tunnel.", maximum=32767)
+@click.option(
+    "--peer-timeout",
+    type=options.duration,
+    metavar="DURATION",
+    default=f"{PEER_TIMEOUT:g}s",
+    show_default=True,
+    help="Reset the connections with a peer that has gone dark within this long.",
+)
 @_number(
     "--log-rate",
     LINES_PER_SECOND,
@@ -138,6 +153,8 @@ def agent(
     cni_plugin: Path,
     health_dir: Path | None,
     node_networks: tuple[Network, ...] = (),
+    relay_name: str | None = None,
+    peer_timeout: timedelta = timedelta(seconds=PEER_TIMEOUT),
 ) -> None:
     """Enforce policy and run the proxy on this node.
 
@@ -157,6 +174,8 @@ def agent(
         raise click.UsageError("Give both -f and --ca to run from files, or neither to run in a cluster.")
     if bool(cni_bin_dir) != bool(cni_conf_dir):
         raise click.UsageError("Give both --cni-bin-dir and --cni-conf-dir to install the CNI plugin, or neither.")
+    if peer_timeout < _MIN_PEER_TIMEOUT:
+        raise click.BadParameter("It must be at least 5s.", param_hint="--peer-timeout")
     socket = run_dir / SOCKET_NAME
     run_agent(
         AgentSettings(
@@ -172,6 +191,8 @@ def agent(
             kubelet_only=node_traffic == "kubelet",
             unenrolled_runtime_classes=unenrolled_runtime_classes,
             relay=relay,
+            relay_name=relay_name,
+            peer_timeout=peer_timeout,
             take_over=take_over,
             quotas=Quotas(max_held_syns, max_handshakes, max_connections),
             keepalive=keepalive_seconds,

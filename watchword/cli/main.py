@@ -22,12 +22,13 @@ _COMMANDS = (
     "lab",
     "ca",
     "agent",
+    "relay",
     "sidecar",
     "issuer",
     "cleanup",
     "completion",
 )
-_LINUX_ONLY = ("lab", "agent", "sidecar", "issuer", "cleanup")
+_LINUX_ONLY = ("lab", "agent", "relay", "sidecar", "issuer", "cleanup")
 
 
 class _Commands(click.Group):

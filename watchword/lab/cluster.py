@@ -61,6 +61,7 @@ class LabCluster:
         self._pod_networks = [ip_network(network) for network in options.pod_networks]
         self._relays = options.relays
         self._numbers = itertools.count()
+        self._add_requests: dict[Ref, protocol.Add] = {}
         self._cluster = Cluster()
         self._ends = EndResolver(self._cluster)
         self._claims = LabClaims()
@@ -90,24 +91,27 @@ class LabCluster:
         if self.datapath is Datapath.OVERLAY:
             _check_overlay_addresses(cluster)
         self.links.check({address for pod in pods.values() for address in pod.addresses})
+        nodes = {node.ref.name: node for node in cluster.every(Node)}
+        stale = [name for name, node in self.nodes.items() if not _is_same_node(node, nodes.get(name))]
+        gone = [
+            sandbox
+            for ref, sandbox in self._sandboxes.items()
+            if sandbox.pod.node in stale or not _is_same_sandbox(sandbox.pod, pods.get(ref))
+        ]
+        # As with a kubelet, a pod's agent hears that its sandbox is going before the Pod object goes.
+        served = [sandbox for sandbox in gone if self.nodes[sandbox.pod.node].agent.pid]
+        self._call_agents((pod.node, protocol.Delete(host.uplink)) for pod, host in served)
         try:
             self._publish(placed)
         except WatchwordError:
             self._publish(self.manifests)
+            self._call_agents((sandbox.pod.node, self._add_requests[sandbox.pod.ref]) for sandbox in served)
             raise
         self.manifests, self._cluster = placed, cluster
         self._ends = EndResolver(cluster, workloads_of(placed))
 
         # Remove before adding, since a new host may take over the address of an old one.
-        nodes = {node.ref.name: node for node in cluster.every(Node)}
-        stale = [name for name, node in self.nodes.items() if not _is_same_node(node, nodes.get(name))]
-        self._remove_pods(
-            [
-                ref
-                for ref, (pod, _) in self._sandboxes.items()
-                if pod.node in stale or not _is_same_sandbox(pod, pods.get(ref))
-            ]
-        )
+        self._remove_pods([sandbox.pod.ref for sandbox in gone])
         self._fabric.route_to_nodes({})
         self._remove_nodes(stale)
         holders: list[Node | Pod] = [*nodes.values(), *pods.values()]
@@ -220,7 +224,8 @@ class LabCluster:
             if node.redirector:
                 node.redirector.add_pods(hosts)
             self._sandboxes |= {pod.ref: _Sandbox(pod, host) for pod, host in zip(own, hosts, strict=True)}
-        self._call_agents((pod.node, _add_request(self._sandboxes[pod.ref], gateways[pod.node])) for pod in pods)
+        self._add_requests |= {pod.ref: _add_request(self._sandboxes[pod.ref], gateways[pod.node]) for pod in pods}
+        self._call_agents((pod.node, self._add_requests[pod.ref]) for pod in pods)
 
     def _translate_services(self, nodes: dict[str, Node]) -> None:
         for name, node in nodes.items():
@@ -237,15 +242,14 @@ class LabCluster:
 
     def _remove_pods(self, refs: list[Ref]) -> None:
         gone = [self._sandboxes.pop(ref) for ref in refs]
+        for ref in refs:
+            self._add_requests.pop(ref, None)
         # Remove the link before the processes, as when a machine fails, so that the pod's peers get no FIN.
         for name, node in self.nodes.items():
             hosts = [host for pod, host in gone if pod.node == name]
             if node.redirector:
                 node.redirector.remove_pods(hosts)
             self._fabric.unplug_pods(node.host, hosts)
-        self._call_agents(
-            (pod.node, protocol.Delete(host.uplink)) for pod, host in gone if self.nodes[pod.node].agent.pid
-        )
         self._release([host for _, host in gone])
 
     def _remove_nodes(self, names: list[str]) -> None:

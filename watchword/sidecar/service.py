@@ -42,7 +42,7 @@ from proxy.fairness import NodeBudget, Quotas
 from proxy.node import NodeProxy
 from proxy.node_context import NodeContext
 from proxy.pod_proxy import PodProxy
-from proxy.relay.choice import choose_relay
+from proxy.relay.choice import choose_relay, choose_service
 from proxy.sandbox import Sandbox
 from watchword.errors import WatchwordError
 from watchword.observability.condition import Condition, HealthIssue, NamedCount
@@ -88,7 +88,8 @@ class Sidecar:
         self._manifests = self._model.read_manifests()
         self._keyring = Keyring(self._svid)
         self._context = NodeContext(self._model.cluster, NAME, observing=False, is_stale=lambda: False)
-        self._proxy = NodeProxy(self._context, self._keyring, choose_relay("auto"), NodeBudget(Quotas()))
+        relay = choose_relay("auto")
+        self._proxy = NodeProxy(self._context, self._keyring, relay, NodeBudget(Quotas()), choose_service(relay))
         self._sandbox = Sandbox(OwnNamespace(), self._model.pod.addresses, self._model.pod)
         self._cutter = PlaintextCutter(self._context)
         self._svid_files = FileWatcher(
@@ -160,12 +161,15 @@ class Sidecar:
             if manifests and (at_once or manifests != self._manifests):
                 changed = True
                 self._use_manifests(manifests)
-            if changed or self._fault or self._pod_proxy.capture.check_for_damage():
+            service = self._proxy.service
+            if changed or self._fault or (service and service.must_adopt) or self._pod_proxy.capture.check_for_damage():
                 await self._enforce()
             if changed and not self._fault:
                 roots = self._model.own_bundle(self._svid.credentials).roots
                 log.info("reloaded", objects=len(self._manifests.objects), roots=len(roots))
             self._log_new_problems()
+            if service:
+                service.heartbeat()
             await trio.sleep(_POLL_INTERVAL)
 
     def _read_svid(self) -> Credentials:
@@ -200,6 +204,8 @@ class Sidecar:
             await self._proxy.capture_pods(sandboxes, held)
             self._proxy.serve()
             await self._proxy.release_pods(sandboxes, held)
+            if self._proxy.service:
+                await self._proxy.service.confirm()
             fault = self._proxy.failures.get(self._model.pod.ref)
             if not fault:
                 await trio.to_thread.run_sync(self._cutter.cut_denied, self._pod_proxy.capture)

@@ -26,6 +26,7 @@ class Hello(_Message, tag="hello"):
     born: float  # when its pod first ran, in seconds since boot
     tables: tuple[str, ...] = _TABLES_OF_0_1_0  # the nftables tables that it keeps up to date
     nested: bool = False  # whether it proxies for containers that run inside a pod
+    link_formats: tuple[int, ...] = ()  # the formats in which its relay process can pull links from ours
 
 
 class Refusal(_Message, tag="refusal"):

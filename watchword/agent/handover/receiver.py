@@ -12,6 +12,7 @@ import structlog
 import trio
 
 from identity.keyring import Keyring
+from proxy.links.messages import FORMAT as LINK_FORMAT
 from proxy.node import NodeProxy
 from proxy.sandbox import Sandbox
 from watchword.agent.cleanup import MAINTAINED_TABLES
@@ -36,6 +37,7 @@ async def take_over(
     """
     _make_room_for_descriptors()
     tunnel_formats = (proxy.relay.export_format,) if proxy.relay.export_format else ()
+    link_formats = (LINK_FORMAT,) if proxy.service else ()
     with socket.socket(socket.AF_UNIX) as sock, ExitStack() as resources:
         try:
             sock.settimeout(_TIMEOUT)
@@ -45,7 +47,7 @@ async def take_over(
         channel = HandOverChannel(sock)
 
         def get_offer() -> Offer:
-            channel.send(Hello((FORMAT,), tunnel_formats, born, MAINTAINED_TABLES, nested=True), _TIMEOUT)
+            channel.send(Hello((FORMAT,), tunnel_formats, born, MAINTAINED_TABLES, True, link_formats), _TIMEOUT)
             return channel.receive(Offer, _TIMEOUT, resources)[0]
 
         def get_transfer() -> tuple[Transfer, int]:

@@ -11,6 +11,7 @@ import trio
 
 from identity.keyring import Keyring
 from proxy.handover_state import PodState
+from proxy.links.messages import FORMAT as LINK_FORMAT
 from proxy.node import NodeProxy
 from watchword.agent.handover.channel import HandOverChannel, HandOverError
 from watchword.agent.handover.messages import (
@@ -83,7 +84,7 @@ class HandOverSender:
         for pod in pods:
             pod.close()
         self._node_lock.close()
-        self._proxy.retire()
+        self._proxy.retire(links_move=LINK_FORMAT in hello.link_formats)
         tunnels = sum(len(pod.tunnels) for pod in pods)
         log.info("handed over", pods=len(pods), tunnels=tunnels, draining=self._proxy.tunnel_count())
         return hello

@@ -22,6 +22,8 @@ class Exporter:
         self._one_thread = trio.CapacityLimiter(1)
 
     async def page(self) -> bytes:
+        if self._proxy.service:
+            await self._proxy.service.sync()
         for pod_proxy in list(self._proxy.workloads.values()):
             pod_proxy.tunnels.update_meter()
             await trio.lowlevel.checkpoint()

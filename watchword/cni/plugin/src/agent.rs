@@ -18,8 +18,8 @@ use crate::pod::Pod;
 const RETRY_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to wait for a reply. It must exceed the 30 s for which the agent waits for the pod's object.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
-/// The timeout for DEL, which must not hold the runtime up.
-const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
+/// The timeout for DEL. It covers the 10 s for which the agent may wait while the pod's last bytes reach its peers.
+const SHORT_TIMEOUT: Duration = Duration::from_secs(12);
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_REPLY_BYTES: u64 = 1 << 20;
 
