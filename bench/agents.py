@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from bench import processes
 from bench.errors import BenchError
 from bench.layouts import NODES
 from bench.proxies import Proxies
@@ -30,10 +31,12 @@ def agents(testbed: Testbed, *, cold: bool) -> Iterator[Proxies]:
     if not all(status.captured for status in statuses):
         raise BenchError("an agent has not captured its pod")
     pids = tuple(map(_pid, directories))
+    _require_all_counted(testbed, pids)
     yield Proxies(testbed, SERVER_ADDRESS, pids, lambda: _tunnels_accepted(testbed), _facts(statuses[0]))
     for node, lab in labs.items():
         _require_no_error(lab.log_path(node))
-        lab.stop_agent(node)
+    for node in NODES:
+        testbed.clear_node(node)
 
 
 @contextmanager
@@ -60,6 +63,13 @@ def _tunnels_accepted(testbed: Testbed) -> int:
     names, values = (line.split() for line in lines if line.startswith("Tcp:"))
     counters = dict(zip(names, values, strict=True))
     return int(counters["PassiveOpens"]) - int(counters["ActiveOpens"])
+
+
+def _require_all_counted(testbed: Testbed, agent_pids: tuple[int, ...]) -> None:
+    """A relay that had left its agent's process tree would seem to cost nothing."""
+    running = {pid for node in NODES for pid in testbed.processes_on(node)}
+    if strays := running.difference(processes.with_descendants(agent_pids)):
+        raise BenchError(f"the processes {sorted(strays)} run on the nodes, but descend from no agent")
 
 
 def _require_no_error(log: Path) -> None:

@@ -84,7 +84,7 @@ def _neighbour(testbed: Testbed) -> dict[str, float]:
                 if time.monotonic() > start + _LONGEST_LOAD:
                     raise BenchError(f"the flood made only {accepted() - before} connections")
                 time.sleep(0.1)
-            rate = _FLOOD / (time.monotonic() - start)
+            rate = (accepted() - before) / (time.monotonic() - start)
     return {
         "quiet_connect": statistics.median(quiet),
         "flooded_connect": statistics.median(flooded),

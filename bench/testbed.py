@@ -1,26 +1,32 @@
 """A client pod on one node, and a server pod that runs the standard servers on another."""
 
+import fcntl
+import os
 import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from enum import IntEnum
 from pathlib import Path
 from typing import Self
 
-from bench import programs
+from bench import processes, programs
 from bench.errors import BenchError
 from bench.layouts import CLIENT_NODE, NODES, SERVER_NODE, Labs, Layout, unmeshed
 from bench.nginx import Nginx
 from kernel import libc
+from kernel.netns import NetworkNamespace
 from watchword.lab.client import Lab
+from watchword.lab.isolation import end_processes_in
 
 CLIENT, SERVER = "bench/client", "bench/server"
 SERVER_ADDRESS = "10.244.2.10"
 
 _START_TIMEOUT = 10
+_POLL_INTERVAL = 0.01
+_SIOCGSKNS = 0x894C  # opens the network namespace of a socket
 _LISTENING = "0A"  # in /proc/net/tcp
 _POD_SYSCTLS = {
     # One pair of addresses opens thousands of connections a second. With TIME_WAIT, that would measure the search for
@@ -95,7 +101,7 @@ class Testbed:
             while process.poll() is not None or not _listening_ports(process.pid).issuperset(ports):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise BenchError(f"{command[0]} did not start:\n{log.read_text()}")
-                time.sleep(0.01)
+                time.sleep(_POLL_INTERVAL)
             yield process
             if process.poll() is not None:
                 raise BenchError(f"{command[0]} ended early:\n{log.read_text()}")
@@ -111,9 +117,36 @@ class Testbed:
         sock.connect((host, port))
         return sock
 
+    def open_namespace(self, target: str) -> NetworkNamespace:
+        """The network namespace of a pod or node, which the caller must close."""
+        with self.lab_of(target).open_socket(target, socket.AF_INET, socket.SOCK_DGRAM) as sock:
+            descriptor = fcntl.ioctl(sock, _SIOCGSKNS)
+        try:
+            return NetworkNamespace(f"/proc/self/fd/{descriptor}")
+        finally:
+            os.close(descriptor)
+
+    def processes_on(self, node: str) -> set[int]:
+        with closing(self.open_namespace(node)) as namespace:
+            return processes.in_network_namespace(namespace.inode)
+
+    def clear_node(self, node: str) -> None:
+        """Stop the node's agent, and end whatever outlives it.
+
+        The next agent would adopt a relay that was left running. That relay would be neither fresh nor its descendant.
+        """
+        self.lab_of(node).stop_agent(node)
+        deadline = time.monotonic() + _START_TIMEOUT
+        while left := self.processes_on(node):
+            if time.monotonic() > deadline:
+                raise BenchError(f"the processes {sorted(left)} on {node} did not end")
+            with closing(self.open_namespace(node)) as namespace:
+                end_processes_in([namespace], spared=())
+            time.sleep(_POLL_INTERVAL)
+
     def _prepare(self, *, meshed: bool) -> None:
         for node in NODES:
-            self.lab_of(node).stop_agent(node)
+            self.clear_node(node)
             if not meshed:
                 self.run(node, ["nft", "flush ruleset"])
         for pod in (CLIENT, SERVER):
