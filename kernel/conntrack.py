@@ -69,7 +69,7 @@ class ConntrackEntry(NamedTuple):
     tcp_state: int | None  # None for other protocols
     labels: int  # a bit for each label
     mark: int
-    key: bytes  # identifies this entry in a request, and does not match a later one with the same tuple
+    key: bytes  # identifies this entry in a request. A deletion spares a later entry with the same tuple and another ID
     has_reply: bool = True
     seconds_left: int = 0  # until conntrack forgets it, if no packet comes
 
@@ -159,17 +159,21 @@ class Conntrack:
     def _list_from_proc(self) -> list[ConntrackEntry] | None:
         """Every entry, or None if /proc did not name them all.
 
-        The file may skip a line while the table changes, and an entry with a zone or with no ports is not found by its
-        line. But entries that are there both before and after a count, and are as many, must be all of them.
+        An entry with a zone or with no ports is not found by its line, so each line must lead to an entry of its own.
+        The file may also skip a line while the table changes. But entries that are there both before and after a count,
+        and are as many, must be all of them.
         """
         try:
-            lines = set(_PROC_LINE.findall(_PROC_FILE.read_text()))
+            text = _PROC_FILE.read_text()
         except OSError:
             return None
-        messages = (self._netlink.look_up(_GET, _lookup_request(*line)) for line in lines)
+        messages = (self._netlink.look_up(_GET, _lookup_request(*line)) for line in _PROC_LINE.findall(text))
         before = {entry.key: entry for entry in map(_parse, filter(None, messages))}
+        if len(before) != text.count("\n"):
+            return None
         count = self.count()
-        after = list(self.read_again(before.values()))
+        # A lookup ignores the ID in a key, so it may find a later entry, which the count may have missed.
+        after = [entry for entry in self.read_again(before.values()) if entry.key in before]
         return after if len(after) == count else None
 
     def _list(self, request: bytes) -> Iterator[bytes]:

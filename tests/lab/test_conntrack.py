@@ -63,9 +63,40 @@ show()  # there is no such file
 """
 
 
-@pytest.mark.skipif(not Path("/proc/net/nf_conntrack").exists(), reason="the kernel lacks NF_CONNTRACK_PROCFS")
+needs_proc = pytest.mark.skipif(
+    not Path("/proc/net/nf_conntrack").exists(), reason="the kernel lacks NF_CONNTRACK_PROCFS"
+)
+
+
+@needs_proc
 def test_a_small_table_is_walked_only_if_proc_does_not_name_every_entry(site):
     site.apply(m.pod("shop/p", "node-a", "10.1.0.5", "fd01::5"))
     everything = [(4, 7, True), (4, 8, True), (6, 7, True), (6, 8, True)]
     printed = site.run("shop/p", sys.executable, "-c", LIST_SMALL_TABLE).splitlines()
     assert printed == [f"{walks} {everything}" for walks in range(3)]
+
+
+LIST_WHILE_A_FLOW_COMES_AND_GOES = """
+import socket
+from kernel import conntrack, nftables
+nftables.run("table inet t { chain c { type filter hook output priority 0; ct state new ct label set 3; }; }")
+socket.socket(socket.AF_INET, socket.SOCK_RAW, 253).sendto(b"a protocol with no ports", ("127.0.0.1", 0))
+sender = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+sender.sendto(b"x", ("127.0.0.1", 7))
+table, other = conntrack.Conntrack(), conntrack.Conntrack()
+
+def count_while_the_udp_flow_is_gone():
+    other.delete(next(entry for entry in other.entries() if entry.protocol == socket.IPPROTO_UDP))
+    count = other.count()
+    sender.sendto(b"x", ("127.0.0.1", 7))
+    return count
+
+table.count = count_while_the_udp_flow_is_gone
+print(sorted(entry.protocol for entry in table.entries()))
+"""
+
+
+@needs_proc
+def test_a_flow_that_ends_and_begins_again_during_a_listing_hides_no_other(site):
+    site.apply(m.pod("shop/p", "node-a", "10.1.0.5"))
+    assert site.run("shop/p", sys.executable, "-c", LIST_WHILE_A_FLOW_COMES_AND_GOES).strip() == "[17, 253]"
