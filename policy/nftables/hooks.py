@@ -14,8 +14,9 @@ Egress and ingress have a base chain each because `accept` ends only the base ch
 one node, a packet that the sender's egress accepts must still pass the receiver's ingress.
 
 Each path begins alike. A flow with CUT_LABEL is reset if it is TCP, and otherwise dropped. Any other flow that
-has had a reply is accepted, so only a flow's first packets meet policy. A verdict map then leads from the local pod's
-address to its chains, in one lookup however many pods there are. A packet that involves no local pod is accepted.
+has had a reply is accepted, so only a flow's first packets, and every SYN from a client, meet policy. A verdict map
+then leads from the local pod's address to its chains, in one lookup however many pods there are. A packet that involves
+no local pod is accepted.
 
 `from_node` normally only enforces cuts, since a node may reach its own pods. Under `nodeTraffic: kubelet` it also
 decides the flows that policy.nftables.kubelet has labelled as not the kubelet's.
@@ -36,7 +37,7 @@ from policy.nftables.layout import Layout
 from policy.nftables.links import NEIGHBOUR_DISCOVERY, guard_links
 from policy.nftables.node_facts import NodeFacts
 from policy.nftables.probes import catch_probes, leave_own_probes_untracked
-from policy.nftables.syntax import FAMILIES, SYN, Family
+from policy.nftables.syntax import FAMILIES, SURELY_NOT_SYN, SYN, Family
 
 # The conntrack label that the agent gives an open flow when its decision turns to deny. It is a label because CNIs
 # compete for the bits of the conntrack mark.
@@ -65,7 +66,8 @@ def lay_out(cluster: Cluster, host: NodeFacts, pods: ChainCache) -> Layout:
     # Resets pass, so that both ends learn that the connection is over.
     cut = layout.fixed_chain("cut", ["tcp flags & rst == rst accept", "meta l4proto tcp reject with tcp reset", DROP])
     enforce_cuts = f"ct label {CUT_LABEL} goto {cut}"
-    preamble = [enforce_cuts, "ct state established,related accept", NEIGHBOUR_DISCOVERY]
+    accept_answered = _accept_answered(layout)
+    preamble = [enforce_cuts, *accept_answered, NEIGHBOUR_DISCOVERY]
 
     hairpins = [_accept_hairpin(layout, FAMILIES[version], maps[VerdictMap.EGRESS, version]) for version in FAMILIES]
     accept_kubelet = f"ct label & {NOT_KUBELET_LABEL} != {NOT_KUBELET_LABEL} accept"
@@ -97,13 +99,26 @@ def lay_out(cluster: Cluster, host: NodeFacts, pods: ChainCache) -> Layout:
     layout.fixed_chain("into_node", into_node, "input priority 101")
     for name, kind, priority in (("ipvs_from_pod", VerdictMap.EGRESS, -5), ("ipvs_to_pod", VerdictMap.INGRESS, -4)):
         decide = layout.fixed_chain(f"ipvs_{kind}", rules[kind])
-        layout.fixed_chain(name, divert_ipvs_packets(decide), f"output priority {priority}")
+        layout.fixed_chain(name, divert_ipvs_packets(decide, accept_answered), f"output priority {priority}")
 
     from_node = [*preamble, *rules[VerdictMap.FROM_NODE]] if cluster.kubelet_only else [enforce_cuts]
     layout.fixed_chain("from_node", from_node, "output priority -2")
     leave_own_probes_untracked(layout)
     guard_links(layout, cluster, host, local)
     return layout
+
+
+def _accept_answered(layout: Layout) -> list[str]:
+    """The rules that accept the packets of a flow that has had a reply, apart from a client's SYN.
+
+    After a server's reset, conntrack keeps the entry for a while, and counts a SYN from the same port as established.
+    That SYN opens a new connection, which policy may deny by now.
+    """
+    answered = "ct state established,related"
+    unless_syn = layout.fixed_chain(
+        "unless_syn", [f"ct state established ct direction original {SYN} return", "accept"]
+    )
+    return [f"{answered} {SURELY_NOT_SYN} accept", f"{answered} jump {unless_syn}"]
 
 
 def _accept_hairpin(layout: Layout, family: Family, addresses: Iterable[str]) -> str:

@@ -9,6 +9,8 @@ A flow's first packet can have that label at the output hook only if IPVS has se
 every node, so there is nothing to detect, and no gap when IPVS starts.
 """
 
+from collections.abc import Iterable
+
 from policy.nftables.syntax import SYN
 
 ARRIVED_LABEL = 115  # a conntrack label
@@ -25,14 +27,14 @@ NOTE_ARRIVAL = ("ct state invalid notrack", f"ct label set {ARRIVED_LABEL}")
 _HAS_SOCKET = "meta skuid != 4294967295"  # no user has this ID, and the match fails for a packet that no program sent
 
 
-def divert_ipvs_packets(chain: str) -> list[str]:
+def divert_ipvs_packets(chain: str, accept_answered: Iterable[str]) -> list[str]:
     """The rules of a base chain at the output hook, which send IPVS's packets to `chain` and accept the node's own.
 
     An untracked packet can have no label, as when `net.ipv4.vs.conntrack` is 0. It counts as IPVS's if it could open a
     flow and no program on the node has sent it.
     """
     return [
-        "ct state established,related accept",
+        *accept_answered,
         f"{HAS_ARRIVED} goto {chain}",
         f"{_HAS_SOCKET} accept",
         f"ct state untracked meta l4proto {{ udp, sctp }} goto {chain}",

@@ -40,7 +40,7 @@ from policy.nftables.flow_log import FLOW_LOG_GROUP
 from policy.nftables.hooks import CUT_LABEL
 from policy.nftables.layout import Layout
 from policy.nftables.probes import IS_PROBE
-from policy.nftables.syntax import FAMILIES, SYN, Family
+from policy.nftables.syntax import FAMILIES, SURELY_NOT_SYN, SYN, Family
 
 POD_TABLE = "inet watchword_policy"
 
@@ -153,10 +153,12 @@ def _accept_most(inputs: PodTableInputs, on_loopback: str) -> list[str]:
 
     Each match costs every packet a function call in the kernel. So an open flow is known by one comparison of all its
     labels, which fails once it is cut. Few packets of a captured pod have those labels, so it goes without.
+
+    A SYN is decided whatever its labels. It may have the entry of an earlier connection, which was reset.
     """
     if inputs.subject is None:
         return [on_loopback]
-    answered = f"ct label == {DECIDED_LABEL} | {_ANSWERED_LABEL} accept"
+    answered = f"ct label == {DECIDED_LABEL} | {_ANSWERED_LABEL} {SURELY_NOT_SYN} accept"
     open_tcp = f"{_NOT_SYN} ct label & {CUT_LABEL} != {CUT_LABEL} accept"
     has_answer = f"ct label == {DECIDED_LABEL} ct state established ct mark != {DISCARD_MARK}"
     if inputs.captured:

@@ -9,7 +9,19 @@ from contextlib import suppress
 import pytest
 
 from tests import manifests as m
-from tests.lab.site import CLIENT, FROM_CLIENT, PATIENCE, SERVER, arrives, eventually, is_cut, talks, two_pods, udp
+from tests.lab.site import (
+    CLIENT,
+    FROM_CLIENT,
+    PATIENCE,
+    SERVER,
+    abort,
+    arrives,
+    eventually,
+    is_cut,
+    talks,
+    two_pods,
+    udp,
+)
 
 
 @pytest.mark.parametrize("mesh", [None, "audit"])
@@ -49,6 +61,28 @@ def test_a_stream_is_cut_when_its_decision_turns(site, mesh, cause):
 
     site.apply(*state())
     assert site.works("shop/victim")
+
+
+@pytest.mark.parametrize("datapath", ["redirect", "routed"])
+def test_a_denied_client_cannot_reconnect_from_the_port_of_a_connection_that_was_reset(new_site, datapath):
+    """After the server's reset, conntrack keeps the entry for 10 s, and takes the client's next SYN for part of it."""
+
+    def apply(app):
+        site.apply(*two_pods(None), m.pod("shop/victim", "node-a", app=app), admitted)
+
+    site, admitted = new_site(datapath=datapath), m.network_policy("shop/server", "server", ingress=FROM_CLIENT)
+    apply("client")
+    client, server = site.connect("shop/victim", version=4, source_port=4000)
+    assert talks(client, server)
+    abort(server)
+    assert is_cut(client)
+    client.close()
+    apply("stranger")
+    with site.socket("shop/victim", 4) as again:
+        again.bind(("", 4000))
+        again.settimeout(0.3)
+        with pytest.raises(TimeoutError):
+            again.connect((str(site.address(SERVER, 4)), 8080))
 
 
 def test_a_udp_flow_is_cut_even_if_the_server_keeps_talking_and_resumes_when_allowed(site):
