@@ -1,7 +1,6 @@
 """Reporting the ways of using IPVS that the node table cannot police. policy/nftables/ipvs.py handles the usual one."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from typing import NoReturn
 
 import trio
@@ -20,17 +19,25 @@ class IpvsMonitor:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._issue: HealthIssue | None = None
+        self._issue: HealthIssue | None = None  # from the last look that succeeded
+        self._unreadable: HealthIssue | None = None
 
     def concern(self) -> HealthIssue | None:
-        return self._issue
+        return self._issue or self._unreadable
 
     async def run(self) -> NoReturn:
         while True:
             began = trio.current_time()
-            with suppress(OSError):  # the agent is out of descriptors for a moment
+            try:
                 servers = await trio.to_thread.run_sync(ipvs.real_servers)
                 self._issue = ipvs_issue(self._cluster, servers, tracked=ipvs.keeps_conntrack())
+                self._unreadable = None
+            except OSError as error:
+                self._unreadable = HealthIssue(
+                    f"IPVS's state cannot be read, so a Service that escapes policy would go unreported: {error}",
+                    "let the agent read /proc/net/ip_vs and /proc/sys/net/ipv4/vs/conntrack, and check that it has"
+                    " file descriptors to spare",
+                )
             pause = (trio.current_time() - began) * _PAUSE_FACTOR
             await trio.sleep(min(max(pause, _MIN_INTERVAL), _MAX_INTERVAL))
 
