@@ -10,7 +10,7 @@ import msgspec
 
 from bench import disruption, docs, limits, programs, report, scale
 from bench.chart import chart
-from bench.figures import HBONE, NO_MESH, TARGETS, ratios
+from bench.figures import HBONE, NO_MESH, ratios
 from bench.loads import LOADS
 from bench.result import Result, own_versions, this_machine
 from bench.rounds import CONTENDERS, run_rounds
@@ -19,7 +19,8 @@ from kernel.descriptors import raise_descriptor_limit
 from watchword.errors import WatchwordError
 
 _RESULT = Path(__file__).parent.parent / "build/bench.json"
-_MEASURES = [*TARGETS, "disruption", "scale", "pod_tables"]
+_DATA_PATH = list(dict.fromkeys(measure for load in LOADS for measure in load.measures))
+_MEASURES = [*_DATA_PATH, "disruption", "scale", "pod_tables"]
 _NEED_ROOT = {"scale", "pod_tables"}
 
 
@@ -34,7 +35,7 @@ def main(only: tuple[str, ...], contender: tuple[str, ...], rounds: int, seconds
     measures, contenders = set(only or _MEASURES), set(contender or CONTENDERS)
     if HBONE in measures:
         contenders = {*contender, HBONE, NO_MESH}  # added latency needs the last
-        measures |= measures & TARGETS.keys() or TARGETS.keys()
+        measures.update(measures.intersection(_DATA_PATH) or _DATA_PATH)
     loads = [load for load in LOADS if measures.intersection(load.measures)]
     if into_docs and loads and (len(loads) < len(LOADS) or len(contenders) < len(CONTENDERS)):
         raise click.UsageError("--docs needs the whole table: every contender, and every measure of the data path")
@@ -49,7 +50,9 @@ def main(only: tuple[str, ...], contender: tuple[str, ...], rounds: int, seconds
     if loads:
         programs.fetch_missing()
         result.versions |= programs.versions()
-        result.samples, result.contenders = run_rounds(loads, contenders, rounds, seconds)
+        result.samples, result.contenders = run_rounds(
+            loads, {name: CONTENDERS[name] for name in contenders}, rounds, seconds
+        )
         result.ratios, result.hbone_ratios = ratios(result.samples), ratios(result.samples, HBONE)
         _publish(result, "data path", report.table(result), into_docs=into_docs)
         if into_docs:

@@ -4,18 +4,14 @@ import json
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from bench import processes
 from bench.errors import BenchError
 from bench.layouts import NODES
 from bench.proxies import Proxies
-from bench.testbed import SERVER, SERVER_ADDRESS, Testbed
+from bench.testbed import Testbed
 from kernel.unix import peer_of
-from proxy.hbone.limits import MAX_OWN_STREAMS
 from watchword.agent.protocol import SOCKET_NAME, Call, Reply, Status
 
 
@@ -32,18 +28,11 @@ def agents(testbed: Testbed, *, cold: bool) -> Iterator[Proxies]:
         raise BenchError("an agent has not captured its pod")
     pids = tuple(map(_pid, directories))
     _require_all_counted(testbed, pids)
-    yield Proxies(testbed, SERVER_ADDRESS, pids, lambda: _tunnels_accepted(testbed), _facts(statuses[0]))
+    yield Proxies(testbed, testbed.host, pids, testbed.tunnels_accepted, _facts(statuses[0]))
     for node, lab in labs.items():
         _require_no_error(lab.log_path(node))
     for node in NODES:
         testbed.clear_node(node)
-
-
-@contextmanager
-def federated_agents(testbed: Testbed, *, cold: bool) -> Iterator[Proxies]:
-    """The native relay has no part in HBONE."""
-    with agents(testbed, cold=cold) as proxies:
-        yield replace(proxies, facts={"h2": version("h2")}, connections_per_handshake=MAX_OWN_STREAMS)
 
 
 def _facts(status: Reply) -> dict[str, str]:
@@ -55,14 +44,6 @@ def _pid(directory: Path) -> int:
     with socket.socket(socket.AF_UNIX) as sock:
         sock.connect(str(directory / SOCKET_NAME))
         return peer_of(sock).pid
-
-
-def _tunnels_accepted(testbed: Testbed) -> int:
-    """All that the server pod accepted, less what the proxy dialled there."""
-    lines = testbed.run(SERVER, ["cat", "/proc/net/snmp"]).splitlines()
-    names, values = (line.split() for line in lines if line.startswith("Tcp:"))
-    counters = dict(zip(names, values, strict=True))
-    return int(counters["PassiveOpens"]) - int(counters["ActiveOpens"])
 
 
 def _require_all_counted(testbed: Testbed, agent_pids: tuple[int, ...]) -> None:

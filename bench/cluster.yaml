@@ -34,7 +34,7 @@ spec:
   podSelector: {matchLabels: {app: server}}
   ingress:
   - from: [{podSelector: {matchLabels: {app: client}}}]
-    ports: [{port: 5201}, {port: 8080}, {port: 11111}]
+    ports: [{port: 5201}, {port: 7007}, {port: 8080}, {port: 11111}]
 ---
 apiVersion: watchword.dev/v1alpha1
 kind: IdentityPolicy

@@ -12,8 +12,8 @@ from typing import Any
 from bench.agents import agents
 from bench.errors import BenchError
 from bench.holder import exchange
-from bench.layouts import NODES, meshed
-from bench.testbed import CLIENT, SERVER_ADDRESS, Port, Testbed
+from bench.layouts import CLIENT, NODES, SERVER_ADDRESS, Port, meshed
+from bench.testbed import Testbed
 
 _FLOOD, _FLOOD_AT_ONCE = 20_000, 256
 _QUIET_SECONDS, _PROBE_INTERVAL = 3, 0.01
@@ -73,7 +73,7 @@ def _verdict(figure: float, target: float, unit: str) -> str:
 
 def _neighbour(testbed: Testbed) -> dict[str, float]:
     def accepted() -> int:
-        return testbed.nginx.counters().accepted_connections
+        return testbed.counters().accepted_connections
 
     with _connect_probe(testbed) as connect:
         with _repeating(connect) as quiet:

@@ -41,6 +41,7 @@ class Counters(NamedTuple):
 class Nginx:
     def __init__(self, directory: Path, port: int) -> None:
         self._status = directory / "nginx.sock"
+        self._readings = 0
         modules = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         configuration = directory / "nginx.conf"
         configuration.write_text(
@@ -56,10 +57,13 @@ class Nginx:
         self.command = ["nginx", "-e", "stderr", "-c", str(configuration)]
 
     def counters(self) -> Counters:
+        """They leave out the requests that asked for them."""
         with socket.socket(socket.AF_UNIX) as sock, sock.makefile("r") as reply:
             sock.connect(str(self._status))
             sock.sendall(b"GET / HTTP/1.0\r\n\r\n")
-            return parse_status(reply.read())
+            active, accepted, requests = parse_status(reply.read())
+        self._readings += 1
+        return Counters(active, accepted - self._readings, requests - self._readings)
 
 
 def parse_status(reply: str) -> Counters:

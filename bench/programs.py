@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -35,6 +36,12 @@ def environment() -> dict[str, str]:
     path = [_DEBIAN / "usr/bin", _DEBIAN / "usr/sbin", os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"]
     libraries = [_CONDA / "lib", *_DEBIAN.glob("usr/lib/*-linux-*"), _DEBIAN / "usr/lib"]
     return {"PATH": ":".join(map(str, path)), "LD_LIBRARY_PATH": ":".join(map(str, libraries)), "LC_ALL": "C"}
+
+
+def own(module: str, *arguments: object) -> list[str]:
+    """The command for one of the benchmark's own programs. Python must not find the libraries that were fetched."""
+    variables = ["LD_LIBRARY_PATH=", f"PYTHONPATH={Path(__file__).parent.parent}"]
+    return ["env", *variables, sys.executable, "-m", f"bench.{module}", *map(str, arguments)]
 
 
 def versions() -> dict[str, str]:

@@ -14,7 +14,6 @@ class Proxies(Struct, frozen=True):
     pids: tuple[int, ...] = ()  # each stands for its descendants too; with no mesh there are none
     full_handshakes: Callable[[], int] = lambda: 0  # a running count
     facts: dict[str, str] = {}  # for the result
-    connections_per_handshake: int = 1  # that are open at once
 
     def cpu_seconds(self) -> float:
         return sum(map(processes.cpu_seconds, processes.with_descendants(self.pids)))

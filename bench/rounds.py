@@ -2,28 +2,37 @@
 
 import random
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import NamedTuple
 
-from bench.agents import agents, federated_agents
+from bench.agents import agents
 from bench.errors import BenchError
 from bench.figures import HAPROXY, HBONE, NO_MESH, WATCHWORD, Samples, completed
 from bench.haproxy import haproxy_pair
-from bench.layouts import federated, meshed, unmeshed
+from bench.layouts import Layout, federated, meshed, unmeshed
 from bench.loads import Load
 from bench.proxies import Proxies
-from bench.testbed import SERVER_ADDRESS, Testbed
+from bench.testbed import Testbed
 from bench.wire import inspect_wire
+
+
+class Contender(NamedTuple):
+    layout: Layout
+    start: Callable[..., AbstractContextManager[Proxies]]  # given a testbed and `cold`, it runs fresh proxies
 
 
 @contextmanager
 def _no_proxies(testbed: Testbed, *, cold: bool) -> Iterator[Proxies]:
-    yield Proxies(testbed, SERVER_ADDRESS)
+    yield Proxies(testbed, testbed.host)
 
 
-CONTENDERS = {NO_MESH: _no_proxies, HAPROXY: haproxy_pair, WATCHWORD: agents, HBONE: federated_agents}
-_LAYOUTS = {NO_MESH: unmeshed, HAPROXY: unmeshed, WATCHWORD: meshed, HBONE: federated}
+CONTENDERS = {
+    NO_MESH: Contender(unmeshed, _no_proxies),
+    HAPROXY: Contender(unmeshed, haproxy_pair),
+    WATCHWORD: Contender(meshed, agents),
+    HBONE: Contender(federated, agents),
+}
 
 
 class Outcome(NamedTuple):
@@ -31,17 +40,24 @@ class Outcome(NamedTuple):
     facts: dict[str, dict[str, str]]  # by contender
 
 
-def run_rounds(loads: Sequence[Load], contenders: Collection[str], rounds: int, seconds: int) -> Outcome:
+def run_rounds(loads: Sequence[Load], contenders: Mapping[str, Contender], rounds: int, seconds: int) -> Outcome:
     samples: Samples = {}
     facts = {}
     with ExitStack() as stack:
-        testbeds = {name: stack.enter_context(Testbed.started(_LAYOUTS[name])) for name in contenders}
-        for number, load, name in _turns(loads, contenders, rounds):
+        # The Service has testbeds of its own, so that its pods weigh on no other figure.
+        testbeds = {
+            (name, with_service): stack.enter_context(Testbed.started(contender.layout, with_service=with_service))
+            for with_service in {load.with_service for load in loads}
+            for name, contender in contenders.items()
+        }
+        for number, load, name in _turns(loads, list(contenders), rounds):
             turn = f"round {number}, {load.run.__name__.replace('_', ' ')}, {name}"
+            testbed = testbeds[name, load.with_service]
             try:
-                with CONTENDERS[name](testbeds[name], cold=load.cold) as proxies:
+                with contenders[name].start(testbed, cold=load.cold) as proxies:
                     facts[name] = {"wire": inspect_wire(proxies), **proxies.facts}
                     sample = load.run(proxies, seconds)
+                testbed.forget_connections()
             except (BenchError, OSError) as error:
                 raise BenchError(f"{turn}: {error}") from error
             print(f"{turn}:", *(f"{key}={value:.5g}" for key, value in sample.items() if value), file=sys.stderr)
@@ -50,9 +66,8 @@ def run_rounds(loads: Sequence[Load], contenders: Collection[str], rounds: int, 
     return Outcome(completed(samples), facts)
 
 
-def _turns(loads: Sequence[Load], contenders: Collection[str], rounds: int) -> Iterator[tuple[int, Load, str]]:
+def _turns(loads: Sequence[Load], names: Sequence[str], rounds: int) -> Iterator[tuple[int, Load, str]]:
     """The contenders meet a load one straight after another, so a slow spell of the machine falls on all of them."""
     for number in range(1, rounds + 1):
-        for load in (each for each in loads if number <= each.most_rounds):
-            names = [name for name in contenders if name != NO_MESH or not load.needs_proxies]
+        for load in (load for load in loads if number <= load.most_rounds):
             yield from ((number, load, name) for name in random.sample(names, len(names)))

@@ -8,26 +8,36 @@ import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from enum import IntEnum
 from pathlib import Path
 from typing import Self
 
-from bench import processes, programs
+from bench import conntrack, processes, programs
 from bench.errors import BenchError
-from bench.layouts import CLIENT_NODE, NODES, SERVER_NODE, Labs, Layout, unmeshed
-from bench.nginx import Nginx
+from bench.layouts import (
+    CLIENT,
+    CLIENT_NODE,
+    NODES,
+    SERVER,
+    SERVER_ADDRESS,
+    SERVER_NODE,
+    SERVICE_ADDRESS,
+    Labs,
+    Layout,
+    Port,
+    server_pods,
+    unmeshed,
+)
+from bench.nginx import Counters, Nginx
 from kernel import libc
 from kernel.netns import NetworkNamespace
 from watchword.lab.client import Lab
 from watchword.lab.isolation import end_processes_in
 
-CLIENT, SERVER = "bench/client", "bench/server"
-SERVER_ADDRESS = "10.244.2.10"
-
 _START_TIMEOUT = 10
 _POLL_INTERVAL = 0.01
 _SIOCGSKNS = 0x894C  # opens the network namespace of a socket
 _LISTENING = "0A"  # in /proc/net/tcp
+_SERVICE_TABLE = " lab_services"  # where the lab does what kube-proxy would
 _POD_SYSCTLS = {
     # One pair of addresses opens thousands of connections a second. With TIME_WAIT, that would measure the search for
     # a free port, and each sample would depend on the minute before it.
@@ -37,33 +47,54 @@ _POD_SYSCTLS = {
 Process = subprocess.Popen[str]
 
 
-class Port(IntEnum):
-    IPERF = 5201
-    HTTP = 8080
-    SOCKPERF = 11111
-
-
 class Testbed:
-    def __init__(self, labs: Labs, directory: Path) -> None:
-        self._labs = labs | {CLIENT: labs[CLIENT_NODE], SERVER: labs[SERVER_NODE]}
+    """The pods and nodes of one contender. With the Service, each of the server's replicas runs an nginx too."""
+
+    def __init__(self, labs: Labs, directory: Path, *, with_service: bool) -> None:
         self.directory = directory
-        self.nginx = Nginx(directory, Port.HTTP)
+        self.with_service = with_service
+        self.servers = server_pods(with_service)
+        self.pods = [CLIENT, *self.servers]
+        self.host = SERVICE_ADDRESS if with_service else SERVER_ADDRESS  # what the client wants to reach
+        self._labs = labs | {CLIENT: labs[CLIENT_NODE]} | dict.fromkeys(self.servers, labs[SERVER_NODE])
+        self._nginxes: list[Nginx] = []
+        self._nginx_pids: list[int] = []
 
     @classmethod
     @contextmanager
-    def started(cls, layout: Layout) -> Iterator[Self]:
+    def started(cls, layout: Layout, *, with_service: bool = False) -> Iterator[Self]:
         """If it is unmeshed, nothing of Watchword is left in it: no capture, no node table and no agent."""
         with ExitStack() as stack:
             directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="watchword-bench-")))
-            self = cls(stack.enter_context(layout()), directory)
+            self = cls(stack.enter_context(layout(with_service)), directory, with_service=with_service)
             self._prepare(meshed=layout is not unmeshed)
-            for port, command in {
-                Port.HTTP: self.nginx.command,
-                Port.IPERF: ["iperf3", "--server", f"--port={Port.IPERF}"],
-                Port.SOCKPERF: ["sockperf", "server", "--tcp", f"--port={Port.SOCKPERF}"],
-            }.items():
-                stack.enter_context(self.serving(SERVER, command, [port]))
+            self._start_servers(stack)
             yield self
+
+    def counters_by_pod(self) -> list[Counters]:
+        return [nginx.counters() for nginx in self._nginxes]
+
+    def counters(self) -> Counters:
+        """What nginx has served, in all the server pods together."""
+        return Counters(*map(sum, zip(*self.counters_by_pod(), strict=True)))
+
+    def tunnels_accepted(self) -> int:
+        """A running count of the connections that the server pods accepted, less those that a proxy dialled there."""
+        total = 0
+        for pid in self._nginx_pids:
+            lines = Path(f"/proc/{pid}/net/snmp").read_text().splitlines()
+            names, values = (line.split() for line in lines if line.startswith("Tcp:"))
+            counters = dict(zip(names, values, strict=True))
+            total += int(counters["PassiveOpens"]) - int(counters["ActiveOpens"])
+        return total
+
+    def tracked_connections(self, node: str) -> int:
+        return int(self.run(node, ["cat", "/proc/sys/net/netfilter/nf_conntrack_count"]))
+
+    def forget_connections(self) -> None:
+        """Tracked connections last for minutes. They would slow the next sample, or free memory in the middle of it."""
+        for target in (*NODES, *self.pods):
+            conntrack.flush(self.lab_of(target), target)
 
     def lab_of(self, target: str) -> Lab:
         return self._labs[target]
@@ -95,7 +126,7 @@ class Testbed:
         self, target: str, command: list[str], ports: Collection[int], variables: Mapping[str, str] = {}
     ) -> Iterator[Process]:
         """A program that has begun to listen. It logs to a file, since a pipe that nobody reads would stall it."""
-        log = self.directory / f"{command[0]}-{Path(target).name}.log"
+        log = self.directory / f"{Path(command[0]).name}-{Path(target).name}.log"
         with self.running(target, ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(log), *command], variables) as process:
             deadline = time.monotonic() + _START_TIMEOUT
             while process.poll() is not None or not _listening_ports(process.pid).issuperset(ports):
@@ -148,10 +179,27 @@ class Testbed:
         for node in NODES:
             self.clear_node(node)
             if not meshed:
-                self.run(node, ["nft", "flush ruleset"])
-        for pod in (CLIENT, SERVER):
+                tables = self.run(node, ["nft", "list tables"]).splitlines()
+                for table in (table for table in tables if not table.endswith(_SERVICE_TABLE)):
+                    self.run(node, ["nft", f"delete {table}"])
+            self.run(node, ["nft", conntrack.RULES])
+        for pod in self.pods:
             for name, value in _POD_SYSCTLS.items():
                 self.run(pod, ["sh", "-c", f"echo {value} >/proc/sys/net/{name}"])
+
+    def _start_servers(self, stack: ExitStack) -> None:
+        for pod in self.servers:
+            directory = self.directory / Path(pod).name
+            directory.mkdir()
+            nginx = Nginx(directory, Port.HTTP)
+            self._nginxes.append(nginx)
+            self._nginx_pids.append(stack.enter_context(self.serving(pod, nginx.command, [Port.HTTP])).pid)
+        for port, command in {
+            Port.IPERF: ["iperf3", "--server", f"--port={Port.IPERF}"],
+            Port.SOCKPERF: ["sockperf", "server", "--tcp", f"--port={Port.SOCKPERF}"],
+            Port.ECHO: programs.own("echo", "serve", Port.ECHO),
+        }.items():
+            stack.enter_context(self.serving(SERVER, command, [port]))
 
 
 def output_of(process: Process, timeout: float) -> str:

@@ -5,10 +5,9 @@ from contextlib import closing
 
 from bench.errors import BenchError
 from bench.holder import exchange
-from bench.layouts import SERVER_NODE
+from bench.layouts import NODES, SERVER_NODE, Port
 from bench.nginx import BODY
 from bench.proxies import Proxies
-from bench.testbed import Port
 from watchword.verify.wire import Tap
 
 _HANDSHAKE_RECORD, _SERVER_HELLO = b"\x16\x03\x03", b"\x02"
@@ -19,10 +18,12 @@ _GROUPS = {0x0017: "P-256", 0x001D: "X25519", 0x11EC: "X25519MLKEM768"}
 
 
 def inspect_wire(proxies: Proxies) -> str:
-    """Watch the first request through fresh proxies, and say how it crossed."""
+    """Watch the first request through fresh proxies, and say how it crossed. Both nodes must have tracked it."""
     with closing(Tap(proxies.testbed.lab_of(SERVER_NODE), SERVER_NODE)) as tap:
         with proxies.testbed.connect(proxies.host, Port.HTTP) as sock:
             exchange(sock)
+            if untracked := [node for node in NODES if not proxies.testbed.tracked_connections(node)]:
+                raise BenchError(f"no connection is tracked on {' or '.join(untracked)}")
         return describe([packet.payload for packet in tap.packets()], encrypted=bool(proxies.pids))
 
 
