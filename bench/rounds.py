@@ -4,6 +4,8 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from bench.agents import agents
@@ -15,11 +17,13 @@ from bench.loads import Load
 from bench.proxies import Proxies
 from bench.testbed import Testbed
 from bench.wire import inspect_wire
+from bench.ztunnel.contender import capture_pods, ztunnels
 
 
 class Contender(NamedTuple):
     layout: Layout
     start: Callable[..., AbstractContextManager[Proxies]]  # given a testbed and `cold`, it runs fresh proxies
+    prepare: Callable[[Testbed], None] = lambda testbed: None  # once for each testbed
 
 
 @contextmanager
@@ -33,6 +37,10 @@ CONTENDERS = {
     WATCHWORD: Contender(meshed, agents),
     HBONE: Contender(federated, agents),
 }
+
+
+def ztunnel_contender(binary: Path) -> Contender:
+    return Contender(unmeshed, partial(ztunnels, binary), capture_pods)
 
 
 class Outcome(NamedTuple):
@@ -50,6 +58,8 @@ def run_rounds(loads: Sequence[Load], contenders: Mapping[str, Contender], round
             for with_service in {load.with_service for load in loads}
             for name, contender in contenders.items()
         }
+        for (name, _), testbed in testbeds.items():
+            contenders[name].prepare(testbed)
         for number, load, name in _turns(loads, list(contenders), rounds):
             turn = f"round {number}, {load.run.__name__.replace('_', ' ')}, {name}"
             testbed = testbeds[name, load.with_service]

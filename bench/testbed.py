@@ -126,7 +126,7 @@ class Testbed:
         self, target: str, command: list[str], ports: Collection[int], variables: Mapping[str, str] = {}
     ) -> Iterator[Process]:
         """A program that has begun to listen. It logs to a file, since a pipe that nobody reads would stall it."""
-        log = self.directory / f"{Path(command[0]).name}-{Path(target).name}.log"
+        log = self.log_path(target, command)
         with self.running(target, ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(log), *command], variables) as process:
             deadline = time.monotonic() + _START_TIMEOUT
             while process.poll() is not None or not _listening_ports(process.pid).issuperset(ports):
@@ -136,6 +136,10 @@ class Testbed:
             yield process
             if process.poll() is not None:
                 raise BenchError(f"{command[0]} ended early:\n{log.read_text()}")
+
+    def log_path(self, target: str, command: list[str]) -> Path:
+        """Where `serving` keeps this command's output."""
+        return self.directory / f"{Path(command[0]).name}-{Path(target).name}.log"
 
     def run(self, target: str, command: list[str], timeout: float = _START_TIMEOUT) -> str:
         with self.running(target, command) as process:

@@ -2,6 +2,7 @@ import pytest
 
 from bench.errors import BenchError
 from bench.nginx import BODY
+from bench.proxies import AES_256_GCM
 from bench.wire import describe
 
 # As HAProxy sent it.
@@ -16,6 +17,11 @@ REPLY = b"HTTP/1.1 200 OK\r\n\r\n" + BODY
 def test_the_wire_is_described():
     assert describe([SERVER_HELLO], encrypted=True) == "TLS 1.3, TLS_AES_128_GCM_SHA256, X25519"
     assert describe([REPLY], encrypted=False) == "plaintext"
+
+
+def test_a_contender_may_be_allowed_another_cipher_suite():
+    hello = SERVER_HELLO.replace(b"\x13\x01", b"\x13\x02")
+    assert describe([hello], encrypted=True, suites=[AES_256_GCM]) == "TLS 1.3, TLS_AES_256_GCM_SHA384, X25519"
 
 
 @pytest.mark.parametrize(
