@@ -1,25 +1,25 @@
-"""Watchword's figures divided by HAProxy's, as SVG. The axis is logarithmic, so half and double are equally long."""
+"""Watchword's figures divided by a rival's, as SVG. The axis is logarithmic, so half and double are equally long."""
 
 import math
 from collections.abc import Iterator, Mapping
 
-from bench.figures import FIGURES, TARGETS
+from bench.figures import FIGURES, HAPROXY, TITLES
 
-_WIDTH, _ROW, _TOP, _BOTTOM = 800, 44, 64, 36
-_LEFT, _RIGHT = 236, 620  # of the plot, between the titles and the verdicts
+_WIDTH, _ROW, _TOP, _BOTTOM = 900, 44, 64, 36
+_LEFT, _RIGHT = 336, 720  # of the plot, between the titles and the verdicts
 _INK, _MUTED, _GRID, _BETTER, _WORSE = "#1f2328", "#59636e", "#d8dee4", "#1f6feb", "#d4730b"
-_KEY = "Each bar runs from HAProxy's figure to Watchword's."
+_KEY = "Each bar runs from the rival's figure to Watchword's."
 _HBONE_KEY = " The thin bar is Watchword over HBONE."
 
 
-def chart(ratios: Mapping[str, float], over_hbone: Mapping[str, float] = {}) -> str:
+def chart(ratios: Mapping[str, float], over_hbone: Mapping[str, float] = {}, rival: str = HAPROXY) -> str:
     height = _TOP + _ROW * len(ratios) + _BOTTOM
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}"'
             f' viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif">',
             '<rect width="100%" height="100%" fill="white"/>',  # for dark pages
-            _text(16, 28, "Watchword ÷ the HAProxy pair", size=17),
+            _text(16, 28, f"Watchword ÷ {TITLES[rival]}", size=17),
             _text(16, 47, _KEY + (_HBONE_KEY if over_hbone else ""), _MUTED),
             *_plot(ratios, over_hbone, height - _BOTTOM),
             "</svg>\n",
@@ -39,10 +39,10 @@ def _plot(ratios: Mapping[str, float], over_hbone: Mapping[str, float], bottom: 
         yield _line(x(2**power), _TOP, x(2**power), bottom, _GRID if power else _MUTED, 1)
         yield _text(x(2**power), bottom + 18, f"1/{2**-power}" if power < 0 else f"{2**power}", _MUTED, anchor="middle")
     for row, (name, ratio) in enumerate(ratios.items()):
-        target, y = TARGETS[name], _TOP + _ROW * (row + 0.5)
-        colour, verdict = (_BETTER, "ahead") if (ratio > 1) == target.higher_is_better else (_WORSE, "behind")
-        yield _text(16, y - 2, FIGURES[name].title, size=14)
-        yield _text(16, y + 13, f"{'higher' if target.higher_is_better else 'lower'} is better", _MUTED, size=11)
+        figure, y = FIGURES[name], _TOP + _ROW * (row + 0.5)
+        colour, verdict = (_BETTER, "ahead") if (ratio > 1) == figure.higher_is_better else (_WORSE, "behind")
+        yield _text(16, y - 2, figure.title, size=14)
+        yield _text(16, y + 13, f"{'higher' if figure.higher_is_better else 'lower'} is better", _MUTED, size=11)
         yield _line(x(1), y, x(ratio), y, colour, 18)
         yield _text(_RIGHT + 56, y + 5, f"{ratio:.2f}", size=14, anchor="end")
         yield _text(_RIGHT + 68, y + 5, verdict, colour, size=14)

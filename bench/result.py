@@ -10,6 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from bench.figures import Samples
+from bench.ratios import Ratio
+from bench.verdicts import Verdict
 
 
 class Machine(Struct, frozen=True):
@@ -27,8 +29,10 @@ class Result(Struct):
     idle_connections: int
     contenders: dict[str, dict[str, str]] = {}
     samples: Samples = {}
-    ratios: dict[str, float] = {}
-    hbone_ratios: dict[str, float] = {}  # likewise over HAProxy, but with no targets
+    ratios: dict[str, float] = {}  # Watchword ÷ HAProxy, for the figures that have a target against it
+    hbone_ratios: dict[str, float] = {}  # the same figures, for HBONE ÷ HAProxy
+    paired_ratios: dict[str, dict[str, dict[str, Ratio]]] = {}  # by contender, rival and figure
+    ztunnel_targets: dict[str, Verdict] = {}  # by the title of the row
     disruption: dict[str, float] | None = None
     scale: dict[str, Any] | None = None
     pod_tables: dict[str, Any] | None = None

@@ -6,13 +6,72 @@ import pytest
 from bench import docs, report
 from bench.chart import chart
 from bench.errors import BenchError
-from bench.figures import FIGURES, TARGETS, completed, ratios
+from bench.figures import FIGURES, completed
+from bench.ratios import Ratio, every_ratio, paired
+from bench.ratios import over_haproxy as ratios
 from bench.result import Machine, Result
+from bench.targets import HAPROXY_TARGETS, ZTUNNEL_TARGETS
+from bench.verdicts import against_ztunnel
 
 
-def test_a_ratio_is_watchwords_median_over_haproxys():
-    samples = {"throughput": {"none": [20, 20, 20], "haproxy": [4, 5, 90], "watchword": [10, 1, 11]}}
-    assert ratios(completed(samples)) == {"throughput": 2}
+def cells(markdown, title):
+    [row] = (line for line in markdown.splitlines() if line.startswith(f"| {title}"))
+    return [cell.strip() for cell in row.split("|")[2:-1]]
+
+
+def test_a_ratio_is_the_median_of_the_rounds_own_ratios():
+    samples = completed({"throughput": {"none": [20, 20, 20], "haproxy": [4, 5, 100], "watchword": [12, 1, 50]}})
+    assert paired(samples, "throughput", "watchword", "haproxy") == Ratio(0.5, 0.2, 3, rounds=3)
+    assert ratios(samples) == {"throughput": 0.5}  # the ratio of the medians would be 2.4
+
+
+def test_a_round_that_noise_swamped_is_left_out_and_the_report_says_so():
+    samples = completed({"paced_latency": {"none": [10, 90, 10], "ztunnel": [50, 100, 30], "watchword": [20, 85, 25]}})
+    row = cells(report.ztunnel_targets(samples), "added latency")
+    assert row == ["0.50 (0.25 to 0.75, in 2 of 3 rounds)", "≤ 0.6", "yes"]
+
+
+def test_a_target_gets_no_verdict_from_noise():
+    samples = completed({"paced_latency": {"none": [10, 90], "ztunnel": [50, 100], "watchword": [20, 85]}})
+    assert cells(report.ztunnel_targets(samples), "added latency") == ["lost in noise", "≤ 0.6", ""]
+
+
+def test_the_kernels_memory_counts_only_beyond_that_with_no_mesh():
+    taken = {"idle_memory": {"none": [0], "watchword": [7]}, "idle_slab": {"none": [8], "watchword": [28]}}
+    assert completed(taken)["idle_memory_with_kernel"] == {"watchword": [27]}
+
+
+def test_each_target_against_ztunnel_is_judged_on_its_own_contender_and_direction():
+    samples = completed(
+        {
+            "throughput": {"ztunnel": [10], "watchword": [16], "hbone": [11]},
+            "first_reply": {"ztunnel": [10], "watchword": [16]},
+            "node_memory": {"ztunnel": [20], "watchword": [65]},
+        }
+    )
+    table = report.ztunnel_targets(samples)
+    assert cells(table, "one bulk stream") == ["1.60", "≥ 1.5", "yes"]
+    assert cells(table, "over HBONE: one bulk stream") == ["1.10", "≥ 1.2", "no"]
+    assert cells(table, "from connect") == ["1.60", "≤ 0.8", "no"]
+    assert cells(table, "a node's base memory") == ["65.0 MiB", "≤ 71 MiB", "yes"]
+    assert cells(table, "warm connections") == ["not measured", "≥ 1.5", ""]
+
+
+def test_a_whole_run_judges_every_target_against_ztunnel():
+    by_contender = {"none": [1], "ztunnel": [2], "watchword": [3], "hbone": [4]}
+    samples = completed({name: by_contender for name in FIGURES if "added" not in name})
+    assert [title for title, verdict in against_ztunnel(samples).items() if verdict.met is not None] == [
+        *ZTUNNEL_TARGETS
+    ]
+    assert ratios(samples) == {}
+
+
+def test_no_handshake_at_all_is_a_figure_and_has_no_ratio():
+    samples = completed({"cold_handshakes": {"ztunnel": [9], "watchword": [0]}})
+    versions, contenders = {"python": "1", "ztunnel": "1"}, {"ztunnel": {}, "watchword": {}}
+    result = Result(Machine("any", 2, "6.1", 0), versions, 1, 2, 0, contenders, samples)
+    assert cells(report.table(result), "Handshakes") == ["9.00", "0.00", ""]
+    assert every_ratio(samples, "watchword") == {}
 
 
 def test_added_latency_is_over_no_mesh_in_the_same_round():
@@ -44,8 +103,7 @@ def test_a_round_trip_no_slower_than_with_no_mesh_is_reported_as_adding_nothing(
     versions = dict.fromkeys(("python", "haproxy", "haproxy_openssl"), "1")
     contenders = {name: {} for name in samples["latency"]}
     result = Result(Machine("any", 2, "6.1", 0), versions, 3, 2, 0, contenders, samples, ratios(samples))
-    [row] = (line for line in report.table(result).splitlines() if "Added latency" in line)
-    assert [cell.strip() for cell in row.split("|")[-3:-1]] == ["0.00", "≤ 0.7, met"]
+    assert cells(report.table(result), "Added latency")[-2:] == ["0.00 (0.00 to 0.00)", "≤ 0.7, met"]
     assert "busy poll" in " ".join(report.table(result).split())
     assert "0.00\nahead" in "".join(ElementTree.fromstring(chart(result.ratios)).itertext())
 
@@ -63,7 +121,7 @@ def test_no_other_cost_may_be_negative(taken):
 
 
 def test_the_chart_judges_each_ratio_in_its_own_direction():
-    words = "".join(ElementTree.fromstring(chart(dict.fromkeys(TARGETS, 1.5))).itertext())
+    words = "".join(ElementTree.fromstring(chart(dict.fromkeys(HAPROXY_TARGETS, 1.5))).itertext())
     assert re.findall("ahead|behind", words) == ["ahead", "behind", "behind", "ahead", "ahead", "behind"]
 
 
