@@ -25,6 +25,7 @@ Four things are special to a pod table:
 
 from collections.abc import Iterator
 from enum import StrEnum
+from functools import cached_property
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -57,6 +58,7 @@ _ANSWERED_LABEL = 114  # the table has allowed the flow, and it has had a reply
 FIRST_CONTACT = "first_contact"  # the NFLOG prefix of a first contact, before its direction
 # A scan of addresses costs the agent at most this many first contacts, for each pod and direction.
 _MAX_FIRST_CONTACTS = "500/second burst 2000 packets"
+_COPY_TO_AGENT = f"limit rate {_MAX_FIRST_CONTACTS} log group {FLOW_LOG_GROUP} prefix"
 
 # Traffic on these stays within the pod, or is wrapped in packets that are decided on their way out.
 _INTERNAL_KINDS = '{ "bridge", "tun", "wireguard" }'
@@ -100,6 +102,9 @@ class _Verdicts(NamedTuple):
     silence: str
 
 
+_Builders = dict[tuple[Family, Direction], "_PodChainBuilder"]
+
+
 def known_set(version: int) -> str:
     return f"known{version}"
 
@@ -119,8 +124,13 @@ def lay_out_pod(inputs: PodTableInputs) -> Layout:
     discard = f"goto {layout.fixed_chain('discard', discarding)}"
     discarded_before = f"ct mark {DISCARD_MARK} ct state & related == 0"  # an ICMP error about a flow does not open it
     admit = f"goto {layout.fixed_chain('admit', [f'{discarded_before} ct mark set {REVERSED_MARK}', ACCEPT])}"
-    ingress = _decide(layout, inputs, Direction.INGRESS, _Verdicts(allow=admit, silence=DROP))
-    egress = _decide(layout, inputs, Direction.EGRESS, _Verdicts(allow=ACCEPT, silence=discard))
+    verdicts = {
+        Direction.INGRESS: _Verdicts(allow=admit, silence=DROP),
+        Direction.EGRESS: _Verdicts(allow=ACCEPT, silence=discard),
+    }
+    builders = _chain_builders(layout, inputs, verdicts)
+    ingress = _decide(layout, inputs, Direction.INGRESS, verdicts[Direction.INGRESS], builders)
+    egress = _decide(layout, inputs, Direction.EGRESS, verdicts[Direction.EGRESS], builders)
 
     arriving = [
         *_accept_most(inputs, f"iif lo meta mark != {DISCARD_MARK} accept"),
@@ -171,7 +181,32 @@ def _internal(kind: str) -> list[str]:
     return [f"{on_internal} ct label set {INTERNAL_LABEL}", f"{on_internal} accept"]
 
 
-def _decide(layout: Layout, inputs: PodTableInputs, direction: Direction, verdicts: _Verdicts) -> str:
+def _chain_builders(layout: Layout, inputs: PodTableInputs, verdicts: dict[Direction, _Verdicts]) -> _Builders:
+    """Both IP versions are decided, since a pod with no address of one may still have one on a second interface."""
+    if inputs.subject is None:
+        return {}
+    builders = {}
+    for family in FAMILIES.values():
+        own = (address for address in inputs.addresses if address.version == family.version)
+        subject = replace(inputs.subject, address=next(own, ip_address("0.0.0.0" if family.version == 4 else "::")))
+        chain_inputs = ChainInputs(
+            subject,
+            inputs.tiers,
+            inputs.captured,
+            inputs.held,
+            inputs.observing,
+            None,
+            inputs.federated,
+            inputs.reachable,
+        )
+        for direction in verdicts:
+            builders[family, direction] = _PodChainBuilder(layout, chain_inputs, direction, verdicts[direction])
+    return builders
+
+
+def _decide(
+    layout: Layout, inputs: PodTableInputs, direction: Direction, verdicts: _Verdicts, builders: _Builders
+) -> str:
     """The verdict for a packet that crosses the pod's boundary in one direction."""
     allow, silence = verdicts
     if inputs.subject is None:
@@ -184,28 +219,35 @@ def _decide(layout: Layout, inputs: PodTableInputs, direction: Direction, verdic
         *(f"{match} accept" for match in _LINK_CONTROL),
         f"ct label set {DECIDED_LABEL}",
     ]
-    # A pod with no address of one IP version may still have one on a second interface, so both versions are decided.
     for family in FAMILIES.values():
-        rules += _decide_family(layout, inputs, direction, family, verdicts)
+        rules += _decide_family(layout, inputs, direction, family, verdicts, builders)
     return f"goto {layout.fixed_chain(direction, [*rules, allow])}"
 
 
 def _decide_family(
-    layout: Layout, inputs: PodTableInputs, direction: Direction, family: Family, verdicts: _Verdicts
+    layout: Layout,
+    inputs: PodTableInputs,
+    direction: Direction,
+    family: Family,
+    verdicts: _Verdicts,
+    builders: _Builders,
 ) -> Iterator[str]:
-    assert inputs.subject is not None
     allow, silence = verdicts
     own = [address for address in inputs.addresses if address.version == family.version]
-    subject = replace(inputs.subject, address=own[0] if own else ip_address("0.0.0.0" if family.version == 4 else "::"))
-    chain_inputs = ChainInputs(
-        subject, inputs.tiers, inputs.captured, inputs.held, inputs.observing, None, inputs.federated, inputs.reachable
-    )
-    builder = _PodChainBuilder(layout, chain_inputs, direction, verdicts)
+    builder = builders[family, direction]
     verdict = builder.verdict()
-    if verdict == allow:
-        return
     peer = f"{family.header} {'saddr' if direction is Direction.INGRESS else 'daddr'}"
     held, own_node = syntax.addresses(inputs.held, family), syntax.addresses(inputs.own_node, family)
+    is_unknown = f"{peer} {held} {peer} != {layout.static_set(known_set(family.version), family.address_type, ())}"
+    needs_peers = held and layout.in_use(verdict).members
+
+    # If the peer's address passes to another pod, that one could use a datagram flow against the other direction's
+    # policy. The agent ends such flows only for known peers, so it is told of this one. The packet does not wait.
+    opposite = builders[family, Direction.EGRESS if direction is Direction.INGRESS else Direction.INGRESS]
+    if held and not (needs_peers or inputs.observing) and opposite.can_deny:
+        yield f'meta l4proto != tcp {is_unknown} {_COPY_TO_AGENT} "{FIRST_CONTACT} {direction} decided"'
+    if verdict == allow:
+        return
     meet = _first_contact(layout, direction, allow if inputs.observing else silence)
 
     if direction is Direction.INGRESS:
@@ -216,8 +258,8 @@ def _decide_family(
         yield from _decide_frontends(layout, builder, inputs.frontends, family, meet)
     if family.version == 6 and builder.can_deny and not inputs.observing:
         yield f"{peer} fe80::/10 {silence}"  # policy knows a pod only by its pod address
-    if held and layout.in_use(verdict).members:
-        yield f"{peer} {held} {peer} != {layout.static_set(known_set(family.version), family.address_type, ())} {meet}"
+    if needs_peers:
+        yield f"{is_unknown} {meet}"
     # Capture holds these SYNs, and the proxy applies the whole order to them. Their sender has been met all the same,
     # so that a connection which the proxy lets pass in plaintext is reviewed when that sender changes.
     if direction is Direction.INGRESS and inputs.captured and held and own:
@@ -245,11 +287,10 @@ def _decide_frontends(
 
 def _first_contact(layout: Layout, direction: Direction, then: str) -> str:
     """A verdict that copies the packet to the agent. One that the pod's own NAT has changed cannot be sent again."""
-    log = f"limit rate {_MAX_FIRST_CONTACTS} log group {FLOW_LOG_GROUP} prefix"
     rules = [
-        f'ct status dnat {log} "{FIRST_CONTACT} {direction} translated"',
+        f'ct status dnat {_COPY_TO_AGENT} "{FIRST_CONTACT} {direction} translated"',
         f"ct status dnat {then}",
-        f'{log} "{FIRST_CONTACT} {direction}"',
+        f'{_COPY_TO_AGENT} "{FIRST_CONTACT} {direction}"',
         then,
     ]
     return f"goto {layout.fixed_chain(f'{FIRST_CONTACT}_{direction}', rules)}"
@@ -262,7 +303,7 @@ class _PodChainBuilder(ChainBuilder):
         super().__init__(layout, inputs, direction)
         self._allow, self._silence = verdicts
 
-    @property
+    @cached_property
     def can_deny(self) -> bool:
         return [*self._require_mtls(), *self._admin()] != [self._allow]
 

@@ -2,6 +2,7 @@
 
 At a first contact the table has dropped the packet, since it does not know the peer. The agent adds the peer and sends
 the packet again, and the table then decides it like any other. So the agent never lets anything through by itself.
+A further word in the log's prefix says why a packet must not be sent again: it is `translated`, or `decided` already.
 
 An outgoing packet is sent again from a raw socket in the pod, with the mark that it had. An incoming one is put on the
 pod's link from the node's end, so that it meets capture and the pod's own firewall exactly as it would have.
@@ -42,11 +43,11 @@ async def answer_packets(context: NodeContext, table: PodTable, may_grow: Callab
             for packet in packets.read(_PACKETS_PER_TURN):
                 # It may be truncated or from the pod's own rule, or its route or link may have gone.
                 with suppress(struct.error, ValueError, OSError):
-                    reason, direction, *translated = packet.prefix.rstrip(b"\0").decode().split()
+                    reason, direction, *why_not_resent = packet.prefix.rstrip(b"\0").decode().split()
                     if reason != FIRST_CONTACT:
                         log_pod_table_packet(context, table.sandbox, packet, LogReason(reason), Direction(direction))
                     elif may_grow():
-                        await _meet(context, table, packet, Direction(direction), resend=not translated)
+                        await _meet(context, table, packet, Direction(direction), resend=not why_not_resent)
 
 
 async def _open_log(table: PodTable) -> PacketLog:

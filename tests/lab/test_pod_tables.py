@@ -177,6 +177,18 @@ def test_open_flows_are_cut_and_an_allowed_one_is_not(site, cause):
         assert arrives(*request)
 
 
+def test_the_next_pod_at_an_address_inherits_no_flow_that_was_opened_in_an_unrestricted_direction(site):
+    isolated = m.network_policy("shop/in", "client", policyTypes=["Ingress"])
+    rest, address = [*NODES, m.namespace("shop"), m.pod(CLIENT, "node-a"), isolated], "10.244.2.77"
+    site.apply(*rest, m.pod(SERVER, "node-b", address))
+    own, far, back = udp(site, CLIENT, 4000), udp(site, SERVER, 53), (str(site.address(CLIENT, 4)), 4000)
+    assert arrives(far, own, (address, 53))
+    assert arrives(own, far, back)
+    site.apply(*rest)
+    site.apply(*rest, m.pod(STRANGER, "node-b", address))
+    assert not arrives(own, udp(site, STRANGER, 53), back)
+
+
 def test_a_quarantine_cuts_and_refuses_its_account_and_spares_the_others(site):
     site.apply(*two_pods(None), m.pod(STRANGER, "node-a"))
     outgoing, incoming, spared = site.connect(), site.connect(SERVER, CLIENT), site.connect(STRANGER)
