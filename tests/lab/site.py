@@ -22,6 +22,8 @@ from kernel.inet import FAMILIES
 from kernel.unix import peer_of
 from policy.cluster import Cluster
 from policy.objects import Node
+from proxy.links.process import worker_sockets
+from proxy.links.worker import connect
 from tests import manifests as m
 from watchword.agent.protocol import Call, Status
 from watchword.analysis.ends.resolver import addresses_of
@@ -111,6 +113,13 @@ def udp(site, target, port=0, address=""):
 
 def resident_bytes(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def state_of(pid):
+    """The letter that `ps` shows, or None if there is no such process."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    return None
 
 
 def unprivileged_thread():
@@ -242,9 +251,21 @@ class Site:
 
     def logs(self, event=None, **fields):
         nodes = [node.ref.name for node in self.cluster.every(Node)]
+        if event in (None, "connection") and "level" not in fields:
+            self._have_outcomes_logged()
         whole_lines = (line for node in nodes for line in self.lab.log_path(node).read_text().split("\n")[:-1])
         lines = sorted(map(json.loads, whole_lines), key=lambda line: line["time"])
         return [each for each in lines if event in (None, each["event"]) and fields.items() <= each.items()]
+
+    def _have_outcomes_logged(self):
+        """A relay reports its connections a moment after they open, or at once if its agent is asked for its status."""
+        for directory in self.lab.describe().agent_directories.values():
+            with suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
+                sock.settimeout(PATIENCE)
+                sock.connect(f"{directory}/agent.sock")
+                if state_of(peer_of(sock).pid) != "T":
+                    sock.sendall(b'{"command": "status"}\n')
+                    sock.recv(1)
 
     def roots(self):
         return to_pem(x509.load_pem_x509_certificates(Path(self.lab.describe().authority).read_bytes()))
@@ -275,6 +296,18 @@ class Site:
             finally:
                 stand_in.shutdown()
                 aside.replace(real)
+
+    def relay_pids(self, node):
+        """Of every relay process that is running on the node."""
+        pids = set()
+        for path in worker_sockets(self.agent_directory(node)):
+            with suppress(OSError), connect(path) as sock:
+                pids.add(peer_of(sock).pid)
+        return pids
+
+    def proxy_pids(self):
+        """Of the agents and relays of both nodes."""
+        return [pid for node in ("node-a", "node-b") for pid in (self.agent_pid(node), *self.relay_pids(node))]
 
     def agent_pid(self, node):
         with socket.socket(socket.AF_UNIX) as sock:

@@ -10,6 +10,7 @@ use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags,
 };
+use serde::Serialize;
 
 use super::messages::Event;
 use crate::socket::Socket;
@@ -45,7 +46,10 @@ impl Channel {
     }
 
     pub fn queue(&mut self, event: &Event, descriptor: Option<OwnedFd>) {
-        self.unsent.push_back((rmp_serde::to_vec_named(event).expect("every event can be encoded"), descriptor));
+        // "Human readable" makes an address a string.
+        let mut encoder = rmp_serde::Serializer::new(Vec::new()).with_struct_map().with_human_readable();
+        event.serialize(&mut encoder).expect("every event can be encoded");
+        self.unsent.push_back((encoder.into_inner(), descriptor));
     }
 
     pub fn flush(&mut self) -> Result<()> {
