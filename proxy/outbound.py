@@ -175,7 +175,9 @@ class Outbound:
                 with endpoint:
                     self._authorizer.log(decision, syn.ends.source_port, ConnectResult.CONNECTED)
                     application = await syn.accept(Mark.OUTBOUND)
-                    if application:
+                    if application and self._links:
+                        self._links.plaintext.join(application, endpoint, decision)
+                    elif application:
                         self._plaintext.join(application, endpoint, decision.pair)
 
     def _open_on_link(self, syn: HeldSyn, decision: LoggedDecision, *, accept_busy: bool) -> bool:

@@ -137,13 +137,14 @@ class PodProxy:
         return self.draining and not (busy or self.capture.has_proxied_sockets())
 
     def tunnel_count(self) -> int:
-        """How many tunnels and HBONE links are open."""
-        return len(self.tunnels.live) + len(self.links.live) + len(self.relayed.live if self.relayed else ())
+        """How many tunnels and HBONE links are open. Each plaintext connection in the relay process counts as one."""
+        relayed = len(self.relayed.live) + len(self.relayed.plaintext.live) if self.relayed else 0
+        return len(self.tunnels.live) + len(self.links.live) + relayed
 
     def has_connections(self) -> bool:
-        """Whether a tunnel or an HBONE link is carrying any."""
-        relayed = self.relayed and any(link.connections for link in self.relayed.live)
-        return bool(relayed or self.links.live or any(tunnel.busy for tunnel in self.tunnels.live))
+        """Whether any is being carried, in this process or in the relay's."""
+        relayed = self.relayed and (self.relayed.plaintext.live or any(link.connections for link in self.relayed.live))
+        return bool(relayed or self.links.live or self._plaintext.live or any(each.busy for each in self.tunnels.live))
 
     def start(self, nursery: trio.Nursery) -> None:
         """Start serving the pod's held SYNs. A second call does nothing."""

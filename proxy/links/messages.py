@@ -20,10 +20,10 @@ class Terms(Struct):
     pod: int
     address: str
     peer: str
-    is_hbone: bool
-    expiry: float  # when the first of the two certificates expires, in Unix time. No connection opens after that
-    ping_after: float  # the seconds of silence after which the peer is sent a PING
-    note: bytes  # a `LinkNote`, which the relay only keeps for the next agent
+    is_hbone: bool = False
+    expiry: float = 0.0  # when the first of the two certificates expires, in Unix time. Nothing opens after that
+    ping_after: float = 0.0  # the seconds of silence after which the peer is sent a PING
+    note: bytes = b""  # a `LinkNote`, which the relay only keeps for the next agent
 
 
 class Command(Struct):
@@ -113,6 +113,16 @@ class Adopt(Command, tag="adopt"):
 
     def __repr__(self) -> str:
         return f"Adopt(link={self.link})"  # so that no log can show the keys
+
+
+class Join(Command, tag="join"):
+    """Relay between two sockets with no tunnel. Its descriptors are the application's, and the endpoint's.
+
+    The connection is then reported, listed and reset as if it were a link.
+    """
+
+    link: int
+    terms: Terms
 
 
 class Open(Command, tag="open"):
@@ -216,6 +226,7 @@ class Listed(Struct, tag="listed"):
     terms: Terms
     connections: int
     ports: list[int]  # the servers' ports of those connections
+    is_plain: bool  # it has come from `Join`
 
 
 class Outcome(Struct, array_like=True):
@@ -256,7 +267,7 @@ class Status(Struct):
 
 
 class Report(Struct, tag="report"):
-    """A link's news. Outcomes come within about 20 ms, and byte counts within half a second."""
+    """A link's news. Outcomes come within about 50 ms. Byte counts alone cause no report until a `Sync`."""
 
     link: int
     tally: Tally

@@ -34,6 +34,7 @@ from proxy.handover_state import name_of
 from proxy.links import messages
 from proxy.links.attachment import Attachment
 from proxy.links.link import Link, LinkNote, LinkOwner
+from proxy.links.plaintext import RelayedPlaintext
 from proxy.links.requests import serve_request
 from proxy.links.service import RelayService
 from proxy.links.worker import RelayWorker
@@ -82,6 +83,7 @@ class PodLinks:
         self._attachment: Attachment | None = None
         self._reported = trio.lowlevel.ParkingLot()
         self.live: set[Link] = set()
+        self.plaintext = RelayedPlaintext(service, context, capture.namespace.inode, budgets[False][Direction.EGRESS])
 
     @asynccontextmanager
     async def attached(self, holder: SynHolder) -> AsyncIterator[PacketLog]:
@@ -116,6 +118,9 @@ class PodLinks:
 
     def adopt(self, worker: RelayWorker, listed: messages.Listed) -> None:
         """Take a link that an earlier agent has left, unless its pods have changed, and decide it again."""
+        if listed.is_plain:
+            self.plaintext.adopt(worker, listed)
+            return
         terms, note = listed.terms, msgspec.msgpack.decode(listed.terms.note, type=LinkNote)
         direction = Direction.INGRESS if note.server else Direction.EGRESS
         own, peer = (self._context.cluster.endpoint(address_from(address)) for address in (terms.address, terms.peer))
@@ -180,6 +185,7 @@ class PodLinks:
     def reset(self) -> None:
         for link in self.live:
             link.reset()
+        self.plaintext.reset()
 
     async def flush(self) -> None:
         """The pod is being removed. Wait, within a limit, until the peers have all that its applications have sent."""

@@ -22,6 +22,7 @@ pub mod frame;
 pub mod http2;
 pub mod keys;
 pub mod link;
+pub mod plain;
 #[cfg(feature = "python")]
 mod python;
 pub mod record;

@@ -15,6 +15,9 @@ use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 const RECEIVE: RecvFlags = RecvFlags::DONTWAIT;
 const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
+/// How much may wait unsent in a socket at first. proxy/limits.py has the same number.
+pub const MAX_UNSENT_BYTES: u32 = 128 << 10;
+
 const SIOCOUTQ: Opcode = 0x5411;
 const SIOCOUTQNSD: Opcode = 0x894B;
 
@@ -49,6 +52,12 @@ impl Socket {
             return Ok(true);
         }
         net::sockopt::socket_error(&self.descriptor)?.map(|()| false)
+    }
+
+    /// Set how much may wait unsent in the kernel.
+    pub fn limit_unsent(&self, bytes: u32) {
+        let _ = socket2::SockRef::from(&self.descriptor).set_tcp_notsent_lowat(bytes);
+        // the old limit works too
     }
 
     pub fn has_unread(&self) -> bool {
@@ -90,9 +99,18 @@ impl Socket {
 
     /// Returns how many bytes the kernel took, which is zero if the send buffer is full.
     pub fn send(&self, pieces: &[IoSlice]) -> Result<usize> {
+        self.send_with(pieces, SEND)
+    }
+
+    /// Like `send`, for the last bytes. The kernel holds them back for the FIN, so that one packet carries both.
+    pub fn send_last(&self, pieces: &[IoSlice]) -> Result<usize> {
+        self.send_with(pieces, SEND | SendFlags::MORE)
+    }
+
+    fn send_with(&self, pieces: &[IoSlice], flags: SendFlags) -> Result<usize> {
         let sent = match pieces {
-            [only] => net::send(&self.descriptor, only, SEND),
-            _ => net::sendmsg(&self.descriptor, pieces, &mut Default::default(), SEND),
+            [only] => net::send(&self.descriptor, only, flags),
+            _ => net::sendmsg(&self.descriptor, pieces, &mut Default::default(), flags),
         };
         Ok(unless_blocked(sent)?.unwrap_or(0))
     }

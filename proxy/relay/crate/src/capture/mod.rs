@@ -73,6 +73,9 @@ struct Interface {
     /// The index of the link that has the address.
     index: u32,
     injector: socket2::Socket,
+    /// A socket for the next dial, made ahead of time once this address has had a dial.
+    spare: Cell<Option<socket2::Socket>>,
+    wants_spare: Cell<bool>,
 }
 
 pub struct Capture {
@@ -98,7 +101,13 @@ impl Capture {
         let mut interfaces = Vec::new();
         for &(address, index) in addresses {
             let injector = namespace.socket(domain_of(address), Type::RAW, Some(IPPROTO_RAW.into()))?;
-            interfaces.push(Interface { address, index, injector });
+            interfaces.push(Interface {
+                address,
+                index,
+                injector,
+                spare: Cell::new(None),
+                wants_spare: Cell::new(false),
+            });
         }
         let (table, listeners) = (SocketTable::open(&namespace)?, listeners.into_iter().map(Socket::shared).collect());
         Ok(Self { namespace, syns: Socket::shared(syns), to_agent, listeners, interfaces, table })

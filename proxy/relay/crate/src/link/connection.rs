@@ -169,7 +169,7 @@ impl Connection {
 
     fn write(&mut self, pieces: &[IoSlice]) -> usize {
         let (Some(socket), Stage::Open, false) = (&self.socket, &self.stage, self.application_gone) else { return 0 };
-        let result = socket.send(pieces);
+        let result = if self.received_end { socket.send_last(pieces) } else { socket.send(pieces) };
         self.application_gone = result.is_err();
         let written = result.unwrap_or(0);
         self.window.consume(written as u32);

@@ -37,7 +37,7 @@ use crate::fault::Fault;
 use crate::http2::frame::{self, code};
 use crate::http2::session::Session;
 use crate::record::{self, Role};
-use crate::socket::Socket;
+use crate::socket::{Socket, MAX_UNSENT_BYTES};
 use crate::stream::{Batch, Scratch, Stream};
 use crate::syn::Syn;
 
@@ -48,6 +48,8 @@ pub const WIRE: u32 = 0;
 const FULL_DATA: usize = record::FULL_CONTENT - frame::HEADER;
 /// A link fails with this much unsent. Answers to PINGs and the like cannot wait, and pile up if they go unread.
 const MAX_UNSENT: usize = 4 << 20;
+/// How much may wait in the kernel on a fast wire. Every stream queues behind that, so a slow wire gets less.
+const MAX_UNSENT_BULK_BYTES: u32 = 1 << 20;
 /// How far the windows of all one pod's streams may grow together.
 pub const WINDOW_BUDGET: u32 = 128 << 20;
 
@@ -98,6 +100,8 @@ pub struct Link {
     changed: Vec<u32>,
     /// How far the windows of this link's streams have grown.
     growth: u32,
+    /// Whether the wire has been given `MAX_UNSENT_BULK_BYTES`.
+    has_bulk_limit: bool,
     lifetime: Lifetime,
     pub tally: Tally,
     /// The connections whose next step needs the pod's sockets, or the agent.
@@ -139,6 +143,7 @@ impl Link {
             watched: BTreeSet::new(),
             changed: Vec::new(),
             growth: 0,
+            has_bulk_limit: false,
             lifetime: Lifetime::new(now),
             tally: Tally::default(),
             needs_pod: VecDeque::new(),
@@ -208,7 +213,11 @@ impl Link {
         }
         self.close_if_drained(context.now);
 
+        let is_busy = self.is_busy();
         let Some(wire) = &mut self.wire else { return Ok(()) };
+        if std::mem::replace(&mut self.has_bulk_limit, is_busy) != is_busy {
+            wire.limit_unsent(if is_busy { MAX_UNSENT_BULK_BYTES } else { MAX_UNSENT_BYTES });
+        }
         self.tls.queue_plaintext(batch, &std::mem::take(&mut self.session.output), wire)?;
         self.tls.send(batch, wire)?;
         if self.tls.unsent() > MAX_UNSENT {
@@ -340,7 +349,12 @@ impl Link {
                 let budget = if connection.backlog.is_empty() { budget } else { 0 };
                 window.take_credit(context.now, self.session.round_trip(), budget)
             };
-            self.growth += window.growth() - before;
+            let growth = window.growth();
+            self.growth += growth - before;
+            // The kernel takes more of a fast stream too, which saves copying it into the backlog.
+            if let Some(socket) = connection.socket.as_ref().filter(|_| growth > before) {
+                socket.limit_unsent(MAX_UNSENT_BYTES + growth);
+            }
             if credit > 0 {
                 self.session.send_credit(stream, credit);
             }

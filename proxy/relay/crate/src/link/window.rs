@@ -15,7 +15,7 @@ use crate::http2::session::INITIAL_WINDOW;
 /// Enough for 3 Gbit/s over a round trip of 20 ms, since credit is returned half a window at a time.
 const MAX_WINDOW: u32 = 16 << 20;
 /// What a busy machine adds to a round trip.
-const SCHEDULING_DELAY: Duration = Duration::from_millis(2);
+const SCHEDULING_DELAY: Duration = Duration::from_millis(10);
 /// One step of growth takes at most this part of the pod's budget, so that some is always left for the next stream.
 const STEPS_PER_BUDGET: u32 = 16;
 /// How much more a peer may send at a time, while it is losing its pod.

@@ -12,13 +12,14 @@ use zeroize::Zeroize;
 
 use super::channel::{self, Channel};
 use super::messages::{Command, Event, FORMAT};
-use super::worker::{Worker, MAX_LINK_ID};
+use super::worker::Worker;
 use crate::capture::{Capture, Namespace};
 use crate::clock::Time;
 use crate::http2::message::Response;
 use crate::keys::{Suite, TrafficKey};
 use crate::link::report::Status;
 use crate::link::{Link, Stage};
+use crate::plain::Plain;
 use crate::record::{Records, Role, RECORDS_PER_KEY};
 use crate::socket::Socket;
 use crate::stream::Stream;
@@ -115,19 +116,17 @@ impl Worker {
             }
             Command::ForgetRoutes => self.pods.values_mut().for_each(|pod| pod.routes.clear()),
             Command::Adopt { link, terms, is_server, suite, sending, receiving, unread } => {
-                if !(1..=MAX_LINK_ID).contains(&link) || self.links.get(link).is_some() {
-                    return Err("a link's ID is not free".into());
-                }
-                let Some(wire) = descriptors.into_iter().next() else {
-                    self.tell_ended(link);
-                    return Err("the relay has no descriptor left for a link".into());
-                };
+                let [wire] = self.sockets_for(link, descriptors)?;
                 let suite = Suite::named(suite).ok_or("the cipher suite is not supported")?;
                 let key =
                     |secret: &[u8]| TrafficKey::new(suite, secret.to_vec().into()).map_err(|fault| fault.to_string());
                 let role = if is_server { Role::Server } else { Role::Client };
                 let records = Records::new(role, key(sending)?, key(receiving)?, RECORDS_PER_KEY);
                 self.add_link(Link::new(link, terms, wire, Stream::new(records, unread.to_vec()), now));
+            }
+            Command::Join { link, terms } => {
+                let sockets = self.sockets_for(link, descriptors)?;
+                self.add_plain(Plain::new(link, terms, sockets, now), now);
             }
             Command::Open { link, port, syn, microseconds_held, grant } => {
                 self.open(link, port, Syn::parse(syn), grant, now - Duration::from_micros(microseconds_held));
@@ -149,6 +148,7 @@ impl Worker {
             }
             Command::Drain { link } => self.links.change(link).into_iter().for_each(|link| link.drain(now)),
             Command::Reset { link, spare_complete } => {
+                self.remove_plain(link);
                 self.links.change(link).into_iter().for_each(|link| link.abort(spare_complete, now));
             }
         }
@@ -168,8 +168,9 @@ impl Worker {
             ports.sort_unstable();
             ports.dedup();
             let connections = admitted.count() as u32;
-            agent.queue(&Event::Listed { link: id, terms: &link.terms, connections, ports }, None);
+            agent.queue(&Event::Listed { link: id, terms: &link.terms, connections, ports, is_plain: false }, None);
         }
+        self.list_plains();
     }
 
     /// The descriptors are the pod's network namespace if it is not the relay's own, its queue of SYNs, the socket for
@@ -182,7 +183,7 @@ impl Worker {
         };
         self.pods.entry(pod).or_default().capture = None;
         let capture = Capture::new(namespace, addresses, syns, to_agent, descriptors.collect())?;
-        self.pods.entry(pod).or_default().capture = Some(capture);
+        self.pods.entry(pod).or_default().attach(capture);
         self.change_links_of(pod, Link::forget_agent);
         Ok(self.listen_to_pod(pod)?)
     }
@@ -213,9 +214,16 @@ impl Worker {
         link.asked(stream).is_some().then_some(link)
     }
 
-    fn tell_ended(&mut self, link: u32) {
-        let status = &Status { ended: true, ..Default::default() };
-        self.tell(&Event::Report { link, tally: Default::default(), status });
+    /// The sockets of a new link. If they have not all come, the agent is told that it has ended.
+    fn sockets_for<const N: usize>(&mut self, link: u32, all: Vec<OwnedFd>) -> Result<[OwnedFd; N], &'static str> {
+        if !self.is_free(link) {
+            return Err("a link's ID is not free");
+        }
+        all.try_into().map_err(|_| {
+            let status = &Status { ended: true, ..Status::default() };
+            self.tell(&Event::Report { link, tally: Default::default(), status });
+            "the relay has no descriptor left"
+        })
     }
 
     fn change_links_of(&mut self, pod: u64, mut change: impl FnMut(&mut Link)) {

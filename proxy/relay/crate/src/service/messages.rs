@@ -62,6 +62,10 @@ pub enum Command<'a> {
         receiving: &'a Bytes,
         unread: &'a Bytes,
     },
+    Join {
+        link: u32,
+        terms: Terms,
+    },
     Open {
         link: u32,
         port: u16,
@@ -110,7 +114,7 @@ pub enum Event<'a> {
     Synced,
     Failed { reason: String },
     NotAttached { pod: u64, reason: String },
-    Listed { link: u32, terms: &'a Terms, connections: u32, ports: Vec<u16> },
+    Listed { link: u32, terms: &'a Terms, connections: u32, ports: Vec<u16>, is_plain: bool },
     Report { link: u32, tally: Tally, status: &'a Status },
     Asked { link: u32, stream: u32, request: &'a Request },
     WasCut { link: u32, port: u16, source_ports: Vec<u16> },

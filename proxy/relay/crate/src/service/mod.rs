@@ -7,11 +7,14 @@
 //! - `messages` are what an agent and a worker say to each other, and `channel` carries them.
 //! - `worker` is the event loop, and `commands` carries out what the agent says.
 //! - `pod` takes a connection from its SYN or its request to its socket. That is where grants are used.
+//! - `plains` runs the connections that have no tunnel, and `polling` says when the loop does not sleep.
 //! - `transfer` moves links from one relay to the next.
 
 mod channel;
 mod commands;
 mod messages;
+mod plains;
 mod pod;
+mod polling;
 mod transfer;
 pub mod worker;

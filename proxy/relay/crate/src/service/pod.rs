@@ -15,7 +15,7 @@ use super::worker::Links;
 use crate::capture::{nflog, tune_for_pod, Capture, Mark};
 use crate::clock::Time;
 use crate::http2::message::Request;
-use crate::link::{Link, Rebuff, Stage};
+use crate::link::{Link, Rebuff, Stage, TICK};
 use crate::record::Role;
 use crate::socket::Socket;
 use crate::syn::{Ends, Syn};
@@ -26,6 +26,8 @@ const MAX_PER_TURN: usize = 32;
 const MAX_QUESTIONS: u32 = 16;
 /// A SYN that is known to be younger than this counts as still wanted, and the kernel is not asked.
 const FRESH_SYN: Duration = Duration::from_millis(20);
+/// A worker wakes at every tick. If it has not for this long, it has been stopped, and its queues may be stale.
+const LONGEST_SLEEP: Duration = TICK.saturating_add(FRESH_SYN);
 /// Bulk transfers to one peer are spread over this many links. proxy/links/pod_links.py has the same number.
 const MAX_BULK_LINKS: usize = 4;
 
@@ -41,11 +43,17 @@ pub struct Pod {
     pub growth: u32,
     /// The link and stream of each SYN that has been requested. An entry may outlast its request until `tick`.
     held: HashMap<Ends, (u32, u32)>,
-    /// When its queue of SYNs was last found empty, so that whatever is read now was sent after that.
-    syns_empty_at: Time,
+    /// Whether its queue of SYNs was empty when last read, and can hold no retransmission of one that has been answered.
+    is_caught_up: bool,
+    /// How many SYNs have been released to its listeners since they were last read.
+    steered: usize,
 }
 
 impl Pod {
+    pub fn attach(&mut self, capture: Capture) {
+        (self.capture, self.is_caught_up) = (Some(capture), false);
+    }
+
     pub fn link_ids(&self) -> Vec<u32> {
         self.links.values().flatten().copied().collect()
     }
@@ -67,14 +75,20 @@ impl Pod {
     }
 
     /// Read the pod's held SYNs. Request those that a grant covers, and pass the others on to the agent.
-    pub fn read_syns(&mut self, links: &mut Links, buffer: &mut [u8], now: Time) {
+    ///
+    /// `polled_at` is when epoll last reported every socket that was ready.
+    pub fn read_syns(&mut self, links: &mut Links, buffer: &mut [u8], polled_at: Time, now: Time) {
+        let is_fresh = self.is_caught_up && now - polled_at < LONGEST_SLEEP;
+        self.is_caught_up = false;
         for _ in 0..MAX_PER_TURN {
             let Some(datagram) = self.capture.as_ref().and_then(|capture| capture.read_syns(buffer)) else {
-                self.syns_empty_at = now;
+                self.is_caught_up = true;
                 return;
             };
             let syn = nflog::outgoing_packet(datagram).and_then(Syn::parse);
-            if !syn.is_some_and(|syn| self.is_retransmission(&syn, links, now) || self.use_grant(syn, links, now)) {
+            if !syn.is_some_and(|syn| {
+                self.is_retransmission(&syn, links, now) || self.use_grant(syn, is_fresh, links, now)
+            }) {
                 self.capture.iter().for_each(|capture| capture.forward(datagram));
             }
         }
@@ -100,7 +114,8 @@ impl Pod {
 
     /// Accept from a listener. A connection that the relay has not steered is the agent's.
     pub fn accept(&mut self, listener: usize, pod: u64, links: &mut Links, agent: &mut Channel) -> Result<(), Errno> {
-        for _ in 0..MAX_PER_TURN {
+        // An accept that finds nothing is not cheap, so try only for those that are expected. Epoll reports any more.
+        for _ in 0..std::mem::take(&mut self.steered).clamp(1, MAX_PER_TURN) {
             let Some((socket, ends)) = self.capture.as_ref().map_or(Ok(None), |own| own.accept(listener))? else {
                 break;
             };
@@ -111,7 +126,7 @@ impl Pod {
                     let now = Time::now();
                     // A retransmission of a SYN that has waited long may be in the queue, and must not pass for new.
                     if now - link.connections()[&stream].held_since > FRESH_SYN {
-                        self.syns_empty_at = Time::default();
+                        self.is_caught_up = false;
                     }
                     link.take_accepted(stream, Socket::new(socket), now);
                     self.held.remove(&ends);
@@ -141,6 +156,7 @@ impl Pod {
                 Stage::Answered(syn) if now - connection.held_since < FRESH_SYN || capture.is_waiting(syn.ends) => {
                     capture.release(syn, Mark::Outbound);
                     link.note_steered(stream, now);
+                    self.steered += 1;
                 }
                 Stage::Answered(_) => link.cancel(stream, now),
                 Stage::Asked(request) => match granted_port(link, request) {
@@ -218,8 +234,8 @@ impl Pod {
         true
     }
 
-    /// Returns false if no grant covers this SYN.
-    fn use_grant(&mut self, syn: Syn, links: &mut Links, now: Time) -> bool {
+    /// Returns false if no grant covers this SYN. Unless it `is_fresh`, its client may no longer be waiting.
+    fn use_grant(&mut self, syn: Syn, is_fresh: bool, links: &mut Links, now: Time) -> bool {
         let (client, dialled) = syn.ends;
         let Some(capture) = self.capture.as_ref().filter(|capture| capture.has_address(client.ip())) else {
             return false;
@@ -230,7 +246,7 @@ impl Pod {
             self.routes.remove(&dialled);
             return false;
         };
-        if now - self.syns_empty_at < FRESH_SYN || capture.is_waiting(syn.ends) {
+        if is_fresh || capture.is_waiting(syn.ends) {
             link.tally.opened += 1;
             self.held.insert(syn.ends, (link.id, link.request(syn, endpoint.port(), now, now)));
         }

@@ -25,6 +25,7 @@ use super::worker::{Worker, MAX_LINK_ID};
 use crate::clock::Time;
 use crate::export::serialise_secret;
 use crate::link::Link;
+use crate::plain::Plain;
 use crate::socket::Socket;
 
 /// How long either relay waits for the other. Its own links are paused meanwhile.
@@ -38,6 +39,14 @@ struct Heading {
     streams: Vec<u32>,
 }
 
+/// The state that follows a heading. The sender has only references.
+#[derive(Serialize, Deserialize)]
+enum Carried<L, P> {
+    Link(L),
+    Plain(P),
+}
+
+type Sockets<'a> = Vec<(u32, &'a mut Option<Socket>)>;
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
 impl Worker {
@@ -48,14 +57,24 @@ impl Worker {
         net::connect(&old, &SocketAddrUnix::new(path)?)?;
         let export = Command::Export { format: FORMAT, workers: self.count, worker: self.index };
         channel::send(&old, &rmp_serde::to_vec_named(&export)?, &[], SendFlags::empty())?;
-        while let Some(mut link) = receive_link(&old)? {
-            while self.links.get(link.id).is_some() {
-                link.id = link.id % MAX_LINK_ID + 1;
+        while let Some(carried) = receive(&old)? {
+            match carried {
+                Carried::Link(mut link) => {
+                    link.id = self.free_id_from(link.id);
+                    link.resume();
+                    self.add_link(link);
+                }
+                Carried::Plain(mut plain) => {
+                    plain.id = self.free_id_from(plain.id);
+                    self.add_plain(plain, Time::now());
+                }
             }
-            link.resume();
-            self.add_link(link);
         }
         Ok(())
+    }
+
+    fn free_id_from(&self, id: u32) -> u32 {
+        (id..=MAX_LINK_ID).chain(1..id).find(|&id| self.is_free(id)).expect("there are far fewer links than IDs")
     }
 
     /// Give the links of some of the pods to the worker at the other end of `new`.
@@ -68,22 +87,40 @@ impl Worker {
             // What the agent hears of now is left out of the state, so that the next agent does not count it again.
             self.report(id, Time::now());
             let Some(link) = self.links.change(id).filter(|link| link.terms.pod % workers == worker) else { continue };
-            if send_link(new, link).is_err() || !is_acknowledged(new) {
+            if !give(new, &serialise_secret(&[], &Carried::<_, ()>::Link(&*link)), link.sockets().collect()) {
                 return;
             }
             link.tally = Default::default();
-            link.sockets().filter_map(|(_, socket)| socket.take()).for_each(|socket| drop(socket.into_descriptor()));
             self.remove_link(id, Time::now());
+        }
+        self.report_plains();
+        for id in self.plains.keys().copied().collect::<Vec<_>>() {
+            let Some(plain) = self.plains.get_mut(&id).filter(|plain| plain.terms.pod % workers == worker) else {
+                continue;
+            };
+            if !give(new, &serialise_secret(&[], &Carried::<(), _>::Plain(&*plain)), plain.sockets().collect()) {
+                return;
+            }
+            plain.tally = Default::default();
+            self.remove_plain(id);
         }
         let end = rmp_serde::to_vec_named(&None::<Heading>).expect("it can be encoded");
         let _ = channel::send(new, &end, &[], SendFlags::empty());
     }
 }
 
-fn send_link(new: &OwnedFd, link: &mut Link) -> Outcome<()> {
-    let state = serialise_secret(&[], link);
+/// Send one state with its sockets. If the new relay has taken them, close them here with no reset, and return true.
+fn give(new: &OwnedFd, state: &[u8], sockets: Sockets) -> bool {
+    let is_taken = send_all(new, state, &sockets).is_ok() && is_acknowledged(new);
+    if is_taken {
+        sockets.into_iter().filter_map(|(_, socket)| socket.take()).for_each(|socket| drop(socket.into_descriptor()));
+    }
+    is_taken
+}
+
+fn send_all(new: &OwnedFd, state: &[u8], sockets: &Sockets) -> Outcome<()> {
     let (streams, sockets): (Vec<_>, Vec<_>) =
-        link.sockets().filter_map(|(stream, socket)| Some((stream, Option::as_ref(socket)?.as_fd()))).unzip();
+        sockets.iter().filter_map(|(stream, socket)| Some((*stream, Option::as_ref(socket)?.as_fd()))).unzip();
     let send = |packet: &[u8], descriptors| channel::send(new, packet, descriptors, SendFlags::empty());
     send(&rmp_serde::to_vec_named(&Some(Heading { length: state.len(), streams }))?, &[])?;
     state.chunks(MAX_PACKET).try_for_each(|piece| send(piece, &[]))?;
@@ -97,7 +134,7 @@ fn is_acknowledged(new: &OwnedFd) -> bool {
 }
 
 /// None when the old relay has no more.
-fn receive_link(old: &OwnedFd) -> Outcome<Option<Link>> {
+fn receive(old: &OwnedFd) -> Outcome<Option<Carried<Link, Plain>>> {
     let mut packet = vec![0; MAX_PACKET];
     let (length, _) = channel::receive(old, &mut packet, RecvFlags::empty())?;
     let Some(Heading { length, streams }) = rmp_serde::from_slice(&packet[..length])? else { return Ok(None) };
@@ -112,15 +149,20 @@ fn receive_link(old: &OwnedFd) -> Outcome<Option<Link>> {
         return Err("this relay has no descriptor left".into());
     }
     // The decoder's error is dropped, because its message could quote a key.
-    let mut link: Link = rmp_serde::from_slice(&state).map_err(|_| "a link's state cannot be read")?;
+    let mut carried: Carried<Link, Plain> =
+        rmp_serde::from_slice(&state).map_err(|_| "a link's state cannot be read")?;
     channel::send(old, &[0], &[], SendFlags::empty())?;
 
     // Only now do the sockets become this process's to reset.
     let mut arrived = streams.into_iter().zip(descriptors).peekable();
-    for (stream, socket) in link.sockets() {
+    let sockets: Sockets = match &mut carried {
+        Carried::Link(link) => link.sockets().collect(),
+        Carried::Plain(plain) => plain.sockets().collect(),
+    };
+    for (stream, socket) in sockets {
         *socket = arrived.next_if(|(each, _)| *each == stream).map(|(_, descriptor)| Socket::new(descriptor));
     }
-    Ok(Some(link))
+    Ok(Some(carried))
 }
 
 fn set_timeouts(socket: &OwnedFd) -> io::Result<()> {

@@ -20,16 +20,19 @@ use rustix::time::{timerfd_create, timerfd_settime, Itimerspec, TimerfdClockId, 
 use super::channel::{Channel, MAX_PACKET};
 use super::messages::Event;
 use super::pod::Pod;
+use super::polling::Polling;
+use crate::capture::Capture;
 use crate::clock::Time;
 use crate::link::report::{Status, Tally};
 use crate::link::{Context, Link, TICK};
+use crate::plain::Plain;
 use crate::socket::Socket;
 use crate::stream::Scratch;
 
 /// Grants lapse when the agent has sent no heartbeat for this long.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(30);
 /// New and closed connections are reported at most this often, so that one wake-up of the agent logs many.
-const REPORT_INTERVAL: Duration = Duration::from_millis(20);
+const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_OUTCOMES_PER_REPORT: usize = 4096;
 const EVENTS_PER_WAIT: usize = 256;
 
@@ -89,7 +92,7 @@ pub struct Worker {
     pub(super) count: u64,
     /// Set while it has no agent and no link, so that the process may exit.
     is_idle: Arc<AtomicBool>,
-    epoll: Arc<OwnedFd>,
+    pub(super) epoll: Arc<OwnedFd>,
     pub(super) listener: Option<Socket>,
     ticker: Socket,
     report_timer: Socket,
@@ -99,10 +102,13 @@ pub struct Worker {
     pub(super) heartbeat: Time,
     pub(super) pods: BTreeMap<u64, Pod>,
     pub(super) links: Links,
+    pub(super) plains: BTreeMap<u32, Plain>,
     /// The links that have opened or closed connections since their last report.
     unreported: BTreeSet<u32>,
     reported_at: Time,
-    scratch: Scratch,
+    /// When epoll last reported every socket that was ready.
+    polled_at: Time,
+    pub(super) scratch: Scratch,
     pub(super) packet: Box<[u8]>,
 }
 
@@ -132,8 +138,10 @@ impl Worker {
             heartbeat: Time::default(),
             pods: BTreeMap::new(),
             links: Links::default(),
+            plains: BTreeMap::new(),
             unreported: BTreeSet::new(),
             reported_at: Time::default(),
+            polled_at: Time::default(),
             scratch: Scratch::default(),
             packet: vec![0; MAX_PACKET].into(),
         })
@@ -146,19 +154,33 @@ impl Worker {
         set_timer(&self.ticker, TICK, TICK)?;
         self.listen()?;
         let mut buffer = [MaybeUninit::uninit(); EVENTS_PER_WAIT];
+        let (mut polling, mut now) = (Polling::default(), Time::now());
         loop {
             self.flush_to_agent();
-            self.is_idle.store(self.agent.is_none() && self.links.entries.is_empty(), Ordering::Relaxed);
-            let timeout = (!self.links.due.is_empty()).then(Timespec::default);
+            self.is_idle.store(
+                self.agent.is_none() && self.links.entries.is_empty() && self.plains.is_empty(),
+                Ordering::Relaxed,
+            );
+            let timeout = (!self.links.due.is_empty() || polling.should_poll(now)).then(Timespec::default);
             let events = match epoll::wait(&self.epoll, &mut buffer, timeout.as_ref()) {
                 Err(Errno::INTR) => continue,
                 result => result?.0,
             };
-            let now = Time::now();
-            for &mut epoll::Event { flags, data, .. } in events {
-                self.dispatch(data.u64(), flags, now)?;
+            let began = Time::now();
+            if events.is_empty() && self.links.due.is_empty() {
+                std::thread::yield_now(); // the application whose reply is awaited may need this processor
+                now = Time::now();
+                polling.note_yield(began, now);
+                continue;
             }
-            self.take_turns(now);
+            let has_all = events.len() < EVENTS_PER_WAIT;
+            for &mut epoll::Event { flags, data, .. } in events {
+                self.dispatch(data.u64(), flags, began)?;
+            }
+            self.polled_at = if has_all { began } else { self.polled_at };
+            self.take_turns(began);
+            now = Time::now();
+            polling.note_work(began, now);
         }
     }
 
@@ -172,11 +194,10 @@ impl Worker {
                 self.report_unreported(now);
             }
             POD.. => self.serve_pod((token & !POD) >> 2, token as usize & 3, now)?,
-            _ => self
-                .links
-                .change((token >> 32) as u32)
-                .into_iter()
-                .for_each(|link| link.ready.push((token as u32, flags))),
+            _ => match self.links.change((token >> 32) as u32) {
+                Some(link) => link.ready.push((token as u32, flags)),
+                None => self.serve_plain((token >> 32) as u32, now),
+            },
         }
         Ok(())
     }
@@ -184,7 +205,7 @@ impl Worker {
     fn serve_pod(&mut self, inode: u64, socket: usize, now: Time) -> io::Result<()> {
         let (Some(pod), Some(agent)) = (self.pods.get_mut(&inode), &mut self.agent) else { return Ok(()) };
         let Some(listener) = socket.checked_sub(1) else {
-            pod.read_syns(&mut self.links, &mut self.packet, now);
+            pod.read_syns(&mut self.links, &mut self.packet, self.polled_at, now);
             return Ok(());
         };
         // With no descriptor left, the listener would stay readable and the loop would spin. It rests until `tick`.
@@ -229,7 +250,7 @@ impl Worker {
         });
         self.pods.retain(|_, pod| pod.capture.is_some() || !pod.links.is_empty());
         self.pods.values_mut().for_each(|pod| pod.tick(&mut self.links, now));
-        self.report_all(now);
+        self.tick_plains(now);
         self.listen()
     }
 
@@ -246,6 +267,7 @@ impl Worker {
                 link.begin_turn(&mut self.scratch, &context);
                 let has_more = pod.serve(link, self.agent.as_mut(), now);
                 link.end_turn(&mut self.scratch.batch, &context);
+                pod.capture.iter().for_each(Capture::prepare_next_dial);
                 has_more
             });
             *is_due = catch_unwind(turn).unwrap_or_else(|_| {
@@ -279,6 +301,11 @@ impl Worker {
         }
     }
 
+    /// Whether a new link may have this ID.
+    pub(super) fn is_free(&self, id: u32) -> bool {
+        (1..=MAX_LINK_ID).contains(&id) && self.links.get(id).is_none() && !self.plains.contains_key(&id)
+    }
+
     pub(super) fn add_link(&mut self, link: Link) {
         self.pods.entry(link.terms.pod).or_default().add_link(&link);
         let (id, charged) = (link.id, link.growth());
@@ -307,6 +334,7 @@ impl Worker {
     }
 
     pub(super) fn report_all(&mut self, now: Time) {
+        self.report_plains();
         self.unreported.extend(self.links.entries.keys());
         self.report_unreported(now);
     }
@@ -358,6 +386,9 @@ impl Worker {
     pub(super) fn abort_all(&mut self) {
         let now = Time::now();
         self.links.change_all(|link| link.abort(false, now));
+        while let Some(&id) = self.plains.keys().next() {
+            self.remove_plain(id);
+        }
     }
 }
 
