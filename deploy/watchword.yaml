@@ -1509,6 +1509,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: agent}
+      annotations: {kubectl.kubernetes.io/default-container: agent}
     spec:
       hostNetwork: true
       enableServiceLinks: false
@@ -1545,8 +1546,10 @@ spec:
         - --max-handshakes=64
         - --max-connections=16384
         - --keepalive-seconds=60
+        - --peer-timeout=30s
         - --log-rate=500
         - --metrics-address=[$(NODE_IP)]:9755
+        - --relay-name=$(POD_UID)
         - --take-over
         - --health-dir=/health
         - --drain-timeout=30s
@@ -1557,11 +1560,14 @@ spec:
         - name: NODE_IP
           valueFrom:
             fieldRef: {fieldPath: status.hostIP}
+        - name: POD_UID
+          valueFrom:
+            fieldRef: {fieldPath: metadata.uid}
         securityContext:
+          capabilities: {drop: [ALL], add: [DAC_OVERRIDE, NET_ADMIN, NET_RAW, SYS_ADMIN]}
           runAsUser: 0
           runAsGroup: 0
           privileged: false
-          capabilities: {drop: [ALL], add: [DAC_OVERRIDE, NET_ADMIN, NET_RAW, SYS_ADMIN]}
           allowPrivilegeEscalation: false
           readOnlyRootFilesystem: true
           seccompProfile: {type: RuntimeDefault}
@@ -1600,6 +1606,29 @@ spec:
         - {name: cni-bin, mountPath: /host/cni/bin}
         - {name: cni-conf, mountPath: /host/cni/conf}
         - {name: health, mountPath: /health}
+      # It carries the connections, so that they outlive the agent's container. It has no probe, since a restart would
+      # reset them all. The agent is unready while the relay does not answer.
+      - name: relay
+        image: "localhost/watchword:dev"
+        imagePullPolicy: IfNotPresent
+        terminationMessagePolicy: FallbackToLogsOnError
+        # During a hand-over a node has two relays, so each is named for its pod.
+        args: [relay, --name=$(POD_UID)]
+        env:
+        - name: POD_UID
+          valueFrom:
+            fieldRef: {fieldPath: metadata.uid}
+        securityContext:
+          capabilities: {drop: [ALL], add: [NET_ADMIN, NET_BIND_SERVICE, NET_RAW, SYS_ADMIN]}
+          runAsUser: 0
+          runAsGroup: 0
+          privileged: false
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          seccompProfile: {type: RuntimeDefault}
+        resources: {"requests":{"cpu":"100m","memory":"64Mi"}}
+        volumeMounts:
+        - {name: run, mountPath: /run/watchword}
       volumes:
       - name: run
         hostPath: {path: /run/watchword, type: DirectoryOrCreate}

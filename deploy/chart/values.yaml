@@ -39,6 +39,8 @@ drainTimeout: 30s
 limits: {heldSyns: 1024, handshakes: 64, connections: 16384}
 # Between the TCP keepalives of a silent tunnel. Keep it below the time after which your network forgets a flow.
 keepaliveSeconds: 60
+# The connections with a peer that has gone dark are reset within this long. At least 5s.
+peerTimeout: 30s
 # Lines a second, for each event, source and verdict. 0 is no limit.
 logRate: 500
 
@@ -73,13 +75,17 @@ cni: {}
   # confDir: /etc/cni/net.d
 # netnsDir: /var/run/netns
 
-# No limits: a throttled or killed agent would stall every meshed connection of its node.
+# No limits: while an agent is throttled or restarts, new connections and changes of policy wait.
 agent:
   resources:
     requests: {cpu: 100m, memory: 192Mi}
   # startup, readiness and liveness each take initialDelaySeconds, periodSeconds, timeoutSeconds and failureThreshold.
   probes: {}  # such as {startup: {failureThreshold: 600}}
-  # seLinuxType: ""  # spc_t where SELinux is enforced
+  # seLinuxType: ""  # spc_t where SELinux is enforced; the relay gets it too
+# No limits: a throttled relay slows every meshed connection of its node, and a killed one resets them.
+relay:
+  resources:
+    requests: {cpu: 100m, memory: 64Mi}
 issuer:
   # Its nodes can read the CA's key. Keep it to those that you trust most.
   nodeSelector: {}

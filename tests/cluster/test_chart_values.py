@@ -25,6 +25,8 @@ VALUES = [
     ("certificateLifetime", "3s", "2s"),
     ("drainTimeout", "0s", "400d"),
     ("drainTimeout", "1h2m3s", "30"),
+    ("peerTimeout", "1m", "4s"),
+    ("relay.resources.limits.memory", "1Gi", "{1Gi}"),
     ("nodeTable", "observe", "off"),
     ("nodeTraffic", "kubelet", "none"),
     ("caSecret", "own-ca", "other/ca"),
@@ -54,14 +56,15 @@ def test_good_values_reach_the_pods():
         *("--pod-network=10.244.0.0/16", "--pod-network=fd00::/64", "--service-network=10.96.0.0/12"),
         *("--trust-domain=example.org", "--node-table=observe", "--netns-dir=/run/netns", "--drain-timeout=1h2m3s"),
     }
-    assert "--node-network=100.64.0.0/16" in agent["containers"][0]["args"]
+    assert {"--node-network=100.64.0.0/16", "--peer-timeout=1m"} < set(agent["containers"][0]["args"])
+    assert agent["containers"][1]["resources"]["limits"] == {"memory": "1Gi"}
     assert "ippools" not in result.stdout  # which are not read, since podNetworks is set
     assert agent["terminationGracePeriodSeconds"] == 3723 + 30
     assert set(issuer["containers"][0]["args"]) >= {"--certificate-lifetime=3s", "--ca-secret=own-ca"}
     assert {each for each in agent["containers"][0]["args"] if "-network=" in each} < set(
         issuer["containers"][0]["args"]
     )
-    for [container] in (agent["containers"], issuer["containers"]):
+    for container in (agent["containers"][0], *issuer["containers"]):
         assert {"--unenrolled-runtime-class=kata", "--unenrolled-runtime-class=gvisor"} < set(container["args"])
     startup, liveness = (
         [pod["containers"][0][probe] for pod in (agent, issuer)] for probe in ("startupProbe", "livenessProbe")
@@ -87,7 +90,7 @@ def pod_of(documents, kind, name):
 def platform_traits(documents):
     agent = pod_of(documents, "DaemonSet", "agent")
     paths = {each["name"]: each.get("hostPath", {}).get("path") for each in agent["volumes"]}
-    selinux = agent["containers"][0]["securityContext"].get("seLinuxOptions", {}).get("type", "")
+    [selinux] = {each["securityContext"].get("seLinuxOptions", {}).get("type", "") for each in agent["containers"]}
     extras = {kind for kind, _ in documents} & {"ResourceQuota", "SecurityContextConstraints"}
     return paths["cni-bin"], paths["cni-conf"], selinux, *extras
 
@@ -138,10 +141,20 @@ def test_openshifts_constraints_allow_just_what_the_pods_ask_for(traffic):
         allowed, pod = documents["SecurityContextConstraints", name], pod_of(documents, kind, name)
         volumes = {key for volume in pod["volumes"] for key in volume} - {"name"}
         assert f"system:serviceaccount:watchword:{pod['serviceAccountName']}" in allowed["users"]
-        assert allowed["allowedCapabilities"] == pod["containers"][0]["securityContext"]["capabilities"].get("add", [])
+        added = (each["securityContext"]["capabilities"].get("add", []) for each in pod["containers"])
+        assert allowed["allowedCapabilities"] == sorted(set().union(*added))
         assert (allowed["allowHostNetwork"], allowed["allowHostPID"]) == (pod["hostNetwork"], pod.get("hostPID", False))
         assert set(allowed["volumes"]) == volumes | {"projected"}  # for the ServiceAccount's token
         assert allowed["allowHostDirVolumePlugin"] == ("hostPath" in volumes)
+
+
+def test_the_relay_has_only_the_run_folder_and_needs_no_value_that_the_release_lacks():
+    documents = rendered("relay=null", "peerTimeout=null")
+    template = documents["DaemonSet", "agent"]["spec"]["template"]
+    assert template == rendered()["DaemonSet", "agent"]["spec"]["template"]
+    agent, relay = template["spec"]["containers"]
+    assert template["metadata"]["annotations"] == {"kubectl.kubernetes.io/default-container": agent["name"]}
+    assert [each["name"] for each in relay["volumeMounts"]] == ["run"]
 
 
 def test_no_agent_is_sent_to_a_node_that_counts_as_having_none():

@@ -48,12 +48,14 @@ def test_the_chart_ships_the_files_unchanged_and_binds_the_readers(chart):
 
 
 def test_the_pod_monitor_finds_an_undeclared_port_and_one_target_for_two_agents_of_a_node(chart, tmp_path):
-    [container] = chart["DaemonSet", "watchword-agent"]["spec"]["template"]["spec"]["containers"]
-    assert "ports" not in container
-    assert "--metrics-address=[$(NODE_IP)]:9999" in container["args"]
+    containers = chart["DaemonSet", "watchword-agent"]["spec"]["template"]["spec"]["containers"]
+    assert not any("ports" in container for container in containers)
+    assert "--metrics-address=[$(NODE_IP)]:9999" in containers[0]["args"]
 
-    def discovered(pod, node, address):
+    def discovered(container, pod, node, address):
+        """Prometheus finds a target for each container, and the operator labels it with the pod and the container."""
         labels = {"pod": pod, "__meta_kubernetes_pod_node_name": node, "__meta_kubernetes_pod_ip": address}
+        labels |= {"container": container, "__meta_kubernetes_pod_container_name": container}
         return {"targets": ["no-port"], "labels": labels}
 
     [endpoint] = chart["PodMonitor", "watchword-agent"]["spec"]["podMetricsEndpoints"]
@@ -61,14 +63,15 @@ def test_the_pod_monitor_finds_an_undeclared_port_and_one_target_for_two_agents_
         {re.sub("([A-Z])", r"_\1", key).lower(): value for key, value in each.items()}
         for each in endpoint["relabelings"]
     ]
-    pods = [discovered("old", "a", "192.0.2.1"), discovered("new", "a", "192.0.2.1"), discovered("b", "b", "fd00::2")]
-    job = {"job_name": "operators", "static_configs": pods, "relabel_configs": relabelings}
+    pods = [("old", "a", "192.0.2.1"), ("new", "a", "192.0.2.1"), ("b", "b", "fd00::2")]
+    targets = [discovered(container["name"], *pod) for pod in pods for container in containers]
+    job = {"job_name": "operators", "static_configs": targets, "relabel_configs": relabelings}
     (tmp_path / "config.yaml").write_text(json.dumps({"scrape_configs": [job]}))
     # This only relabels. It scrapes nothing.
     output = promtool("check", "service-discovery", "--timeout=1s", tmp_path / "config.yaml", "operators")
     shown = [{k: v for k, v in each["labels"].items() if not k.startswith("__")} for each in json.loads(output)]
-    assert {frozenset(each.items()) for each in shown} == {
-        frozenset({"job": "watchword-agent", "node": node, "instance": instance}.items())
+    assert {frozenset(each.items()) for each in shown if each} == {
+        frozenset({"job": "watchword-agent", "container": "agent", "node": node, "instance": instance}.items())
         for node, instance in (("a", "192.0.2.1:9999"), ("b", "[fd00::2]:9999"))
     }
 

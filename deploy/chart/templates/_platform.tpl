@@ -46,6 +46,14 @@ empty. A map is merged as Helm merges one: the given keys are added, and a null 
 [DAC_OVERRIDE, NET_ADMIN, NET_RAW, SYS_ADMIN{{ if eq .Values.nodeTraffic "kubelet" }}, SYS_PTRACE{{ end }}]
 {{- end }}
 
+{{/*
+The relay's capabilities: NET_ADMIN for marked and transparent sockets, NET_BIND_SERVICE to dial a server from its client's
+port when that is below 1024, NET_RAW to release held SYNs, and SYS_ADMIN to enter the pods' network namespaces.
+*/}}
+{{- define "watchword.relayCapabilities" -}}
+[NET_ADMIN, NET_BIND_SERVICE, NET_RAW, SYS_ADMIN]
+{{- end }}
+
 {{/* Keeps a pod off Fargate and virtual nodes, which have no host to run it on. */}}
 {{- define "watchword.realNodes" -}}
 nodeAffinity:

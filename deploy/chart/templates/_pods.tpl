@@ -33,6 +33,22 @@ readOnlyRootFilesystem: true
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
+{{/* The security context of the agent and the relay, but for capabilities. They pass sockets to each other. */}}
+{{- define "watchword.onNode" -}}
+runAsUser: 0
+runAsGroup: 0
+privileged: false
+{{- with get (include "watchword.platform" . | fromJson) "agent.seLinuxType" }}
+# A container's usual type may not write to the node's folders.
+seLinuxOptions: {type: {{ quote . }}}
+{{- end }}
+{{- if eq .Values.nodeTraffic "kubelet" }}
+# The runtimes' own profile hides the node's processes from the agent, and so would the lack of SYS_PTRACE.
+appArmorProfile: {type: Unconfined}
+{{- end }}
+{{ include "watchword.confined" . }}
+{{- end }}
+
 {{- define "watchword.unprivileged" -}}
 runAsNonRoot: true
 runAsUser: 65532

@@ -16,6 +16,7 @@ spec:
   template:
     metadata:
       labels: {{ include "watchword.labels" "agent" }}
+      annotations: {kubectl.kubernetes.io/default-container: agent}
     spec:
       {{- include "watchword.pod" . | nindent 6 }}
       {{- if $findsKubelet }}
@@ -60,10 +61,12 @@ spec:
         - --max-handshakes={{ int .Values.limits.handshakes }}
         - --max-connections={{ int .Values.limits.connections }}
         - --keepalive-seconds={{ int .Values.keepaliveSeconds }}
+        - --peer-timeout={{ .Values.peerTimeout | default "30s" }}
         - --log-rate={{ int .Values.logRate }}
         {{- if .Values.metrics.enabled }}
         - --metrics-address=[$(NODE_IP)]:{{ int .Values.metrics.port }}
         {{- end }}
+        - --relay-name=$(POD_UID)
         - --take-over
         - --health-dir=/health
         - --drain-timeout={{ .Values.drainTimeout }}
@@ -74,20 +77,12 @@ spec:
         - name: NODE_IP
           valueFrom:
             fieldRef: {fieldPath: status.hostIP}
+        - name: POD_UID
+          valueFrom:
+            fieldRef: {fieldPath: metadata.uid}
         securityContext:
-          runAsUser: 0
-          runAsGroup: 0
-          privileged: false
           capabilities: {drop: [ALL], add: {{ include "watchword.capabilities" . }}}
-          {{- with get $platform "agent.seLinuxType" }}
-          # A container's usual type may not write to the node's folders.
-          seLinuxOptions: {type: {{ quote . }}}
-          {{- end }}
-          {{- if $findsKubelet }}
-          # The runtimes' own profile hides the node's processes, and so would the lack of SYS_PTRACE.
-          appArmorProfile: {type: Unconfined}
-          {{- end }}
-          {{- include "watchword.confined" . | nindent 10 }}
+          {{- include "watchword.onNode" . | nindent 10 }}
         resources: {{ .Values.agent.resources | default dict | toJson }}
         {{- include "watchword.probes" (dict "given" .Values.agent.probes "readinessPeriod" 2) | trim | nindent 8 }}
         volumeMounts:
@@ -97,6 +92,23 @@ spec:
         - {name: cni-bin, mountPath: /host/cni/bin}
         - {name: cni-conf, mountPath: /host/cni/conf}
         - {name: health, mountPath: /health}
+      # It carries the connections, so that they outlive the agent's container. It has no probe, since a restart would
+      # reset them all. The agent is unready while the relay does not answer.
+      - name: relay
+        {{- include "watchword.container" . | nindent 8 }}
+        # During a hand-over a node has two relays, so each is named for its pod.
+        args: [relay, --name=$(POD_UID)]
+        env:
+        - name: POD_UID
+          valueFrom:
+            fieldRef: {fieldPath: metadata.uid}
+        securityContext:
+          capabilities: {drop: [ALL], add: {{ include "watchword.relayCapabilities" . }}}
+          {{- include "watchword.onNode" . | nindent 10 }}
+        {{- /* After an upgrade with --reuse-values the value is absent. */}}
+        resources: {{ (.Values.relay | default dict).resources | default (dict "requests" (dict "cpu" "100m" "memory" "64Mi")) | toJson }}
+        volumeMounts:
+        - {name: run, mountPath: /run/watchword}
       volumes:
       - name: run
         hostPath: {path: /run/watchword, type: DirectoryOrCreate}

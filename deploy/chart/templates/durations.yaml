@@ -1,7 +1,9 @@
 {{- /* The programs' own limits, which the values' schema cannot express. */ -}}
-{{- range $key, $least := dict "certificateLifetime" 3 "drainTimeout" 0 }}
-{{- $seconds := get $.Values $key | include "watchword.seconds" | atoi }}
+{{- range $key, $least := dict "certificateLifetime" 3 "drainTimeout" 0 "peerTimeout" 5 }}
+{{- with get $.Values $key }}
+{{- $seconds := include "watchword.seconds" . | atoi }}
 {{- if or (lt $seconds $least) (ge $seconds (mul 366 24 3600 | int)) }}
 {{- fail (printf "%s: write a time from %ds to a year, such as 30s, 10m or 24h" $key $least) }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -50,12 +50,14 @@ spec:
       credentials: {name: {{ quote . }}, key: token}
     {{- end }}
     relabelings:
+    # Each container is discovered as a target, so the relay's would count the agent a second time.
+    - {action: keep, sourceLabels: [__meta_kubernetes_pod_container_name], regex: agent}
     # The agent declares no port. It would become a hostPort, and keep a new agent from starting beside the old.
     - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "${1}:{{ int .port }}"}
     - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[${1}]:{{ int .port }}"}
     - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
     - {targetLabel: job, replacement: watchword-agent}
-    # Those two share an address. With no pod label they are one target, and nothing is counted twice.
+    # The new agent and the old share an address. With no pod label they are one target, and nothing is counted twice.
     - {action: labeldrop, regex: pod}
 {{- end }}
 {{- if .prometheusRule.enabled }}

@@ -25,7 +25,9 @@ seccompProfiles: [runtime/default]
 fsGroup: {type: RunAsAny}
 supplementalGroups: {type: RunAsAny}
 {{- if $isAgent }}
-allowedCapabilities: {{ include "watchword.capabilities" $ }}
+{{- $ofAgent := include "watchword.capabilities" $ | fromYamlArray }}
+{{- $ofRelay := include "watchword.relayCapabilities" $ | fromYamlArray }}
+allowedCapabilities: {{ concat $ofAgent $ofRelay | uniq | sortAlpha | toJson }}
 runAsUser: {type: RunAsAny}
 seLinuxContext: {type: RunAsAny}
 volumes: [emptyDir, hostPath, projected]
