@@ -4,9 +4,10 @@ Start with outbound.py and inbound.py, which follow one connection from its held
 how it is decided, and cut. pod_proxy.py puts those together for one pod, and node.py for one node.
 
     capture/    the rules in a pod that hold its SYNs, and the proxy's sockets there
-    tunnels/    mutual TLS between two enrolled pods
-    hbone/      mutual TLS with federated trust domains
-    relay/      moving the bytes of open connections
+    tunnels/    the handshake between two enrolled pods, and `watchword/1` tunnels
+    hbone/      the handshake with federated trust domains, and HBONE in Python
+    links/      the agent's side of the relay process, which carries `watchword/2` tunnels and HBONE links
+    relay/      moving the bytes of open connections: that process, and the relays inside this one
     unproxied/  cutting and logging the connections that no proxy carries
     pod_tables/ enforcing policy inside a pod, where its packets may avoid the node table
 

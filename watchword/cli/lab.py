@@ -191,7 +191,7 @@ def logs(chosen: Lab, node: str) -> None:
 @lab.command()
 @_lab
 @click.argument("node")
-@click.option("--kill", is_flag=True, help="Kill the old agent first, to imitate a crash. Its connections are reset.")
+@click.option("--kill", is_flag=True, help="Kill the old agent first, to imitate a crash. Its relay goes on.")
 def restart(chosen: Lab, node: str, kill: bool) -> None:
     """Replace a node's agent, as an upgrade would.
 

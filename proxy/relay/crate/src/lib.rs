@@ -1,16 +1,22 @@
-//! The native relay, which moves the bytes of Watchword's tunnels and knows nothing of policy.
+//! The native relay, which moves the bytes of Watchword's connections and knows nothing of policy.
 //!
 //! Python does the TLS handshake and verifies the peer. It then passes the socket and the traffic secrets to this
-//! crate, which handles every later record and frame. That Python side is called the tunnel's *owner* here.
+//! crate, which handles every later record and frame. The crate is built into two things, which share `keys` and
+//! `record` (encryption, with no I/O), and `stream` (records on a `socket`).
 //!
-//! The modules, from the bottom up:
+//! **The program `watchword-relay`** carries `watchword/2` tunnels and HBONE links, which are both called *links*:
 //!
-//! - `keys`, `record` and `frame` encrypt and parse, with no I/O.
-//! - `stream` sends and receives frames on a `socket`.
-//! - `tunnel` is the state machine that carries one connection after another. Start reading there.
+//! - `http2` parses and encodes, with no I/O.
+//! - `link` carries many connections on one TLS connection. Start reading there.
+//! - `capture` and `syn` read and release a pod's held SYNs, and accept and dial in its network namespace.
+//! - `service` runs links on a few threads, takes the agent's commands, and passes links to the next relay.
+//!
+//! **The extension module** carries `watchword/1` tunnels inside the agent, which is called a tunnel's *owner* here:
+//!
+//! - `frame` parses, and `tunnel` is the state machine that carries one connection after another.
 //! - `worker` runs tunnels on one thread, and `relay` spreads them over the workers.
 //! - `events` takes what the tunnels report to the owner, and `export` serialises a tunnel for a hand-over.
-//! - `python` exposes `relay` as an extension module.
+//! - `python` exposes `relay` to Python.
 
 mod busy_poll;
 pub mod capture;
