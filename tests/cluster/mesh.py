@@ -99,7 +99,7 @@ class Mesh(Site):
         return name
 
     def logs(self, event=None, **fields):
-        """Of every agent and issuer."""
+        """Of every agent, relay and issuer."""
         files = self.kubernetes.directory.glob("*/var/log/pods/watchword_*/*/*.log")
         texts = (line.split(" ", 3)[3] for file in files for line in file.read_text().split("\n")[:-1])
         lines = (json.loads(text) if text.startswith("{") else {"event": "not JSON", "text": text} for text in texts)
@@ -108,6 +108,10 @@ class Mesh(Site):
     def signal(self, node, program, name):
         """The node has its own process numbers, so only this cluster's processes can match."""
         self.kubernetes.on(node, "pkill", f"-{name}", "-f", f"^[^ ]*python.*watchword {program} ")
+
+    def relays(self, node):
+        """The process numbers of the node's relays."""
+        return self.kubernetes.on(node, "pgrep", "-x", "watchword-relay", check=False).stdout.split()
 
     @contextmanager
     def agent_frozen(self, node):

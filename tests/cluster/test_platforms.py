@@ -243,6 +243,8 @@ def test_leaving_drains_and_leaves_no_trace(mesh):
     if kubernetes.kubectl("version", check=False).returncode == 0:
         if (kubernetes.proxy, kubernetes.cni) == INSTALLED_BY_KUBECTL:
             assert kubernetes.get("deployments,roles", "-n", "watchword")["items"] == []
+        for node in kubernetes.nodes:
+            assert (mesh.relays(node), kubernetes.on(node, "ls", "/run/watchword/relays").stdout) == ([], "")
         assert kubernetes.get("identitypolicies", "-n", "shop")["items"]
         mesh.start("shop", "enforce", *pod("shop/later", "b"))
         assert mesh.works(CLIENT, "shop/later")

@@ -135,7 +135,10 @@ def assert_enforced(mesh):
     """By the proxies and by the node table. Each denial has a connection beside it that differs in one thing."""
     tap = mesh.tap("b")
     for client, server in ((LEFT, RIGHT), (RIGHT, LEFT)):
-        assert talks(*mesh.connect(client, server, CLOSED_PORT), b"a secret")
+        # They are closed, since the release cannot take a `watchword/2` tunnel, and a rollback would wait for them.
+        one, other = mesh.connect(client, server, CLOSED_PORT)
+        with one, other:
+            assert talks(one, other, b"a secret")
     assert not leaked(tap)
     tap.close()
     assert mesh.works(STRANGER, RIGHT)

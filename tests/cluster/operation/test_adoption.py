@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from tests import manifests as m
 from tests.cluster.harness.cluster import BUSYBOX
 from tests.cluster.mesh import SLOW
-from tests.cluster.operation.steps import pair
-from tests.lab.site import eventually, udp
+from tests.cluster.operation.steps import allow, pair
+from tests.lab.site import eventually, talks, udp
 
 
 class Guide:
@@ -103,8 +103,8 @@ def test_the_guide_reaches_enforce_with_no_failed_request_and_the_intruder_is_re
     mesh.kubectl("delete", "namespace", "store", "--wait=false")
 
 
-def test_following_goes_on_with_a_new_agent_and_repeats_nothing(mesh, tmp_path):
-    client, server = pair(mesh, "followed", "enforce")
+def test_deleting_an_agents_pod_loses_no_connection_and_following_goes_on_with_no_repeat(mesh, tmp_path):
+    client, server = pair(mesh, "followed", "enforce", allow("followed", "client", ports=[{"port": 7000}]))
     printed, pid = tmp_path / "printed", tmp_path / "pid"
     printed.touch()
     script = f'echo $$ >{pid}; exec env --default-signal=INT "$@" >{printed}'
@@ -123,13 +123,17 @@ def test_following_goes_on_with_a_new_agent_and_repeats_nothing(mesh, tmp_path):
             eventually(lambda: ports() or following.done(), SLOW)
             assert mesh.is_refused("a", server, 7002)
             eventually(lambda: 7002 in ports(), SLOW)
+            stream = mesh.connect(client, server, 7000)
+            eventually(lambda: 7000 in ports(), SLOW)
             mesh.kubectl("delete", "pod", "-n", "watchword", mesh.own_pod("b", "agent"))
             mesh.kubectl("rollout", "status", "-n", "watchword", "daemonset/watchword-agent")
+            assert talks(*stream)
+            assert len(mesh.relays("b")) == 1
             assert mesh.is_refused(client, server, 7003)
             eventually(lambda: 7003 in ports(), SLOW)
         finally:
             mesh.kubernetes.on("cp", "kill", "-INT", pid.read_text().strip(), check=False)
-    assert ports() == [7001, 7002, 7003]
+    assert ports() == [7001, 7002, 7000, 7003]
     assert lines()[1]["source"]["node"] == "a"
     assert (following.result().returncode, following.result().stderr) == (130, "")
 

@@ -146,9 +146,12 @@ def test_no_connection_is_lost_to_an_upgrade_or_a_new_root_and_a_compromised_roo
         second = authority_in(mesh, "watchword-ca")
         put_users_ca(mesh, second.to_parts())
         changes = "certificateLifetime=20s,caSecret=ours,drainTimeout=29s"
+        upgraded_at = max(line.get("time", "") for line in mesh.logs())
         mesh.kubernetes.helm("upgrade", *RELEASE, *VALUES, "--set", changes, "--wait")
         eventually(lambda: len(mesh.pods("watchword")) == 4, SLOW)
         assert {line["node"] for line in mesh.logs("took over")} == {"a", "b"}
+        adopted = (line for line in mesh.logs("links adopted") if line["time"] > upgraded_at)
+        assert {line["node"] for line in adopted if line["connections"]} == {"a", "b"}
         assert succeeds_again(outcomes)
         assert talks(*stream)
         assert set(outcomes) == {True}
