@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 Document = dict[str, Any]
 
 NODES = ("node-a", "node-b", "node-c")
-*RESTARTED_NODES, STEADY_NODE = NODES  # the last one's agent lives through the whole run, so that a leak adds up
+*RESTARTED_NODES, STEADY_NODE = NODES  # the last one's agent and relay are never replaced, so that a leak adds up
 TRUST_DOMAIN = "cluster.local"
 PORT = 8080
 LEAF_SECONDS = 30

@@ -19,10 +19,9 @@ from soak.stream import Plan
 from soak.traffic import Handler, Traffic
 from soak.wire import LOOK_INTERVAL
 from watchword.errors import WatchwordError
-from watchword.lab.client import Lab
 
 
-async def run_controls(lab: Lab, ledger: Ledger, traffic: Traffic, faults: Faults) -> None:
+async def run_controls(ledger: Ledger, traffic: Traffic, faults: Faults) -> None:
     control = partial(_control, ledger)
 
     async def talk_in_the_clear(route: cluster.Route, handler: Handler) -> None:
@@ -53,11 +52,11 @@ async def run_controls(lab: Lab, ledger: Ledger, traffic: Traffic, faults: Fault
     faults.cluster.admits_anyone = False
     await faults.apply()
 
-    with control("a killed agent with no window", Finding.FAILED):
+    with control("a killed relay with no window", Finding.FAILED):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(traffic.converse, ALLOWED[1], Plan.new(300, 100, 0.1))
             await trio.sleep(0.5)
-            await trio.to_thread.run_sync(partial(lab.restart_agent, ALLOWED[1].source.node, kill=True))
+            await faults.end_relay(ALLOWED[1].source.node)
 
     _leak_on_purpose()
     ledger.say("control: leaked descriptors and memory: seen")
@@ -95,7 +94,7 @@ async def _first_answer(sock: SocketType) -> bytes:
 
 
 def _leak_on_purpose() -> None:
-    gauge = Gauge(os.getpid())
+    gauge = Gauge("control", os.getpid())
     with ExitStack() as leaks:
         for _ in range(20):
             leaks.enter_context(Path(os.devnull).open())

@@ -3,17 +3,18 @@
 import os
 import random
 import signal
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import trio
 
 from soak import cluster
 from soak.cluster import ALLOWED, LEAF_SECONDS, Cluster, GuestPolicy, Route
 from soak.ledger import Harm, Ledger
+from soak.processes import agent_pid, is_ready, relay_pids
 from soak.roots import Roots
 from soak.traffic import Traffic
-from watchword.agent.protocol import Call, Status
+from watchword.errors import WatchwordError
 from watchword.lab.client import Lab
 
 _REST = (1.0, 3.0)  # between two faults
@@ -27,6 +28,7 @@ _LEAST_LEAF_LEFT = 0.45 * LEAF_SECONDS - 1.5
 _ALL_LEAVES_RENEWED = 0.55 * LEAF_SECONDS + 2
 _SIGNER_RETRIED = 9.0  # the keyring tries again at least every 8 s
 _CA_NOTICED = 2.0
+_RELAY_REPLACED, _POLL_INTERVAL = 10.0, 0.1
 _CUT_TIME = 1.0  # from a denial to the end of the connections that it covers
 
 
@@ -46,11 +48,28 @@ class Faults:
     async def apply(self) -> None:
         await trio.to_thread.run_sync(self._lab.apply, self.cluster.documents())
 
+    async def end_relay(self, node: str) -> None:
+        """Kill the node's relay, and wait until its agent has started another."""
+        killed = await trio.to_thread.run_sync(relay_pids, self._lab, node)
+        for pid in killed:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+        def is_replaced() -> bool:
+            return bool(relay_pids(self._lab, node) - killed) and is_ready(self._lab, node)
+
+        with trio.move_on_after(_RELAY_REPLACED):
+            while not await trio.to_thread.run_sync(is_replaced):  # noqa: ASYNC110 (no event crosses processes)
+                await trio.sleep(_POLL_INTERVAL)
+            return
+        raise WatchwordError(f"the agent of {node} has not replaced its killed relay")
+
     async def inflict(self, seconds: float) -> None:
         """Deal from a shuffled deck, so that every fault comes up in each round of about four minutes."""
         deck = [
             *[self._hand_over, self._replace_pod, self._change_policy] * 5,
-            *[self._kill, self._partition, self._overload] * 2,
+            *[self._kill_agent, self._partition, self._overload] * 2,
+            self._kill_relay,
             self._rotate_root,
             self._stop_signer_briefly,
             self._stop_signer_until_leaves_expire,
@@ -68,12 +87,17 @@ class Faults:
         self._announce("hand-over", node)
         await trio.to_thread.run_sync(self._lab.restart_agent, node)
 
-    async def _kill(self) -> None:
+    async def _kill_agent(self) -> None:
         node = self._random.choice(cluster.RESTARTED_NODES)
-        self._announce("kill", node)
+        self._announce("agent killed", node)
+        await trio.to_thread.run_sync(partial(self._lab.restart_agent, node, kill=True))
+
+    async def _kill_relay(self) -> None:
+        node = self._random.choice(cluster.RESTARTED_NODES)
+        self._announce("relay killed", node)
         routes = [each for each in ALLOWED if node in (each.source.node, each.destination.node)]
-        with self._ledger.window("kill", Harm.CONNECTIONS, routes):
-            await trio.to_thread.run_sync(partial(self._lab.restart_agent, node, kill=True))
+        with self._ledger.window("relay killed", Harm.CONNECTIONS, routes):
+            await self.end_relay(node)
 
     async def _partition(self) -> None:
         node, seconds = self._random.choice(cluster.NODES), self._random.uniform(*_PARTITION)
@@ -84,7 +108,7 @@ class Faults:
 
     async def _overload(self) -> None:
         """An impatient client keeps connecting while one of its two agents is stalled, or the two are cut off."""
-        # The agent whose growth is measured is left out, since a burst leaves idle tunnels behind for a minute.
+        # The node whose growth is measured is left out, since a burst of open connections would look like a leak.
         nodes = {*cluster.RESTARTED_NODES}
         route = self._random.choice([each for each in ALLOWED if {each.source.node, each.destination.node} == nodes])
         client, server, seconds = route.source.node, route.destination.node, self._random.uniform(*_STALL)
@@ -93,10 +117,11 @@ class Faults:
         )
         self._announce("overload", f"{route}, with {node} {how} for {seconds:.1f} s")
         routes = [each for each in ALLOWED if node in (each.source.node, each.destination.node)]
+        harm = Harm.CONNECTS if how == "stalled" else Harm.STEPS  # open connections do not need the agent
         enough = trio.Event()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._traffic.keep_retrying, route, enough)
-            with self._ledger.window("overload", Harm.STEPS, routes):
+            with self._ledger.window("overload", harm, routes):
                 await cause(node, seconds)
             with self._ledger.window("recovery", Harm.CONNECTS, [route]):
                 await trio.sleep(_RECOVERY)
@@ -190,9 +215,3 @@ class Faults:
     def _announce(self, fault: str, detail: str) -> None:
         self._ledger.work[f"faults: {fault}"] += 1
         self._ledger.say(f"{fault}: {detail}")
-
-
-def agent_pid(lab: Lab, node: str) -> int:
-    call = Call(Path(lab.describe().agent_directories[node]), Status())
-    call.wait()
-    return call.agent_pid

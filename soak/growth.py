@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from watchword.errors import WatchwordError
 
-# What counts as flat. The pools of idle tunnels breathe, and Python takes memory a mebibyte at a time.
+# What counts as flat. Tunnels and connections come and go, and Python takes memory a mebibyte at a time.
 _DESCRIPTOR_SLACK, _KIBIBYTE_SLACK = 8, 2048
 
 
@@ -27,7 +27,8 @@ class Trend(NamedTuple):
 
 
 class Gauge:
-    def __init__(self, pid: int) -> None:
+    def __init__(self, program: str, pid: int) -> None:
+        self._program = program
         self._process = Path(f"/proc/{pid}")
         self._descriptors: list[int] = []
         self._kibibytes: list[int] = []
@@ -39,14 +40,14 @@ class Gauge:
         except OSError:
             sizes = []
         if not sizes:
-            raise WatchwordError("the agent that is never restarted has ended")
+            raise WatchwordError(f"the {self._program} that is never restarted has ended")
         self._descriptors.append(descriptors)
         self._kibibytes.append(sum(map(int, sizes)))
 
     def trends(self) -> list[Trend]:
         return [
-            _trend("descriptors", self._descriptors, _DESCRIPTOR_SLACK),
-            _trend("memory in KiB", self._kibibytes, _KIBIBYTE_SLACK),
+            _trend(f"the {self._program}'s descriptors", self._descriptors, _DESCRIPTOR_SLACK),
+            _trend(f"the {self._program}'s memory in KiB", self._kibibytes, _KIBIBYTE_SLACK),
         ]
 
 

@@ -8,14 +8,16 @@ import trio
 
 from soak import cluster
 from soak.controls import run_controls
-from soak.faults import Faults, agent_pid
+from soak.faults import Faults
 from soak.growth import Gauge, Trend
 from soak.ledger import Finding, Ledger
+from soak.processes import agent_pid, relay_pids
 from soak.traffic import Traffic
 from soak.wire import LOOK_INTERVAL, watch_wire
 from watchword.lab.client import Lab
 
 _SAMPLE_INTERVAL = 1.0
+_EFFECTS_OF_FAULTS = ("took over", "links adopted", "certificate issued", "CA changed")
 
 
 async def soak(lab: Lab, ledger: Ledger, seconds: float, seed: int) -> list[Trend]:
@@ -29,17 +31,18 @@ async def soak(lab: Lab, ledger: Ledger, seconds: float, seed: int) -> list[Tren
             await background.start(traffic.serve, server)
         for source in {route.source for route in (*cluster.ALLOWED, *cluster.DENIED)}:
             await background.start(traffic.stock_sockets, source)
-        await run_controls(lab, ledger, traffic, faults)
+        await run_controls(ledger, traffic, faults)
 
-        gauge, over = Gauge(agent_pid(lab, cluster.STEADY_NODE)), trio.Event()
+        [relay] = relay_pids(lab, cluster.STEADY_NODE)
+        gauges, over = [Gauge("agent", agent_pid(lab, cluster.STEADY_NODE)), Gauge("relay", relay)], trio.Event()
         async with trio.open_nursery() as load:
             load.start_soon(traffic.flow, seed, over)
-            load.start_soon(_keep_sampling, gauge, over)
+            load.start_soon(_keep_sampling, gauges, over)
             await faults.inflict(seconds)
             over.set()
         await trio.sleep(3 * LOOK_INTERVAL)
         background.cancel_scope.cancel()
-    return gauge.trends()
+    return [trend for gauge in gauges for trend in gauge.trends()]
 
 
 def report(lab: Lab, ledger: Ledger, trends: list[Trend]) -> bool:
@@ -52,7 +55,7 @@ def report(lab: Lab, ledger: Ledger, trends: list[Trend]) -> bool:
         "Inside windows": [f"{fault}: {ledger.excused[fault]} failures in {span} s" for fault, span in windows.items()],
         "In the agents' logs": [f"{event}: {count:,}" for event, count in sorted(_notable_events(lab).items())],
         "Found": [f"{finding.value}: {ledger.findings[finding]}" for finding in Finding],
-        f"The agent of {cluster.STEADY_NODE}": list(map(str, trends)),
+        f"On {cluster.STEADY_NODE}": list(map(str, trends)),
     }
     for title, lines in sections.items():
         click.echo("\n  ".join([f"\n{title}", *lines]))
@@ -61,9 +64,10 @@ def report(lab: Lab, ledger: Ledger, trends: list[Trend]) -> bool:
     return passed
 
 
-async def _keep_sampling(gauge: Gauge, until: trio.Event) -> None:
+async def _keep_sampling(gauges: list[Gauge], until: trio.Event) -> None:
     while not until.is_set():
-        gauge.sample()
+        for gauge in gauges:
+            gauge.sample()
         await trio.sleep(_SAMPLE_INTERVAL)
 
 
@@ -78,6 +82,6 @@ def _notable_events(lab: Lab) -> Counter[str]:
                 except ValueError:
                     events["lines that are not JSON"] += 1
                     continue
-                if entry["level"] == "error" or entry["event"] in ("took over", "certificate issued", "CA changed"):
+                if entry["level"] == "error" or entry["event"] in _EFFECTS_OF_FAULTS:
                     events[entry["event"]] += 1
     return events

@@ -92,7 +92,7 @@ class Traffic:
                 self._ledger.fail(Failure(route, reason, opened_at, step_began_at, time.monotonic(), connecting))
 
     async def keep_retrying(self, route: Route, until: trio.Event) -> None:
-        """Connect at a steady rate, and soon give up. Connections stay open, so that each needs a new tunnel."""
+        """Connect at a steady rate, and soon give up. The connections that are made stay open."""
 
         async def attempt() -> None:
             with await self._socket_from_stock(route.source) as sock:
