@@ -31,7 +31,7 @@ vm-test:  ## The IPVS tests on Debian's kernel, under QEMU; ARGS gives pytest ot
 	@scripts/setup $(VENV) qemu-system-x86_64:qemu-system-x86 ipvsadm:ipvsadm busybox:busybox-static depmod:kmod
 	scripts/vm-test $(VENV) $(or $(ARGS),-v tests/lab/test_ipvs.py)
 
-bench: setup  ## Watchword beside no mesh and an HAProxy pair, into build/bench.json; ARGS=--help lists the options
+bench: setup  ## Watchword beside no mesh, an HAProxy pair and, given its binary, ztunnel, into build/bench.json; ARGS=--help lists the options
 	@$(BIN)/python -m bench $(ARGS)
 
 soak: setup  ## Twenty minutes of checked traffic under faults, in a lab; ARGS=--help lists the options

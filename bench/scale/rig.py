@@ -1,4 +1,4 @@
-"""One node: `watchword agent`, its 110 pods in network namespaces, and the feeder that tells it of the cluster."""
+"""One node: an agent and its relay, 110 pods in network namespaces, and the feeder that tells it of the cluster."""
 
 import itertools
 import json
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from bench import processes
 from bench.scale.feeder import Feeder
 from bench.scale.manifests import Json, everything_but_policies
 from bench.scale.policies import policies
@@ -54,21 +55,26 @@ class Rig:
         return [each | {"time": datetime.fromisoformat(each["time"]).timestamp() - self.started} for each in found]
 
     def memory(self) -> dict[str, int]:
-        """In bytes, shared libraries included."""
-        status = dict(line.split(":", 1) for line in Path(f"/proc/{self.agent.pid}/status").read_text().splitlines())
-        return {name: int(status[key].split()[0]) * 1024 for name, key in (("resident", "VmRSS"), ("peak", "VmHWM"))}
+        """The sum for the agent and its relay, in bytes, shared libraries included."""
+        sizes = [_sizes(pid) for pid in self._pids()]
+        return {name: sum(each[key] for each in sizes) for name, key in (("resident", "VmRSS"), ("peak", "VmHWM"))}
 
     def wait_until_idle(self) -> None:
-        """Until the agent has used under a tenth of a core for a quarter of a second."""
+        """Until the agent and its relay have used under a tenth of a core for a quarter of a second."""
         for _ in range(4 * _PATIENCE):
-            before = self._ticks()
+            before = self._cpu_seconds()
             time.sleep(0.25)
-            if self._ticks() - before <= 2:
+            if self._cpu_seconds() - before < 0.025:
                 return
         raise TimeoutError("the agent does not come to rest")
 
-    def _ticks(self) -> int:
-        return sum(map(int, Path(f"/proc/{self.agent.pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+    def _cpu_seconds(self) -> float:
+        return sum(map(processes.cpu_seconds, self._pids()))
+
+    def _pids(self) -> list[int]:
+        if self.agent.pid is None:
+            raise RuntimeError(self.agent.explain("the agent has ended"))
+        return processes.with_descendants([self.agent.pid])
 
 
 @contextmanager
@@ -104,6 +110,12 @@ def running(
 def nft(namespace: NetworkNamespace, *arguments: str) -> bytes:
     with namespace.entered():
         return subprocess.run(["nft", *arguments], check=True, stdout=subprocess.PIPE).stdout
+
+
+def _sizes(pid: int) -> dict[str, int]:
+    """The sizes in a process's status, in bytes."""
+    fields = (line.split() for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith("Vm"))
+    return {name.removesuffix(":"): int(kibibytes) * 1024 for name, kibibytes, _ in fields}
 
 
 def _wire(
