@@ -4,7 +4,7 @@
 //! cleanly, so that no application mistakes a failure for the end of the stream.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -18,6 +18,7 @@ const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 /// How much may wait unsent in a socket at first. proxy/limits.py has the same number.
 pub const MAX_UNSENT_BYTES: u32 = 128 << 10;
 
+const SO_BUF_LOCK: libc::c_int = 72;
 const SIOCOUTQ: Opcode = 0x5411;
 const SIOCOUTQNSD: Opcode = 0x894B;
 
@@ -58,6 +59,21 @@ impl Socket {
     pub fn limit_unsent(&self, bytes: u32) {
         let _ = socket2::SockRef::from(&self.descriptor).set_tcp_notsent_lowat(bytes);
         // the old limit works too
+    }
+
+    /// Give the receive buffer a size, which the kernel doubles for its own overhead and then never changes.
+    pub fn fix_receive_buffer(&self, bytes: usize) {
+        let _ = net::sockopt::set_socket_recv_buffer_size(&self.descriptor, bytes); // the old size works too
+    }
+
+    /// Undo `fix_receive_buffer`. It fails on kernels before 5.14.
+    pub fn let_buffers_grow(&self) -> std::io::Result<()> {
+        const NO_LOCKS: libc::c_int = 0;
+        let (value, length) = (std::ptr::from_ref(&NO_LOCKS).cast(), size_of_val(&NO_LOCKS) as libc::socklen_t);
+        #[allow(unsafe_code)]
+        // SAFETY: the kernel reads `length` bytes at `value`, which is a constant of that size.
+        let result = unsafe { libc::setsockopt(self.descriptor.as_raw_fd(), libc::SOL_SOCKET, SO_BUF_LOCK, value, length) };
+        (result == 0).then_some(()).ok_or_else(std::io::Error::last_os_error)
     }
 
     pub fn has_unread(&self) -> bool {

@@ -41,7 +41,8 @@ impl Capture {
                 .connect(interface, source, server)
                 .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
             {
-                Err(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL) => {}
+                // A low port is refused to a relay that lacks CAP_NET_BIND_SERVICE.
+                Err(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL | Errno::ACCESS) => {}
                 dialled => return dialled,
             }
         }

@@ -13,6 +13,7 @@ use std::io::IoSlice;
 
 use serde::{Deserialize, Serialize};
 
+use super::buffers::Buffers;
 use super::window::Window;
 use crate::clock::Time;
 use crate::http2::message::Request;
@@ -47,6 +48,7 @@ pub struct Connection {
     /// It is negative if the peer has lowered its initial window.
     pub(super) send_window: i64,
     pub(super) window: Window,
+    pub(super) buffers: Buffers,
     /// What the peer has sent and the application's socket has yet to take.
     #[serde(with = "as_bytes")]
     pub(super) backlog: VecDeque<u8>,
@@ -83,6 +85,7 @@ impl Connection {
             socket: None,
             send_window: send_window.into(),
             window: Window::default(),
+            buffers: Buffers::default(),
             backlog: VecDeque::new(),
             sent_end: false,
             received_end: false,

@@ -12,6 +12,7 @@
 //! - `setup`: opening, answering and cutting connections
 //! - `lifetime`: draining, closing and every timeout
 
+mod buffers;
 mod connection;
 mod lifetime;
 mod receive;
@@ -291,6 +292,9 @@ impl Link {
                 self.session.spend_window(count as u32);
                 self.tally.sent += count as u64;
                 self.lifetime.note_traffic(count);
+                if count >= FULL_DATA {
+                    connection.buffers.fit_receiving(socket, connection.send_window);
+                }
                 connection.send_window -= count as i64;
                 (connection.is_bulk, connection.since) = (count >= limit.min(FULL_DATA), context.now);
                 // Check for the end of the stream in this turn, so that it shares a packet with the last data.
@@ -351,12 +355,9 @@ impl Link {
             };
             let growth = window.growth();
             self.growth += growth - before;
-            // The kernel takes more of a fast stream too, which saves copying it into the backlog.
-            if let Some(socket) = connection.socket.as_ref().filter(|_| growth > before) {
-                socket.limit_unsent(MAX_UNSENT_BYTES + growth);
-            }
             if credit > 0 {
                 self.session.send_credit(stream, credit);
+                connection.socket.iter().for_each(|socket| connection.buffers.fit_sending(socket, growth));
             }
         }
 

@@ -1,0 +1,58 @@
+//! How much the kernel may hold in the relay's socket to an application.
+//!
+//! Within a pod there is no round trip to cover, yet the kernel would grow these buffers to megabytes during a
+//! connection's first burst. It would also grow the sending application's own buffer with every byte acknowledged. So
+//! they are kept small until the far application has shown that it keeps up. Short connections never get this far.
+
+use serde::{Deserialize, Serialize};
+
+use crate::socket::Socket;
+
+const SMALL_UNSENT_BYTES: u32 = 16 << 10;
+const SMALL_RECEIVE_BUFFER: usize = 32 << 10;
+/// A stream whose window has reached this is fast. One with a stalled reader does not get there.
+const FAST_WINDOW: u32 = 256 << 10;
+
+/// What has been set on one socket. The names of the fields are part of the hand-over's format.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Buffers {
+    unsent_limit: u32,
+    receiving: Receiving,
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+enum Receiving {
+    #[default]
+    Untouched,
+    Small,
+    Growing,
+}
+
+impl Buffers {
+    /// Call it after a large read, with what the peer still lets us send.
+    pub fn fit_receiving(&mut self, socket: &Socket, send_window: i64) {
+        match self.receiving {
+            Receiving::Growing => {}
+            // A kernel that cannot let a buffer grow again does not get a small one.
+            Receiving::Untouched if socket.let_buffers_grow().is_err() => self.receiving = Receiving::Growing,
+            _ if send_window >= FAST_WINDOW.into() => {
+                let _ = socket.let_buffers_grow();
+                self.receiving = Receiving::Growing;
+            }
+            Receiving::Untouched => {
+                socket.fix_receive_buffer(knob("RCV", SMALL_RECEIVE_BUFFER));
+                self.receiving = Receiving::Small;
+            }
+            Receiving::Small => {}
+        }
+    }
+
+    /// Call it when the peer is given credit. The kernel takes more of a fast stream, which saves the relay a copy.
+    pub fn fit_sending(&mut self, socket: &Socket, window_growth: u32) {
+        let limit = window_growth.saturating_sub(FAST_WINDOW).max(knob("LOW", SMALL_UNSENT_BYTES as usize) as u32);
+        if std::mem::replace(&mut self.unsent_limit, limit) != limit {
+            socket.limit_unsent(limit);
+        }
+    }
+}
+fn knob(n: &str, d: usize) -> usize { std::env::var(n).ok().and_then(|v| v.parse().ok()).unwrap_or(d) }
