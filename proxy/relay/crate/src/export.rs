@@ -1,4 +1,4 @@
-//! Serialises a tunnel for a hand-over, so that another process can continue it.
+//! Serialises a tunnel or a link for a hand-over, so that another process can continue it.
 //!
 //! The state holds keys and their sequence numbers. **It may be imported once at most**: a second tunnel made from it
 //! would repeat the first one's nonces. Exporting consumes the tunnel for the same reason.
@@ -10,6 +10,7 @@ use zeroize::Zeroizing;
 
 use crate::fault::Fault;
 use crate::keys::Secret;
+use crate::link::Link;
 use crate::socket::Socket;
 use crate::tunnel::{Phase, State, Tunnel};
 
@@ -52,8 +53,20 @@ impl TryFrom<Exported> for Tunnel {
     }
 }
 
+impl Link {
+    /// Everything but its sockets.
+    pub fn state(&self) -> Secret {
+        serialise_secret(&[], self)
+    }
+
+    /// The decoder's error is dropped, because its message could quote a key.
+    pub fn from_state(state: &[u8]) -> Option<Self> {
+        rmp_serde::from_slice(state).ok()
+    }
+}
+
 /// Serialise a value that holds keys, after `prefix`.
-pub fn serialise_secret(prefix: &[u8], value: &impl Serialize) -> Secret {
+fn serialise_secret(prefix: &[u8], value: &impl Serialize) -> Secret {
     // Measure first and allocate once: a buffer that grew would leave copies of the keys in freed memory.
     let mut length = ByteCounter(prefix.len());
     rmp_serde::encode::write_named(&mut length, value).expect("counting cannot fail");

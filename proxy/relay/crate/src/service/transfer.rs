@@ -34,16 +34,16 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 /// What precedes a link's state.
 #[derive(Serialize, Deserialize)]
 struct Heading {
+    is_plain: bool,
     length: usize,
     /// The stream of each socket that follows.
     streams: Vec<u32>,
 }
 
-/// The state that follows a heading. The sender has only references.
-#[derive(Serialize, Deserialize)]
-enum Carried<L, P> {
-    Link(L),
-    Plain(P),
+/// What follows a heading.
+enum Carried {
+    Link(Box<Link>),
+    Plain(Box<Plain>),
 }
 
 type Sockets<'a> = Vec<(u32, &'a mut Option<Socket>)>;
@@ -62,11 +62,11 @@ impl Worker {
                 Carried::Link(mut link) => {
                     link.id = self.free_id_from(link.id);
                     link.resume();
-                    self.add_link(link);
+                    self.add_link(*link);
                 }
                 Carried::Plain(mut plain) => {
                     plain.id = self.free_id_from(plain.id);
-                    self.add_plain(plain, Time::now());
+                    self.add_plain(*plain, Time::now());
                 }
             }
         }
@@ -87,7 +87,7 @@ impl Worker {
             // What the agent hears of now is left out of the state, so that the next agent does not count it again.
             self.report(id, Time::now());
             let Some(link) = self.links.change(id).filter(|link| link.terms.pod % workers == worker) else { continue };
-            if !give(new, &serialise_secret(&[], &Carried::<_, ()>::Link(&*link)), link.sockets().collect()) {
+            if !give(new, false, &link.state(), link.sockets().collect()) {
                 return;
             }
             link.tally = Default::default();
@@ -98,7 +98,7 @@ impl Worker {
             let Some(plain) = self.plains.get_mut(&id).filter(|plain| plain.terms.pod % workers == worker) else {
                 continue;
             };
-            if !give(new, &serialise_secret(&[], &Carried::<(), _>::Plain(&*plain)), plain.sockets().collect()) {
+            if !give(new, true, &serialise_secret(&[], plain), plain.sockets().collect()) {
                 return;
             }
             plain.tally = Default::default();
@@ -110,19 +110,19 @@ impl Worker {
 }
 
 /// Send one state with its sockets. If the new relay has taken them, close them here with no reset, and return true.
-fn give(new: &OwnedFd, state: &[u8], sockets: Sockets) -> bool {
-    let is_taken = send_all(new, state, &sockets).is_ok() && is_acknowledged(new);
+fn give(new: &OwnedFd, is_plain: bool, state: &[u8], sockets: Sockets) -> bool {
+    let is_taken = send_all(new, is_plain, state, &sockets).is_ok() && is_acknowledged(new);
     if is_taken {
         sockets.into_iter().filter_map(|(_, socket)| socket.take()).for_each(|socket| drop(socket.into_descriptor()));
     }
     is_taken
 }
 
-fn send_all(new: &OwnedFd, state: &[u8], sockets: &Sockets) -> Outcome<()> {
+fn send_all(new: &OwnedFd, is_plain: bool, state: &[u8], sockets: &Sockets) -> Outcome<()> {
     let (streams, sockets): (Vec<_>, Vec<_>) =
         sockets.iter().filter_map(|(stream, socket)| Some((*stream, Option::as_ref(socket)?.as_fd()))).unzip();
     let send = |packet: &[u8], descriptors| channel::send(new, packet, descriptors, SendFlags::empty());
-    send(&rmp_serde::to_vec_named(&Some(Heading { length: state.len(), streams }))?, &[])?;
+    send(&rmp_serde::to_vec_named(&Some(Heading { is_plain, length: state.len(), streams }))?, &[])?;
     state.chunks(MAX_PACKET).try_for_each(|piece| send(piece, &[]))?;
     Ok(sockets.chunks(MAX_DESCRIPTORS).try_for_each(|descriptors| send(&[0], descriptors))?)
 }
@@ -134,10 +134,10 @@ fn is_acknowledged(new: &OwnedFd) -> bool {
 }
 
 /// None when the old relay has no more.
-fn receive(old: &OwnedFd) -> Outcome<Option<Carried<Link, Plain>>> {
+fn receive(old: &OwnedFd) -> Outcome<Option<Carried>> {
     let mut packet = vec![0; MAX_PACKET];
     let (length, _) = channel::receive(old, &mut packet, RecvFlags::empty())?;
-    let Some(Heading { length, streams }) = rmp_serde::from_slice(&packet[..length])? else { return Ok(None) };
+    let Some(Heading { is_plain, length, streams }) = rmp_serde::from_slice(&packet[..length])? else { return Ok(None) };
     let (mut state, mut descriptors) = (Zeroizing::new(vec![0; length]), Vec::new());
     for piece in state.chunks_mut(MAX_PACKET) {
         channel::receive(old, piece, RecvFlags::empty())?;
@@ -148,9 +148,11 @@ fn receive(old: &OwnedFd) -> Outcome<Option<Carried<Link, Plain>>> {
     if descriptors.len() != streams.len() {
         return Err("this relay has no descriptor left".into());
     }
-    // The decoder's error is dropped, because its message could quote a key.
-    let mut carried: Carried<Link, Plain> =
-        rmp_serde::from_slice(&state).map_err(|_| "a link's state cannot be read")?;
+    let carried = match is_plain {
+        true => rmp_serde::from_slice(&state).ok().map(Carried::Plain),
+        false => Link::from_state(&state).map(|link| Carried::Link(link.into())),
+    };
+    let mut carried = carried.ok_or("a link's state cannot be read")?;
     channel::send(old, &[0], &[], SendFlags::empty())?;
 
     // Only now do the sockets become this process's to reset.
