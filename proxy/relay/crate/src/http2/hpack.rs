@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::VecDeque;
 
+use httlib_huffman::encoder::table::ENCODE_TABLE;
 use httlib_huffman::DecoderSpeed;
 use serde::{Deserialize, Serialize};
 
@@ -156,5 +157,11 @@ fn take_string<'a>(block: &mut &'a [u8]) -> Result<Text<'a>, Fault> {
     }
     let mut decoded = Vec::new();
     httlib_huffman::decode(text, &mut decoded, DecoderSpeed::FourBits).map_err(|_| MALFORMED)?;
+    // The crate also accepts padding that begins with zeros, which RFC 7541 section 5.2 forbids.
+    let code_bits: usize = decoded.iter().map(|&byte| usize::from(ENCODE_TABLE[usize::from(byte)].0)).sum();
+    let ones = text.last().map_or(0, |last| last.trailing_ones().min(7) as usize);
+    if code_bits + ones < 8 * text.len() {
+        return Err(MALFORMED);
+    }
     Ok(decoded.into())
 }
