@@ -1,12 +1,17 @@
 //! The fuzz targets on seeded random input, which needs no fuzzer. `make fuzz` runs them under libFuzzer.
 
+#[path = "../links/mod.rs"]
+mod links;
 mod properties;
 
 use std::collections::BTreeSet;
 
 /// Run `check` on `count` inputs. Each outcome in `ends` must be reached, which shows that the inputs go deep enough.
+///
+/// `WATCHWORD_FUZZ_FACTOR` multiplies the count, for a longer run where there is no fuzzer.
 fn run(check: fn(&[u8]) -> &'static str, count: u64, ends: &[&str]) {
-    let reached: BTreeSet<_> = (1..=count)
+    let factor = std::env::var("WATCHWORD_FUZZ_FACTOR").map_or(1, |factor| factor.parse().unwrap());
+    let reached: BTreeSet<_> = (1..=count * factor)
         .map(|seed| std::panic::catch_unwind(|| check(&input(seed))).unwrap_or_else(|_| panic!("with seed {seed}")))
         .collect();
     assert_eq!(reached, ends.iter().copied().collect());
@@ -42,4 +47,19 @@ fn tunnel() {
 #[test]
 fn import() {
     run(properties::import::check, 3_000, &["imported", "refused"]);
+}
+
+#[test]
+fn hpack() {
+    run(properties::hpack::check, 10_000, &["decoded", "refused"]);
+}
+
+#[test]
+fn session() {
+    run(properties::session::check, 10_000, &["open", "broken"]);
+}
+
+#[test]
+fn link() {
+    run(properties::link::check, 1_000, &["ended a stream", "ended none", "failed"]);
 }

@@ -176,7 +176,7 @@ impl Rig {
     }
 }
 
-fn filler(choices: &mut Choices) -> Vec<u8> {
+pub fn filler(choices: &mut Choices) -> Vec<u8> {
     let (length, start) = (choices.one_of(&[1, 2, 9, 300, 7, 16_377, 16_378, 65_535]), choices.byte());
     let mut bytes = (0..251).map(|byte| byte ^ start).collect::<Vec<u8>>().repeat(length / 251 + 1);
     bytes.truncate(length);
