@@ -134,7 +134,7 @@ impl Link {
             }
             // The client has kept to the limit, but slow applications are still reading from streams that are over.
             self.drain(now);
-            self.lifetime.stop_serving(&mut self.session, stream - 1, false);
+            self.lifetime.stop_serving(&mut self.session, stream.saturating_sub(2), false);
             self.session.send_reset(stream, code::REFUSED_STREAM);
             return Ok(());
         }

@@ -142,3 +142,17 @@ fn a_server_that_is_silent_after_a_request_gets_no_more_until_it_is_heard() {
     peer.exchange(&mut driver);
     assert!(driver.link.capacity(driver.now) > 0);
 }
+
+/// nghttp2 ends a connection whose GOAWAY names a stream that the client could not have opened.
+#[test]
+fn a_server_that_is_full_of_slow_readers_names_a_real_stream_as_its_last() {
+    let (mut peer, mut driver) = greeted(Role::Server, HBONE);
+    let (_stalled, socket) = narrow_pair();
+    for stream in (1..400).step_by(2) {
+        admit(&mut peer, &mut driver, stream, &socket);
+        peer.say(DATA, 0, stream, &[0; 16_000]);
+        peer.say(RST_STREAM, 0, stream, &CANCEL.to_be_bytes());
+    }
+    peer.request(401);
+    assert_eq!(goaway(&mut peer, &mut driver), Some((399, NO_ERROR)));
+}
