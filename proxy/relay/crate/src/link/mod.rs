@@ -382,6 +382,9 @@ impl Link {
     fn remove(&mut self, stream: u32, now: Time) -> Option<Connection> {
         let connection = self.connections.remove(&stream)?;
         self.watched.remove(&stream);
+        if connection.waiting {
+            self.waiting.retain(|&each| each != stream);
+        }
         self.growth -= connection.window.growth();
         // The agent has counted only the requests that were admitted.
         self.tally.closed += u32::from(!matches!(connection.stage, Stage::Asked(_)));

@@ -143,6 +143,10 @@ impl Link {
         connection.received_end = end;
         self.connections.insert(stream, connection);
         self.watched.insert(stream);
+        // A client can make and reset requests faster than the pod takes them from this queue.
+        if self.needs_pod.len() >= 2 * max_streams {
+            self.needs_pod.retain(|stream| self.connections.contains_key(stream));
+        }
         self.needs_pod.push_back(stream);
         Ok(())
     }

@@ -156,3 +156,28 @@ fn a_server_that_is_full_of_slow_readers_names_a_real_stream_as_its_last() {
     peer.request(401);
     assert_eq!(goaway(&mut peer, &mut driver), Some((399, NO_ERROR)));
 }
+
+#[test]
+fn requests_that_are_reset_before_the_pod_sees_them_leave_nothing_behind() {
+    let (mut peer, mut driver) = greeted(Role::Server, TUNNEL);
+    peer.request(1);
+    for stream in (3..20_000).step_by(2) {
+        peer.request(stream);
+        peer.say(RST_STREAM, 0, stream, &CANCEL.to_be_bytes());
+    }
+    peer.exchange(&mut driver);
+    assert!(driver.link.needs_pod.len() <= 2000 && driver.link.needs_pod[0] == 1);
+}
+
+#[test]
+fn connections_that_are_reset_while_they_wait_for_the_wire_leave_nothing_behind() {
+    let (mut peer, mut driver) = greeted(Role::Server, HBONE);
+    let (mut application, socket) = narrow_pair();
+    application.write_all(&[0; 65_536]).unwrap(); // more than the connection's window, which the peer never refills
+    for stream in (1..2000).step_by(2) {
+        admit(&mut peer, &mut driver, stream, &socket);
+        peer.say(RST_STREAM, 0, stream, &CANCEL.to_be_bytes());
+    }
+    driver.link.tally = Default::default();
+    assert!(driver.link.state().len() < 2000);
+}
