@@ -160,7 +160,7 @@ impl Link {
         let syn = syn.clone();
         let (result, rebuff) = match response {
             Response { status: 100..200, .. } if !end => return,
-            Response { status: message::OK, .. } => (ConnectResult::Connected, None),
+            Response { status: 200..300, .. } => (ConnectResult::Connected, None),
             Response { silent: true, .. } => (ConnectResult::Silent, None),
             Response { status: message::BAD_GATEWAY, .. } if is_tunnel => {
                 (ConnectResult::Unreachable, Some(Rebuff::Unreachable))

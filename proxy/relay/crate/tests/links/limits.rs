@@ -181,3 +181,15 @@ fn connections_that_are_reset_while_they_wait_for_the_wire_leave_nothing_behind(
     driver.link.tally = Default::default();
     assert!(driver.link.state().len() < 2000);
 }
+
+#[test]
+fn any_successful_status_opens_the_connection() {
+    let (mut peer, mut driver) = greeted(Role::Client, HBONE);
+    for status in [200, 204, 300] {
+        let stream = driver.request();
+        respond(&mut peer, stream, 100);
+        respond(&mut peer, stream, status);
+    }
+    peer.exchange(&mut driver);
+    assert_eq!(driver.link.needs_pod, [1, 3]);
+}
