@@ -73,7 +73,7 @@ pub(super) struct Lifetime {
     /// When a connection last ended, or else when the link began.
     pub quiet_since: Time,
     /// The last stream that the server serves, according to its GOAWAY.
-    last_served: u32,
+    pub last_served: u32,
     /// Whether the local pod, or the peer's, is being removed.
     pub is_leaving: bool,
     pub is_peer_leaving: bool,

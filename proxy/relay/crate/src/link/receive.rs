@@ -215,11 +215,13 @@ impl Link {
         if leaving && !self.terms.is_hbone && !std::mem::replace(&mut self.lifetime.is_peer_leaving, true) {
             self.changed.extend(self.connections.keys());
         }
+        let earlier = self.lifetime.last_served;
         if self.role() == Role::Client && self.lifetime.lower_last_served(last_served) {
-            for stream in self.streams_where(|connection| matches!(connection.stage, Stage::Requested(_))) {
-                if stream > last_served {
-                    self.give_back(stream, now);
-                }
+            // Look at each stream once at most, however many GOAWAYs the server sends.
+            let unserved = self.connections.range(last_served + 1..=earlier);
+            let requested = unserved.filter(|(_, connection)| matches!(connection.stage, Stage::Requested(_)));
+            for stream in requested.map(|(&stream, _)| stream).collect::<Vec<_>>() {
+                self.give_back(stream, now);
             }
         }
     }
