@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use rustix::io::Errno;
+use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, RecvFlags, SendFlags};
 use socket2::Type;
 
@@ -25,7 +26,10 @@ pub struct SocketTable(socket2::Socket);
 
 impl SocketTable {
     pub fn open(namespace: &Namespace) -> io::Result<Self> {
-        namespace.socket(AF_NETLINK.into(), Type::RAW, Some(NETLINK_SOCK_DIAG.into())).map(Self)
+        let socket = namespace.socket(AF_NETLINK.into(), Type::RAW, Some(NETLINK_SOCK_DIAG.into()))?;
+        // Unless it is connected to the kernel, a pod with CAP_NET_ADMIN can send it answers.
+        net::connect(&socket, &SocketAddrNetlink::new(0, 0))?;
+        Ok(Self(socket))
     }
 
     /// The TCP state of the connection with these ends, or None if there is none. One in TIME_WAIT counts as gone.
@@ -50,14 +54,20 @@ impl SocketTable {
         // The kernel has answered by now. Only the start of its answer is needed, and the rest is discarded.
         let mut reply = [0; 20];
         net::recv(&self.0, &mut reply, RecvFlags::empty())?;
-        let [_, _, _, _, low, high, .., a, b, c, d] = reply;
-        if u16::from_ne_bytes([low, high]) == BY_FAMILY {
-            return Ok(Some(b).filter(|state| ![TIME_WAIT, LISTEN].contains(state)));
-        }
-        match Errno::from_raw_os_error(-i32::from_ne_bytes([a, b, c, d])) {
-            Errno::NOENT => Ok(None),
-            error => Err(error),
-        }
+        state_in(reply)
+    }
+}
+
+fn state_in(reply: [u8; 20]) -> Result<Option<u8>, Errno> {
+    let [_, _, _, _, low, high, .., a, b, c, d] = reply;
+    if u16::from_ne_bytes([low, high]) == BY_FAMILY {
+        return Ok(Some(b).filter(|state| ![TIME_WAIT, LISTEN].contains(state)));
+    }
+    // `Errno::from_raw_os_error` would panic on a number that is no error's.
+    let error = io::Error::from_raw_os_error(i32::from_ne_bytes([a, b, c, d]).wrapping_neg());
+    match Errno::from_io_error(&error).unwrap_or(Errno::PROTO) {
+        Errno::NOENT => Ok(None),
+        error => Err(error),
     }
 }
 
@@ -65,5 +75,17 @@ fn padded(address: IpAddr) -> [u8; 16] {
     match address {
         IpAddr::V4(address) => (u128::from(address.to_bits()) << 96).to_be_bytes(),
         IpAddr::V6(address) => address.octets(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_with_any_error_number_is_read_without_a_panic() {
+        let with_error = |number: i32| state_in([&[0; 16][..], &number.to_ne_bytes()].concat().try_into().unwrap());
+        assert_eq!([with_error(-2), with_error(-1)], [Ok(None), Err(Errno::PERM)]);
+        assert_eq!([0, 1, -4096, i32::MIN].map(with_error), [Err(Errno::PROTO); 4]);
     }
 }
