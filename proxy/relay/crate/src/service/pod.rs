@@ -131,7 +131,8 @@ impl Pod {
                     link.take_accepted(stream, Socket::new(socket), now);
                     self.held.remove(&ends);
                 }
-                None if agent.is_stalled() => {} // it is reset
+                // These are reset. A pod that dials the listener itself must not fill the channel that all pods share.
+                None if agent.is_stalled() || ends.1.ip().is_loopback() => {}
                 None => agent.queue(&Event::Accepted { pod }, Some(socket)),
             }
         }
