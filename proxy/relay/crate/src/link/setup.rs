@@ -12,7 +12,15 @@ use crate::http2::message::{self, Request, Response};
 use crate::socket::Socket;
 use crate::syn::Syn;
 
+/// With this many outcomes that the agent has yet to take, new connections wait for it, so that no more pile up.
+const MAX_UNREPORTED: usize = 1 << 16;
+
 impl Link {
+    /// The most connections that it may have under its grant for this port. Zero if it may open none by itself.
+    pub fn granted(&self, port: u16) -> u32 {
+        self.grants.get(&port).filter(|_| self.tally.outcomes.len() < MAX_UNREPORTED).map_or(0, |&most| most)
+    }
+
     /// As a client, ask the peer for a connection to this port. Returns its stream.
     pub fn request(&mut self, syn: Syn, port: u16, held_since: Time, now: Time) -> u32 {
         let source = SocketAddr::new(self.terms.address, syn.ends.0.port());

@@ -257,7 +257,7 @@ impl Pod {
     /// The least loaded link with a grant for this endpoint. None also if each carries bulk, and another may be dialled.
     fn granted_link(&self, endpoint: SocketAddr, links: &Links, now: Time) -> Option<u32> {
         let has_room = |link: &&Link| {
-            let most = link.grants.get(&endpoint.port()).map_or(0, |&most| most.min(link.capacity(now)));
+            let most = link.granted(endpoint.port()).min(link.capacity(now));
             link.role() == Role::Client && (link.connections().len() as u32) < most
         };
         let usable = self.links.get(&endpoint.ip())?.iter().filter_map(|&id| links.get(id)).filter(has_room);
@@ -269,7 +269,7 @@ impl Pod {
 /// The port of a request that a grant covers. It must name the very address that the link was dialled to.
 fn granted_port(link: &Link, request: &Request) -> Option<u16> {
     let target: SocketAddr = request.authority.parse().ok()?;
-    let most = *link.grants.get(&target.port())?;
+    let most = link.granted(target.port());
     let is_plain = request.is_connect && target == SocketAddr::new(link.terms.address, target.port());
     (is_plain && link.connections().len() as u32 <= most && !link.is_expired()).then_some(target.port())
 }

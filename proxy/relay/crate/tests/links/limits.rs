@@ -7,6 +7,7 @@ use std::time::Duration;
 use relay::http2::frame::code::*;
 use relay::http2::frame::*;
 use relay::http2::message::Response;
+use relay::link::report::Outcome;
 use relay::link::Rebuff;
 use relay::record::{Role, RECORDS_PER_KEY};
 use relay::socket::Socket;
@@ -192,4 +193,13 @@ fn any_successful_status_opens_the_connection() {
     }
     peer.exchange(&mut driver);
     assert_eq!(driver.link.needs_pod, [1, 3]);
+}
+
+#[test]
+fn a_grant_is_not_used_while_the_agent_is_far_behind_with_its_outcomes() {
+    let (_, mut driver) = greeted(Role::Server, TUNNEL);
+    driver.link.grants.insert(PORT, 10);
+    assert_eq!([PORT, PORT + 1].map(|port| driver.link.granted(port)), [10, 0]);
+    driver.link.tally.outcomes = vec![Outcome(PORT, 40_000, 1, 503, 0); 100_000];
+    assert_eq!(driver.link.granted(PORT), 0);
 }
