@@ -278,7 +278,7 @@ class PodLinks:
         bundle = self._peer_bundle(link)
         if bundle is None:
             link.reset("the peer's trust domain is gone")
-        elif not bundle.roots:
+        elif not (bundle.roots or link.is_hbone):
             return  # a starting agent has yet to read the cluster's own bundle
         elif link.peer_root not in (*bundle.roots, *bundle.retired):
             link.reset("the peer's root is no longer trusted")
