@@ -39,7 +39,7 @@ class RelayWorker:
         self._syncs: deque[trio.Event] = deque()
         self._last_id = 0
         self._why_lost: str | None = None
-        self.has_unconfirmed_commands = False
+        self._needs_sync = False
         self.links: dict[int, Callable[[messages.LinkEvent], None]] = {}
         self.pods: dict[int, PodHandler] = {}
         self.listed: list[messages.Listed] = []
@@ -48,6 +48,11 @@ class RelayWorker:
     @property
     def is_lost(self) -> bool:
         return self._why_lost is not None
+
+    @property
+    def has_unconfirmed_commands(self) -> bool:
+        """Whether the worker may have yet to carry out a command of `send_confirmed`."""
+        return self._needs_sync or bool(self._syncs)
 
     async def greet(self) -> int:
         """Become the worker's agent, and return how many workers the relay has."""
@@ -86,7 +91,7 @@ class RelayWorker:
 
     def send_confirmed(self, command: messages.Command) -> None:
         """Send a command that must be in force before the change that caused it counts as enforced."""
-        self.has_unconfirmed_commands = True
+        self._needs_sync = True
         self.send(command)
 
     def reset_unwanted(self, link: int) -> None:
@@ -103,7 +108,7 @@ class RelayWorker:
         """Wait until the commands so far have been carried out and their events passed on, or the worker is lost."""
         if self._why_lost is None:
             self._syncs.append(synced := trio.Event())
-            self.has_unconfirmed_commands = False
+            self._needs_sync = False
             self.send(messages.Sync())
             with trio.move_on_after(seconds):
                 return await synced.wait()
