@@ -102,11 +102,15 @@ class RelayService:
         if change.frontends or change.policies or not self._routed.isdisjoint(change.addresses):
             self._forget_routes()
 
-    async def confirm(self) -> None:
-        """Wait until every cut and withdrawal so far is in force. It costs nothing if there has been none."""
+    async def confirm(self) -> bool:
+        """Wait until every cut and withdrawal so far is in force. It costs nothing if there has been none.
+
+        Returns False if the relay is out of reach, and so may be carrying connections that nobody has decided again.
+        """
         for worker in self._workers:
             if worker.has_unconfirmed_commands:
                 await worker.sync()
+        return self._has_adopted and not any(worker.is_lost for worker in self._workers)
 
     async def sync(self) -> None:
         """Wait until everything that the relay has done so far is logged and counted."""

@@ -244,9 +244,8 @@ class Reconciler:
         else:
             self._survey_due = min(self._survey_due, survey_due)
             self._survey_within(self._survey_delay)
-        if self._proxy.service:
-            await self._proxy.service.confirm()
-        if not result.fault:
+        is_confirmed = self._proxy.service is None or await self._proxy.service.confirm()
+        if is_confirmed and not result.fault:
             self.progress.note_enforced()
         return result.fault
 

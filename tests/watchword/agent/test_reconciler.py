@@ -12,6 +12,7 @@ from identity.signer import EmbeddedSigner
 from kernel import nftables
 from policy.cluster import Cluster
 from proxy.fairness import NodeBudget, Quotas
+from proxy.links.service import RelayService
 from proxy.node import NodeProxy
 from proxy.node_context import NodeContext
 from proxy.relay.python.relay import PythonRelay
@@ -145,3 +146,10 @@ async def test_a_pass_that_fails_is_retried_with_no_further_event(node, monkeypa
     assert "refused" in node.reconciler.fault
     with trio.fail_after(15):
         assert "10.244.2.77" in "".join(await node.transactions())
+
+
+async def test_a_change_does_not_count_as_enforced_while_the_relay_is_out_of_reach(node):
+    assert node.reconciler.progress.backlog == 0
+    node.proxy.service = RelayService()  # which is not connected
+    await node.transactions(m.identity_policy("a/no", ingress=[m.ingress("Deny", m.ANYONE)]))
+    assert node.reconciler.progress.backlog > 0
