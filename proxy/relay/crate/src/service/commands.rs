@@ -54,6 +54,7 @@ impl Worker {
                 self.abort_all();
                 self.take_turns(Time::now());
             }
+            Ok(Command::Abort { .. }) => self.ends_with_agent = true,
             _ => {}
         }
     }
@@ -157,6 +158,7 @@ impl Worker {
 
     /// Tell a new agent of every link. It counts their connections from here on.
     fn list(&mut self) {
+        self.ends_with_agent &= self.listener.is_none(); // it takes charge of the node, so a successor will look here
         self.agent.iter_mut().for_each(|agent| agent.knows_links = true);
         for id in self.links.ids() {
             self.forget_reported(id);
