@@ -255,6 +255,7 @@ impl Link {
         }
         self.ping_if_silent(now);
         let in_phase = now - self.lifetime.since;
+        let closing_timeout = if self.lifetime.failure.is_some() { FAILING_TIMEOUT } else { CLOSING_TIMEOUT };
         match self.lifetime.phase {
             Phase::Open | Phase::Draining if !self.session.is_greeted() && in_phase > GREETING_TIMEOUT => {
                 self.fail(Fault::Socket(Errno::TIMEDOUT), now);
@@ -264,11 +265,7 @@ impl Link {
                 let last = self.session.last_stream();
                 self.lifetime.stop_serving(&mut self.session, last, false);
             }
-            Phase::Closing | Phase::Closed => {
-                if in_phase > if self.lifetime.failure.is_some() { FAILING_TIMEOUT } else { CLOSING_TIMEOUT } {
-                    self.lose_wire(false, now);
-                }
-            }
+            Phase::Closing | Phase::Closed if in_phase > closing_timeout => self.lose_wire(false, now),
             _ => {}
         }
     }
