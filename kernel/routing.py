@@ -1,6 +1,7 @@
 """Links, addresses and policy routing in the calling thread's network namespace."""
 
 import errno
+import fcntl
 import socket
 import struct
 from collections.abc import Iterable
@@ -31,6 +32,7 @@ _LINK = struct.Struct("=BxHiII")
 _ADDRESS_HEADER = struct.Struct("=B3xI")
 _ROUTE_OR_RULE = struct.Struct("=B4xBBB4x")
 _u32 = struct.Struct("=I").pack
+_SIOCGIFMTU, _INTERFACE_NAME_BYTES, _INTERFACE_REQUEST_BYTES = 0x8921, 16, 40
 
 
 class Bridge(NamedTuple):
@@ -79,6 +81,13 @@ class LoopbackRoute(NamedTuple):
         return _ROUTE_OR_RULE.pack(self.family, 0, 0, _LOOK_UP_TABLE) + b"".join(
             netlink.attribute(kind, _u32(value)) for kind, value in values.items()
         )
+
+
+def interface_mtu(index: int) -> int:
+    """The MTU of an interface of the calling thread's namespace."""
+    request = socket.if_indextoname(index).encode().ljust(_INTERFACE_REQUEST_BYTES, b"\0")
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+        return int(struct.unpack_from("=i", fcntl.ioctl(sock, _SIOCGIFMTU, request), _INTERFACE_NAME_BYTES)[0])
 
 
 def local_addresses() -> dict[Address, int]:

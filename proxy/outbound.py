@@ -23,6 +23,7 @@ A failed tunnel is never a reason to fall back to plaintext.
 The attempts end with an outcome, or when the application gives up. `SynHolder` then cancels the task.
 """
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -91,7 +92,7 @@ class Outbound:
         self._hbone = hbone
         self._links = links
         self._dials = SharedDials()
-        self._without_links: set[Address] = set()  # the peers whose last tunnel was `watchword/1`
+        self._without_links: dict[Address, float] = {}  # when each peer last chose `watchword/1`
         self.pool = TunnelPool()
 
     async def handle(self, syn: HeldSyn) -> None:
@@ -190,11 +191,16 @@ class Outbound:
         link.open(syn, decision)
         return True
 
+    def _may_have_links(self, flow: Flow) -> bool:
+        """Whether a dial may lead to a link. A peer that has lacked them is tried again, since it may be upgraded."""
+        lacked_at = self._without_links.get(flow.destination.address, -math.inf)
+        return self._links is not None and trio.current_time() > lacked_at + limits.IDLE_TUNNEL_LIFETIME
+
     async def _via_tunnel(self, syn: HeldSyn, decision: LoggedDecision) -> _Retry | None:
         """Get a tunnel. If that is `watchword/1`, ask the far proxy for the connection, and pass its answer on."""
         flow = decision.flow
         guard = self._authorizer.new_guard(flow, syn.ends.source_port, needs_allow=True)
-        pooled = self.pool.take(flow, self._keyring.trusts)
+        pooled = None if self._may_have_links(flow) else self.pool.take(flow, self._keyring.trusts)
         tunnel = pooled or await self._wait_for_tunnel(guard, syn)
         if tunnel is None:
             return _Retry(flow, keep_endpoint=not guard.ended)
@@ -222,7 +228,7 @@ class Outbound:
         peer = flow.destination.address, flow.port
         with guard:
             guard.start_dialling()
-            if self._links and flow.destination.address not in self._without_links:
+            if self._may_have_links(flow):
                 tunnel = await self._dials.dial_or_wait(peer, partial(self._dial_tunnel, flow))
             else:
                 async with self._budget.peer_slot(peer):
@@ -251,12 +257,12 @@ class Outbound:
             with wire:
                 unread = await secure(wire, session, self._budget)
                 if self._links and session.protocol == LINK_ALPN:
-                    self._without_links.discard(server)
+                    self._without_links.pop(server, None)
                     await self._links.add(wire, session, unread, flow)
                     return None
                 if len(self._without_links) >= limits.MAX_REMEMBERED_ADDRESSES:
                     self._without_links.clear()
-                self._without_links.add(server)
+                self._without_links[server] = trio.current_time()
                 tunnel = self.blank_tunnel(flow)
                 tunnel.adopt(wire, session, unread)
             return tunnel

@@ -38,7 +38,7 @@ from kernel.inet import FAMILIES, Address, FourTuple, address_from, text_of
 from kernel.netns import NetworkNamespace, OwnNamespace
 from kernel.nflog import PacketLog
 from kernel.notices import ChangeListener
-from kernel.routing import local_addresses
+from kernel.routing import interface_mtu, local_addresses
 from kernel.sockdiag import SocketStatus, TcpSockets, is_server_port
 from policy.addresses import AddressSet
 from policy.nftables.pod_layout import POD_TABLE
@@ -51,6 +51,7 @@ from proxy.sockets import Socket, configure
 
 SYN_BUFFER_BYTES = 4 << 20  # a burst of a few thousand connects
 _BACKLOG = 4096
+_USUAL_MTU, _HEADER_BYTES, _MAX_SEGMENT_SIZE = 1500, {4: 40, 6: 60}, 32767
 _OPEN = (SocketStatus.ESTABLISHED, SocketStatus.CLOSE_WAIT)
 _NON_BLOCKING_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
 _IPV6_TRANSPARENT = 75
@@ -88,6 +89,7 @@ class Capture:
                     syns = PacketLog.open(LOG_GROUP, COPIED_BYTES, SYN_BUFFER_BYTES)
                 self.syns = stack.enter_context(closing(syns))
                 self.sockets = stack.enter_context(closing(TcpSockets()))
+                self.segment_sizes = {address.version: self._segment_size(address) for address in addresses}
                 self._change_listeners = {
                     "table": stack.enter_context(closing(ChangeListener.of_tables(TABLE))),
                     "routing": stack.enter_context(closing(ChangeListener.of_routing_table(ROUTING_TABLE))),
@@ -100,6 +102,7 @@ class Capture:
                 self._injectors[version] = stack.enter_context(raw)
                 listener = inherited.listeners[version] if inherited else self.new_socket(version, Mark.PROXY)
                 self.listeners[version] = stack.enter_context(closing(listener))
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, self.segment_sizes[version])
                 if not inherited:
                     listener.bind((LOOPBACK[version], 0))  # a free port, since any fixed one may be the application's
                     listener.listen(_BACKLOG)
@@ -206,6 +209,15 @@ class Capture:
     def close(self) -> None:
         self.closed = True
         self._resources.close()
+
+    def _segment_size(self, address: Address) -> int:
+        """The segment size to offer an application: what a peer beyond the pod would. Call it in the pod.
+
+        With loopback's far larger one, the kernel would give each of the application's sockets megabytes to fill.
+        """
+        interface = self.sockets.interface_of(address)
+        mtu = interface_mtu(interface) if interface else _USUAL_MTU
+        return min(mtu - _HEADER_BYTES[address.version], _MAX_SEGMENT_SIZE)
 
     def _lead_to_listeners(self) -> None:
         """Add what steering needs outside the capture table. The calling thread must be in the pod."""

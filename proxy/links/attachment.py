@@ -33,7 +33,10 @@ class Attachment:
     def attach(self, worker: RelayWorker) -> None:
         capture, self._worker = self._capture, worker
         pod, has_namespace = capture.namespace.inode, not isinstance(capture.namespace, OwnNamespace)
-        addresses = [(text_of(address), capture.sockets.interface_of(address)) for address in capture.addresses]
+        addresses = [
+            (text_of(address), capture.sockets.interface_of(address), capture.segment_sizes[address.version])
+            for address in capture.addresses
+        ]
         sockets = [capture.syns.socket, self._relays_end, *capture.listeners.values()]
         descriptors = [capture.namespace.fileno()] * has_namespace + [sock.fileno() for sock in sockets]
         worker.pods[pod] = self._handle

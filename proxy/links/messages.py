@@ -75,7 +75,7 @@ class Attach(Command, tag="attach"):
     """
 
     pod: int
-    addresses: list[tuple[str, int]]  # each with the index of its interface
+    addresses: list[tuple[str, int, int]]  # each with the index of its interface, and the TCP segment size to offer
     has_namespace: bool  # if not, the pod is the relay's own namespace
 
 

@@ -66,7 +66,7 @@ impl Link {
 }
 
 /// Serialise a value that holds keys, after `prefix`.
-fn serialise_secret(prefix: &[u8], value: &impl Serialize) -> Secret {
+pub(crate) fn serialise_secret(prefix: &[u8], value: &impl Serialize) -> Secret {
     // Measure first and allocate once: a buffer that grew would leave copies of the keys in freed memory.
     let mut length = ByteCounter(prefix.len());
     rmp_serde::encode::write_named(&mut length, value).expect("counting cannot fail");

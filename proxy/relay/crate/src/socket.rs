@@ -63,7 +63,8 @@ impl Socket {
 
     /// Give the receive buffer a size, which the kernel doubles for its own overhead and then never changes.
     pub fn fix_receive_buffer(&self, bytes: usize) {
-        let _ = net::sockopt::set_socket_recv_buffer_size(&self.descriptor, bytes); // the old size works too
+        let _ = net::sockopt::set_socket_recv_buffer_size(&self.descriptor, bytes);
+        // the old size works too
     }
 
     /// Undo `fix_receive_buffer`. It fails on kernels before 5.14.
@@ -72,7 +73,8 @@ impl Socket {
         let (value, length) = (std::ptr::from_ref(&NO_LOCKS).cast(), size_of_val(&NO_LOCKS) as libc::socklen_t);
         #[allow(unsafe_code)]
         // SAFETY: the kernel reads `length` bytes at `value`, which is a constant of that size.
-        let result = unsafe { libc::setsockopt(self.descriptor.as_raw_fd(), libc::SOL_SOCKET, SO_BUF_LOCK, value, length) };
+        let result =
+            unsafe { libc::setsockopt(self.descriptor.as_raw_fd(), libc::SOL_SOCKET, SO_BUF_LOCK, value, length) };
         (result == 0).then_some(()).ok_or_else(std::io::Error::last_os_error)
     }
 

@@ -4,7 +4,7 @@
 //! tunnels come from odd ports above 1023, and inner connections from any other.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -52,12 +52,12 @@ impl Capture {
     /// After a dial, make the socket for the next one. Call it when no client is waiting for the answer any more.
     pub fn prepare_next_dial(&self) {
         for interface in self.interfaces.iter().filter(|interface| interface.wants_spare.take()) {
-            interface.spare.set(self.new_socket(interface.address).ok());
+            interface.spare.set(self.new_socket(interface).ok());
         }
     }
 
     fn connect(&self, interface: &Interface, source: SocketAddr, destination: SocketAddr) -> io::Result<Socket> {
-        let socket = interface.spare.take().map_or_else(|| self.new_socket(interface.address), Ok)?;
+        let socket = interface.spare.take().map_or_else(|| self.new_socket(interface), Ok)?;
         interface.wants_spare.set(true);
         socket.bind(&source.into())?;
         match socket.connect(&destination.into()) {
@@ -66,7 +66,7 @@ impl Capture {
         }
     }
 
-    fn new_socket(&self, address: IpAddr) -> io::Result<socket2::Socket> {
+    fn new_socket(&self, &Interface { address, segment_size, .. }: &Interface) -> io::Result<socket2::Socket> {
         let socket = self.namespace.socket(domain_of(address), Type::STREAM, None)?;
         socket.set_mark(Mark::Inner as u32)?;
         socket.set_reuse_address(true)?; // so that the application can still bind this port
@@ -81,6 +81,7 @@ impl Capture {
         socket.set_out_of_band_inline(true)?;
         socket.set_tcp_notsent_lowat(MAX_UNSENT_BYTES)?;
         socket.set_tcp_keepalive(&KEEPALIVE)?;
+        socket.set_tcp_mss(segment_size)?;
         tune_for_pod(&socket)?;
         Ok(socket)
     }

@@ -72,6 +72,7 @@ struct Interface {
     address: IpAddr,
     /// The index of the link that has the address.
     index: u32,
+    segment_size: u32,
     injector: socket2::Socket,
     /// A socket for the next dial, made ahead of time once this address has had a dial.
     spare: Cell<Option<socket2::Socket>>,
@@ -90,20 +91,21 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// `addresses` has each of the pod's, with the index of its link.
+    /// `addresses` has each of the pod's, with the index of its link and the segment size to offer.
     pub fn new(
         namespace: Namespace,
-        addresses: &[(IpAddr, u32)],
+        addresses: &[(IpAddr, u32, u32)],
         syns: OwnedFd,
         to_agent: OwnedFd,
         listeners: Vec<OwnedFd>,
     ) -> io::Result<Self> {
         let mut interfaces = Vec::new();
-        for &(address, index) in addresses {
+        for &(address, index, segment_size) in addresses {
             let injector = namespace.socket(domain_of(address), Type::RAW, Some(IPPROTO_RAW.into()))?;
             interfaces.push(Interface {
                 address,
                 index,
+                segment_size,
                 injector,
                 spare: Cell::new(None),
                 wants_spare: Cell::new(false),

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::socket::Socket;
 
 const SMALL_UNSENT_BYTES: u32 = 16 << 10;
-const SMALL_RECEIVE_BUFFER: usize = 32 << 10;
+/// The kernel doubles it, which gives its own default. Any less, and it would drop bytes that it has offered room for.
+const SMALL_RECEIVE_BUFFER: usize = 64 << 10;
 /// A stream whose window has reached this is fast. One with a stalled reader does not get there.
 const FAST_WINDOW: u32 = 256 << 10;
 
@@ -40,7 +41,7 @@ impl Buffers {
                 self.receiving = Receiving::Growing;
             }
             Receiving::Untouched => {
-                socket.fix_receive_buffer(knob("RCV", SMALL_RECEIVE_BUFFER));
+                socket.fix_receive_buffer(SMALL_RECEIVE_BUFFER);
                 self.receiving = Receiving::Small;
             }
             Receiving::Small => {}
@@ -49,10 +50,9 @@ impl Buffers {
 
     /// Call it when the peer is given credit. The kernel takes more of a fast stream, which saves the relay a copy.
     pub fn fit_sending(&mut self, socket: &Socket, window_growth: u32) {
-        let limit = window_growth.saturating_sub(FAST_WINDOW).max(knob("LOW", SMALL_UNSENT_BYTES as usize) as u32);
+        let limit = window_growth.saturating_sub(FAST_WINDOW).max(SMALL_UNSENT_BYTES);
         if std::mem::replace(&mut self.unsent_limit, limit) != limit {
             socket.limit_unsent(limit);
         }
     }
 }
-fn knob(n: &str, d: usize) -> usize { std::env::var(n).ok().and_then(|v| v.parse().ok()).unwrap_or(d) }

@@ -109,8 +109,11 @@ impl Link {
 
     /// Account for a DATA frame, and return whether its data is for an application.
     fn take_data(&mut self, stream: u32, length: u32, cost: u32, end: bool, now: Time) -> Result<bool, Fault> {
+        let is_tunnel = !self.terms.is_hbone;
         let Some(connection) = self.live(stream) else { return Ok(false) };
-        if connection.received_end || matches!(connection.stage, Stage::Requested(_)) {
+        // No quota covers a request that has yet to be decided, so a tunnel's client must wait for its response.
+        let is_early = matches!((&connection.stage, is_tunnel), (Stage::Requested(_), _) | (Stage::Asked(_), true));
+        if connection.received_end || is_early {
             let code = if connection.received_end { code::STREAM_CLOSED } else { code::PROTOCOL_ERROR };
             self.reset(stream, code, now);
             return Ok(false);

@@ -177,7 +177,13 @@ impl Worker {
 
     /// The descriptors are the pod's network namespace if it is not the relay's own, its queue of SYNs, the socket for
     /// the SYNs that go to the agent, and a listener for each IP version.
-    fn attach(&mut self, pod: u64, addresses: &[(IpAddr, u32)], has_namespace: bool, all: Vec<OwnedFd>) -> Outcome {
+    fn attach(
+        &mut self,
+        pod: u64,
+        addresses: &[(IpAddr, u32, u32)],
+        has_namespace: bool,
+        all: Vec<OwnedFd>,
+    ) -> Outcome {
         let mut descriptors = all.into_iter();
         let namespace = Namespace { inode: pod, descriptor: has_namespace.then(|| descriptors.next()).flatten() };
         let (Some(syns), Some(to_agent), 1..) = (descriptors.next(), descriptors.next(), descriptors.len()) else {

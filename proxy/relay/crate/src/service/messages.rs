@@ -38,7 +38,7 @@ pub enum Command<'a> {
     Retire,
     Attach {
         pod: u64,
-        addresses: Vec<(IpAddr, u32)>,
+        addresses: Vec<(IpAddr, u32, u32)>,
         has_namespace: bool,
     },
     Detach {

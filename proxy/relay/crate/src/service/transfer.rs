@@ -137,7 +137,9 @@ fn is_acknowledged(new: &OwnedFd) -> bool {
 fn receive(old: &OwnedFd) -> Outcome<Option<Carried>> {
     let mut packet = vec![0; MAX_PACKET];
     let (length, _) = channel::receive(old, &mut packet, RecvFlags::empty())?;
-    let Some(Heading { is_plain, length, streams }) = rmp_serde::from_slice(&packet[..length])? else { return Ok(None) };
+    let Some(Heading { is_plain, length, streams }) = rmp_serde::from_slice(&packet[..length])? else {
+        return Ok(None);
+    };
     let (mut state, mut descriptors) = (Zeroizing::new(vec![0; length]), Vec::new());
     for piece in state.chunks_mut(MAX_PACKET) {
         channel::receive(old, piece, RecvFlags::empty())?;
