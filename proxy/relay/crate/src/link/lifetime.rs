@@ -326,9 +326,9 @@ impl Link {
         }
         match fault {
             Fault::Http2(code, _) if !was_closing => {
+                self.lifetime.enter(Phase::Closing, now); // first, or ending a stream would announce a clean drain
                 self.end_streams(now);
                 self.session.send_goaway(self.session.last_stream().min(self.lifetime.last_served), code, false);
-                self.lifetime.enter(Phase::Closing, now);
             }
             _ => self.lose_wire(fault == Fault::Closed, now),
         }
