@@ -18,7 +18,7 @@ from proxy.sockets import Socket
 log = structlog.get_logger()
 
 
-class Attachment:
+class RelayAttachment:
     """The holder reads `forwarded` in place of the pod's own queue, and is given its accepted connections from here."""
 
     def __init__(self, capture: Capture, holder: SynHolder) -> None:

@@ -1,6 +1,6 @@
 """The agent's books for one link: how many connections it has, and the decision that each of its ports rests on.
 
-All of a link's connections to one port have the same flow, so they share one decision and one `PortGuard`. The agent
+All of a link's connections to one port have the same flow, so they share one decision and one `LinkGuard`. The agent
 keeps nothing for a single connection. The relay reports each outcome, and the agent logs it under that decision.
 
 When the agent allows a connection it usually leaves a *grant*, with which the relay opens the next ones by itself. A
@@ -60,7 +60,7 @@ class LinkOwner(Struct):
     on_report: Callable[["Link", messages.Report], None]
 
 
-class PortGuard(ConnectionGuard):
+class LinkGuard(ConnectionGuard):
     """Guards a link's connections to one port, and its grant for that port."""
 
     __slots__ = ("_link", "granted")
@@ -101,11 +101,11 @@ class Link:
         self.direction = Direction.INGRESS if note.server else Direction.EGRESS
         self.peer = flow.peer(self.direction)
         self.is_hbone = isinstance(note.peer, str)
-        self.status = messages.Status()
+        self.status = messages.LinkStatus()
         self.draining = self._is_reset = False
         self.connections = 0  # including those that are being set up
         self._counter = owner.meter.pairs[pair_labels(flow, self.direction)]
-        self._guards: dict[int, PortGuard] = {}
+        self._guards: dict[int, LinkGuard] = {}
         self._decisions: dict[int, LoggedDecision] = {}  # by port: the last that allowed a connection
         self._cut_loggers: deque[Callable[[int], None]] = deque()  # one for each `Cut` that has yet to be answered
         worker.links[number] = self._handle
@@ -166,7 +166,7 @@ class Link:
             else:
                 self.cut(port, partial(decision.log, outcome="cut"), spare_complete=False)
 
-    def withdraw(self, guard: PortGuard) -> None:
+    def withdraw(self, guard: LinkGuard) -> None:
         if guard.granted:
             guard.granted = False
             self._worker.send_confirmed(messages.Withdraw(self._number, guard.flow.port))
@@ -200,11 +200,11 @@ class Link:
         guard.granted = allowance > 0
         return self.connections + allowance if guard.granted else 0
 
-    def _guard(self, decision: LoggedDecision) -> PortGuard:
+    def _guard(self, decision: LoggedDecision) -> LinkGuard:
         port = decision.flow.port
         self._decisions[port] = decision
         if port not in self._guards:
-            self._guards[port] = PortGuard(self, self._owner.authorizer, decision.flow)
+            self._guards[port] = LinkGuard(self, self._owner.authorizer, decision.flow)
         return self._guards[port]
 
     def _handle(self, event: messages.LinkEvent) -> None:

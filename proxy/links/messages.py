@@ -30,17 +30,14 @@ class Command(Struct):
     """From the agent. A tag is sent as the message's `type`, so it must stay as it is when its class is renamed."""
 
 
-class Hello(Command, tag="hello"):
+class Greet(Command, tag="hello"):
     """Become the worker's agent. If it has one already, it closes the connection."""
 
     format: int
 
 
 class Abort(Command, tag="abort"):
-    """In place of `Hello`: reset every link. Relays of every version must go on understanding this.
-
-    Without `even_with_agent`, a worker that has an agent takes it as `Retire`, until that agent sends `List`.
-    """
+    """In place of `Greet`: reset every link. Relays of every version must go on understanding this."""
 
     even_with_agent: bool
 
@@ -85,7 +82,7 @@ class Detach(Command, tag="detach"):
     pod: int
 
 
-class Leave(Command, tag="leave"):
+class RemovePod(Command, tag="leave"):
     """The pod is being removed. Send what its applications have written, and then end its links."""
 
     pod: int
@@ -199,7 +196,7 @@ class Reset(Command, tag="reset"):
 
 
 class Welcome(Struct, tag="welcome"):
-    """The answer to `Hello`."""
+    """The answer to `Greet`."""
 
     format: int
     workers: int
@@ -259,7 +256,7 @@ class Failure(Struct):
     reason: str
 
 
-class Status(Struct):
+class LinkStatus(Struct):
     """What the agent needs to know to choose a link for a new connection."""
 
     greeted: bool = False  # the peer's first SETTINGS have come
@@ -274,7 +271,7 @@ class Report(Struct, tag="report"):
 
     link: int
     tally: Tally
-    status: Status
+    status: LinkStatus
 
 
 class Request(Struct):

@@ -32,7 +32,7 @@ from proxy.connection_log import log_cut
 from proxy.fairness import PodBudget
 from proxy.handover_state import name_of
 from proxy.links import messages
-from proxy.links.attachment import Attachment
+from proxy.links.attachment import RelayAttachment
 from proxy.links.link import Link, LinkNote, LinkOwner
 from proxy.links.plaintext import RelayedPlaintext
 from proxy.links.requests import serve_request
@@ -80,7 +80,7 @@ class PodLinks:
             for direction, budget in by_direction.items()
         }
         self._dialled: dict[Address, list[Link]] = {}  # the outbound links, by their server
-        self._attachment: Attachment | None = None
+        self._attachment: RelayAttachment | None = None
         self._reported = trio.lowlevel.ParkingLot()
         self.live: set[Link] = set()
         self.plaintext = RelayedPlaintext(service, context, capture.namespace.inode, budgets[False][Direction.EGRESS])
@@ -88,7 +88,7 @@ class PodLinks:
     @asynccontextmanager
     async def attached(self, holder: SynHolder) -> AsyncIterator[PacketLog]:
         """Let the relay open the pod's connections. Yields the queue of the SYNs that it leaves to the holder."""
-        with closing(Attachment(self._capture, holder)) as self._attachment:
+        with closing(RelayAttachment(self._capture, holder)) as self._attachment:
             self._service.keep_attached(self._capture.namespace.inode, self._attachment.attach)
             try:
                 yield self._attachment.forwarded
@@ -190,7 +190,7 @@ class PodLinks:
     async def flush(self) -> None:
         """The pod is being removed. Wait, within a limit, until the peers have all that its applications have sent."""
         if worker := self._service.worker_for(self._capture.namespace.inode):
-            worker.send(messages.Leave(self._capture.namespace.inode))
+            worker.send(messages.RemovePod(self._capture.namespace.inode))
             leaving = list(self.live)
             with trio.move_on_after(limits.PARTING_TIMEOUT):
                 while not self.live.isdisjoint(leaving):

@@ -56,7 +56,7 @@ class RelayWorker:
 
     async def greet(self) -> int:
         """Become the worker's agent, and return how many workers the relay has."""
-        self.send(messages.Hello(messages.FORMAT))
+        self.send(messages.Greet(messages.FORMAT))
         with trio.move_on_after(_TIMEOUT):
             await trio.lowlevel.wait_readable(self._socket)
             welcome, _ = self._receive()
@@ -126,7 +126,7 @@ class RelayWorker:
         self._why_lost = self._why_lost or "the agent has disconnected"
         self._socket.close()
         for link, handle in list(self.links.items()):
-            handle(messages.Report(link, messages.Tally(0, 0, 0, 0, []), messages.Status(ended=True)))
+            handle(messages.Report(link, messages.Tally(0, 0, 0, 0, []), messages.LinkStatus(ended=True)))
         while self._syncs:
             self._syncs.pop().set()
 
