@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from proxy.limits import PARTING_TIMEOUT
 from watchword.agent.protocol import Add, Request
 
 ROOT = Path(__file__).parents[3]
@@ -151,8 +152,14 @@ def test_add_asks_again_if_the_agent_dies_before_its_reply_is_whole(start, agent
     assert finish(plugin) == (0, RESULT)
 
 
-def test_add_waits_for_an_agent_and_then_gives_up(start, listener, socket_path):
+def test_add_waits_for_an_absent_agent_and_delete_for_one_that_hangs_and_both_give_up(start, listener, socket_path):
+    """They share a test so that they share the wait."""
     began = time.monotonic()
+    hanging = socket.socket(socket.AF_UNIX)
+    hanging.bind(str(socket_path.with_name("hanging.sock")))
+    hanging.listen(0)
+    # One fills the backlog, and the other blocks in connect().
+    deletes = [start("DEL", {"socket": hanging.getsockname()}) for _ in range(2)]
     lucky = start("ADD")
     absent = socket_path.with_name("absent.sock")
     unlucky = start("ADD", {"socket": str(absent)})
@@ -165,6 +172,9 @@ def test_add_waits_for_an_agent_and_then_gives_up(start, listener, socket_path):
     assert (status, error["code"]) == (1, 11)
     assert str(absent) in error["msg"]
     assert time.monotonic() - began >= 10
+    with hanging:
+        assert [plugin.wait(8) for plugin in deletes] == [0, 0]
+    assert time.monotonic() - began > PARTING_TIMEOUT + 1  # an agent may take that long over a pod's last bytes
 
 
 def test_a_sandbox_that_is_no_pod_needs_no_agent(start):
@@ -192,12 +202,6 @@ def test_delete_tells_the_agent_and_ignores_its_answer(start, agent):
 def test_delete_succeeds_with_no_agent_or_configuration(start):
     assert finish(start("DEL")) == (0, None)
     assert finish(start("DEL", text=b"{")) == (0, None)
-
-
-def test_delete_does_not_wait_for_an_agent_that_hangs(start, listener):
-    listener.listen(0)
-    plugins = [start("DEL"), start("DEL")]  # one fills the backlog, and the other blocks in connect()
-    assert [plugin.wait(8) for plugin in plugins] == [0, 0]
 
 
 def test_an_absent_agent_does_not_make_the_node_unready(start):
