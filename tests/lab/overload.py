@@ -5,7 +5,7 @@ import signal
 import time
 from contextlib import contextmanager, suppress
 
-from tests.lab.site import eventually
+from tests.lab.site import eventually, state_of
 
 RECOVERY = 5  # the seconds within which service must be back
 
@@ -24,10 +24,10 @@ def is_connected(client):
     return False
 
 
-def pending_dials(site, target, port):
-    """How many sockets of the pod are waiting for an answer from this port."""
+def pending_dials(site, target, *ports):
+    """How many sockets of the pod are waiting for an answer from these ports."""
     rows = (line.split() for line in site.run(target, "cat", "/proc/net/tcp").splitlines()[1:])
-    return sum(remote.endswith(f":{port:04X}") and state == "02" for _, _, remote, state, *_ in rows)
+    return sum(int(remote[-4:], 16) in ports and state == "02" for _, _, remote, state, *_ in rows)
 
 
 def drop_at(site, node, match):
@@ -44,6 +44,7 @@ def stalled(site, node):
     agent = site.agent_pid(node)
     os.kill(agent, signal.SIGSTOP)
     try:
+        eventually(lambda: state_of(agent) == "T")
         yield
     finally:
         os.kill(agent, signal.SIGCONT)

@@ -22,6 +22,7 @@ from kernel.inet import FAMILIES
 from kernel.unix import peer_of
 from policy.cluster import Cluster
 from policy.objects import Node
+from proxy.capture.marks import Mark
 from proxy.links.process import worker_sockets
 from proxy.links.worker import connect
 from tests import manifests as m
@@ -228,6 +229,11 @@ class Site:
     def is_silent(self, source=CLIENT, destination=SERVER, port=8080, version=None):
         self.listen(destination, port, version)
         return self.dial(source, destination, port, SILENCE, version) == "silent"
+
+    def tunnels(self, source, destination):
+        """How many the first pod has dialled to the second, and still has."""
+        wanted = f"dst [{self.address(destination)}] and fwmark = {Mark.PROXY:#x}"
+        return len(self.run(source, "ss", "-Htn", "state", "established", wanted).splitlines())
 
     def tap(self, node="node-b"):
         return self.resources.enter_context(closing(Tap(self.lab, node)))

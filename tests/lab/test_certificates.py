@@ -1,4 +1,4 @@
-"""An independent TLS client, `openssl s_client`, against a real agent. It speaks the wire protocol by hand."""
+"""Independent peers of a real agent: `openssl s_client` with `watchword/1` by hand, and `h2` with `watchword/2`."""
 
 import ssl
 import subprocess
@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 from cryptography.hazmat.primitives import serialization as pem
+from h2 import events
+from h2.errors import ErrorCodes
 
 from identity.authority import CertificateAuthority, generate_key
 from identity.spiffe import SpiffeID
 from proxy.capture.marks import Mark
 from tests import manifests as m
-from tests.lab.site import CLIENT, PROGRAMS, SERVER, eventually, read, two_pods
+from tests.lab.federation.partner import Peer
+from tests.lab.site import CLIENT, PROGRAMS, SERVER, eventually, is_cut, read, read_to_end, two_pods
 
 OPEN = bytes.fromhex("01 00000001 0002 9c40")
 CONNECTED = bytes.fromhex("02 00000001 0001 00")
@@ -59,8 +62,8 @@ def s_client(site, port, *arguments):
     return process
 
 
-def nothing_arrived(site):
-    listener = site.listen(SERVER, 8080)
+def nothing_arrived(site, port=8080):
+    listener = site.listen(SERVER, port)
     listener.setblocking(False)
     try:
         listener.accept()
@@ -81,7 +84,7 @@ def test_only_the_certificate_of_the_addresss_owner_is_accepted(mesh, tmp_path):
         (lambda: alpn + certificate(tmp_path, theirs), "no trusted root signed it"),
         (lambda: alpn + certificate(tmp_path, ours, "other"), "it names spiffe://cluster.local/ns/shop/sa/other"),
         (lambda: alpn + certificate(tmp_path, ours) + ["-tls1_2"], "unsupported protocol"),
-        (lambda: certificate(tmp_path, ours), "does not speak watchword/1"),
+        (lambda: certificate(tmp_path, ours), "does not speak watchword/2 or watchword/1"),
     ]
     for number, (arguments, reason) in enumerate(attempts):
         client = s_client(mesh, 21001 + 2 * number, *arguments())
@@ -123,6 +126,48 @@ def test_a_late_frame_misses_the_next_connection_and_a_bad_one_resets_it(mesh, t
     client.stdin.write(bytes.fromhex("7f 00000002 0000"))
     with pytest.raises(ConnectionResetError):
         second.recv(100)
+
+
+def test_watchword_2_is_http_2_connect_to_the_tunnels_own_address_and_port(mesh, tmp_path):
+    address, leaf = mesh.address(SERVER), Path(certificate(tmp_path, authority_of(mesh))[1]).read_bytes()
+
+    def dial(port):
+        wire = mesh.socket(CLIENT)
+        wire.bind(("", port))
+        wire.connect((str(address), 8080))
+        return Peer(mesh, wire, leaf, server=False, protocol="watchword/2")
+
+    peer = dial(21001)
+    assert peer.tls.selected_alpn_protocol() == "watchword/2"
+
+    def connect(source_port):
+        stream = peer.ask(f"{address}:8080", forwarded=f'for="192.0.2.1:{source_port}"')
+        assert peer.status(stream) == 200
+        server = mesh.accept(SERVER, 8080)
+        assert server.getpeername() == (str(mesh.address(CLIENT)), source_port)  # the address is not the peer's to name
+        assert peer.talks(stream, server)
+        return stream, server
+
+    first, second = connect(22000), connect(22002)
+    peer.send(first[0], b"last", end=True)
+    assert read_to_end(first[1]) == b"last"
+    first[1].close()
+    peer.expect(events.StreamEnded, first[0])
+
+    mesh.listen(SERVER, 8081)
+    for authority in (f"{address}:8081", f"{mesh.address('shop/other')}:8080", "server.shop.svc.cluster.local:8080"):
+        assert peer.status(peer.ask(authority)) == 400
+        assert "the tunnel's own address and port" in mesh.logs("tunnel failed")[-1]["reason"]
+    assert nothing_arrived(mesh)
+    assert nothing_arrived(mesh, 8081)
+    assert peer.talks(*second)
+
+    mesh.apply(*two_pods(), m.identity_policy("shop/closed", isolate=["Ingress"]))
+    assert is_cut(second[1])
+    assert peer.expect(events.StreamReset, second[0]).error_code == ErrorCodes.CANCEL
+    peer = dial(21003)
+    assert peer.status(peer.ask(f"{address}:8080")) == 401
+    assert nothing_arrived(mesh)
 
 
 def test_plaintext_from_an_enrolled_pod_never_reaches_the_application(mesh):

@@ -14,6 +14,7 @@ import pytest
 from tests import manifests as m
 from tests.lab.overload import drop_at, is_connected, pending_dials, start_connecting, stop_dropping
 from tests.lab.site import CLIENT, SERVER, SILENCE, eventually, resident_bytes, talks, two_pods
+from tests.platforms import every_platform
 
 NEIGHBOUR, OTHER = "shop/neighbour", "shop/other"
 PODS = [*two_pods(), m.pod(NEIGHBOUR, "node-a"), m.pod(OTHER, "node-b")]
@@ -21,6 +22,12 @@ PODS = [*two_pods(), m.pod(NEIGHBOUR, "node-a"), m.pod(OTHER, "node-b")]
 
 def descriptors(pid):
     return len(list(Path(f"/proc/{pid}/fd").iterdir()))
+
+
+def limit_descriptors(site, node, limit):
+    """As in a cluster, the agent and its relay have the same limit."""
+    for pid in (site.agent_pid(node), *site.relay_pids(node)):
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, limit))
 
 
 def cpu_seconds(pid):
@@ -56,7 +63,7 @@ def test_a_pod_that_wants_more_than_the_agent_has_descriptors_harms_no_other(new
     site.apply(*PODS)
     site.listen(SERVER, 8080)
     agent = site.agent_pid("node-a")
-    resource.prlimit(agent, resource.RLIMIT_NOFILE, (400, 400))
+    limit_descriptors(site, "node-a", 400)
     greedy = [start_connecting(site, CLIENT, SERVER, 8080) for _ in range(600)]
     eventually(lambda: site.logs("lines left out"))
     eventually(lambda: sum(map(is_connected, greedy)) > 50)
@@ -92,7 +99,16 @@ def test_syns_beyond_the_limit_wait_for_their_retransmission(new_site):
     clients = [start_connecting(site, CLIENT, SERVER, 8080) for _ in range(5)]
     assert site.works(CLIENT, OTHER, 8081)
     assert site.works(NEIGHBOUR, OTHER, 8081)
-    eventually(lambda: pending_dials(site, CLIENT, 8080) == len(clients) + 3)  # the proxy dials for those that it holds
+    eventually(lambda: pending_dials(site, CLIENT, 8080) == len(clients) + 1)  # those that it holds share one dial
+    stop_dropping(site, "node-b")
+    eventually(lambda: all(map(is_connected, clients)))
+
+    ports = range(9000, 9005)  # with a dial for each, the dials show how many are held
+    drop_at(site, "node-b", "tcp dport 9000-9004")
+    for port in ports:
+        site.listen(SERVER, port)
+    clients = [start_connecting(site, CLIENT, SERVER, port) for port in ports]
+    eventually(lambda: pending_dials(site, CLIENT, *ports) == len(clients) + 3)
     stop_dropping(site, "node-b")
     eventually(lambda: all(map(is_connected, clients)))
 
@@ -144,12 +160,20 @@ def test_a_pod_that_has_bound_every_odd_port_of_all_still_gets_tunnels(site):
     assert site.logs("tunnel failed") == []
 
 
-def test_connections_leave_the_agent_its_reserve_whatever_else_it_has_open(site):
+@pytest.mark.parametrize("servers_relay", ["native", pytest.param("python", marks=every_platform)])
+def test_connections_leave_the_agent_its_reserve_whatever_else_it_has_open(new_site, servers_relay):
+    """The relay's connections count as the agent's own, as those of `watchword/1` tunnels are."""
+    site = new_site(relays=["native", servers_relay])
     pods = [f"shop/pod-{number}" for number in range(20)]
     site.apply(*two_pods(), *(m.pod(name, "node-a") for name in pods))
-    agent = site.agent_pid("node-a")
-    limit = descriptors(agent) + 200
-    resource.prlimit(agent, resource.RLIMIT_NOFILE, (limit, limit))
+    agent, [relay] = site.agent_pid("node-a"), site.relay_pids("node-a")
+    site.status("node-a")  # by its answer, the relay has every pod's sockets
+    limit, relays_own = descriptors(agent) + 200, descriptors(relay)
+    limit_descriptors(site, "node-a", limit)
+
+    def left():
+        return limit - descriptors(agent) - (descriptors(relay) - relays_own)
+
     site.listen(SERVER, 8080)
 
     def fill():
@@ -160,16 +184,16 @@ def test_connections_leave_the_agent_its_reserve_whatever_else_it_has_open(site)
         return opened
 
     connections = fill()
-    assert 96 <= limit - descriptors(agent) < 110
+    assert 96 <= left() < 110
     # An idle tunnel has only one descriptor, and takes a second without asking when it is used again.
     for end in itertools.chain(*connections):
         end.close()
-    eventually(lambda: limit - descriptors(agent) > 130)
+    eventually(lambda: left() > 130)
     with suppress(ConnectionRefusedError):
         for name in pods:
             site.connect(name, port=8081)
     assert fill()
-    assert limit - descriptors(agent) >= 96
+    assert left() >= 96
 
     site.run("node-a", "nft", "flush", "ruleset")
     eventually(lambda: "watchword" in site.run("node-a", "nft", "list", "tables"))
@@ -191,17 +215,17 @@ def test_a_peer_that_stalls_its_handshakes_gets_a_part_of_them_and_only_for_a_wh
 
 def test_descriptors_and_memory_come_back_after_idle_connections_that_closed_one_side_first(site):
     site.apply(*two_pods())
-    agents = [site.agent_pid(node) for node in ("node-a", "node-b")]
+    agents = site.proxy_pids()
     baseline, memory = sum(map(descriptors, agents)), []
     for _ in range(4):
         connections = [site.connect() for _ in range(1000)]
         for _, server in connections:
             server.close()
         assert all(client.recv(1) == b"" for client, _ in connections)
-        assert sum(map(descriptors, agents)) > 4000
+        assert sum(map(descriptors, agents)) > baseline + 2000
         for client, _ in connections:
             client.close()
-        eventually(lambda: sum(map(descriptors, agents)) <= baseline + 2 * 64)  # the pool of idle tunnels
+        eventually(lambda: sum(map(descriptors, agents)) <= baseline + 2 * 2)  # both ends of two idle tunnels
         memory.append(sum(map(resident_bytes, agents)))
         if memory[1:] and memory[-1] - memory[-2] < 1 << 20:
             break

@@ -5,21 +5,26 @@ import select
 import signal
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 from policy.objects import Service
+from proxy.links.messages import FORMAT as LINK_FORMAT
 from tests import manifests as m
+from tests.lab.other_agents import start_patched_agent
 from tests.lab.site import CLIENT, SERVER, abort, eventually, is_cut, leaked, read, read_to_end, talks, two_pods
+from tests.lab.traffic import meanwhile
 from tests.platforms import ALL_PLATFORMS
 from watchword.agent.handover import messages
 from watchword.agent.handover.channel import HandOverChannel, HandOverError
 from watchword.errors import WatchwordError
 
 NODES = ("node-a", "node-b")
+NEAR = "shop/near"
+MIXED_PODS = [*two_pods(), m.pod(NEAR, "node-b")]
+NO_RELAY_PROCESS = "import proxy.relay.choice as choice; choice.choose_service = lambda *_: None"
 ROUNDS = 10 if ALL_PLATFORMS else 3  # how often each end of a thousand connections is handed over
 
 
@@ -29,41 +34,29 @@ def mesh(site):
     return site
 
 
+@pytest.fixture
+def mixed(new_site):
+    """The client's tunnels to the server are `watchword/1`, which node-b's agent carries. Its relay has `NEAR`'s."""
+    site = new_site(relays=["python", "native"])
+    site.apply(*MIXED_PODS)
+    return site
+
+
 def is_running(pid):
     with suppress(FileNotFoundError):
         return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
     return False
 
 
-@contextmanager
-def meanwhile(*steps):
-    """Repeats each step on a thread of its own, until the block ends. Any failure of one fails the block."""
-    stop = threading.Event()
-
-    def repeat(step):
-        rounds = 0
-        while not stop.is_set() and rounds < 100_000:
-            assert step()
-            rounds += 1
-        return rounds
-
-    with ThreadPoolExecutor(len(steps)) as threads:
-        repeating = [threads.submit(repeat, step) for step in steps]
-        try:
-            yield
-        finally:
-            stop.set()
-    assert all(each.result() > 0 for each in repeating)
-
-
 def test_a_thousand_connections_survive_hand_overs_at_each_end_and_no_connect_fails(mesh):
-    connections = [mesh.connect() for _ in range(1000)]
+    start_patched_agent(mesh, "node-b", NO_RELAY_PROCESS)
+    connections = [mesh.connect() for _ in range(100)]  # each on a `watchword/1` tunnel of its own
+    mesh.lab.restart_agent("node-b")
+    connections += [mesh.connect() for _ in range(1000)]
     busy, bulk = connections[:500], connections[-1]
     spare = [mesh.socket(CLIENT) for _ in range(2000)]
     target = str(mesh.address(SERVER)), 8081
-    listener, restarted = mesh.listen(SERVER, 8081), []
-    waiting = select.poll()
-    waiting.register(listener, select.POLLIN)
+    listener = mesh.listen(SERVER, 8081)
 
     def chatter():
         messages = [os.urandom(100) for _ in busy]
@@ -82,20 +75,12 @@ def test_a_thousand_connections_survive_hand_overs_at_each_end_and_no_connect_fa
         sending.join()
         return arrived == data
 
-    def accept_live():
-        """A connect that a hand-over finds half done starts over, and leaves the server a reset connection."""
-        while True:
-            server, _ = listener.accept()
-            if not waiting.poll(0):
-                return server
-            restarted.append(server)
-
     def connect():
         if not spare:
             return not threading.Event().wait(0.1)
         with spare.pop() as client:
             client.connect(target)
-            with accept_live() as server:
+            with listener.accept()[0] as server:
                 return talks(client, server) and not threading.Event().wait(0.02)
 
     agents = set()
@@ -104,15 +89,20 @@ def test_a_thousand_connections_survive_hand_overs_at_each_end_and_no_connect_fa
             agents.add(mesh.agent_pid(node))
             mesh.lab.restart_agent(node)
     assert len(agents) == 2 * ROUNDS
-    assert len(restarted) <= 2 * ROUNDS
-    assert all(map(is_cut, restarted))
+    waiting = select.poll()
+    waiting.register(listener, select.POLLIN)
+    assert not waiting.poll(0)  # the server has accepted no connection twice
     assert all(talks(*ends) for ends in connections)
-    assert [line["tunnels"] >= 1000 for line in mesh.logs("took over")] == [True] * 2 * ROUNDS
+    assert [line["tunnels"] for line in mesh.logs("handed over")] == [0, 100, *[100] * 2 * ROUNDS]
+    assert [line["connections"] >= 1000 for line in mesh.logs("links adopted")] == [True] * 2 * ROUNDS
     assert len(mesh.logs("certificate issued")) == 2
     eventually(lambda: not any(map(is_running, agents)))
 
 
-def test_adopted_connections_stay_encrypted_keep_their_manners_and_are_still_cut(mesh):
+@pytest.mark.parametrize("protocol", ["watchword/2", "watchword/1"])
+def test_adopted_connections_stay_encrypted_keep_their_manners_and_are_still_cut(mesh, protocol):
+    if protocol == "watchword/1":
+        start_patched_agent(mesh, "node-b", NO_RELAY_PROCESS)
     denied, spared, half_closed, aborted = (mesh.connect(port=port) for port in (8081, 8080, 8080, 8080))
     assert mesh.works(port=8082)  # which leaves an idle tunnel
     half_closed[0].shutdown(socket.SHUT_WR)
@@ -137,6 +127,8 @@ def test_adopted_connections_stay_encrypted_keep_their_manners_and_are_still_cut
         mesh.apply(*two_pods(), m.identity_policy("shop/deny", **{direction: [rule]}))
         assert all(map(is_cut, denied))
         assert talks(*spared)
+        if direction == "egress" or protocol == "watchword/1":  # the agents that run now would not dial another
+            break
         mesh.apply(*two_pods())
         denied = mesh.connect(port=8081)
         for node in NODES:
@@ -204,54 +196,54 @@ def successor(site, node, formats=(messages.FORMAT,), born=float("inf")):
     with socket.socket(socket.AF_UNIX) as sock, ExitStack() as resources:
         sock.connect(str(site.agent_directory(node) / messages.SOCKET_NAME))
         link = HandOverChannel(sock)
-        link.send(messages.Hello(formats, (1,), born), 15)
+        link.send(messages.Hello(formats, (1,), born, link_formats=(LINK_FORMAT,)), 15)
         yield lambda kind: link.receive(kind, 15, resources)[0], lambda message: link.send(message, 15)
 
 
-def is_in_charge_again(site, node):
+def is_in_charge_again(site, node, failures=1):
     """The agent logs a failed hand-over a moment before its socket listens again."""
     with suppress(WatchwordError):
-        return site.logs("hand-over failed") and site.status(node)
+        return len(site.logs("hand-over failed")) >= failures and site.status(node)
 
 
-@pytest.mark.parametrize("last_step", ["hello", "offer", "ready", "estate", "hang", "nonsense"])
-def test_the_old_agent_goes_on_if_the_new_one_fails_before_the_commit(mesh, last_step):
-    ends, old = mesh.connect(), mesh.agent_pid("node-b")
-    with successor(mesh, "node-b") as (receive, send):
-        if last_step != "hello":
-            receive(messages.Offer)
-        if last_step not in ("hello", "offer"):
-            send(messages.Ready())
+def test_the_old_agent_goes_on_if_the_new_one_fails_before_the_commit(mixed):
+    connections, old = [mixed.connect(), mixed.connect(NEAR)], mixed.agent_pid("node-b")
+    for failures, last_step in enumerate(["hello", "offer", "ready", "estate", "hang", "nonsense"], 1):
+        with successor(mixed, "node-b") as (receive, send):
+            if last_step != "hello":
+                receive(messages.Offer)
+            if last_step not in ("hello", "offer"):
+                send(messages.Ready())
+            if last_step in ("estate", "hang", "nonsense"):
+                pods = receive(messages.Transfer).pods
+                assert sum(len(pod.tunnels) for pod in pods) == len(connections) / 2  # the relay keeps its links
+                for client, _ in connections:
+                    client.sendall(b"during the pause")
+            if last_step == "nonsense":
+                send(messages.Ready())
+            if last_step in ("hang", "nonsense"):
+                with pytest.raises(HandOverError, match="has gone"):
+                    receive(messages.Commit)
+        eventually(lambda failures=failures: is_in_charge_again(mixed, "node-b", failures))
         if last_step in ("estate", "hang", "nonsense"):
-            [pod] = receive(messages.Transfer).pods
-            assert len(pod.tunnels) == 1
-            ends[0].sendall(b"during the pause")
-        if last_step == "nonsense":
-            send(messages.Ready())
-        if last_step in ("hang", "nonsense"):
-            with pytest.raises(HandOverError, match="has gone"):
-                receive(messages.Commit)
-    eventually(lambda: is_in_charge_again(mesh, "node-b"))
-    if last_step in ("estate", "hang", "nonsense"):
-        assert read(ends[1], 16) == b"during the pause"
-    assert talks(*ends)
-    assert mesh.works()
-    mesh.apply(*two_pods(), m.identity_policy("shop/closed", isolate=["Ingress"]))
-    assert all(map(is_cut, ends))
-    assert mesh.agent_pid("node-b") == old
+            assert [read(server, 16) for _, server in connections] == [b"during the pause"] * len(connections)
+        connections += [mixed.connect(), mixed.connect(NEAR)]
+        assert all(talks(*ends) for ends in connections), last_step
+    mixed.apply(*MIXED_PODS, m.identity_policy("shop/closed", isolate=["Ingress"]))
+    assert all(is_cut(end) for ends in connections for end in ends)
+    assert mixed.agent_pid("node-b") == old
 
 
-def test_a_successor_that_hangs_with_the_sockets_delays_no_cut(mesh):
-    client, server = mesh.connect()
-    with successor(mesh, "node-b") as (receive, send):
+def test_a_successor_that_hangs_with_the_sockets_delays_no_cut(mixed):
+    connections = [mixed.connect(), mixed.connect(NEAR)]
+    with successor(mixed, "node-b") as (receive, send):
         receive(messages.Offer)
         send(messages.Ready())
         receive(messages.Transfer)
-        eventually(lambda: is_in_charge_again(mesh, "node-b"))
-        assert talks(client, server)
-        mesh.apply(*two_pods(), m.identity_policy("shop/closed", isolate=["Ingress"]))
-        assert is_cut(server)
-        assert is_cut(client)
+        eventually(lambda: is_in_charge_again(mixed, "node-b"))
+        assert all(talks(*ends) for ends in connections)
+        mixed.apply(*MIXED_PODS, m.identity_policy("shop/closed", isolate=["Ingress"]))
+        assert all(is_cut(end) for ends in connections for end in ends)
 
 
 def test_an_unready_agent_that_is_told_to_stop_waits_for_its_successor(new_site):
@@ -269,9 +261,9 @@ def test_an_unready_agent_that_is_told_to_stop_waits_for_its_successor(new_site)
     assert talks(*ends)
 
 
-def test_after_the_commit_the_old_agent_never_writes_again(mesh):
-    ends, old = mesh.connect(), mesh.agent_pid("node-b")
-    with successor(mesh, "node-b") as (receive, send):
+def test_after_the_commit_the_old_agent_never_writes_again(mixed):
+    ends, old = mixed.connect(), mixed.agent_pid("node-b")
+    with successor(mixed, "node-b") as (receive, send):
         receive(messages.Offer)
         send(messages.Ready())
         receive(messages.Transfer)
@@ -281,23 +273,40 @@ def test_after_the_commit_the_old_agent_never_writes_again(mesh):
     with pytest.raises(ConnectionResetError):
         ends[0].recv(100)
     eventually(lambda: not is_running(old))  # its successor has gone, so it makes way for a fresh start
+    mixed.lab.restart_agent("node-b")
+    assert mixed.works()
+
+
+def test_a_successor_that_dies_after_the_commit_costs_no_connection_of_the_relay(mesh):
+    ends, old = mesh.connect(), mesh.agent_pid("node-b")
+    with successor(mesh, "node-b") as (receive, send):
+        receive(messages.Offer)
+        send(messages.Ready())
+        receive(messages.Transfer)
+        send(messages.Received())
+        receive(messages.Commit)
+    assert talks(*ends)
     mesh.lab.restart_agent("node-b")
+    eventually(lambda: not is_running(old))
+    assert talks(*ends)
     assert mesh.works()
 
 
-@pytest.mark.parametrize(("hello", "reason"), [({"formats": (2,)}, "in format 1"), ({"born": 0.0}, "the newer")])
-def test_a_successor_that_is_older_or_reads_another_format_gets_nothing(mesh, hello, reason):
+def test_a_successor_that_is_older_or_reads_another_format_gets_nothing(mesh):
     ends = mesh.connect()
-    with successor(mesh, "node-b", **hello) as (receive, _), pytest.raises(HandOverError, match=reason):
-        receive(messages.Offer)
-    assert talks(*ends)
+    for hello, reason in (({"formats": (2,)}, "in format 1"), ({"born": 0.0}, "the newer")):
+        with successor(mesh, "node-b", **hello) as (receive, _), pytest.raises(HandOverError, match=reason):
+            receive(messages.Offer)
+        assert talks(*ends)
     assert (mesh.agent_directory("node-b") / messages.SOCKET_NAME).stat().st_mode & 0o077 == 0
 
 
-def test_the_restart_command_hands_over_or_kills(mesh):
+def test_the_restart_command_hands_over_or_kills_the_agent_and_not_its_relay(mesh):
     ends = mesh.connect()
-    mesh.watchword("restart", "node-b")
-    assert talks(*ends)
-    mesh.watchword("restart", "node-b", "--kill")
-    assert all(map(is_cut, ends))
+    for flags in ((), ("--kill",)):
+        old = mesh.agent_pid("node-b")
+        mesh.watchword("restart", "node-b", *flags)
+        assert mesh.agent_pid("node-b") != old
+        assert talks(*ends)
+        assert len(mesh.logs("handed over")) == 1
     assert mesh.works()

@@ -8,7 +8,7 @@ import pytest
 
 from policy.objects import Service
 from tests import manifests as m
-from tests.lab.site import CLIENT, SILENCE, abort, read, read_to_end, talks, two_pods
+from tests.lab.site import CLIENT, PATIENCE, SILENCE, abort, read, read_to_end, talks, two_pods
 from tests.lab.wiring import namespace_of
 
 PORTS = {"shop/web-a": 8080, "shop/web-b": 8081, "shop/web-c": 8082}
@@ -40,10 +40,11 @@ def service(**spec):
     return m.service("shop/web", {"app": "web"}, ports, **{"clusterIP": CLUSTER_IP} | spec)
 
 
-def call(site, address=CLUSTER_IP, port=80, source=CLIENT):
+def call(site, address=CLUSTER_IP, port=80, source=CLIENT, timeout=PATIENCE):
     """The pod that answered, and the connection's two ends."""
     listeners = {site.listen(name, number): name for name, number in PORTS.items()}
     client = site.socket(source)
+    client.settimeout(timeout)
     client.connect((str(address), port))
     [listener], _, _ = select.select(listeners, [], [], 15)
     return listeners[listener], client, site.accept(listeners[listener], PORTS[listeners[listener]])

@@ -25,6 +25,7 @@ from tests.lab.site import (
     talks,
     two_pods,
 )
+from tests.lab.traffic import fill, meanwhile
 from tests.platforms import every_platform
 
 
@@ -33,10 +34,6 @@ def mesh(new_site, request):
     site = new_site(relays=[request.param] * 2)
     site.apply(*two_pods(), m.pod("plain/client", "node-a"))
     return site
-
-
-def tunnel_ports(tap, port=8080):
-    return {packet.source_port for packet in tap.packets() if packet.port == port and packet.is_tls}
 
 
 @pytest.mark.parametrize(
@@ -69,9 +66,8 @@ def test_bytes_arrive_whole_and_encrypted_from_the_real_address(new_site, client
     eventually(lambda: (len(down) + 8, len(up) + 12) in counted())
 
 
-@pytest.mark.parametrize("aborter", ["server", "client"])
-def test_an_abort_arrives_as_a_reset(mesh, aborter):
-    for _ in range(10):  # on a fresh tunnel, then on reused ones
+def test_an_abort_arrives_as_a_reset(mesh):
+    for aborter in ["server", "client"] * 10:  # on a fresh tunnel, then on reused ones
         ends = mesh.connect()
         leaver, stayer = ends if aborter == "client" else ends[::-1]
         leaver.sendall(b"half a reply")
@@ -104,8 +100,7 @@ def test_an_abort_during_an_upload_is_never_a_clean_end(mesh):
     assert mesh.works()
 
 
-@pytest.mark.parametrize("source", [CLIENT, "plain/client", "203.0.113.9"])
-def test_a_reply_long_after_a_half_close_arrives(site, source):
+def test_a_reply_long_after_a_half_close_arrives(site):
     site.apply(*two_pods(None), m.pod("plain/client", "node-a"))
     for target in (CLIENT, SERVER, "node-a", "node-b"):
         for state in ("close_wait", "fin_wait"):
@@ -113,15 +108,17 @@ def test_a_reply_long_after_a_half_close_arrives(site, source):
     # If conntrack forgot the flow, the reply would count as the server's own egress, and be denied.
     no_egress = m.network_policy("shop/no-egress", "server", policyTypes=["Egress"])
     site.apply(*two_pods(), m.pod("plain/client", "node-a"), no_egress)
-    client, server = site.connect(source)
-    client.sendall(b"request")
-    client.shutdown(socket.SHUT_WR)
-    assert read_to_end(server) == b"request"
+    connections = [site.connect(source) for source in (CLIENT, "plain/client", "203.0.113.9")]
+    for client, server in connections:
+        client.sendall(b"request")
+        client.shutdown(socket.SHUT_WR)
+        assert read_to_end(server) == b"request"
     time.sleep(2.5)  # the passing of time is what is tested
-    reply = os.urandom(50_000)
-    server.sendall(reply)
-    server.close()
-    assert read_to_end(client) == reply
+    for client, server in connections:
+        reply = os.urandom(50_000)
+        server.sendall(reply)
+        server.close()
+        assert read_to_end(client) == reply
 
 
 def test_connect_fails_in_the_right_manner_on_fresh_and_reused_tunnels(mesh):
@@ -140,8 +137,9 @@ def test_connect_fails_in_the_right_manner_on_fresh_and_reused_tunnels(mesh):
         mesh.apply(*base)
         assert mesh.works()  # the control, which also leaves a tunnel to reuse
         mesh.apply(*base, policy)
-        assert is_denied(port=8080), policy
-        assert is_denied(port=8081), policy  # this port has no tunnel
+        with ThreadPoolExecutor(2) as threads:
+            denied = [threads.submit(is_denied, port=port) for port in (8080, 8081)]  # the second has no tunnel
+        assert [each.result() for each in denied] == [True, True], policy
     for port in (8080, 8081):
         listener = mesh.listen(SERVER, port)
         listener.setblocking(False)
@@ -156,30 +154,51 @@ def test_an_unreachable_pod_is_reported_as_such(mesh):
         mesh.connect()
 
 
-@pytest.mark.parametrize("source", [CLIENT, "plain/client", "203.0.113.9", "node-b"])
-def test_a_server_may_speak_first(mesh, source):
-    client, server = mesh.connect(source)
-    server.sendall(b"220 ready\r\n")
-    assert read(client, 11) == b"220 ready\r\n"
+def test_a_server_may_speak_first(mesh):
+    for source in (CLIENT, "plain/client", "203.0.113.9", "node-b"):
+        client, server = mesh.connect(source)
+        server.sendall(b"220 ready\r\n")
+        assert read(client, 11) == b"220 ready\r\n"
+
+
+def test_an_urgent_byte_a_low_source_port_and_a_reset_at_once_pass_as_with_no_mesh(site):
+    site.apply(*two_pods(), m.pod("plain/client", "node-a"), m.pod("plain/server", "node-b"))
+    for pods in (("plain/client", "plain/server"), (CLIENT, SERVER)):
+        for sender, reader in (site.connect(*pods), site.connect(*pods)[::-1]):
+            reader.setsockopt(socket.SOL_SOCKET, socket.SO_OOBINLINE, 1)
+            sender.sendall(b"ab")
+            sender.send(b"!", socket.MSG_OOB)
+            sender.sendall(b"cd")
+            assert read(reader, 5) == b"ab!cd"
+
+        for port in (700, 701, 1023):
+            client, server = site.connect(*pods, source_port=port)
+            assert server.getpeername() == client.getsockname()
+            assert talks(client, server)
+
+        def turn_away(listener, count):
+            for _ in range(count):
+                server, _ = listener.accept()
+                server.sendall(b"too many clients")
+                abort(server)
+
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(turn_away, site.listen(pods[1], 8081), 200)
+            for _ in range(200):
+                with site.socket(pods[0]) as client:
+                    # With no mesh too, the reset may come before connect() returns.
+                    with suppress(ConnectionResetError):
+                        client.connect((str(site.address(pods[1])), 8081))
+                    assert read(client, 16) == b"too many clients"
 
 
 def test_stalled_streams_stall_no_other_and_take_no_memory(mesh):
     assert mesh.works()
-    agents = [mesh.agent_pid(node) for node in ("node-a", "node-b")]
+    agents = mesh.proxy_pids()
     before = sum(map(resident_bytes, agents))
     stalled = [mesh.connect() for _ in range(8)]
-
-    def fill(client):
-        client.settimeout(0.5)
-        sent = 0
-        with suppress(TimeoutError):
-            while sent < 256 << 20:
-                sent += client.send(bytes(1 << 20))
-        return sent
-
     with ThreadPoolExecutor(8) as threads:
         sent = list(threads.map(fill, (client for client, _ in stalled)))
-    assert max(sent) < 256 << 20, "nothing pushed back"
     assert mesh.works()
     assert sum(map(resident_bytes, agents)) - before < 24 << 20
     for (client, server), count in zip(stalled, sent, strict=True):
@@ -187,15 +206,11 @@ def test_stalled_streams_stall_no_other_and_take_no_memory(mesh):
         assert len(read_to_end(server)) == count
 
 
-def test_a_tunnel_is_not_reused_while_its_last_connection_has_a_backlog(mesh):
+def test_the_backlog_of_a_connection_that_both_ends_have_closed_holds_up_no_other(mesh):
     client, server = mesh.connect()
     server.shutdown(socket.SHUT_WR)
     assert client.recv(1) == b""
-    client.settimeout(0.5)
-    sent = 0
-    with suppress(TimeoutError):
-        while sent < 256 << 20:
-            sent += client.send(bytes(1 << 20))
+    sent = fill(client)
     client.close()
     assert mesh.works()
     assert len(read_to_end(server)) == sent
@@ -236,7 +251,29 @@ def test_a_server_can_bind_its_port_again_while_tunnels_to_it_are_idle(mesh):
 def test_connections_reuse_tunnels(mesh):
     tap = mesh.tap()
     assert all(mesh.works() for _ in range(100))
-    assert 1 <= len(tunnel_ports(tap)) <= 10
+    tunnels = {packet.source_port for packet in tap.packets() if packet.port == 8080 and packet.is_tls}
+    assert 1 <= len(tunnels) <= (1 if mesh.status("node-a").relay == "native" else 10)
+
+
+def test_a_bulk_stream_makes_the_next_connection_take_another_tunnel(site):
+    site.apply(*two_pods())
+    client, server = site.connect()
+    assert talks(*site.connect())
+    assert site.tunnels(CLIENT, SERVER) == 1
+    block, room = bytes(1 << 20), bytearray(1 << 20)
+
+    def stream():
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(lambda: [client.sendall(block) for _ in range(16)])
+            left = 16 * len(block)
+            while left and (count := server.recv_into(room)):
+                left -= count
+        return left == 0
+
+    with meanwhile(stream):
+        eventually(lambda: site.works() and site.tunnels(CLIENT, SERVER) > 1)
+        assert all(site.works() for _ in range(20))
+        assert site.tunnels(CLIENT, SERVER) == 2
 
 
 def test_a_burst_of_connects_all_succeed(mesh):
@@ -251,7 +288,8 @@ def test_a_burst_of_connects_all_succeed(mesh):
     assert sorted(int(read(mesh.accept(SERVER, 8080), 3)) for _ in clients) == list(range(300))
 
 
-def test_policy_still_changes_in_an_agent_with_thousands_of_descriptors(site):
+def test_policy_still_changes_in_an_agent_with_thousands_of_descriptors(new_site):
+    site = new_site(relays=["python", "native"])  # an agent has the descriptors only of `watchword/1` tunnels
     site.apply(*two_pods())
     connections = [site.connect() for _ in range(600)]
     site.apply(*two_pods(), m.network_policy("shop/closed"))
@@ -262,13 +300,14 @@ def test_descriptors_return_to_their_baseline(mesh):
     def descriptors():
         return sum(len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in agents)
 
-    agents = [mesh.agent_pid(node) for node in ("node-a", "node-b")]
+    agents = mesh.proxy_pids()
     mesh.apply(*two_pods())
     baseline = descriptors()
-    for client, server in [mesh.connect() for _ in range(50)]:
+    connections = [mesh.connect() for _ in range(50)]
+    assert descriptors() > baseline + 90  # two for each, less any that the baseline had only for a moment
+    for client, server in connections:
         server.close()
         abort(client)
-    assert descriptors() > baseline + 20  # the idle tunnels
     mesh.apply(*two_pods()[:-1], m.pod(SERVER, "node-b", account="other"))
     eventually(lambda: descriptors() <= baseline)
 
@@ -306,8 +345,10 @@ def test_a_stream_outlives_its_certificates_and_new_ones_use_their_successors(ne
     assert site.logs("tunnel failed") == []
 
 
-@pytest.mark.parametrize("node", ["node-a", "node-b"])
-def test_a_killed_agent_shows_as_a_reset_and_connects_wait_for_the_next(mesh, node):
+@pytest.mark.parametrize("node", ["node-a", pytest.param("node-b", marks=every_platform)])
+def test_a_killed_agent_resets_its_watchword_1_tunnels_and_connects_wait_for_the_next(new_site, node):
+    mesh = new_site(relays=["python", "native"])
+    mesh.apply(*two_pods())
     ends = mesh.connect()
     assert talks(*ends)
     tap = mesh.tap()

@@ -2,6 +2,7 @@
 
 import ssl
 import tempfile
+import time
 from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -49,11 +50,11 @@ class Partner:
         return to_pem([certificate]).encode() + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
 
 
-def _context(site, leaf, *, server):
+def _context(site, leaf, protocol, *, server):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
     context.load_verify_locations(cadata=site.roots())
-    context.set_alpn_protocols(["h2"])
+    context.set_alpn_protocols([protocol])
     with tempfile.NamedTemporaryFile() as file:
         file.write(leaf)
         file.flush()
@@ -62,9 +63,9 @@ def _context(site, leaf, *, server):
 
 
 class Peer:
-    def __init__(self, site, wire, leaf, *, server):
+    def __init__(self, site, wire, leaf, *, server, protocol="h2"):
         wire.settimeout(PATIENCE)
-        tls = _context(site, leaf, server=server).wrap_socket(wire, server_side=server)
+        tls = _context(site, leaf, protocol, server=server).wrap_socket(wire, server_side=server)
         self.tls = site.resources.enter_context(tls)
         self.http2 = Http2(server=server)
         self._events = deque()
@@ -86,11 +87,13 @@ class Peer:
 
     def expect(self, kind, stream=None):
         """The first such event. Others are kept for later."""
+        deadline = time.monotonic() + PATIENCE  # the socket's own timeout would start again at each PING
         while True:
             for event in self._events:
                 if isinstance(event, kind) and stream in (None, getattr(event, "stream_id", None)):
                     self._events.remove(event)
                     return event
+            assert time.monotonic() < deadline, f"no {kind.__name__} came"
             if not (data := self.tls.recv(1 << 16)):
                 raise EOFError
             self._events += self.http2.receive_data(data)

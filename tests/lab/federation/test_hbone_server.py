@@ -159,18 +159,29 @@ def test_a_changed_bundle_and_a_changed_policy_take_effect_on_open_links(site, p
     assert site.logs("connection", outcome="cut")[0]["policy"] == "shop/no"
 
 
-def test_an_upgrade_sends_goaway_and_lets_open_streams_drain(site, partner):
+def test_a_link_is_handed_over_and_drains_only_if_the_next_agent_has_no_relay_process(site, partner):
     peer = Peer.dial(site, partner.leaf(BILLING))
     lasting = connect(site, peer)
-    site.lab.restart_agent("node-b")
+    for kill in (False, True):
+        site.lab.restart_agent("node-b", kill=kill)
+        assert peer.talks(*lasting)
+        lasting = connect(site, peer)
+    assert [line["connections"] for line in site.logs("links adopted")] == [1, 2]
+
+    site.lab.restart_agent("node-b", relay="python")
     assert peer.expect(events.ConnectionTerminated).error_code == ErrorCodes.NO_ERROR
     assert peer.expect(events.ConnectionTerminated).last_stream_id == lasting[0]
     assert peer.talks(*lasting)
     fresh = Peer.dial(site, partner.leaf(BILLING))
-    assert fresh.talks(*connect(site, fresh))
+    in_python = connect(site, fresh)
+    site.lab.restart_agent("node-b")
+    assert fresh.expect(events.ConnectionTerminated).error_code == ErrorCodes.NO_ERROR
+    assert fresh.expect(events.ConnectionTerminated).last_stream_id == in_python[0]
+    assert fresh.talks(*in_python)
     assert peer.talks(*lasting)
-    site.apply(*two_pods("enforce"), partner.domain())  # the old agent still enforces
-    assert peer.expect(events.StreamReset, lasting[0]).error_code == ErrorCodes.CONNECT_ERROR
+    site.apply(*two_pods("enforce"), partner.domain())  # the old agents still enforce
+    for link, (stream, _) in ((peer, lasting), (fresh, in_python)):
+        assert link.expect(events.StreamReset, stream).error_code == ErrorCodes.CONNECT_ERROR
 
 
 def test_a_stalled_reader_holds_up_only_its_own_stream(site, partner):
@@ -207,6 +218,7 @@ def an_endless_header(site, peer):
 
 
 def endless_settings(site, peer):
+    peer.http2._settings_frames -= 101  # or the acknowledgements would break this end's own limit
     peer.tls.sendall(SettingsFrame(settings=dict.fromkeys(range(100, 200), 1)).serialize() * 101)
 
 
@@ -217,16 +229,25 @@ def rapid_resets(site, peer):
     peer.flush()
 
 
-def test_a_peer_beyond_a_limit_loses_its_link_and_no_one_elses(site, partner):
+# Each with the reason that the native relay logs, and the one that Python does.
+EXCESSES = (
+    (too_long_a_header, "a frame is too long", "DenialOfService"),
+    (an_endless_frame, "a frame is too long", "DenialOfService"),
+    (an_endless_header, "a frame is too long", "DenialOfService"),
+    (endless_settings, "too many SETTINGS frames", "DenialOfService"),
+    (rapid_resets, "cancels more than", "cancels more than"),
+    (too_many_streams, "too many streams", "TooMany"),
+)
+
+
+@pytest.mark.parametrize("relay", ["native", "python"])
+def test_a_peer_beyond_a_limit_loses_its_link_and_no_one_elses(new_site, relay):
+    site, partner = new_site(relays=[relay] * 2), Partner()
+    site.apply(*two_pods("enforce"), partner.domain(), ALLOW)
     honest = Peer.dial(site, partner.leaf(BILLING))
     lasting = connect(site, honest, 8081)
-    oversized = (too_long_a_header, an_endless_frame, an_endless_header, endless_settings)
-    excesses = (
-        *((x, "DenialOfService") for x in oversized),
-        (rapid_resets, "cancels more than"),
-        (too_many_streams, "TooMany"),
-    )
-    for number, (excess, reason) in enumerate(excesses):
+    for number, (excess, native_reason, python_reason) in enumerate(EXCESSES):
+        reason = native_reason if relay == "native" else python_reason
         peer = Peer.dial(site, partner.leaf(BILLING))
         assert peer.talks(*connect(site, peer))
         excess(site, peer)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,8 @@ from identity.authority import CertificateAuthority
 from identity.bundle_text import to_pem
 from tests import manifests as m
 from tests.lab.federation.go import gateway_program
-from tests.lab.site import PATIENCE, abort, eventually, read, read_to_end, sites, talks
+from tests.lab.site import PATIENCE, abort, eventually, is_cut, read, read_to_end, sites, talks
+from tests.lab.traffic import kept_busy_and_stalled
 
 POD, POD_ADDRESS, POD_ID = "shop/app", "10.244.1.10", "spiffe://cluster.local/ns/shop/sa/app"
 HOST, HOST_ID = "198.51.100.7", "spiffe://istio.example/ns/mesh/sa/gateway"
@@ -46,7 +48,9 @@ class Gateway:
             command = site.command(HOST, gateway_program(), HOST, HOST_ID, "cluster.local", bundle)
             process = site.resources.enter_context(subprocess.Popen(command, stdout=log))
         site.resources.callback(process.kill)
-        site.apply(*CLUSTER, m.trust_domain("istio.example", eventually(self.reports)[0]["root"], "198.51.100.0/24"))
+        root = eventually(self.reports)[0]["root"]
+        self.objects = [*CLUSTER, m.trust_domain("istio.example", root, "198.51.100.0/24")]
+        site.apply(*self.objects)
 
     def reports(self):
         return [json.loads(line) for line in self._log.read_text().split("\n")[:-1]]
@@ -182,12 +186,25 @@ def test_after_gos_goaway_old_streams_go_on_and_new_ones_take_a_new_link(go):
     assert talks(*last)
 
 
-def test_likewise_after_ours_at_a_hand_over(go):
+def test_likewise_after_ours_at_a_renewal_but_not_at_a_hand_over(go):
     old, link = go.inbound(), go.last_link()
     go.site.lab.restart_agent("node-a")
     assert talks(*old)
+    assert talks(*go.inbound())
+    assert go.last_link() == link
+    go.site.lab.restart_agent("node-a", kill=True)  # the next agent has no key, so it gets a new certificate
     eventually(lambda: talks(*go.inbound()) and go.last_link() != link)
     assert talks(*old)
+
+
+def test_streams_outlive_a_killed_agent_and_the_next_decides_them_again(go):
+    denied, deny = go.outbound(CLOSED_PORT + 1), m.egress("Deny", m.ANYONE, ports=[{"port": CLOSED_PORT + 1}])
+    with kept_busy_and_stalled(go.inbound), kept_busy_and_stalled(go.outbound):
+        go.site.lab.stop_agent("node-a", signal.SIGKILL)
+        assert talks(*denied)
+        go.site.apply(*go.objects, m.identity_policy("shop/deny", egress=[deny]))  # which starts the next agent
+        assert all(map(is_cut, denied))
+    go.site.apply(*go.objects)
 
 
 def test_more_streams_than_one_link_takes(go, connect):
