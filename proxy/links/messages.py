@@ -37,7 +37,10 @@ class Greet(Command, tag="hello"):
 
 
 class Abort(Command, tag="abort"):
-    """In place of `Greet`: reset every link. Relays of every version must go on understanding this."""
+    """In place of `Greet`: reset every link. Relays of every version must go on understanding this.
+
+    Without `even_with_agent`, a worker that has an agent takes it as `Retire`, until that agent sends `List`.
+    """
 
     even_with_agent: bool
 

@@ -349,9 +349,10 @@ impl Link {
             let (before, window) = (connection.window.growth(), &mut connection.window);
             let credit = if self.lifetime.is_peer_leaving {
                 window.take_parting_credit(budget)
-            } else {
-                let budget = if connection.backlog.is_empty() { budget } else { 0 };
+            } else if connection.backlog.is_empty() {
                 window.take_credit(context.now, self.session.round_trip(), budget)
+            } else {
+                0
             };
             let growth = window.growth();
             self.growth += growth - before;

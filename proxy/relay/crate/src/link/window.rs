@@ -14,8 +14,10 @@ use crate::http2::session::INITIAL_WINDOW;
 
 /// Enough for 3 Gbit/s over a round trip of 20 ms, since credit is returned half a window at a time.
 const MAX_WINDOW: u32 = 16 << 20;
-/// What a busy machine adds to a round trip.
-const SCHEDULING_DELAY: Duration = Duration::from_millis(10);
+/// On a busy machine a relay may wait this long for a processor, however short the round trip is.
+const TIME_SLICE: Duration = Duration::from_millis(10);
+/// The kernel takes about this much even for an application that never reads.
+const KERNEL_BUFFERS: u32 = 192 << 10;
 /// One step of growth takes at most this part of the pod's budget, so that some is always left for the next stream.
 const STEPS_PER_BUDGET: u32 = 16;
 /// How much more a peer may send at a time, while it is losing its pod.
@@ -29,12 +31,14 @@ pub struct Window {
     available: u32,
     /// What has left the relay since the peer last got credit.
     consumed: u32,
+    /// What had left it before that.
+    total: u32,
     credited_at: Time,
 }
 
 impl Default for Window {
     fn default() -> Self {
-        Self { size: INITIAL_WINDOW, available: INITIAL_WINDOW, consumed: 0, credited_at: Time::default() }
+        Self { size: INITIAL_WINDOW, available: INITIAL_WINDOW, consumed: 0, total: 0, credited_at: Time::default() }
     }
 }
 
@@ -54,13 +58,15 @@ impl Window {
         self.consumed += bytes;
     }
 
-    /// The credit to send now, which is usually zero. `budget` is how much the window may grow, and should be zero
-    /// unless the application has taken everything so far.
+    /// The credit to send now, which is usually zero. `budget` is how much the window may grow.
+    ///
+    /// Call it only when the application has taken everything so far. A slow one has no use for more.
     pub fn take_credit(&mut self, now: Time, round_trip: Duration, budget: u32) -> u32 {
         if self.consumed < self.size / 2 {
             return 0;
         }
-        let is_limiting = now - self.credited_at < 2 * round_trip + SCHEDULING_DELAY;
+        self.total = self.total.saturating_add(self.consumed);
+        let is_limiting = self.total > KERNEL_BUFFERS && now - self.credited_at < (2 * round_trip).max(TIME_SLICE);
         let growth = if is_limiting { (self.consumed / 2).min(budget / STEPS_PER_BUDGET) } else { 0 };
         self.credited_at = now;
         self.open(growth)
