@@ -1,5 +1,6 @@
 """Leaving a pod's connections that have no tunnel to the relay process, so that they outlive the agent too."""
 
+from collections.abc import Callable
 from contextlib import closing
 
 from kernel.inet import address_from, text_of
@@ -20,11 +21,14 @@ _DESCRIPTORS = 2
 class RelayedPlaintext:
     """Counts one pod's plaintext connections in the relay. They need no guard, since the node table polices them."""
 
-    def __init__(self, service: RelayService, context: NodeContext, pod: int, budget: PodBudget) -> None:
+    def __init__(
+        self, service: RelayService, context: NodeContext, pod: int, budget: PodBudget, on_end: Callable[[], object]
+    ) -> None:
         self._service = service
         self._context = context
         self._pod = pod
         self._budget = budget
+        self._on_end = on_end
         self.live: set[tuple[RelayWorker, int]] = set()
 
     def join(self, application: Socket, endpoint: Socket, decision: LoggedDecision) -> None:
@@ -55,6 +59,7 @@ class RelayedPlaintext:
                 del worker.links[number]
                 self.live.remove((worker, number))
                 self._count(-1)
+                self._on_end()
 
         worker.links[number] = handle
         self.live.add((worker, number))

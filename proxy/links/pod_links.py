@@ -83,7 +83,9 @@ class PodLinks:
         self._attachment: RelayAttachment | None = None
         self._reported = trio.lowlevel.ParkingLot()
         self.live: set[Link] = set()
-        self.plaintext = RelayedPlaintext(service, context, capture.namespace.inode, budgets[False][Direction.EGRESS])
+        self.plaintext = RelayedPlaintext(
+            service, context, capture.namespace.inode, budgets[False][Direction.EGRESS], self._reported.unpark_all
+        )
 
     @asynccontextmanager
     async def attached(self, holder: SynHolder) -> AsyncIterator[PacketLog]:
@@ -193,7 +195,7 @@ class PodLinks:
             worker.send(messages.RemovePod(self._capture.namespace.inode))
             leaving = list(self.live)
             with trio.move_on_after(limits.PARTING_TIMEOUT):
-                while not self.live.isdisjoint(leaving):
+                while self.plaintext.live or not self.live.isdisjoint(leaving):
                     await self._reported.park()
 
     def _give_to(

@@ -87,7 +87,8 @@ class RelayService:
             worker.listed = []
             worker.send(messages.List())
             await worker.sync(_PULL_TIMEOUT)
-        for path in others:  # what could not be pulled must not go on with nobody to police it
+        # What could not be pulled must not go on with nobody to police it. If our own relay is lost, the next try may.
+        for path in () if any(worker.is_lost for worker in workers) else others:
             await trio.to_thread.run_sync(partial(process.abort_links, path, even_with_agent=False))
         yield [(worker, listed) for worker in workers for listed in worker.listed]
         if workers is self._workers:  # or else the relay has been lost meanwhile

@@ -77,9 +77,11 @@ def test_a_draining_pods_connections_outlive_the_agent_and_stay_under_policy(sit
     eventually(lambda: not any(site.status(node).captured for node in ("node-a", "node-b")), 75)
 
 
-def start_relay(site, node, name):
+def start_relay(site, node, name, threads):
     directory = site.agent_directory(node)
-    command = site.command(node, *WATCHWORD, "relay", f"--name={name}", f"--run-dir={directory}")
+    command = site.command(
+        node, *WATCHWORD, "relay", f"--name={name}", f"--run-dir={directory}", f"--threads={threads}"
+    )
     process = site.resources.enter_context(subprocess.Popen(command, env=PROGRAMS))
     site.resources.callback(process.kill)
     eventually(worker_socket(socket_prefix(directory, name), 0).exists)
@@ -91,7 +93,7 @@ def test_a_named_relay_is_adopted_in_place_and_waits_for_its_successor_when_its_
         return start_agent(site, "node-b", WATCHWORD[:2], [*arguments, f"--relay-name={name}"])
 
     site.apply(*two_pods())
-    arguments, first = agents_arguments(site, "node-b"), start_relay(site, "node-b", "first")
+    arguments, first = agents_arguments(site, "node-b"), start_relay(site, "node-b", "first", threads=3)
     with kept_busy_and_stalled(site.connect):
         site.lab.stop_agent("node-b", signal.SIGKILL)
         agent = start_agent_for("first")
@@ -103,7 +105,7 @@ def test_a_named_relay_is_adopted_in_place_and_waits_for_its_successor_when_its_
 
         for process in (agent, first):
             process.terminate()
-        second = start_relay(site, "node-b", "second")
+        second = start_relay(site, "node-b", "second", threads=2)
         assert site.works(port=8081)  # both are still at work
         assert first.poll() is None
         start_agent_for("second")

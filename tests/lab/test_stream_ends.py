@@ -9,8 +9,8 @@ import pytest
 
 from tests import manifests as m
 from tests.lab.overload import drop_at
-from tests.lab.site import CLIENT, SERVER, abort, eventually, read, read_to_end, talks, two_pods
-from tests.lab.traffic import fill, filling, unacknowledged
+from tests.lab.site import CLIENT, PATIENCE, SERVER, abort, eventually, read, read_to_end, talks, two_pods
+from tests.lab.traffic import fill, filling, kept_busy_and_stalled, unacknowledged
 
 PEER_TIMEOUT = 5
 
@@ -55,6 +55,52 @@ def test_acknowledged_bytes_outlast_their_senders_reset_and_its_pod_but_not_a_cu
         assert read_to_end(finished[1]) == filling(200_000)
         assert_arrives_before_a_reset(unfinished[1], acknowledged)
         site.apply(*two_pods())
+
+
+def test_a_connection_to_a_services_unenrolled_endpoint_outlives_the_agent_and_ends_in_the_same_ways(site):
+    endpoints = m.endpoint_slice("shop/mixed", ["10.244.2.8", "10.244.2.9"], 8080)
+    state = [
+        *two_pods()[:-1],
+        m.pod(SERVER, "node-b", "10.244.2.8"),
+        m.pod("plain/server", "node-b", "10.244.2.9"),
+        m.service("shop/mixed", None, [{"port": 80}], clusterIP="10.96.0.9"),
+        endpoints,
+    ]
+    site.apply(*state)
+    listeners = [site.listen(pod, 8080) for pod in (SERVER, "plain/server")]
+
+    def connect():
+        for _ in range(50):
+            client = site.socket(CLIENT)
+            client.connect(("10.96.0.9", 80))
+            if select.select(listeners, [], [], PATIENCE)[0] == listeners[1:]:
+                return client, site.accept("plain/server", 8080)
+            site.accept(SERVER, 8080)
+        raise AssertionError("the unenrolled endpoint was never picked")
+
+    with kept_busy_and_stalled(connect):
+        site.lab.restart_agent("node-a", kill=True)
+
+    for sender, reader in (connect(), connect()[::-1]):
+        acknowledged = fill(sender) - unacknowledged(sender)
+        abort(sender)
+        assert_arrives_before_a_reset(reader, acknowledged)
+
+    ends = connect()
+    fill(ends[1])
+    assert not is_reset_within(ends[0], 0.6)
+    site.apply(*state, m.identity_policy("shop/deny", egress=[m.egress("Deny", m.ANYONE)]))
+    assert all(is_reset_within(end, 2) for end in ends)
+
+    site.apply(*state)
+    sender, reader = connect()
+    acknowledged = fill(sender) - unacknowledged(sender)
+    with ThreadPoolExecutor(1) as thread:
+        removal = thread.submit(site.apply, *(each for each in state if each["metadata"]["name"] != "client"))
+        with pytest.raises(TimeoutError):
+            removal.result(1)
+        assert_arrives_before_a_reset(reader, acknowledged)
+        removal.result()
 
 
 def test_a_dark_peer_is_noticed_in_time_and_a_stalled_reader_is_not_cut(new_site):

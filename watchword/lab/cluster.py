@@ -100,8 +100,8 @@ class LabCluster:
         ]
         # As with a kubelet, a pod's agent hears that its sandbox is going before the Pod object goes.
         served = [sandbox for sandbox in gone if self.nodes[sandbox.pod.node].agent.pid]
-        self._call_agents((pod.node, protocol.Delete(host.uplink)) for pod, host in served)
         try:
+            self._call_agents((pod.node, protocol.Delete(host.uplink)) for pod, host in served)
             self._publish(placed)
         except WatchwordError:
             self._publish(self.manifests)

@@ -184,6 +184,12 @@ def test_a_link_is_handed_over_and_drains_only_if_the_next_agent_has_no_relay_pr
         assert link.expect(events.StreamReset, stream).error_code == ErrorCodes.CONNECT_ERROR
 
 
+def test_emptying_a_trust_domains_bundle_cuts_its_connections(site, partner):
+    _, server = connect(site, Peer.dial(site, partner.leaf(BILLING)))
+    site.apply(*two_pods("enforce"), partner.domain(bundle='{"keys": []}'), ALLOW)
+    assert is_cut(server)
+
+
 def test_a_stalled_reader_holds_up_only_its_own_stream(site, partner):
     peer = Peer.dial(site, partner.leaf(BILLING))
     (stalled, reader), live = connect(site, peer), connect(site, peer)

@@ -17,10 +17,13 @@ use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-const USAGE: &str = "usage: watchword-relay [--exit-when-idle] PATH   listen at PATH.0, PATH.1 and so on
-       watchword-relay -                        serve the agent on standard input, and exit with it";
+const USAGE: &str = "usage: watchword-relay PATH [WORKERS]        listen at PATH.0, PATH.1 and so on
+       watchword-relay --exit-when-idle PATH  the same, until there is no agent and no link
+       watchword-relay -                      serve the agent on standard input, and exit with it";
 
-const MAX_WORKERS: usize = 4;
+/// A worker's socket ends in one digit.
+const MAX_WORKERS: usize = 10;
+const MAX_DEFAULT_WORKERS: usize = 4;
 const EXPECTED_DESCRIPTORS: u64 = 1 << 16;
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long the agent that has started a relay with `--exit-when-idle` has to connect to it.
@@ -29,9 +32,12 @@ const FIRST_AGENT_TIMEOUT: Duration = Duration::from_secs(5);
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let result = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["-"] => serve(None, true),
-        ["--exit-when-idle", path] => serve(Some(Path::new(path)), true),
-        [path] if !path.starts_with('-') => serve(Some(Path::new(path)), false),
+        ["-"] => serve(None, Some(1), true),
+        ["--exit-when-idle", path] => serve(Some(Path::new(path)), None, true),
+        [path] if !path.starts_with('-') => serve(Some(Path::new(path)), None, false),
+        [path, workers] if matches!(workers.parse(), Ok(1..=MAX_WORKERS)) => {
+            serve(Some(Path::new(path)), workers.parse().ok(), false)
+        }
         _ => Err(USAGE.into()),
     };
     result.map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS)
@@ -40,7 +46,7 @@ fn main() -> ExitCode {
 /// Run the workers. After SIGTERM, or from the start with `exit_when_idle`, return once none has an agent or a link.
 ///
 /// So when its pod is deleted, a relay goes on until the next one has taken its links, or until it is killed.
-fn serve(path: Option<&Path>, exit_when_idle: bool) -> Result<(), Box<dyn Error>> {
+fn serve(path: Option<&Path>, workers: Option<usize>, exit_when_idle: bool) -> Result<(), Box<dyn Error>> {
     prepare_process()?;
     let is_told_to_stop = Arc::new(AtomicBool::new(false));
     for signal in [SIGTERM, SIGINT] {
@@ -48,7 +54,7 @@ fn serve(path: Option<&Path>, exit_when_idle: bool) -> Result<(), Box<dyn Error>
     }
     // Use at most half the processors, since the applications need the rest to handle the same bytes.
     let processors = rustix::thread::sched_getaffinity(None)?.count() as usize;
-    let count = if path.is_some() { (processors / 2).clamp(1, MAX_WORKERS) } else { 1 };
+    let count = workers.unwrap_or((processors / 2).clamp(1, MAX_DEFAULT_WORKERS));
     let idle_flags: Vec<Arc<AtomicBool>> = (0..count).map(|_| Arc::default()).collect();
     let mut paths = Vec::new();
     // The first worker's socket appears last, since an agent takes it to mean that all are there.

@@ -43,13 +43,15 @@ pub struct Plain {
     /// The application's, and the endpoint's.
     ends: [End; 2],
     moved_at: Time,
+    /// Its pod is being removed, so it ends once the endpoint has all that the application wrote.
+    pub is_leaving: bool,
     pub tally: Tally,
 }
 
 impl Plain {
     pub fn new(id: u32, terms: Terms, sockets: [OwnedFd; 2], now: Time) -> Self {
         let ends = sockets.map(|socket| End { socket: Some(Socket::new(socket)), ..End::default() });
-        Self { id, terms, ends, moved_at: now, tally: Tally::default() }
+        Self { id, terms, ends, moved_at: now, is_leaving: false, tally: Tally::default() }
     }
 
     /// Each socket with its index, for a hand-over.
@@ -57,9 +59,18 @@ impl Plain {
         (0..).zip(self.ends.iter_mut().map(|end| &mut end.socket))
     }
 
-    /// Whether it is ending, and no event will say when it has. It then needs a turn from time to time.
-    pub fn is_lingering(&self) -> bool {
-        self.ends.iter().any(|end| end.gone)
+    /// Whether it is ending, or has a socket that is not being read. No event may then come, so it needs ticks.
+    pub fn needs_ticks(&self) -> bool {
+        self.is_leaving || self.ends.iter().any(|end| end.gone || end.read_to_end || !end.unsent.is_empty())
+    }
+
+    /// Take its sockets' pending errors. Returns false if policy has cut it, and it must be dropped.
+    pub fn check_sockets(&mut self) -> bool {
+        self.ends.iter_mut().all(|end| {
+            let error = end.socket.as_ref().and_then(Socket::take_error);
+            end.gone |= error.is_some();
+            error != Some(Errno::CONNABORTED)
+        })
     }
 
     /// Move what can be moved, and register for more. Returns false when it is over, and must be dropped.
@@ -74,6 +85,9 @@ impl Plain {
         }
         if [&*near, &*far].iter().all(|end| end.read_to_end && !end.gone) {
             self.sockets().filter_map(|(_, socket)| socket.take()).for_each(Socket::finish);
+            return false;
+        }
+        if self.is_leaving && sent == 0 && has_all(far) {
             return false;
         }
         let is_stuck = now - self.moved_at > DEADLOCK_TIMEOUT;
@@ -92,10 +106,15 @@ fn wants_data(source: &End, sink: &End) -> bool {
     !source.read_to_end && !sink.gone && sink.unsent.is_empty()
 }
 
-/// Whether `one` has gone, and `other` has been sent all that it wrote, or is stuck writing to it.
+/// Whether this end has acknowledged all that has been read for it.
+fn has_all(end: &End) -> bool {
+    end.unsent.is_empty() && !end.socket.as_ref().is_some_and(Socket::has_unacknowledged)
+}
+
+/// Whether `one` has gone, and `other` has all that it wrote, or is stuck writing to it.
 fn must_reset(one: &End, other: &End, is_stuck: bool) -> bool {
     let Some(socket) = other.socket.as_ref().filter(|_| one.gone) else { return false };
-    other.gone || (one.read_to_end && !socket.has_unsent()) || (is_stuck && socket.has_unread())
+    other.gone || (one.read_to_end && has_all(other)) || (is_stuck && socket.has_unread())
 }
 
 /// Write to `sink` what is waiting for it, or else what one read of `source` gives. Returns how much was written.

@@ -78,6 +78,15 @@ impl Socket {
         (result == 0).then_some(()).ok_or_else(std::io::Error::last_os_error)
     }
 
+    pub fn take_error(&self) -> Option<Errno> {
+        net::sockopt::socket_error(&self.descriptor).ok()?.err()
+    }
+
+    /// Send what `send_last` has held back.
+    pub fn push(&self) {
+        let _ = net::sockopt::set_tcp_nodelay(&self.descriptor, true); // it is set already, but setting it pushes
+    }
+
     pub fn has_unread(&self) -> bool {
         rustix::io::ioctl_fionread(&self.descriptor).is_ok_and(|bytes| bytes > 0)
     }

@@ -346,6 +346,7 @@ impl Link {
     fn end_streams(&mut self, now: Time) {
         self.grants.clear();
         for stream in self.streams_where(|connection| !connection.closed) {
+            self.connections[&stream].socket.iter().for_each(Socket::push);
             self.give_back(stream, now);
         }
     }

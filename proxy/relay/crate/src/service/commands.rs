@@ -111,7 +111,10 @@ impl Worker {
                 self.pods.get_mut(&pod).into_iter().for_each(|pod| (pod.capture, pod.routes) = Default::default());
                 self.change_links_of(pod, |link| link.grants.clear());
             }
-            Command::Leave { pod } => self.change_links_of(pod, |link| link.leave(now)),
+            Command::Leave { pod } => {
+                self.change_links_of(pod, |link| link.leave(now));
+                self.leave_plains(pod, now);
+            }
             Command::Route { pod, dialled, endpoints } => {
                 self.pods.entry(pod).or_default().routes.insert(dialled, endpoints);
             }

@@ -27,9 +27,23 @@ impl Worker {
     }
 
     pub(super) fn tick_plains(&mut self, now: Time) {
-        for id in self.plains.values().filter(|plain| plain.is_lingering()).map(|plain| plain.id).collect::<Vec<_>>() {
+        for id in self.plains_where(Plain::needs_ticks) {
+            match self.plains.get_mut(&id).is_some_and(Plain::check_sockets) {
+                true => self.serve_plain(id, now),
+                false => self.remove_plain(id),
+            }
+        }
+    }
+
+    pub(super) fn leave_plains(&mut self, pod: u64, now: Time) {
+        for id in self.plains_where(|plain| plain.terms.pod == pod) {
+            self.plains.entry(id).and_modify(|plain| plain.is_leaving = true);
             self.serve_plain(id, now);
         }
+    }
+
+    fn plains_where(&self, wanted: impl Fn(&Plain) -> bool) -> Vec<u32> {
+        self.plains.values().filter(|plain| wanted(plain)).map(|plain| plain.id).collect()
     }
 
     pub(super) fn report_plains(&mut self) {

@@ -3,7 +3,7 @@
 //! The agent decides the first connection to a port. With its answer it may leave a *grant* on that link, which lets
 //! the relay open further connections to the same port by itself. Whatever no grant covers goes to the agent.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
@@ -43,8 +43,10 @@ pub struct Pod {
     pub growth: u32,
     /// The link and stream of each SYN that has been requested. An entry may outlast its request until `tick`.
     held: HashMap<Ends, (u32, u32)>,
-    /// Whether its queue of SYNs was empty when last read, and can hold no retransmission of one that has been answered.
+    /// Whether its queue of SYNs was empty when last read.
     is_caught_up: bool,
+    /// The SYNs that have been answered since then, with their sequence numbers. The queue may hold retransmissions.
+    accepted: HashSet<(Ends, u32)>,
     /// How many SYNs have been released to its listeners since they were last read.
     steered: usize,
 }
@@ -83,6 +85,7 @@ impl Pod {
         for _ in 0..MAX_PER_TURN {
             let Some(datagram) = self.capture.as_ref().and_then(|capture| capture.read_syns(buffer)) else {
                 self.is_caught_up = true;
+                self.accepted.clear();
                 return;
             };
             let syn = nflog::outgoing_packet(datagram).and_then(Syn::parse);
@@ -124,10 +127,7 @@ impl Pod {
                 Some((link, stream)) => {
                     let _ = tune_for_pod(&socket);
                     let now = Time::now();
-                    // A retransmission of a SYN that has waited long may be in the queue, and must not pass for new.
-                    if now - link.connections()[&stream].held_since > FRESH_SYN {
-                        self.is_caught_up = false;
-                    }
+                    self.accepted.extend(link.connections()[&stream].syn().map(|syn| (syn.ends, syn.sequence)));
                     link.take_accepted(stream, Socket::new(socket), now);
                     self.held.remove(&ends);
                 }
@@ -218,6 +218,9 @@ impl Pod {
 
     /// Whether this very SYN has been requested already. An earlier one with the same ports is cancelled.
     fn is_retransmission(&mut self, syn: &Syn, links: &mut Links, now: Time) -> bool {
+        if self.accepted.contains(&(syn.ends, syn.sequence)) {
+            return true;
+        }
         let Some((link, stream)) = self.held.get(&syn.ends).and_then(|&(id, stream)| Some((links.change(id)?, stream)))
         else {
             return false;

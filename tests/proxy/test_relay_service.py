@@ -1,4 +1,4 @@
-"""The relay process carries nothing that policy has stopped allowing, whatever has become of its agent."""
+"""The agent's commands to a real relay process: when they count as confirmed, and what ends with the agent."""
 
 import math
 import signal
@@ -12,19 +12,7 @@ import trio.testing
 from proxy.links import messages, process
 from proxy.links.service import RelayService
 from proxy.links.worker import RelayWorker, connect
-from tests.lab.federation.partner import BILLING, Partner, Peer
-from tests.lab.site import SERVER, eventually, is_cut, two_pods
-
-
-def test_emptying_a_trust_domains_bundle_cuts_its_connections(site):
-    partner = Partner()
-    site.apply(*two_pods(), partner.domain())
-    site.listen(SERVER, 8080)
-    peer = Peer.dial(site, partner.leaf(BILLING))
-    assert peer.status(peer.ask(f"{site.address(SERVER)}:8080")) == 200
-    server = site.accept(SERVER, 8080)
-    site.apply(*two_pods(), partner.domain(bundle='{"keys": []}'))
-    assert is_cut(server)
+from tests.lab.site import eventually
 
 
 async def test_a_change_is_not_confirmed_while_another_task_waits_for_its_sync(nursery):
