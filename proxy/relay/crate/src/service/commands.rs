@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -91,9 +92,11 @@ impl Worker {
         match command {
             Command::Hello { format } => self.welcome(format),
             Command::Export { .. } | Command::Abort { .. } => return Err("that command must come first".into()),
-            Command::Pull { path } => {
-                self.pull(&path).map_err(|error| format!("{path} gave up no more links: {error}"))?
-            }
+            Command::Pull { path } => match self.pull(&path) {
+                // A relay removes its socket when it exits for lack of links.
+                Err(error) if Path::new(&path).exists() => return Err(format!("{path} gave up no more links: {error}").into()),
+                _ => {}
+            },
             Command::List => self.list(),
             Command::Sync => {
                 self.take_turns(now);

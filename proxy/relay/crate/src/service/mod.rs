@@ -5,16 +5,18 @@
 //! connection by itself only under a *grant* from that agent.
 //!
 //! - `messages` are what an agent and a worker say to each other, and `channel` carries them.
-//! - `worker` is the event loop, and `commands` carries out what the agent says.
+//! - `worker` is the event loop over its `links`. `commands` carries out what the agent says, and `reports` answers.
 //! - `pod` takes a connection from its SYN or its request to its socket. That is where grants are used.
 //! - `plains` runs the connections that have no tunnel, and `polling` says when the loop does not sleep.
 //! - `transfer` moves links from one relay to the next.
 
 mod channel;
 mod commands;
+mod links;
 mod messages;
 mod plains;
 mod pod;
 mod polling;
+mod reports;
 mod transfer;
 pub mod worker;

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::channel::Channel;
 use super::messages::Event;
-use super::worker::Links;
+use super::links::Links;
 use crate::capture::{nflog, tune_for_pod, Capture, Mark};
 use crate::clock::Time;
 use crate::http2::message::Request;

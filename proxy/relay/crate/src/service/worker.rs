@@ -18,12 +18,13 @@ use rustix::io::{self, Errno};
 use rustix::time::{timerfd_create, timerfd_settime, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::channel::{Channel, MAX_PACKET};
-use super::messages::Event;
+use super::links::{Entry, Links};
 use super::pod::Pod;
 use super::polling::Polling;
+use super::reports::queue_report;
 use crate::capture::Capture;
 use crate::clock::Time;
-use crate::link::report::{Status, Tally};
+use crate::link::report::Status;
 use crate::link::{Context, Link, TICK};
 use crate::plain::Plain;
 use crate::socket::Socket;
@@ -33,7 +34,6 @@ use crate::stream::Scratch;
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(30);
 /// New and closed connections are reported at most this often, so that one wake-up of the agent logs many.
 const REPORT_INTERVAL: Duration = Duration::from_millis(50);
-const MAX_OUTCOMES_PER_REPORT: usize = 4096;
 const EVENTS_PER_WAIT: usize = 256;
 
 // Epoll tokens. A link's have its ID, which is never zero, in bits 32 to 62. A pod's have bit 63, and its inode above
@@ -44,48 +44,6 @@ const TICKER: u64 = 2;
 const REPORT_TIMER: u64 = 3;
 const POD: u64 = 1 << 63;
 pub(super) const MAX_LINK_ID: u32 = u32::MAX >> 1;
-
-/// A link, with what the worker last knew of it.
-struct Entry {
-    link: Link,
-    reported: Status,
-    /// The growth of its windows that its pod has been charged with.
-    charged: u32,
-    is_due: bool,
-}
-
-/// A worker's links, by ID.
-#[derive(Default)]
-pub(super) struct Links {
-    entries: BTreeMap<u32, Box<Entry>>,
-    /// The links that get a turn in this round.
-    due: Vec<u32>,
-}
-
-impl Links {
-    pub fn get(&self, id: u32) -> Option<&Link> {
-        self.entries.get(&id).map(|entry| &entry.link)
-    }
-
-    /// A link that is about to be changed, and so gets a turn.
-    pub fn change(&mut self, id: u32) -> Option<&mut Link> {
-        let entry = self.entries.get_mut(&id)?;
-        if !std::mem::replace(&mut entry.is_due, true) {
-            self.due.push(id);
-        }
-        Some(&mut entry.link)
-    }
-
-    pub fn change_all(&mut self, mut change: impl FnMut(&mut Link)) {
-        for id in self.ids() {
-            self.change(id).map(&mut change);
-        }
-    }
-
-    pub fn ids(&self) -> Vec<u32> {
-        self.entries.keys().copied().collect()
-    }
-}
 
 pub struct Worker {
     pub(super) index: u64,
@@ -104,8 +62,8 @@ pub struct Worker {
     pub(super) links: Links,
     pub(super) plains: BTreeMap<u32, Plain>,
     /// The links that have opened or closed connections since their last report.
-    unreported: BTreeSet<u32>,
-    reported_at: Time,
+    pub(super) unreported: BTreeSet<u32>,
+    pub(super) reported_at: Time,
     /// When epoll last reported every socket that was ready.
     polled_at: Time,
     pub(super) scratch: Scratch,
@@ -288,7 +246,7 @@ impl Worker {
                 self.finish_turn(id);
             } else if has_news && self.unreported.insert(id) && self.unreported.len() == 1 {
                 let delay = (self.reported_at + REPORT_INTERVAL - now).max(REPORT_INTERVAL / 10);
-                let _ = set_timer(&self.report_timer, delay, Duration::ZERO); // or else the next tick reports it
+                let _ = set_timer(&self.report_timer, delay, Duration::ZERO); // or else the next `Sync` reports it
             }
         }
     }
@@ -326,39 +284,6 @@ impl Worker {
         Some(link)
     }
 
-    pub(super) fn report_unreported(&mut self, now: Time) {
-        self.reported_at = now;
-        while let Some(id) = self.unreported.pop_first() {
-            self.report(id, now);
-        }
-    }
-
-    pub(super) fn report_all(&mut self, now: Time) {
-        self.report_plains();
-        self.unreported.extend(self.links.entries.keys());
-        self.report_unreported(now);
-    }
-
-    /// Send the agent a link's news, if it has any. While the agent is away or stalled, they stay with the link.
-    pub(super) fn report(&mut self, id: u32, now: Time) {
-        let agent = self.agent.as_mut().filter(|agent| agent.knows_links && !agent.is_stalled());
-        let (Some(agent), Some(entry)) = (agent, self.links.entries.get_mut(&id)) else { return };
-        let status = entry.link.status(now);
-        if !status.ended && (status != entry.reported || entry.link.tally != Tally::default()) {
-            queue_report(agent, &mut entry.link, &status);
-            entry.reported = status;
-        }
-    }
-
-    /// Have a link's whole status reported again, as to a new agent.
-    pub(super) fn forget_reported(&mut self, id: u32) {
-        self.links.entries.get_mut(&id).into_iter().for_each(|entry| entry.reported = Status::default());
-    }
-
-    pub(super) fn tell(&mut self, event: &Event) {
-        self.agent.iter_mut().for_each(|agent| agent.queue(event, None));
-    }
-
     fn flush_to_agent(&mut self) {
         let Some(agent) = &mut self.agent else { return };
         if agent
@@ -390,16 +315,6 @@ impl Worker {
             self.remove_plain(id);
         }
     }
-}
-
-fn queue_report(agent: &mut Channel, link: &mut Link, status: &Status) {
-    let mut tally = std::mem::take(&mut link.tally);
-    while tally.outcomes.len() > MAX_OUTCOMES_PER_REPORT {
-        let outcomes = tally.outcomes.drain(..MAX_OUTCOMES_PER_REPORT).collect();
-        let (tally, status) = (Tally { outcomes, ..Tally::default() }, &Status { ended: false, ..status.clone() });
-        agent.queue(&Event::Report { link: link.id, tally, status }, None);
-    }
-    agent.queue(&Event::Report { link: link.id, tally, status }, None);
 }
 
 fn set_timer(timer: &Socket, first: Duration, then_every: Duration) -> io::Result<()> {
