@@ -15,6 +15,7 @@ from identity.spiffe import DEFAULT_TRUST_DOMAIN
 from policy.cluster import Cluster
 from policy.decide import decide_both
 from policy.ports import Protocol
+from watchword.agent.protocol import Call, Status
 from watchword.analysis.ends.resolver import addresses_of, flow_between
 from watchword.analysis.placement import place
 from watchword.errors import WatchwordError
@@ -62,6 +63,8 @@ class Shop:
 
     def last_ingress(self, source: str, destination: str) -> dict[str, Any]:
         """The line that the server's agent logged for the latest connection between these two pods."""
+        for directory in self.lab.describe().agent_directories.values():
+            Call(Path(directory), Status()).wait()  # by its answer, an agent has logged all that its relay has done
         logs = (self.lab.log_path(node).read_text() for node in NODES)
         lines: list[dict[str, Any]] = [json.loads(line) for log in logs for line in log.split("\n")[:-1]]
         ingress = (line for line in lines if line["event"] == "connection" and line["direction"] == "ingress")

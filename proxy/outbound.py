@@ -112,6 +112,9 @@ class Outbound:
 
     def blank_tunnel(self, flow: Flow, _tunnel_port: int = 0) -> ClientTunnel:
         """A tunnel that has yet to be established or resumed. It goes into the pool whenever it becomes idle."""
+        if len(self._without_links) >= limits.MAX_REMEMBERED_ADDRESSES:
+            self._without_links.clear()
+        self._without_links[flow.destination.address] = trio.current_time()
         return ClientTunnel(self._tunnels, flow, self.pool.put)
 
     async def _attempt(self, syn: HeldSyn, refuse_after: float, last: _Retry | None) -> _Retry | None:
@@ -260,9 +263,6 @@ class Outbound:
                     self._without_links.pop(server, None)
                     await self._links.add(wire, session, unread, flow)
                     return None
-                if len(self._without_links) >= limits.MAX_REMEMBERED_ADDRESSES:
-                    self._without_links.clear()
-                self._without_links[server] = trio.current_time()
                 tunnel = self.blank_tunnel(flow)
                 tunnel.adopt(wire, session, unread)
             return tunnel

@@ -109,7 +109,7 @@ class Link:
         self._decisions: dict[int, LoggedDecision] = {}  # by port: the last that allowed a connection
         self._cut_loggers: deque[Callable[[int], None]] = deque()  # one for each `Cut` that has yet to be answered
         worker.links[number] = self._handle
-        self._charge(1, 1)
+        self._charge(1, 2)
 
     @property
     def budget(self) -> PodBudget:
@@ -231,7 +231,7 @@ class Link:
 
         if self.status.ended:
             self._count(-self.connections)
-            self._charge(-1, -1)
+            self._charge(-1, -2)
             self._release_guards()
             del self._worker.links[self._number]
         elif len(self._decisions) > _MAX_PORTS:
@@ -255,9 +255,10 @@ class Link:
         self._owner.authorizer.log(decision, source_port, outcome.result, **more)
 
     def _count(self, connections: int) -> None:
-        """A link counts against its pod's quota as one connection even while it has none."""
+        """A link counts as one connection even while it has none, since it takes its first without asking for room."""
         before, self.connections = self.connections, self.connections + connections
-        self._charge(max(self.connections, 1) - max(before, 1), connections)
+        change = max(self.connections, 1) - max(before, 1)
+        self._charge(change, change)
 
     def _charge(self, connections: int, descriptors: int) -> None:
         """The relay has the same limit on descriptors as the agent, so its own are counted with the agent's."""

@@ -14,7 +14,7 @@ from proxy.pod_tables.table import PodTable
 
 MAX_PEERS = 40_000
 PEERS_PER_TURN = 100  # added or forgotten before other tasks get a turn
-_TRIM_INTERVAL = 0.25
+_TRIM_INTERVAL = 0.25  # after a trim that could not get below the limit
 
 
 class PeerLimit:
@@ -29,10 +29,9 @@ class PeerLimit:
     def may_grow(self, table: PodTable) -> bool:
         """Whether a table may meet another peer. Beyond the limit, this also has the largest table trimmed."""
         self._peers_at_most += 2  # an address and a frontend
-        if self._peers_at_most <= MAX_PEERS or self._count_peers() <= MAX_PEERS:
+        if self._peers_at_most <= MAX_PEERS or self._count_peers() < MAX_PEERS:
             return True
         if trio.current_time() >= self._next_trim:
-            self._next_trim = trio.current_time() + _TRIM_INTERVAL
             self._on_full(self._largest())
         # A peer with an open flow is never forgotten, so trimming may not help. Small tables can still grow then.
         if self._peers_at_most < 2 * MAX_PEERS or table.peer_count < MAX_PEERS // len(self._tables()):
@@ -53,6 +52,7 @@ class PeerLimit:
         while self._peers_at_most > target and (excess := self._count_peers() - target) > 0:
             forget = partial(PodCompiler.forget, count=min(excess, PEERS_PER_TURN), in_use=in_use)
             if table.peer_count < self._largest().peer_count or not await table.change(forget):
+                self._next_trim = trio.current_time() + _TRIM_INTERVAL
                 break
             changed = True
             await trio.lowlevel.checkpoint()

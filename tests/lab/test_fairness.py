@@ -184,7 +184,7 @@ def test_connections_leave_the_agent_its_reserve_whatever_else_it_has_open(new_s
         return opened
 
     connections = fill()
-    assert 96 <= left() < 110
+    eventually(lambda: 96 <= left() < 110)  # the agent's own work uses the reserve for moments
     # An idle tunnel has only one descriptor, and takes a second without asking when it is used again.
     for end in itertools.chain(*connections):
         end.close()
@@ -193,7 +193,7 @@ def test_connections_leave_the_agent_its_reserve_whatever_else_it_has_open(new_s
         for name in pods:
             site.connect(name, port=8081)
     assert fill()
-    assert left() >= 96
+    eventually(lambda: left() >= 96)
 
     site.run("node-a", "nft", "flush", "ruleset")
     eventually(lambda: "watchword" in site.run("node-a", "nft", "list", "tables"))

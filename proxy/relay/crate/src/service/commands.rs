@@ -94,7 +94,9 @@ impl Worker {
             Command::Export { .. } | Command::Abort { .. } => return Err("that command must come first".into()),
             Command::Pull { path } => match self.pull(&path) {
                 // A relay removes its socket when it exits for lack of links.
-                Err(error) if Path::new(&path).exists() => return Err(format!("{path} gave up no more links: {error}").into()),
+                Err(error) if Path::new(&path).exists() => {
+                    return Err(format!("{path} gave up no more links: {error}").into())
+                }
                 _ => {}
             },
             Command::List => self.list(),
@@ -204,6 +206,7 @@ impl Worker {
 
     /// The agent has counted this connection, so one that does not begin is reported as closed.
     fn open(&mut self, id: u32, port: u16, syn: Option<Syn>, grant: u32, held_since: Time) {
+        self.links.await_outcome(id);
         let Some(link) = self.links.change(id) else { return };
         set_grant(link, port, grant);
         let pod = self.pods.entry(link.terms.pod).or_default();
@@ -214,6 +217,7 @@ impl Worker {
 
     fn admit(&mut self, id: u32, stream: u32, port: u16, grant: u32, now: Time) {
         self.answered(id, stream);
+        self.links.await_outcome(id);
         let Some(link) = self.links.change(id) else { return };
         set_grant(link, port, grant);
         if !self.pods.entry(link.terms.pod).or_default().admit(link, stream, port, now) {

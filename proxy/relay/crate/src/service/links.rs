@@ -12,6 +12,8 @@ pub(super) struct Entry {
     /// The growth of its windows that its pod has been charged with.
     pub charged: u32,
     pub is_due: bool,
+    /// The agent has decided a connection itself, so it is awake, and gets the next outcome at once.
+    pub is_awaited: bool,
 }
 
 /// A worker's links, by ID.
@@ -36,6 +38,10 @@ impl Links {
         Some(&mut entry.link)
     }
 
+    pub fn await_outcome(&mut self, id: u32) {
+        self.entries.entry(id).and_modify(|entry| entry.is_awaited = true);
+    }
+
     pub fn change_all(&mut self, mut change: impl FnMut(&mut Link)) {
         for id in self.ids() {
             self.change(id).map(&mut change);
@@ -46,4 +52,3 @@ impl Links {
         self.entries.keys().copied().collect()
     }
 }
-

@@ -10,11 +10,13 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::channel::Channel;
-use super::messages::Event;
 use super::links::Links;
+use super::messages::Event;
+use super::reports::queue_report;
 use crate::capture::{nflog, tune_for_pod, Capture, Mark};
 use crate::clock::Time;
 use crate::http2::message::Request;
+use crate::link::report::Tally;
 use crate::link::{Link, Rebuff, Stage, TICK};
 use crate::record::Role;
 use crate::socket::Socket;
@@ -166,6 +168,12 @@ impl Pod {
                         self.admit(link, stream, port, now);
                     }
                     None => {
+                        // The agent decides on exact counts, and logs in order, only if it has the news first.
+                        let request = &request.clone();
+                        if link.tally != Tally::default() {
+                            let status = link.status(now);
+                            queue_report(agent, link, &status);
+                        }
                         agent.queue(&Event::Asked { link: link.id, stream, request }, None);
                         link.questions += 1;
                     }

@@ -42,7 +42,6 @@ impl Worker {
     pub(super) fn tell(&mut self, event: &Event) {
         self.agent.iter_mut().for_each(|agent| agent.queue(event, None));
     }
-
 }
 
 pub(super) fn queue_report(agent: &mut Channel, link: &mut Link, status: &Status) {
@@ -54,4 +53,3 @@ pub(super) fn queue_report(agent: &mut Channel, link: &mut Link, status: &Status
     }
     agent.queue(&Event::Report { link: link.id, tally, status }, None);
 }
-

@@ -215,7 +215,8 @@ impl Worker {
     /// Give each link that is due its turn.
     pub(super) fn take_turns(&mut self, now: Time) {
         for id in std::mem::take(&mut self.links.due) {
-            let Some(Entry { link, charged, is_due, reported }) = self.links.entries.get_mut(&id).map(Box::as_mut)
+            let Some(Entry { link, charged, is_due, is_awaited, reported }) =
+                self.links.entries.get_mut(&id).map(Box::as_mut)
             else {
                 continue;
             };
@@ -238,7 +239,8 @@ impl Worker {
             }
 
             // The agent must know of a change before it gets the SYNs that the change has turned back.
-            let is_urgent = link.status(now) != *reported || !link.turned_back.is_empty();
+            let has_awaited_outcome = !link.tally.outcomes.is_empty() && std::mem::take(is_awaited);
+            let is_urgent = has_awaited_outcome || link.status(now) != *reported || !link.turned_back.is_empty();
             let has_news = link.tally.closed > 0 || link.tally.opened > 0 || !link.tally.outcomes.is_empty();
             if is_urgent {
                 self.report(id, now);
@@ -267,7 +269,9 @@ impl Worker {
     pub(super) fn add_link(&mut self, link: Link) {
         self.pods.entry(link.terms.pod).or_default().add_link(&link);
         let (id, charged) = (link.id, link.growth());
-        self.links.entries.insert(id, Entry { link, reported: Status::default(), charged, is_due: false }.into());
+        self.links
+            .entries
+            .insert(id, Entry { link, reported: Status::default(), charged, is_due: false, is_awaited: false }.into());
         self.links.change(id);
     }
 
