@@ -270,7 +270,7 @@ class LinkStatus(Struct):
 
 
 class Report(Struct, tag="report"):
-    """A link's news. Outcomes under a grant come within about 50 ms. Byte counts alone cause no report until a `Sync`."""
+    """A link's news. Outcomes under a grant come within about 50 ms. Byte counts alone wait for a `Sync`."""
 
     link: int
     tally: Tally
