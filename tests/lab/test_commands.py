@@ -12,6 +12,7 @@ import pytest
 from policy.ports import Protocol
 from tests import manifests as m
 from tests.lab.site import CLIENT, PROGRAMS, SERVER, Site, eventually, talks, two_pods
+from tests.platforms import every_platform
 from watchword.analysis.ends.resolver import flow_between
 from watchword.errors import WatchwordError
 from watchword.lab.client import Lab
@@ -121,7 +122,7 @@ def test_an_agent_keeps_its_state_when_its_files_turn_bad(site):
     ("own", "options"),
     [
         (True, ""),
-        (False, ""),
+        pytest.param(False, "", marks=every_platform),
         (False, "--mesh audit"),
         (True, "--datapath redirect"),
     ],

@@ -7,6 +7,7 @@ import pytest
 
 from policy.decide import decide_both
 from policy.ports import Protocol
+from tests.platforms import ALL_PLATFORMS
 from tests.random_clusters import NODES, RandomCluster
 from watchword.analysis.ends.resolver import flow_between
 from watchword.lab.protocol import Datapath
@@ -14,7 +15,7 @@ from watchword.verify.expectations import Expectation
 from watchword.verify.live import probe
 
 # For a longer search: WATCHWORD_SEEDS=100-150 pytest tests/lab/test_random_clusters.py
-FIRST_SEED, LAST_SEED = map(int, os.environ.get("WATCHWORD_SEEDS", "1-4").split("-"))
+FIRST_SEED, LAST_SEED = map(int, os.environ.get("WATCHWORD_SEEDS", "1-4" if ALL_PLATFORMS else "3-4").split("-"))
 # The seeds take these in turn, unless WATCHWORD_DATAPATH names one for them all.
 DATAPATHS = (Datapath.BRIDGE, Datapath.ROUTED, Datapath.OVERLAY, Datapath.REDIRECT)
 

@@ -13,6 +13,7 @@ import pytest
 
 from policy.ports import Protocol
 from tests import manifests as m
+from tests.platforms import every_platform
 from watchword.analysis.ends.resolver import flow_between
 from watchword.verify.expectations import Expectation
 from watchword.verify.live import probe
@@ -138,8 +139,15 @@ def wrong_outcomes(site, cases, *, enrolled):
     ]
 
 
-@pytest.mark.parametrize("enrolled", [False, True], ids=["not enrolled", "enrolled"])
-@pytest.mark.parametrize("datapath", [None, "redirect"], ids=["default", "redirect"])
+@pytest.mark.parametrize(
+    ("datapath", "enrolled"),
+    [
+        pytest.param(None, False, id="default-not enrolled"),
+        pytest.param(None, True, id="default-enrolled"),
+        pytest.param("redirect", False, id="redirect-not enrolled", marks=every_platform),
+        pytest.param("redirect", True, id="redirect-enrolled"),
+    ],
+)
 def test_where_two_steps_disagree_the_earlier_one_decides(new_site, enrolled, datapath):
     site = new_site(datapath=datapath)
     cases = {"-v-".join(each.name for each in case): case for case in CASES if enrolled or ENFORCE not in case}
