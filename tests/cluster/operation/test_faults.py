@@ -250,11 +250,14 @@ def test_the_plugin_comes_back_when_the_primary_cni_rewrites_its_configuration(m
 def test_a_node_that_has_lost_every_rule_recovers_in_place_and_starts_no_pod_meanwhile(mesh):
     client, server = pair(mesh, "l1", "audit")
     tap = mesh.tap("a")
-    with traffic(mesh, client, server, patience=1) as there, traffic(mesh, server, client, patience=1) as back:
+    # The relays get their grants first. No call is under way at the flush, since a flushed pod's open connections leak.
+    with traffic(mesh, client, server) as there, traffic(mesh, server, client) as back:
         assert succeeds_again(there)
-        mesh.signal("b", "agent", "STOP")
-        mesh.in_pod(server, "sh", "-c", "nft flush ruleset; ip rule delete priority 57")
-        mesh.kubernetes.on("b", "sh", "-c", "nft delete table inet watchword; rm /run/watchword/attachments.json")
+        assert succeeds_again(back)
+    mesh.signal("b", "agent", "STOP")
+    mesh.in_pod(server, "sh", "-c", "nft flush ruleset; ip rule delete priority 57")
+    mesh.kubernetes.on("b", "sh", "-c", "nft delete table inet watchword; rm /run/watchword/attachments.json")
+    with traffic(mesh, client, server, patience=1) as there, traffic(mesh, server, client, patience=1) as back:
         mesh.kubernetes.apply(*pod("l1/newcomer", "b"))
         eventually(lambda: all(sum(each is not True for each in outcomes) >= 3 for outcomes in (there, back)))
         assert mesh.kubernetes.get("pod", "-n", "l1", "newcomer")["status"]["phase"] == "Pending"
