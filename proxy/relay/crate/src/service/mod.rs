@@ -7,7 +7,8 @@
 //! - `messages` are what an agent and a worker say to each other, and `channel` carries them.
 //! - `worker` is the event loop over its `links`. `commands` carries out what the agent says, and `reports` answers.
 //! - `pod` takes a connection from its SYN or its request to its socket. That is where grants are used.
-//! - `plains` runs the connections that have no tunnel, and `polling` says when the loop does not sleep.
+//! - `plains` runs the connections that have no tunnel.
+//! - `polling` says when the loop does not sleep, and `turns` how many connections a pod may start at once.
 //! - `transfer` moves links from one relay to the next.
 
 mod channel;
@@ -19,4 +20,5 @@ mod pod;
 mod polling;
 mod reports;
 mod transfer;
+mod turns;
 pub mod worker;

@@ -13,6 +13,7 @@ use super::channel::Channel;
 use super::links::Links;
 use super::messages::Event;
 use super::reports::queue_report;
+use super::turns::{UnderWay, LARGE_BATCH};
 use crate::capture::{nflog, tune_for_pod, Capture, Mark};
 use crate::clock::Time;
 use crate::http2::message::Request;
@@ -22,8 +23,6 @@ use crate::record::Role;
 use crate::socket::Socket;
 use crate::syn::{Ends, Syn};
 
-/// How many SYNs, accepted connections or requests a pod or a link may start on before the others get a turn.
-const MAX_PER_TURN: usize = 32;
 /// How many requests of one link may be waiting for the agent's answer.
 const MAX_QUESTIONS: u32 = 16;
 /// A SYN that is known to be younger than this counts as still wanted, and the kernel is not asked.
@@ -51,6 +50,7 @@ pub struct Pod {
     accepted: HashSet<(Ends, u32)>,
     /// How many SYNs have been released to its listeners since they were last read.
     steered: usize,
+    under_way: UnderWay,
 }
 
 impl Pod {
@@ -78,13 +78,18 @@ impl Pod {
         }
     }
 
-    /// Read the pod's held SYNs. Request those that a grant covers, and pass the others on to the agent.
+    /// How many SYNs it may read now.
+    pub fn room(&mut self, batch: usize, now: Time) -> usize {
+        self.under_way.room(batch, |ends| self.held.contains_key(ends), now)
+    }
+
+    /// Read up to `limit` held SYNs. Request those that a grant covers, and pass the others on to the agent.
     ///
     /// `polled_at` is when epoll last reported every socket that was ready.
-    pub fn read_syns(&mut self, links: &mut Links, buffer: &mut [u8], polled_at: Time, now: Time) {
+    pub fn read_syns(&mut self, links: &mut Links, buffer: &mut [u8], limit: usize, polled_at: Time, now: Time) {
         let is_fresh = self.is_caught_up && now - polled_at < LONGEST_SLEEP;
         self.is_caught_up = false;
-        for _ in 0..MAX_PER_TURN {
+        for _ in 0..limit {
             let Some(datagram) = self.capture.as_ref().and_then(|capture| capture.read_syns(buffer)) else {
                 self.is_caught_up = true;
                 self.accepted.clear();
@@ -120,7 +125,7 @@ impl Pod {
     /// Accept from a listener. A connection that the relay has not steered is the agent's.
     pub fn accept(&mut self, listener: usize, pod: u64, links: &mut Links, agent: &mut Channel) -> Result<(), Errno> {
         // An accept that finds nothing is not cheap, so try only for those that are expected. Epoll reports any more.
-        for _ in 0..std::mem::take(&mut self.steered).clamp(1, MAX_PER_TURN) {
+        for _ in 0..std::mem::take(&mut self.steered).clamp(1, LARGE_BATCH) {
             let Some((socket, ends)) = self.capture.as_ref().map_or(Ok(None), |own| own.accept(listener))? else {
                 break;
             };
@@ -141,8 +146,8 @@ impl Pod {
         Ok(())
     }
 
-    /// Take the steps of a link's connections that need the pod's sockets. Returns whether any is left for next turn.
-    pub fn serve(&mut self, link: &mut Link, agent: Option<&mut Channel>, now: Time) -> bool {
+    /// Take up to `limit` steps of a link's connections that need the pod's sockets. Returns whether any is left.
+    pub fn serve(&mut self, link: &mut Link, agent: Option<&mut Channel>, limit: usize, now: Time) -> bool {
         let (Some(capture), Some(agent)) = (&self.capture, agent) else {
             // A link that drains will not see its pod attached again, so its requests must go elsewhere.
             while let Some(stream) = link.is_draining().then(|| link.needs_pod.pop_front()).flatten() {
@@ -150,7 +155,7 @@ impl Pod {
             }
             return false;
         };
-        for _ in 0..MAX_PER_TURN {
+        for _ in 0..limit {
             let Some(stream) = (link.questions < MAX_QUESTIONS).then(|| link.needs_pod.pop_front()).flatten() else {
                 return false;
             };
@@ -181,7 +186,7 @@ impl Pod {
                 _ => {}
             }
         }
-        true
+        !link.needs_pod.is_empty() && link.questions < MAX_QUESTIONS
     }
 
     /// Dial the application for a request. Returns false if the request is no longer waiting.
@@ -260,6 +265,7 @@ impl Pod {
         };
         if is_fresh || capture.is_waiting(syn.ends) {
             link.tally.opened += 1;
+            self.under_way.add(syn.ends, now);
             self.held.insert(syn.ends, (link.id, link.request(syn, endpoint.port(), now, now)));
         }
         true

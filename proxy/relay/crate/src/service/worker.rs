@@ -22,6 +22,7 @@ use super::links::{Entry, Links};
 use super::pod::Pod;
 use super::polling::Polling;
 use super::reports::queue_report;
+use super::turns::{Turns, UNDER_WAY_FOR};
 use crate::capture::Capture;
 use crate::clock::Time;
 use crate::link::report::Status;
@@ -66,6 +67,9 @@ pub struct Worker {
     pub(super) reported_at: Time,
     /// When epoll last reported every socket that was ready.
     polled_at: Time,
+    turns: Turns,
+    /// The pods that have SYNs to read and no room for them. Epoll does not watch their queues.
+    paused: BTreeSet<u64>,
     pub(super) scratch: Scratch,
     pub(super) packet: Box<[u8]>,
 }
@@ -100,6 +104,8 @@ impl Worker {
             unreported: BTreeSet::new(),
             reported_at: Time::default(),
             polled_at: Time::default(),
+            turns: Turns::default(),
+            paused: BTreeSet::new(),
             scratch: Scratch::default(),
             packet: vec![0; MAX_PACKET].into(),
         })
@@ -119,7 +125,12 @@ impl Worker {
                 self.agent.is_none() && self.links.entries.is_empty() && self.plains.is_empty(),
                 Ordering::Relaxed,
             );
-            let timeout = (!self.links.due.is_empty() || polling.should_poll(now)).then(Timespec::default);
+            self.resume_pods(now);
+            let timeout = if !self.links.due.is_empty() || polling.should_poll(now) {
+                Some(Timespec::default())
+            } else {
+                UNDER_WAY_FOR.try_into().ok().filter(|_| !self.paused.is_empty())
+            };
             let events = match epoll::wait(&self.epoll, &mut buffer, timeout.as_ref()) {
                 Err(Errno::INTR) => continue,
                 result => result?.0,
@@ -163,13 +174,31 @@ impl Worker {
     fn serve_pod(&mut self, inode: u64, socket: usize, now: Time) -> io::Result<()> {
         let (Some(pod), Some(agent)) = (self.pods.get_mut(&inode), &mut self.agent) else { return Ok(()) };
         let Some(listener) = socket.checked_sub(1) else {
-            pod.read_syns(&mut self.links, &mut self.packet, self.polled_at, now);
-            return Ok(());
+            let room = pod.room(self.turns.batch_for(inode, now), now);
+            pod.read_syns(&mut self.links, &mut self.packet, room, self.polled_at, now);
+            return match &mut pod.capture {
+                Some(capture) if room == 0 => {
+                    self.paused.insert(inode);
+                    capture.syns.set_interest(&self.epoll, 0, false, false)
+                }
+                _ => Ok(()),
+            };
         };
         // With no descriptor left, the listener would stay readable and the loop would spin. It rests until `tick`.
         match (pod.accept(listener, inode, &mut self.links, agent), &mut pod.capture) {
             (Err(_), Some(capture)) => capture.listeners[listener].set_interest(&self.epoll, 0, false, false),
             _ => Ok(()),
+        }
+    }
+
+    /// Watch the queue of each paused pod again, once it has room.
+    fn resume_pods(&mut self, now: Time) {
+        for inode in std::mem::take(&mut self.paused) {
+            if self.pods.get_mut(&inode).is_some_and(|pod| pod.room(self.turns.batch_for(inode, now), now) == 0) {
+                self.paused.insert(inode);
+            } else {
+                let _ = self.listen_to_pod(inode); // tried again at the next tick
+            }
         }
     }
 
@@ -224,7 +253,8 @@ impl Worker {
             let context = Context { epoll: &self.epoll, now, others_growth: pod.growth - *charged };
             let turn = AssertUnwindSafe(|| {
                 link.begin_turn(&mut self.scratch, &context);
-                let has_more = pod.serve(link, self.agent.as_mut(), now);
+                let limit = if link.needs_pod.is_empty() { 0 } else { self.turns.batch_for(link.terms.pod, now) };
+                let has_more = pod.serve(link, self.agent.as_mut(), limit, now);
                 link.end_turn(&mut self.scratch.batch, &context);
                 pod.capture.iter().for_each(Capture::prepare_next_dial);
                 has_more
