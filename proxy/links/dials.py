@@ -28,18 +28,21 @@ class SharedDials:
 
         Its failure is raised here too. If each task had to fail in turn, the last would learn of it far too late.
         """
-        running = self._running.get(peer)
-        if running:
+        # No variable here may still lead to the error once it is raised. With its traceback that would make a cycle,
+        # which would keep the failed TLS session in memory until the next full garbage collection.
+        if running := self._running.get(peer):
             await running.over.wait()
-            if running.error:
-                raise running.error.with_traceback(None)
-            return None
-        running = self._running[peer] = _Dial()
+            try:
+                if running.error:
+                    raise running.error.with_traceback(None)
+                return None
+            finally:
+                del running
+        self._running[peer] = _Dial()
         try:
             return await dial()
         except (TunnelError, QuotaError) as error:
-            running.error = error
+            self._running[peer].error = error
             raise
         finally:
-            del self._running[peer]
-            running.over.set()
+            self._running.pop(peer).over.set()

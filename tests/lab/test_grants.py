@@ -95,7 +95,8 @@ def test_a_grant_lapses_at_either_end_when_its_agent_sends_no_heartbeat(site):
         time.sleep(GRANT_LIFETIME - limits.HEARTBEAT_INTERVAL - 3)  # the passing of time is what is tested
         assert all(site.works(*pair) for pair in pairs)
         time.sleep(lapsed_by - time.monotonic())
-        assert all(site.is_silent(*pair) for pair in pairs)
+        # In this order, the request that waits for the stalled agent is withdrawn before that agent can admit it.
+        assert all(site.is_silent(*pair) for pair in reversed(pairs))
         assert all(talks(*ends) for ends in lasting)
         with stalled(site, "node-b"):
             assert site.works(*unaffected)  # its heartbeats have kept a grant of the same age
