@@ -24,6 +24,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from ipaddress import IPv4Address, IPv6Address
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from identity.spiffe import DEFAULT_TRUST_DOMAIN, SpiffeID
 from policy.access_annotations import access_policy
 from policy.addresses import Address, AddressSet, Network
@@ -40,6 +42,7 @@ from policy.objects import (
     Mesh,
     Namespace,
     Node,
+    OtherMesh,
     Pod,
     PodPool,
     Ref,
@@ -77,17 +80,20 @@ class Cluster:
         sole_identity: SpiffeID | None = None,
         unenrolled_runtime_classes: Iterable[str] = (),
         node_networks: Iterable[Network] = (),
+        shared_trust_domain: bool = True,
     ) -> None:
         """`pod_networks` and `service_networks` add to the networks that Nodes and ServiceCIDRs declare.
 
         With `kubelet_only`, policy applies to what a node sends its own pods, except for the kubelet's traffic.
         Pods of the `unenrolled_runtime_classes` are kept out of the mesh.
         Any node may claim addresses in `node_networks`, besides those in its own podCIDRs.
+        Without `shared_trust_domain`, a TrustDomain that has the local domain's name is refused.
         `sole_identity` is for a sidecar, whose cluster has a single pod with that identity. The rest of its trust
         domain is then federated, like any other.
         """
         self.trust_domain = trust_domain
         self._sole_identity = sole_identity
+        self._shared_trust_domain = shared_trust_domain
         self._unenrolled_runtime_classes = frozenset(unenrolled_runtime_classes)
         self.kubelet_only = kubelet_only
         self.frontends = Frontends(service_networks)
@@ -197,14 +203,14 @@ class Cluster:
             unowned = node is None and address in self.pod_networks
             return Endpoint(address, node=node, unowned=unowned, federated=address in self.federation.networks)
         name = pod.ref.namespace
-        labels, mesh = None, Mesh.DISABLED
+        labels, mesh, other_mesh = None, Mesh.DISABLED, None
         namespace = self._objects.get(Ref("Namespace", "", name))
         if isinstance(namespace, Namespace):
-            labels, mesh = namespace.labels, namespace.mesh
+            labels, mesh, other_mesh = namespace.labels, namespace.mesh, namespace.other_mesh
         account = self._objects.get(Ref("ServiceAccount", name, pod.service_account))
         if isinstance(account, ServiceAccount):
             mesh = max(mesh, account.mesh)  # a ServiceAccount's label can only tighten its Namespace's
-        return Endpoint(
+        end = Endpoint(
             address,
             pod=pod,
             identity=self._sole_identity or _identity(self.trust_domain, name, pod.service_account),
@@ -212,7 +218,13 @@ class Cluster:
             mesh=mesh,
             unenrolled_runtime=pod.runtime_class in self._unenrolled_runtime_classes,
             agentless=pod.node in self._agentless_nodes,
+            other_mesh=other_mesh,
         )
+        if self.federation.ambient is None or end.enrolled:
+            return end
+        # A pod that has our label must not fall back to plaintext when a tenant removes the annotation.
+        must_have_mtls = mesh is not Mesh.DISABLED and other_mesh is OtherMesh.ISTIO_AMBIENT
+        return replace(end, ambient=pod.istio_redirected or must_have_mtls)
 
     def node_endpoint(self, name: str, version: int) -> Endpoint:
         """A node as its own pods' policies see it, whichever of its addresses it sends from."""
@@ -257,9 +269,11 @@ class Cluster:
         networks = self.pod_networks, self.frontends.service_networks(), self.claims.node_networks
         if self._federation_inputs != (domains, nodes, networks):
             self._federation_inputs = domains, nodes, networks
-            reserved = None if self._sole_identity else self.trust_domain
-            federation = Federation.of(domains, reserved, AddressSet.union([*networks, AddressSet.of(nodes)]))
+            local = AddressSet.union([*networks, AddressSet.of(nodes)])
+            federation = Federation.of(domains, self.trust_domain, local, self._shared_trust_domain)
             change.policies |= federation != self.federation
+            if (federation.ambient is None) != (self.federation.ambient is None):
+                change.addresses.update(self._pods_at.keys())
             self.federation = federation
 
     def _replace(self, old: Object | None, new: Object | None, change: Change) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from identity.spiffe import SpiffeID
 from policy.addresses import Address
-from policy.objects import Mesh, Node, Pod
+from policy.objects import Mesh, Node, OtherMesh, Pod
 from policy.ports import Protocol
 from policy.selectors import Labels
 
@@ -18,6 +18,10 @@ class Direction(StrEnum):
 
     INGRESS = "ingress"
     EGRESS = "egress"
+
+    @property
+    def opposite(self) -> "Direction":
+        return Direction.EGRESS if self is Direction.INGRESS else Direction.INGRESS
 
 
 class Endpoint(Struct, frozen=True):
@@ -35,11 +39,15 @@ class Endpoint(Struct, frozen=True):
     unenrolled_runtime: bool = False
     claimed_by: str | None = None  # the node that claims it, if no pod has it and no Node lists it. See claims.py
     agentless: bool = False  # its pod is on a node that can run no agent, such as one with Windows
+    other_mesh: OtherMesh | None = None  # its Namespace gives it to that mesh. `mesh` still sets its default deny
+    # It is not enrolled, and a TrustDomain covers it as a pod of Istio's ambient mesh. So its TCP with enrolled pods is
+    # HBONE or nothing. A tenant can cause this, so it must never open anything.
+    ambient: bool = False
 
     @property
     def enrolled(self) -> bool:
         """Whether it is a pod that has a proxy and a certificate, and so speaks mTLS."""
-        if self.mesh is Mesh.DISABLED or self.unenrolled_runtime or self.agentless:
+        if self.mesh is Mesh.DISABLED or self.unenrolled_runtime or self.agentless or self.other_mesh:
             return False
         return not (self.pod and self.pod.static)
 
@@ -74,10 +82,16 @@ class Flow(Struct, frozen=True):
     # It is plaintext between two enrolled pods, and was opened before their enrolment. It had no way to show a
     # certificate, so rules do not demand one of it.
     predates_enrolment: bool = False
+    # It is HBONE between two of this cluster's pods, one of which has ztunnel for its proxy. Only the other's proxy
+    # both sees the true port and knows our policies, so that one decides both directions.
+    via_ztunnel: bool = False
 
     @classmethod
     def new(cls, source: Endpoint, destination: Endpoint, protocol: Protocol | None, port: int) -> Self:
         """A new connection between these ends, with `mtls` set if it would be made under mTLS."""
+        if (source.ambient and destination.enrolled) or (source.enrolled and destination.ambient):
+            is_tcp = protocol is Protocol.TCP
+            return cls(source, destination, protocol, port, mtls=is_tcp, via_ztunnel=is_tcp)
         if source.federated:  # a foreign client chooses whether to use mTLS, and has an identity only if it does
             meshed = destination.enrolled and source.identity is not None
         else:
@@ -86,9 +100,17 @@ class Flow(Struct, frozen=True):
         return cls(source, destination, protocol, port, mtls=meshed and protocol is Protocol.TCP)
 
     def proved(self, direction: Direction, identity: SpiffeID) -> Self:
-        """The same flow, once its federated peer in this direction has shown a certificate for `identity`."""
-        side = "source" if direction is Direction.INGRESS else "destination"
-        return replace(self, mtls=True, **{side: replace(self.peer(direction), identity=identity)})
+        """The same flow, once its peer in this direction has shown a certificate for `identity` over HBONE."""
+        side, peer = "source" if direction is Direction.INGRESS else "destination", self.peer(direction)
+        return replace(self, mtls=True, via_ztunnel=peer.pod is not None, **{side: replace(peer, identity=identity)})
+
+    def in_plaintext(self) -> Self:
+        """The same flow, for an open connection that no proxy carries.
+
+        If both its pods are enrolled, it must date from before that. An ambient pod gets no such allowance, since a
+        tenant can make a pod count as one.
+        """
+        return replace(self, mtls=False, via_ztunnel=False, predates_enrolment=self.mtls and not self.via_ztunnel)
 
     def subject(self, direction: Direction) -> Endpoint:
         """The end whose policies decide this direction."""

@@ -59,6 +59,14 @@ class Access(StrEnum):
     CLOSED = "Closed"
 
 
+class OtherMesh(StrEnum):
+    """The meshes to which a Namespace can give its pods. Watchword does not capture those pods."""
+
+    ISTIO_AMBIENT = "Istio (ambient)"
+    ISTIO_SIDECARS = "Istio (sidecars)"
+    LINKERD = "Linkerd"
+
+
 class Namespace(Struct, frozen=True):
     """A Namespace, with its enrolment label and its access-policy annotation."""
 
@@ -66,6 +74,7 @@ class Namespace(Struct, frozen=True):
     labels: Labels
     mesh: Mesh = Mesh.DISABLED
     access: Access | None = None
+    other_mesh: OtherMesh | None = None
 
 
 class ServiceAccount(Struct, frozen=True):
@@ -125,6 +134,7 @@ class Pod(Struct, frozen=True, gc=False):
     runtime_class: str = ""
     capabilities: tuple[str, ...] = ()  # of NET_ADMIN and NET_RAW, those that one of its running containers may have
     multi_homed: bool = False  # it asks Multus for further networks
+    istio_redirected: bool = False  # it has the annotation by which Istio marks an ambient pod. Tenants can set that
 
     @property
     def static(self) -> bool:
@@ -207,8 +217,9 @@ class ServiceCIDR(Struct, frozen=True):
 
 
 class TrustDomain(Struct, frozen=True):
-    """A foreign trust domain, with its roots and the networks where its workloads live. The object is named for it."""
+    """Another mesh's roots, and where its workloads live. The object is named for their trust domain."""
 
     ref: Ref
     bundle: TrustBundle
     networks: AddressSet
+    ambient: bool = False  # it also covers this cluster's pods in Istio's ambient mesh

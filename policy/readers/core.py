@@ -18,6 +18,7 @@ from policy.objects import (
     Mesh,
     Namespace,
     Node,
+    OtherMesh,
     Pod,
     Ref,
     ServiceAccount,
@@ -32,11 +33,13 @@ from policy.readers.values import (
     read_port_number,
     read_protocol,
 )
+from policy.selectors import Labels
 
 _MESH = {mesh.name.lower(): mesh for mesh in Mesh}
 # A static pod's object is only a mirror. The runtime knows the pod by the UID in this annotation.
 MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 NETWORKS_ANNOTATION = "k8s.v1.cni.cncf.io/networks"
+AMBIENT_ANNOTATION = "ambient.istio.io/redirection"
 FINISHED_PHASES = ("Succeeded", "Failed")
 # By whether a pod has NET_ADMIN, and NET_RAW. All pods share these tuples.
 _CAPABILITIES = {
@@ -51,7 +54,17 @@ _MAX_KEYS_COMPARED = 100
 
 def read_namespace(ref: Ref, document: Field) -> Namespace:
     labels = read_labels(document["metadata"]["labels"]) | {NAMESPACE_NAME_LABEL: ref.name}
-    return Namespace(ref, labels, _read_mesh(document), read_access(document, inherits=False))
+    other_mesh = _other_mesh(labels, document["metadata"]["annotations"])
+    return Namespace(ref, labels, _read_mesh(document), read_access(document, inherits=False), other_mesh)
+
+
+def _other_mesh(labels: Labels, annotations: Field) -> OtherMesh | None:
+    if labels.get("istio.io/dataplane-mode") == "ambient":
+        return OtherMesh.ISTIO_AMBIENT
+    # Istio's injector looks at a revision's label only if the older label is absent.
+    if labels.get("istio-injection", "enabled" if "istio.io/rev" in labels else None) == "enabled":
+        return OtherMesh.ISTIO_SIDECARS
+    return OtherMesh.LINKERD if annotations["linkerd.io/inject"].value in ("enabled", "ingress") else None
 
 
 def read_service_account(ref: Ref, document: Field) -> ServiceAccount:
@@ -110,6 +123,7 @@ def read_pod(ref: Ref, document: Field) -> Pod:
         runtime_class=spec["runtimeClassName"].text(),
         capabilities=network_capabilities(container["securityContext"].value for container in containers),
         multi_homed=metadata["annotations"][NETWORKS_ANNOTATION].present,
+        istio_redirected=metadata["annotations"][AMBIENT_ANNOTATION].value == "enabled",
     )
 
 

@@ -86,7 +86,7 @@ def _fails_closed(read: Object, problem: Problem) -> bool:
     match problem.path:
         case ("spec", "ingress" | "egress", int(), *_):
             return True
-        case ("spec", "bundle"):  # a TrustDomain keeps its networks, with no root, so that they never get plaintext
+        case ("spec", "bundle"):  # a TrustDomain keeps its addresses, with no root, so that they never get plaintext
             return isinstance(read, TrustDomain)
         case ("spec", "addresses", *_):
             return isinstance(read, AddressClaim)

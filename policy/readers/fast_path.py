@@ -16,7 +16,13 @@ from policy.addresses import Address, parse_address
 from policy.events import Object
 from policy.objects import MESH_LABEL, Backend, EndpointSlice, Mesh, Pod, Ref, ServiceAccount
 from policy.ports import MAX_PORT, DeclaredPort
-from policy.readers.core import FINISHED_PHASES, MIRROR_ANNOTATION, NETWORKS_ANNOTATION, network_capabilities
+from policy.readers.core import (
+    AMBIENT_ANNOTATION,
+    FINISHED_PHASES,
+    MIRROR_ANNOTATION,
+    NETWORKS_ANNOTATION,
+    network_capabilities,
+)
 from policy.readers.services import SERVICE_NAME_LABEL
 from policy.readers.values import PROTOCOLS, is_usable_name
 from policy.selectors import Labels
@@ -40,7 +46,7 @@ def read_common_case(document: _Json) -> Object | None:
 def _read_pod(ref: Ref, metadata: _Json, document: _Json) -> Pod | None:
     spec, status = document["spec"], document["status"]
     sidecars = [init for init in spec.get("initContainers") or () if init.get("restartPolicy") == "Always"]
-    containers, annotations = spec["containers"] + sidecars, metadata.get("annotations", ())
+    containers, annotations = spec["containers"] + sidecars, metadata.get("annotations", {})
     ports = [port for container in containers for port in container.get("ports") or ()]
     if MIRROR_ANNOTATION in annotations or [port for port in ports if "hostPort" in port]:
         return None
@@ -59,6 +65,7 @@ def _read_pod(ref: Ref, metadata: _Json, document: _Json) -> Pod | None:
         runtime_class=intern(spec.get("runtimeClassName", "")),
         capabilities=network_capabilities([container.get("securityContext") for container in containers]),
         multi_homed=NETWORKS_ANNOTATION in annotations,
+        istio_redirected=annotations.get(AMBIENT_ANNOTATION) == "enabled",
     )
 
 

@@ -18,11 +18,12 @@ def read_trust_domain(ref: Ref, document: Field) -> TrustDomain:
         check_trust_domain(ref.name)
     except InvalidSpiffeIDError as error:
         document["metadata"]["name"].error(str(error))
-    spec = document["spec"].required("a bundle and networks").mapping("bundle", "networks")
-    advice = "the CIDRs where its workloads live"
-    networks = spec["networks"].required(advice).items(most=MAX_NETWORKS, if_empty=f"write {advice}")
+    spec = document["spec"].required("a bundle and networks").mapping("bundle", "networks", "ambient")
+    ambient, advice = spec["ambient"].boolean(), "the CIDRs where its workloads live"
+    listed = spec["networks"] if ambient else spec["networks"].required(advice)
+    networks = listed.items(most=MAX_NETWORKS, if_empty=f"write {advice}")
     bundle = _read_bundle(ref.name, spec["bundle"].required("its roots, as PEM or a SPIFFE bundle"))
-    return TrustDomain(ref, bundle, AddressSet.of(read_networks(networks)))
+    return TrustDomain(ref, bundle, AddressSet.of(read_networks(networks)), ambient)
 
 
 def _read_bundle(name: str, field: Field) -> TrustBundle:

@@ -102,6 +102,7 @@ class Agent:
             kubelet_only=settings.kubelet_only,
             unenrolled_runtime_classes=settings.unenrolled_runtime_classes,
             node_networks=settings.node_networks,
+            shared_trust_domain=settings.shared_trust_domain,
         )
         self._context = NodeContext(
             cluster, settings.node, observing=settings.observing, is_stale=lambda: access.source.stale

@@ -54,3 +54,4 @@ class AgentSettings(NamedTuple):
     pod_tables: PodTableMode = PodTableMode.AUTO
     relay_name: str | None = None  # of a relay process that another container runs. With None, the agent starts one
     peer_timeout: timedelta = timedelta(seconds=PEER_TIMEOUT)
+    shared_trust_domain: bool = False  # a TrustDomain may have the local domain's name

@@ -57,6 +57,7 @@ def _number(
 @options.pod_tables
 @options.node_traffic
 @options.unenrolled_runtime_classes
+@options.shared_trust_domain
 @options.relay
 @click.option(
     "--relay-name",
@@ -155,6 +156,7 @@ def agent(
     node_networks: tuple[Network, ...] = (),
     relay_name: str | None = None,
     peer_timeout: timedelta = timedelta(seconds=PEER_TIMEOUT),
+    shared_trust_domain: bool = False,
 ) -> None:
     """Enforce policy and run the proxy on this node.
 
@@ -193,6 +195,7 @@ def agent(
             relay=relay,
             relay_name=relay_name,
             peer_timeout=peer_timeout,
+            shared_trust_domain=shared_trust_domain or bool(files),
             take_over=take_over,
             quotas=Quotas(max_held_syns, max_handshakes, max_connections),
             keepalive=keepalive_seconds,

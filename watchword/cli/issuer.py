@@ -30,6 +30,7 @@ from watchword.sources.installation import Installation
     " each one.",
 )
 @options.unenrolled_runtime_classes
+@options.shared_trust_domain
 @options.certificate_lifetime
 @click.option(
     "--ca-secret",
@@ -48,6 +49,7 @@ def issuer(
     health_dir: Path | None,
     unenrolled_runtime_classes: tuple[str, ...] = (),
     node_networks: tuple[Network, ...] = (),
+    shared_trust_domain: bool = False,
 ) -> None:
     """Run the cluster's certificate authority.
 
@@ -64,5 +66,6 @@ def issuer(
         service_networks,
         unenrolled_runtime_classes=unenrolled_runtime_classes,
         node_networks=node_networks,
+        shared_trust_domain=shared_trust_domain,
     )
     run_issuer(IssuerSettings(kubeconfig, system_namespace, installation, certificate_lifetime, ca_secret, health_dir))

@@ -156,6 +156,12 @@ unenrolled_runtime_classes = click.option(
     multiple=True,
     help="A RuntimeClass, such as Kata's or gVisor's, whose pods are never enrolled. Repeat it for each one.",
 )
+shared_trust_domain = click.option(
+    "--shared-trust-domain",
+    is_flag=True,
+    help="Accept a TrustDomain that has this cluster's own name, and whose roots can thus vouch for its identities."
+    " Manifests from files need no such flag.",
+)
 relay = click.option(
     "--relay",
     type=click.Choice(RELAYS),

@@ -18,6 +18,7 @@ class Installation(NamedTuple):
     kubelet_only: bool = False  # nodeTraffic is kubelet: of a node's own traffic, only the kubelet's is always allowed
     unenrolled_runtime_classes: tuple[str, ...] = ()
     node_networks: tuple[Network, ...] = ()
+    shared_trust_domain: bool = True  # a TrustDomain may have the local name. In a cluster, only if the chart says so
 
     def cluster_of(self, objects: Iterable[Object]) -> Cluster:
         return Cluster(objects, **self._asdict())

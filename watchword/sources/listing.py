@@ -97,4 +97,5 @@ def _installation_of(arguments: list[str]) -> Installation:
         kubelet_only="kubelet" in values("--node-traffic"),
         unenrolled_runtime_classes=tuple(values("--unenrolled-runtime-class")),
         node_networks=tuple(map(ip_network, values("--node-network"))),
+        shared_trust_domain="--shared-trust-domain" in arguments,
     )

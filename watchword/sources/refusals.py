@@ -15,8 +15,8 @@ def refusals(
 ) -> Iterator[tuple[Ref, FieldPath, str]]:
     """Yield each refused TrustDomain, with the field and a message.
 
-    One that has the cluster's own name is dropped altogether, so its name is to blame. Any other is kept without the
-    addresses that it may not claim, so the entry of `networks` that holds the first of those is to blame.
+    One that may not have the cluster's own name is dropped altogether. Any other is kept without the addresses that it
+    may not claim. If there are some, the entry of `networks` that holds the first is to blame, and otherwise its name.
     """
     kept = {domain.ref: domain.networks for domain in cluster.federation.domains}
     for found, document in manifests:
@@ -26,9 +26,10 @@ def refusals(
         if not reason:
             continue
         if found.ref not in kept:
-            yield found.ref, ("metadata", "name"), f"{reason}; if this cluster's is another, give --trust-domain"
-            continue
-        overlap = next((found.networks - kept[found.ref]).members())
-        entries = Field(document)["spec"]["networks"].items()
-        entry = next(entry for entry in entries if overlap in AddressSet.of(read_networks([entry])))
-        yield found.ref, entry.path, f"{reason}; write networks that hold none of them"
+            yield found.ref, ("metadata", "name"), f"{reason}; to share it, set sharedTrustDomain in the chart"
+        elif overlap := next((found.networks - kept[found.ref]).members(), None):
+            entries = Field(document)["spec"]["networks"].items()
+            entry = next(entry for entry in entries if overlap in AddressSet.of(read_networks([entry])))
+            yield found.ref, entry.path, f"{reason}; write networks that hold none of them"
+        else:
+            yield found.ref, ("metadata", "name"), f"{reason}; write {cluster.trust_domain}, or give --trust-domain"
