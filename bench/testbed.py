@@ -154,12 +154,7 @@ class Testbed:
 
     def open_namespace(self, target: str) -> NetworkNamespace:
         """The network namespace of a pod or node, which the caller must close."""
-        with self.lab_of(target).open_socket(target, socket.AF_INET, socket.SOCK_DGRAM) as sock:
-            descriptor = fcntl.ioctl(sock, _SIOCGSKNS)
-        try:
-            return NetworkNamespace(f"/proc/self/fd/{descriptor}")
-        finally:
-            os.close(descriptor)
+        return open_namespace(self.lab_of(target), target)
 
     def processes_on(self, node: str) -> set[int]:
         with closing(self.open_namespace(node)) as namespace:
@@ -204,6 +199,15 @@ class Testbed:
             Port.ECHO: programs.own("echo", "serve", Port.ECHO),
         }.items():
             stack.enter_context(self.serving(SERVER, command, [port]))
+
+
+def open_namespace(lab: Lab, target: str) -> NetworkNamespace:
+    with lab.open_socket(target, socket.AF_INET, socket.SOCK_DGRAM) as sock:
+        descriptor = fcntl.ioctl(sock, _SIOCGSKNS)
+    try:
+        return NetworkNamespace(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
 
 
 def output_of(process: Process, timeout: float) -> str:

@@ -26,6 +26,7 @@ from enum import StrEnum
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+from msgspec import Struct
 from OpenSSL import SSL, crypto
 
 from identity.bundle import TrustBundle
@@ -163,14 +164,21 @@ class Credentials:
         return context
 
 
-# One identity of the local trust domain, or any that one of these foreign bundles vouches for.
-ExpectedPeer = SpiffeID | tuple[TrustBundle, ...]
+class VouchedPeer(Struct, frozen=True):
+    """One identity, whose certificate must be under this bundle."""
+
+    identity: SpiffeID
+    bundle: TrustBundle
+
+
+# One identity under the local bundle, one under another, or any that one of these foreign bundles vouches for.
+ExpectedPeer = SpiffeID | VouchedPeer | tuple[TrustBundle, ...]
 
 
 class _HandshakeState:
     """What one handshake expects of its peer, and what it has learnt. OpenSSL's callbacks find it as app data."""
 
-    def __init__(self, peer: ExpectedPeer, protocols: tuple[bytes, ...]) -> None:
+    def __init__(self, peer: SpiffeID | tuple[TrustBundle, ...], protocols: tuple[bytes, ...]) -> None:
         self.peer = peer
         self.protocols = protocols
         self.leaf: x509.Certificate | None = None
@@ -202,7 +210,10 @@ class Session:
     ) -> None:
         """Of several protocols, the server takes its first that the client offers."""
         protocols = (protocol,) if isinstance(protocol, bytes) else protocol
-        if not isinstance(peer, SpiffeID):
+        if isinstance(peer, VouchedPeer):
+            self._roots, peer = peer.bundle.roots, peer.identity
+            context = credentials.context_for(self._roots)
+        elif not isinstance(peer, SpiffeID):
             self._roots = tuple(dict.fromkeys(root for bundle in peer for root in bundle.roots))
             context = credentials.context_for(self._roots)
         elif peer.trust_domain == credentials.bundle.trust_domain:

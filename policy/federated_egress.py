@@ -60,7 +60,7 @@ def may_reach(cluster: Cluster, source: Endpoint, address: Address) -> bool:
     ranges = [ports for rule in egress_rules(cluster, source) for ports in resolve(rule.ports or (), ())]
     services = (peer.service for peer in _peers(cluster, source) if isinstance(peer, ServiceEndpoints))
     ranges += (ports for service in services for ports in cluster.service_ports(service, address))
-    flows = (Flow.new(source, cluster.endpoint(address), Protocol.TCP, port) for port in _first_ports(ranges))
+    flows = (Flow.new(source, cluster.endpoint(address), Protocol.TCP, port) for port in first_ports(ranges))
     return any(best_case_answer(cluster, flow).allowed for flow in flows)
 
 
@@ -72,7 +72,7 @@ def _named_servers(cluster: Cluster, source: Endpoint) -> Iterator[SpiffeID]:
             yield peer.example(cluster.trust_domain)
 
 
-def _first_ports(ranges: Iterable[PortRange]) -> set[int]:
+def first_ports(ranges: Iterable[PortRange]) -> set[int]:
     """The first port of each run of TCP ports that the ranges do not tell apart."""
     bounds = {port for ports in ranges if ports.protocol is Protocol.TCP for port in (ports.first, ports.last + 1)}
     return {1, *(port for port in bounds if 1 <= port <= MAX_PORT)}

@@ -63,12 +63,17 @@ class Endpoint(Struct, frozen=True):
             "pod": str(self.pod.ref) if self.pod else None,
             "identity": str(self.identity) if self.identity else None,
             **({"federated": True} if self.federated else {}),
+            **({"ambient": True} if self.ambient else {}),
             **({"node": self.claimed_by} if self.claimed_by else {}),
         }
 
     def has_owner_of(self, other: Self) -> bool:
         """Whether both addresses belong to the same pod."""
         return self.pod is not None and other.pod is not None and self.pod.instance == other.pod.instance
+
+    def is_same_peer(self, earlier: Self) -> bool:
+        """Whether an address still belongs to the same pod as before, or is still federated."""
+        return self.has_owner_of(earlier) or (self.federated and earlier.federated)
 
 
 class Flow(Struct, frozen=True):

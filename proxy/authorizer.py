@@ -26,10 +26,11 @@ from msgspec.structs import replace
 
 from identity.spiffe import SpiffeID
 from kernel.inet import Address
+from policy.ambient import may_run_ztunnel
 from policy.decide import is_refused
 from policy.events import Change
 from policy.federated_egress import decide_before_handshake
-from policy.flow import Direction, Flow
+from policy.flow import Direction, Endpoint, Flow
 from policy.objects import Pod
 from policy.ports import Protocol
 from proxy import limits
@@ -64,11 +65,11 @@ class Authorizer:
         """Decide a TCP connection. The result is cached until the next change in the cluster.
 
         `tunnelled` says that the connection is under mutual TLS already, even if a new one would not be. `proved` is
-        the identity in a federated peer's certificate. Before a federated server has shown one, the decision is the
-        best that any server at its address could get.
+        the identity in an HBONE peer's certificate. Before a federated server has shown one, the decision is the best
+        that any server at its address could get. If the peer's proxy is ztunnel, the peer's direction is decided too.
 
-        Returns None if this pod no longer owns its address, or if the trust domain of `proved` is no longer trusted at
-        the peer's address. The connection must not go ahead then.
+        Returns None if this pod no longer owns its address, or if `proved` can no longer be at the peer's address. The
+        connection must not go ahead then.
         """
         key = source, destination, port, tunnelled, proved
         try:
@@ -144,25 +145,40 @@ class Authorizer:
         if subject is None or subject.instance != self._pod.instance:
             return None
         if proved:
-            if not cluster.federation.bundle_of(proved.trust_domain, flow.peer(self._direction).address):
+            if not self._may_be_at(proved, flow.peer(self._direction)):
                 return None
             flow = flow.proved(self._direction, proved)
+        own = self._decide_one(flow, self._direction)
+        if flow.via_ztunnel and own.answer.allowed:
+            far_end = self._decide_one(flow, self._direction.opposite)
+            if not far_end.answer.allowed:
+                return far_end
+            own.far_end = far_end
+        return own
+
+    def _decide_one(self, flow: Flow, direction: Direction) -> LoggedDecision:
         # This is plain `decide`, unless the peer is a federated server whose identity is not known yet.
-        answer = decide_before_handshake(cluster, flow, self._direction, observe=self._context.observing)
-        return LoggedDecision(self._context, flow, self._direction, answer)
+        answer = decide_before_handshake(self._context.cluster, flow, direction, observe=self._context.observing)
+        return LoggedDecision(self._context, flow, direction, answer)
+
+    def _may_be_at(self, identity: SpiffeID, peer: Endpoint) -> bool:
+        cluster = self._context.cluster
+        if peer.pod:
+            return identity == peer.identity and may_run_ztunnel(cluster, peer)
+        return cluster.federation.bundle_of(identity.trust_domain, peer.address) is not None
 
     def _recheck(self, guard: ConnectionGuard) -> bool:
         """Decide a guarded flow again, and return whether it may go on. If an open connection may not, log the cut."""
         flow = guard.flow
         peer = flow.peer(self._direction)
-        proved = peer.identity if peer.federated else None
+        proved = peer.identity if peer.federated or flow.via_ztunnel else None
         # With `tunnelled`, an open connection keeps its certificates' proof even if a pod has been un-enrolled since.
         decision = self.authorize(
             flow.source.address, flow.destination.address, flow.port, tunnelled=True, proved=proved
         )
 
         # Both addresses must still belong to the same pods, or the peer's to the same trust domain.
-        if decision is None or not (peer.federated or decision.flow.peer(self._direction).has_owner_of(peer)):
+        if decision is None or not decision.flow.peer(self._direction).is_same_peer(peer):
             guard.note_cut(lambda port: log_cut(flow, port, self._direction, "an end's pod is gone"), pod_gone=True)
             return False
         if not guard.needs_allow:

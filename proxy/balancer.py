@@ -66,7 +66,8 @@ class Balancer:
             choices = self._eligible(target, ends)
             owners = (cluster.endpoint(choice.address) for choice in choices)
             may_need_mtls = any(
-                owner.enrolled or owner.unowned or owner.claimed_by or owner.federated for owner in owners
+                owner.enrolled or owner.ambient or owner.unowned or owner.claimed_by or owner.federated
+                for owner in owners
             )
             self._choices[key] = choices if may_need_mtls or self._is_mixed(ends) else []
         if not self._choices[key]:

@@ -19,7 +19,10 @@ class LoggedDecision:
     It serves every connection of that flow, so its log line, its counters and its audit finding are worked out once.
     """
 
-    __slots__ = ("_counters", "_direction", "_line", "_seen", "_source", "_unenforced_denial", "answer", "flow", "pair")
+    __slots__ = (
+        *("_counters", "_direction", "_line", "_seen", "_source", "_unenforced_denial"),
+        *("answer", "far_end", "flow", "pair"),
+    )
 
     def __init__(
         self,
@@ -37,6 +40,7 @@ class LoggedDecision:
         self.flow = flow
         self._seen = seen or flow
         self.answer = answer
+        self.far_end: LoggedDecision | None = None  # the other direction's, if no other agent logs that
         self._direction = direction
         self._source = flow.source.fields()
         self._line = {**_describe(self._seen, 0, direction), **answer.fields(), "by": by}
@@ -78,6 +82,8 @@ class LoggedDecision:
         log.info(
             "connection", **self._line | {"source": {**self._source, "port": source_port}}, outcome=outcome, **more
         )
+        if self.far_end:
+            self.far_end.log(source_port, outcome)
 
 
 def log_observation(flow: Flow, source_port: int, direction: Direction, denial: Answer) -> None:

@@ -3,6 +3,7 @@
 First, `handle` sorts the held SYN by who sent it. Nothing is sniffed.
 
     a federated address, to the HBONE port    an HBONE link. See hbone/server.py
+    an ambient pod                            the same on that port. On any other, the SYN is dropped
     a peer that needs no mutual TLS           decided at once. The SYN is released, refused or dropped
     an enrolled pod, from an odd port         a tunnel. It is accepted, and the TLS handshake proves who the peer is
     an enrolled pod, from an even port        plaintext that went round the sender's proxy. The SYN is dropped
@@ -28,6 +29,7 @@ import trio
 from msgspec.structs import replace
 
 from identity.keyring import Keyring
+from policy.ambient import is_link
 from policy.federation import HBONE_PORT
 from policy.flow import Direction, Flow
 from proxy import limits
@@ -101,20 +103,21 @@ class Inbound:
         source, source_port, destination, port = syn.ends
         await self._context.wait_for_client(source, syn.syn.hop_limit)
         decision = self._authorizer.authorize(source, destination, port)
-        if decision is None:
-            return
+        if decision is None or decision.flow.destination.ambient:
+            return  # if the pod has just been given to Istio, the retransmitted SYN finds ztunnel
         flow = decision.flow
-        if port == HBONE_PORT and flow.source.federated and flow.destination.enrolled:
+        is_from_partner = port == HBONE_PORT and flow.source.federated and flow.destination.enrolled
+        if is_from_partner or is_link(self._context.cluster, flow):
             await self._hbone.accept(syn, flow)
         elif not flow.mtls:
             self._authorizer.release_or_deny(syn, decision)
-        elif is_tunnel_port(source_port):
+        elif is_tunnel_port(source_port) and not flow.via_ztunnel:
             with self._authorizer.new_guard(flow, source_port, needs_allow=False) as guard:
                 await accept_tunnel(self._budget, syn, flow, partial(self._establish_tunnel, guard=guard))
         elif self._authorizer.is_first_silence(flow, source_port):
             # Most likely the sender's agent has yet to capture its pod, and will catch the retransmitted SYN.
-            plaintext = replace(flow, mtls=False)
-            log_tunnel_failure(plaintext, source_port, Direction.INGRESS, "an enrolled pod dialled without its proxy")
+            reason = f"an {'ambient' if flow.via_ztunnel else 'enrolled'} pod dialled without its proxy"
+            log_tunnel_failure(replace(flow, mtls=False), source_port, Direction.INGRESS, reason)
 
     async def _establish_tunnel(self, wire: Socket, guard: ConnectionGuard) -> None:
         flow = guard.flow

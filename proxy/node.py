@@ -293,8 +293,13 @@ class NodeProxy:
             proxy.pod.instance == sandbox.pod.instance
             and proxy.capture.rules.holding
             and proxy.capture.rules.held == held
+            and proxy.capture.beside_ztunnel == self._is_beside_ztunnel(sandbox.pod)
             and not proxy.capture.outdated
         )
+
+    def _is_beside_ztunnel(self, pod: Pod) -> bool:
+        """Istio writes its rules before its annotation, so a cluster that is known to have it does not wait."""
+        return pod.istio_redirected or self._context.cluster.federation.ambient is not None
 
     async def _capture(self, sandbox: Sandbox, held: HeldAddresses) -> None:
         """Give one enrolled pod a proxy and rules, or update the rules that it has."""
@@ -310,6 +315,7 @@ class NodeProxy:
             self._budget.budget.require_room_for_pod()
             proxy = self._new_proxy(sandbox.pod, Capture(sandbox.namespace, sandbox.addresses))
             self.workloads[sandbox.namespace] = proxy
+        proxy.capture.beside_ztunnel = self._is_beside_ztunnel(sandbox.pod)
         await self.repair(proxy)
 
         # The table in force may rely on the pod addresses that were held so far, so those stay until `release_pods`.
@@ -327,7 +333,8 @@ class NodeProxy:
         """Hold no more of one pod's SYNs than it needs. Remove its rules once it is un-enrolled and has drained."""
         proxy = self.workloads.get(sandbox.namespace)
         enrolled = self._enrolled_endpoint(sandbox) is not None
-        if proxy and proxy.capture.in_force:
+        if sandbox.pod and proxy and proxy.capture.in_force:
+            proxy.capture.beside_ztunnel = self._is_beside_ztunnel(sandbox.pod)
             if proxy.capture.beyond_repair and not enrolled:
                 await self.repair(proxy)
             await _apply_rules(proxy.capture, held, holding=enrolled)

@@ -8,7 +8,7 @@ The application's `connect()` waits for as long as its SYN is held. One attempt 
 
     direct      no mutual TLS is needed. The SYN is released, and the proxy sees no more of the connection
     plaintext   the same, but the balancer picked the endpoint. The proxy dials it and relays the bytes
-    HBONE       the server is in a federated network. See hbone/client.py
+    HBONE       the server is an ambient pod, or is in a federated network. See hbone/client.py
     tunnel      both pods are enrolled. The proxy takes a tunnel that has room or dials one, and asks the far proxy,
                 which decides ingress and dials its application
 
@@ -32,6 +32,7 @@ import trio
 from identity.keyring import Keyring
 from identity.tls import HandshakeFailure
 from kernel.inet import Address
+from policy.ambient import is_link
 from policy.flow import Direction, Flow
 from proxy import limits
 from proxy.authorizer import Authorizer
@@ -132,8 +133,8 @@ class Outbound:
 
         # Decide. Nothing may yield from here until `_via_tunnel` has its guard, or a change could be missed.
         decision = self._authorizer.authorize(ends.source, ends.destination, ends.destination_port)
-        if decision is None:
-            return None
+        if decision is None or decision.flow.source.ambient:
+            return None  # if the pod has just been given to Istio, the retransmitted SYN finds ztunnel
         flow = decision.flow
         proxied = flow.mtls or (picked and flow.source.enrolled)
         if not (decision.answer.allowed and proxied):
@@ -146,7 +147,9 @@ class Outbound:
         try:
             if not flow.mtls:
                 await self._via_plaintext(syn, decision)
-            elif flow.destination.federated:
+            elif is_link(self._context.cluster, flow):
+                self._fail(syn, decision, ConnectResult.REFUSED, limit="the port is kept for HBONE")
+            elif flow.destination.federated or flow.via_ztunnel:
                 await self._hbone.connect(syn, decision)
             elif not self._open_on_link(syn, decision, accept_busy=last is not None):
                 return await self._via_tunnel(syn, decision)
@@ -307,9 +310,9 @@ class Outbound:
 def _is_refusal(error: TunnelError, flow: Flow) -> bool:
     """Whether the application should be refused if this failure lasts for `DISAGREEMENT_WAIT`.
 
-    A failed handshake counts only with a federated server, where someone has to correct a trust bundle. Within the
-    cluster, a certificate that fails is soon renewed.
+    A failed handshake counts only over HBONE, where someone has to correct a trust bundle. An enrolled pod's
+    certificate that fails is soon renewed.
     """
     if isinstance(error, HandshakeError):
-        return flow.destination.federated and error.cause not in _TRANSIENT_CAUSES
+        return (flow.destination.federated or flow.via_ztunnel) and error.cause not in _TRANSIENT_CAUSES
     return isinstance(error, DialError) and error.refused

@@ -6,7 +6,7 @@ It signs any name in its trust domain, for whoever asks. So it must listen only 
 import socket
 import ssl
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
@@ -34,8 +34,12 @@ _GRPC_PREFIX_BYTES = 5  # a flag for compression, and the message's length
 class CertificateService:
     """Its workload certificates have the same form as Watchword's. `trust_file` holds its own TLS certificate."""
 
-    def __init__(self, authority: CertificateAuthority, directory: Path) -> None:
+    def __init__(
+        self, authority: CertificateAuthority, directory: Path, roots: Sequence[x509.Certificate] = ()
+    ) -> None:
+        """ztunnel is given `roots` to trust, or else the authority's own."""
         self._authority = authority
+        self._roots = b"".join(root.public_bytes(Encoding.PEM) for root in roots or [authority.root])
         # ztunnel watches this file's folder, and reconnects whenever anything in it changes.
         self.trust_file = directory / "trust/ca.pem"
         self.trust_file.parent.mkdir(exist_ok=True)
@@ -60,14 +64,14 @@ class CertificateService:
                 accepting.result()
 
     def sign(self, request: bytes) -> bytes:
-        """Answer an IstioCertificateRequest with the leaf, and then the root."""
+        """Answer an IstioCertificateRequest with the leaf, and then the roots."""
         csr = x509.load_pem_x509_csr(leading_field(request, _CSR))
         names = csr.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
         [uri], key = names.get_values_for_type(x509.UniformResourceIdentifier), csr.public_key()
         if not isinstance(key, ec.EllipticCurvePublicKey):
             raise BenchError("ztunnel asked for a certificate for a key that is not ECDSA")
-        chain = self._authority.issue(SpiffeID.parse(uri), key), self._authority.root
-        return b"".join(field(_CERT_CHAIN, certificate.public_bytes(Encoding.PEM)) for certificate in chain)
+        leaf = self._authority.issue(SpiffeID.parse(uri), key)
+        return field(_CERT_CHAIN, leaf.public_bytes(Encoding.PEM)) + field(_CERT_CHAIN, self._roots)
 
     def _accept(self, listener: socket.socket) -> None:
         while True:

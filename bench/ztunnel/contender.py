@@ -17,9 +17,9 @@ from bench.ztunnel.workloads import configuration, workloads
 from identity.authority import CertificateAuthority
 
 _TIMEOUT = 10
-_CAPTURE_RULES = Path(__file__).with_name("capture.nft")
+CAPTURE_RULES = Path(__file__).with_name("capture.nft")
 # Packets with the rules' REPLY_MARK stay in the pod, although they are addressed to the client.
-_REPLY_ROUTE = "ip rule add fwmark 0x111/0xfff lookup 100 && ip route add local default dev lo table 100"
+REPLY_ROUTE = "ip rule add fwmark 0x111/0xfff lookup 100 && ip route add local default dev lo table 100"
 
 
 def version(binary: Path) -> str:
@@ -39,7 +39,22 @@ def version(binary: Path) -> str:
 
 def capture_pods(testbed: Testbed) -> None:
     for pod in testbed.pods:
-        testbed.run(pod, ["sh", "-c", f'nft --file "$0" && {_REPLY_ROUTE}', str(_CAPTURE_RULES)])
+        testbed.run(pod, ["sh", "-c", f'nft --file "$0" && {REPLY_ROUTE}', str(CAPTURE_RULES)])
+
+
+def settings(node: str, zds_path: Path, xds_file: Path, ca_address: str, trust_file: Path) -> dict[str, str]:
+    """The environment variables of a node's ztunnel."""
+    return {
+        "LD_LIBRARY_PATH": "",  # not the libraries that were fetched for the other programs
+        "NODE_NAME": node,
+        "PROXY_MODE": "shared",
+        "INPOD_UDS": str(zds_path),
+        "XDS_ADDRESS": "",
+        "LOCAL_XDS_PATH": str(xds_file),
+        "CA_ADDRESS": ca_address,
+        "CA_ROOT_CA": str(trust_file),
+        "ISTIO_META_DNS_CAPTURE": "false",  # a lab has no resolver, and no load looks up a name
+    }
 
 
 @contextmanager
@@ -56,24 +71,11 @@ def _ztunnel(binary: Path, testbed: Testbed, node: str, certificates: Certificat
     """Yields the process's id once it serves the node's pods."""
     xds_file, zds_path = testbed.directory / f"{node}.yaml", testbed.directory / f"{node}.sock"
     xds_file.write_text(configuration(testbed.with_service))
-    zds_path.unlink(missing_ok=True)
     with ExitStack() as stack:
-        listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        listener.bind(str(zds_path))
-        listener.listen()
-        listener.settimeout(_TIMEOUT)
+        listener = stack.enter_context(zds.listen(zds_path, _TIMEOUT))
         on_node = testbed.lab_of(node).open_socket(node, socket.AF_INET, socket.SOCK_STREAM)
-        variables = {
-            "LD_LIBRARY_PATH": "",  # not the libraries that were fetched for the other programs
-            "NODE_NAME": node,
-            "PROXY_MODE": "shared",
-            "INPOD_UDS": str(zds_path),
-            "XDS_ADDRESS": "",
-            "LOCAL_XDS_PATH": str(xds_file),
-            "CA_ADDRESS": stack.enter_context(certificates.serving(on_node)),
-            "CA_ROOT_CA": str(certificates.trust_file),
-            "ISTIO_META_DNS_CAPTURE": "false",  # a lab has no resolver, and no load looks up a name
-        }
+        ca_address = stack.enter_context(certificates.serving(on_node))
+        variables = settings(node, zds_path, xds_file, ca_address, certificates.trust_file)
         command = [str(binary)]
         process = stack.enter_context(testbed.serving(node, command, [], variables))
         try:

@@ -44,7 +44,7 @@ def configuration(with_service: bool) -> str:
         "services": {f"{NAMESPACE}/{_SERVICE_HOST}": _SERVICE_PORTS} if with_service else {},
     }
     document = {
-        "workloads": [_entry(client), *(_entry(server) | server_settings for server in servers)],
+        "workloads": [entry(client), *(entry(server) | server_settings for server in servers)],
         "policies": [_policy_that_allows(client)],
         "services": [_service()] if with_service else [],
     }
@@ -63,7 +63,7 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(_Exact, lambda dumper, text: dumper.represent_scalar("!Exact", str(text)))
 
 
-def _entry(workload: Workload) -> dict[str, Any]:
+def entry(workload: Workload) -> dict[str, Any]:
     return {
         "uid": workload.uid,
         "namespace": workload.namespace,

@@ -7,14 +7,24 @@ and then word that the list is complete. It acknowledges each message.
 import os
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 
 from bench.errors import BenchError
 from bench.ztunnel.protobuf import field, leading_field
 from bench.ztunnel.workloads import Workload
 
-_ADD_WORKLOAD, _SNAPSHOT_SENT = 1, 3  # fields of a WorkloadRequest
+_ADD_WORKLOAD, _REMOVE_WORKLOAD, _SNAPSHOT_SENT = 1, 2, 3  # fields of a WorkloadRequest
 _ACK = _ERROR = 1  # a field of a WorkloadResponse, and one of that
 _MAX_MESSAGE = 4096
+
+
+def listen(path: Path, timeout: float) -> socket.socket:
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind(str(path))
+    listener.listen()
+    listener.settimeout(timeout)
+    return listener
 
 
 def await_hello(ztunnel: socket.socket) -> None:
@@ -29,6 +39,10 @@ def add_workload(ztunnel: socket.socket, workload: Workload, namespace_path: str
         _request(ztunnel, field(_ADD_WORKLOAD, field(1, workload.uid) + field(2, details)), [namespace])
     finally:
         os.close(namespace)
+
+
+def remove_workload(ztunnel: socket.socket, workload: Workload) -> None:
+    _request(ztunnel, field(_REMOVE_WORKLOAD, field(2, workload.uid)))
 
 
 def end_snapshot(ztunnel: socket.socket) -> None:

@@ -75,4 +75,5 @@ class ChainCache:
             federated=facts.federated,
             reachable=facts.reachable_from(cluster, end),
             edits_packets=facts.kernel.edits_packets,
+            covers_ambient=cluster.federation.ambient is not None,
         )

@@ -6,7 +6,7 @@ the subject alone (is it isolated? is it in `enforce`?) is settled here. A packe
 Control flows one way, by `goto`, and every chain on the way ends in a verdict. A chain is left out if it would hold
 nothing but that verdict. With a policy in every tier, a new flow's first packet takes this path:
 
-    ingress or egress   drop plaintext between enrolled pods; accept HBONE links; copy audited flows to the agent
+    ingress or egress   drop plaintext between meshed pods; admit HBONE links; copy audited flows to the agent
                         `admin`: Deny drops, Allow goes to "allowed", Pass or no match goes to "network"
       allowed           leave tunnels to the proxy; `cluster-identity` Deny refuses; otherwise accept
       network           `network-policy`: a match goes to "identity"; otherwise drop
@@ -23,10 +23,12 @@ had their say, any TCP that the pod's capture is sure to hold, and the proxy dec
 exception: a tunnel keeps the true address and port, so the table decides it like any other packet.
 """
 
+import copy
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from policy.addresses import AddressSet
+from policy.ambient import for_links
 from policy.cluster import Tiers, policies_of
 from policy.decide import is_audited
 from policy.federation import HBONE_PORT
@@ -55,6 +57,7 @@ class ChainInputs(NamedTuple):
     federated: AddressSet  # the networks of foreign trust domains
     reachable: AddressSet  # the federated addresses at which egress policy may allow the subject some server and port
     edits_packets: bool = False  # a rule may undo the translation of a packet that it refuses
+    covers_ambient: bool = False  # a TrustDomain covers the cluster's ambient pods
 
 
 class ChainBuilder:
@@ -71,6 +74,7 @@ class ChainBuilder:
         self._captured = inputs.captured
         self._observing = inputs.observing
         self._edits_packets = inputs.edits_packets
+        self._covers_ambient = inputs.covers_ambient
         self._match = Matcher(layout, inputs.subject, direction)
         self._held = syntax.addresses(inputs.held, self._match.family)
         self._federated = syntax.addresses(inputs.federated, self._match.family)
@@ -85,7 +89,35 @@ class ChainBuilder:
         return self._goto(self._chain_name, [*self._require_mtls(), *self._log_if_audited(), *self._admin()])
 
     def _require_mtls(self) -> list[str]:
-        return [*self._forbid_plaintext(), *self._hbone()] if self._subject.enrolled else []
+        if self._subject.ambient:
+            return self._of_ambient_pod()
+        return [*self._with_ambient_pods(), *self._forbid_plaintext(), *self._hbone()] if self._subject.enrolled else []
+
+    def _with_ambient_pods(self) -> list[str]:
+        """An enrolled pod's TCP with an ambient one must be a link. policy.ambient says why another's can be one."""
+        if not self._covers_ambient:
+            return []
+        links = self._links(AddressClass.AMBIENT, AddressClass.ENROLLED) if self._captured else []
+        return [*links, self._drop_plaintext("meta l4proto tcp", AddressClass.AMBIENT)]
+
+    def _of_ambient_pod(self) -> list[str]:
+        """If an ambient pod has our label too, it gets no plaintext in the moments when neither mesh captures it."""
+        rules = [*self._links(AddressClass.ENROLLED), self._drop_plaintext("meta l4proto tcp", AddressClass.ENROLLED)]
+        if self._subject.mesh is not Mesh.DISABLED:
+            rules.append(self._drop_plaintext(f"tcp dport != {HBONE_PORT}", AddressClass.AMBIENT))
+        return rules
+
+    def _links(self, *peers: AddressClass) -> list[str]:
+        """Decide HBONE links with these pods by the whole order, with the ports taken out of every rule."""
+        builder = copy.copy(self)
+        builder._tiers = {
+            tier: [for_links(policy, self._direction) for policy in policies] for tier, policies in self._tiers.items()
+        }
+        verdict = self._goto("link", builder._admin())
+        return [f"tcp dport {HBONE_PORT} {UNTRANSLATED} {self._match.peer_in(each)} {verdict}" for each in peers]
+
+    def _drop_plaintext(self, match: str, peers: AddressClass) -> str:
+        return f"{match} {self._match.peer_in(peers)} {self._log_denial('plaintext', [DROP])}"
 
     def _forbid_plaintext(self) -> list[str]:
         """TCP between enrolled pods must be a tunnel.
@@ -156,14 +188,12 @@ class ChainBuilder:
         return onward
 
     def _leave_to_proxy(self) -> list[str]:
-        """Accept what the pod's capture is sure to hold: untranslated TCP from an enrolled or unowned address."""
+        """Accept what the pod's capture is sure to hold: untranslated TCP from a meshed pod or an unowned address."""
         if not (self._captured and self._direction is Direction.INGRESS and self._held):
             return []
         held = self._held_tcp()
-        rules = [
-            f"{held} {self._match.peer_in(AddressClass.ENROLLED)} accept",
-            f"{held} {self._has_no_owner()} accept",
-        ]
+        meshed = [AddressClass.ENROLLED, *([AddressClass.AMBIENT] if self._covers_ambient else [])]
+        rules = [f"{held} {peers} accept" for peers in (*map(self._match.peer_in, meshed), self._has_no_owner())]
         return [f"jump {self._layout.fixed_chain(f'to_proxy{self._match.family.version}', rules)}"]
 
     def _held_tcp(self) -> str:

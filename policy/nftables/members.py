@@ -33,9 +33,10 @@ class AnyNamedPort(Struct, frozen=True):
 
 
 class AddressClass(Enum):
-    """The addresses of all enrolled pods, all pods or all nodes. The value begins the set's name."""
+    """The addresses of all enrolled pods, ambient pods, pods or nodes. The value begins the set's name."""
 
     ENROLLED = "enrolled"
+    AMBIENT = "ambient"
     POD = "pods"
     NODE = "nodes"
 
@@ -66,7 +67,8 @@ def equivalence_key(end: Endpoint) -> tuple[object, ...]:
     if pod:
         own, namespace = pod.labels, end.namespace_labels
         # The None separates the pod's labels from its namespace's.
-        return pod.service_account, pod.ports, end.enrolled, *own, *own.values(), None, *namespace, *namespace.values()
+        labels = *own, *own.values(), None, *namespace, *namespace.values()
+        return pod.service_account, pod.ports, end.enrolled, end.ambient, *labels
     # The None tells a claimed address from that of a Node with no labels.
     return (*end.node.labels, *end.node.labels.values()) if end.node else (None,)
 
@@ -93,6 +95,8 @@ def suffixes(criterion: ByEquivalence, end: Endpoint) -> Suffixes:
     match criterion:
         case AddressClass.ENROLLED:
             member = end.enrolled
+        case AddressClass.AMBIENT:
+            member = end.ambient
         case AddressClass.POD:
             member = end.pod is not None
         case AddressClass.NODE:

@@ -93,6 +93,7 @@ class PodTableInputs(NamedTuple):
     own_node: AddressSet  # the addresses from which the pod's node sends to it
     frontends: tuple[Region, ...]  # these cover every frontend that the node translates
     capture_mark: int  # capture routes the packets with this mark to its listener, so they never leave the pod
+    covers_ambient: bool = False  # a TrustDomain covers the cluster's ambient pods
 
 
 class _Verdicts(NamedTuple):
@@ -198,6 +199,7 @@ def _chain_builders(layout: Layout, inputs: PodTableInputs, verdicts: dict[Direc
             None,
             inputs.federated,
             inputs.reachable,
+            covers_ambient=inputs.covers_ambient,
         )
         for direction in verdicts:
             builders[family, direction] = _PodChainBuilder(layout, chain_inputs, direction, verdicts[direction])
@@ -243,7 +245,7 @@ def _decide_family(
 
     # If the peer's address passes to another pod, that one could use a datagram flow against the other direction's
     # policy. The agent ends such flows only for known peers, so it is told of this one. The packet does not wait.
-    opposite = builders[family, Direction.EGRESS if direction is Direction.INGRESS else Direction.INGRESS]
+    opposite = builders[family, direction.opposite]
     if held and not (needs_peers or inputs.observing) and opposite.can_deny:
         yield f'meta l4proto != tcp {is_unknown} {_COPY_TO_AGENT} "{FIRST_CONTACT} {direction} decided"'
     if verdict == allow:

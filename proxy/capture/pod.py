@@ -74,6 +74,7 @@ class Capture:
         self._may_edit_packets = not namespace.is_in_user_namespace()
         self._has_tproxy = Feature.NFT_TPROXY not in missing_features()
         self.foreign_tables: list[str] = []  # the pod's own nftables and iptables tables
+        self.beside_ztunnel = False  # whether the rules must work beside those of Istio's ambient mesh
         self.unproven: str | None = None  # why its rules are not known to see the pod's traffic
         self.closed = False
         self.damage: set[str] = set()  # what someone else has changed: "table", "routing" or "steering"
@@ -116,8 +117,9 @@ class Capture:
 
     @property
     def outdated(self) -> bool:
-        """Whether `apply` must be called again, because the pod has gained or lost rules of its own (see nested.py)."""
-        return self.rules is not None and self.rules.proxies_nested != self._proxies_nested()
+        """Whether `apply` must be called again, because the pod has gained or lost other rules than Watchword's."""
+        wanted = self._proxies_nested(), self.beside_ztunnel
+        return self.rules is not None and (self.rules.proxies_nested, self.rules.beside_ztunnel) != wanted
 
     def export_state(self) -> CaptureState:
         """The sockets that the next agent needs in a hand-over."""
@@ -139,6 +141,7 @@ class Capture:
                 proxies_nested=self._proxies_nested(),
                 has_tproxy=self._has_tproxy,
                 sets_timeouts=Feature.NF_CONNTRACK_TIMEOUT not in missing_features(),
+                beside_ztunnel=self.beside_ztunnel,
             )
             nftables.run(self._first_script(rules) if self.rules is None else rules.script())
         self.rules = rules

@@ -22,7 +22,7 @@ The sets `old4` and `old6` list the "old flows": connections that were open befo
 mark, and go on in plaintext. Any other unmarked connection with a held address is "undecided", and is refused.
 
 Only TCP is captured. nested.py adds the rules for containers inside the pod, and proof.py uses the chain `proof`.
-steering.py stands in for `tproxy` on a kernel that lacks it.
+steering.py stands in for `tproxy` on a kernel that lacks it. ztunnel.py is for a pod that Istio captures as well.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -35,7 +35,7 @@ from policy.frontends import Region
 from policy.nftables import syntax
 from policy.nftables.probes import IS_PROBE, PROBE_GROUP
 from policy.nftables.syntax import FAMILIES, SYN, Family
-from proxy.capture import nested, steering
+from proxy.capture import nested, steering, ztunnel
 from proxy.capture.marks import Mark
 
 TABLE = "inet watchword_capture"
@@ -60,6 +60,7 @@ _HOOKS = {
     "forwarded": "type filter hook forward priority 97;",
     **nested.HOOKS,
     **steering.HOOKS,
+    **ztunnel.HOOKS,
 }
 
 
@@ -84,6 +85,7 @@ class CaptureRules(Struct, frozen=True):
     proxies_nested: bool = False  # if they are covered and this is False, their SYNs to held addresses are dropped
     has_tproxy: bool = True  # whether the kernel has the `tproxy` statement
     sets_timeouts: bool = True  # whether it has `ct timeout` objects; see proxy/half_closed.py
+    beside_ztunnel: bool = False  # whether Istio's ambient mesh may have rules in the pod
 
     def script(self, old_flows: Iterable[FourTuple] = (), *, since: "CaptureRules | None" = None) -> str:
         """Return the nft commands that replace the table's rules. Old flows that are already in its sets stay there.
@@ -123,6 +125,7 @@ class CaptureRules(Struct, frozen=True):
             f"ct mark {Mark.OUTBOUND} ct direction original meta mark set {Mark.OUTBOUND} accept",
             f"ct mark {Mark.INNER} ct direction reply meta mark set {Mark.INNER} accept",
             "oif lo accept",
+            *([f"{ztunnel.IS_INNER} accept"] if self.beside_ztunnel else []),
             *self._refuse_undecided("s", "d"),
         ]  # fmt: skip
         released = _any_of(Mark.PROXY, Mark.DIRECT, Mark.INBOUND, Mark.OUTBOUND, Mark.INNER)
@@ -145,7 +148,10 @@ class CaptureRules(Struct, frozen=True):
             "oif lo accept",
             "meta l4proto tcp jump nested_leaving",
             *(f"{mark} {plaintext} drop" for mark in ("meta mark", "ct mark")),
+            *([f"{ztunnel.IS_INNER} drop"] if self.beside_ztunnel else []),
         ]  # fmt: skip
+        if self.beside_ztunnel:
+            yield from ztunnel.chains(self._families())
         proxied = _any_of(Mark.OUTBOUND, Mark.INBOUND)
         yield "incoming", [
             "meta l4proto != tcp accept",

@@ -23,6 +23,7 @@ from proxy.guards import ConnectionGuard
 from proxy.hbone import limits
 from proxy.hbone.http2 import ALPN
 from proxy.hbone.link import HboneLink
+from proxy.hbone.peers import expected_peer, peer_bundle
 from proxy.hbone.stream import HboneStream
 from proxy.hbone.window import WindowBudget
 from proxy.node_context import NodeContext
@@ -77,10 +78,10 @@ class HboneLinks:
         return link
 
     async def shake_hands(self, wire: Socket, flow: Flow, direction: Direction) -> tuple[Session, bytes]:
-        """Verify a federated peer. Returns the session, and the bytes that followed its handshake."""
-        bundles = self._context.cluster.federation.bundles_at(flow.peer(direction).address)
+        """Verify the peer. Returns the session, and the bytes that followed its handshake."""
+        peer = expected_peer(self._context.cluster, self._keyring, flow.peer(direction))
         is_server = direction is Direction.INGRESS
-        session = session_with(self._keyring, flow.subject(direction), bundles, ALPN, server=is_server)
+        session = session_with(self._keyring, flow.subject(direction), peer, ALPN, server=is_server)
         return session, await secure(wire, session, self.shares[direction])
 
     def with_room(self, server: Address) -> HboneLink | None:
@@ -89,9 +90,10 @@ class HboneLinks:
         return next(filter(self.admits_streams, ready), None)
 
     def admits_streams(self, link: HboneLink) -> bool:
-        """Whether a link's certificates are good for a new connection: unexpired, and under a root that is current."""
-        bundle = self._peer_bundle(link)
-        return bundle is not None and link.peer_root in bundle.roots and datetime.now(UTC) < link.expiry
+        """Whether a link is good for a new connection: unexpired, under a current root, and with the same peer."""
+        bundle, peer = self._peer_bundle(link), self._context.cluster.endpoint(link.peer_address)
+        is_trusted = bundle is not None and link.peer_root in bundle.roots and datetime.now(UTC) < link.expiry
+        return is_trusted and peer.is_same_peer(link.flow.peer(link.direction))
 
     def guard(self, link: HboneLink, stream: HboneStream, watch: ConnectionGuard) -> None:
         """Until a stream is closed, count it against the pod's quota, and abort it if the guard `watch` is revoked."""
@@ -125,6 +127,7 @@ class HboneLinks:
     def housekeep(self) -> None:
         """End the links that are idle or worn out, and advance those that are draining. Call about once a second."""
         for link in self.live:
+            self._review(link)
             idle_for = 0 if link.streams else trio.current_time() - link.quiet_since
             idle_timeout = 0 if self.shares[link.direction].ran_short else _IDLE_TIMEOUTS[link.direction]
             sent_too_much = link.sent_bytes > limits.MAX_SENT_BYTES
@@ -155,7 +158,7 @@ class HboneLinks:
             link.drain()
 
     def _peer_bundle(self, link: HboneLink) -> TrustBundle | None:
-        return self._context.cluster.federation.bundle_of(link.peer.trust_domain, link.peer_address)
+        return peer_bundle(self._context.cluster, self._keyring, link.flow.peer(link.direction))
 
     def _has_outdated_certificates(self, link: HboneLink) -> bool:
         """Whether our own certificate has been renewed since the handshake, or the link's are good for nothing new.

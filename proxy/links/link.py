@@ -42,12 +42,13 @@ class LinkNote(Struct):
 
     server: bool  # whether this is the end that was dialled
     pod: PodName
-    peer: PodName | str  # a federated peer is named by its SPIFFE ID
+    peer: PodName | str  # an HBONE peer is named by its SPIFFE ID
     port: int  # of the link's own socket, as is the next. The source port is zero at the end that dialled
     source_port: int
     peer_root: bytes  # in DER
     peer_serial: str
     own_serial: str
+    hbone_pod: PodName | None = None  # an HBONE peer's pod, if it is in this cluster
 
 
 class LinkOwner(Struct):
@@ -133,8 +134,7 @@ class Link:
         source, destination = self.flow.source.address, self.flow.destination.address
         proved = self.peer.identity if self.is_hbone else None
         decision = self._owner.authorizer.authorize(source, destination, port, tunnelled=True, proved=proved)
-        is_same_peer = decision and (self.is_hbone or decision.flow.peer(self.direction).has_owner_of(self.peer))
-        return decision if is_same_peer else None
+        return decision if decision and decision.flow.peer(self.direction).is_same_peer(self.peer) else None
 
     def open(self, syn: HeldSyn, decision: LoggedDecision) -> None:
         """Leave a held SYN to the relay, which asks the peer for its connection. No await may follow the decision."""

@@ -31,6 +31,8 @@ from proxy.capture.pod import Capture
 from proxy.connection_log import log_cut
 from proxy.fairness import PodBudget
 from proxy.handover_state import name_of
+from proxy.hbone.http2 import ALPN as HBONE_ALPN
+from proxy.hbone.peers import peer_bundle
 from proxy.links import messages
 from proxy.links.attachment import RelayAttachment
 from proxy.links.link import Link, LinkNote, LinkOwner
@@ -130,10 +132,11 @@ class PodLinks:
         flow = Flow(source, destination, Protocol.TCP, note.port, mtls=True)
         if isinstance(note.peer, str):
             flow = flow.proved(direction, SpiffeID.parse(note.peer))
-        has_same_peer = peer.federated if terms.is_hbone else name_of(peer.pod) == note.peer
+        peer_pod = note.hbone_pod if terms.is_hbone else note.peer
+        has_same_peer = name_of(peer.pod) == peer_pod if peer_pod else peer.federated
         if not (has_same_peer and name_of(own.pod) == name_of(self._pod) == note.pod):
             if listed.connections:
-                reason = "the peer's trust domain is gone" if terms.is_hbone else "an end's pod is gone"
+                reason = "an end's pod is gone" if peer_pod else "the peer's trust domain is gone"
                 log_cut(flow, note.source_port, direction, reason)
             return
         root = x509.load_der_x509_certificate(note.peer_root)
@@ -204,18 +207,19 @@ class PodLinks:
         direction = Direction.INGRESS if session.is_server else Direction.EGRESS
         peer_pod, own_pod = name_of(flow.peer(direction).pod), name_of(self._pod)  # a federated peer has no pod
         assert own_pod is not None
-        identity = leaf_identity(session.peer_leaf)
-        flow = flow if peer_pod else flow.proved(direction, identity)
-        serials = (f"{leaf.serial_number:x}" for leaf in (session.peer_leaf, session.own_leaf))
+        identity, is_hbone = leaf_identity(session.peer_leaf), session.protocol == HBONE_ALPN
+        flow = flow.proved(direction, identity) if is_hbone else flow
         root, expiry = session.peer_root, session.expiry.timestamp()
         note = LinkNote(
             session.is_server,
             own_pod,
-            peer_pod or str(identity),
+            peer_pod if peer_pod and not is_hbone else str(identity),
             flow.port,
             source_port,
             root.public_bytes(Encoding.DER),
-            *serials,
+            f"{session.peer_leaf.serial_number:x}",
+            f"{session.own_leaf.serial_number:x}",
+            peer_pod if is_hbone else None,
         )
         try:
             keys = session.export_keys()
@@ -250,10 +254,8 @@ class PodLinks:
     def _usable(self, flow: Flow) -> Iterator[Link]:
         server = flow.destination
         for link in self._dialled.get(server.address, ()):
-            is_for_flow = (
-                server.federated if link.is_hbone else link.flow.port == flow.port and server.has_owner_of(link.peer)
-            )
-            if is_for_flow and link.has_room and self._admits_connections(link):
+            is_for_flow = link.is_hbone if server.federated or server.ambient else _is_tunnel_to(link, flow.port)
+            if is_for_flow and server.is_same_peer(link.peer) and link.has_room and self._admits_connections(link):
                 yield link
 
     def _on_request(self, link: Link, asked: messages.Asked) -> None:
@@ -280,7 +282,7 @@ class PodLinks:
         bundle = self._peer_bundle(link)
         if bundle is None:
             link.reset("the peer's trust domain is gone")
-        elif not (bundle.roots or link.is_hbone):
+        elif not bundle.roots and bundle is self._keyring.bundle:
             return  # a starting agent has yet to read the cluster's own bundle
         elif link.peer_root not in (*bundle.roots, *bundle.retired):
             link.reset("the peer's root is no longer trusted")
@@ -288,10 +290,7 @@ class PodLinks:
             link.drain()
 
     def _peer_bundle(self, link: Link) -> TrustBundle | None:
-        if not link.is_hbone:
-            return self._keyring.bundle
-        assert link.peer.identity is not None
-        return self._context.cluster.federation.bundle_of(link.peer.identity.trust_domain, link.peer.address)
+        return peer_bundle(self._context.cluster, self._keyring, link.peer) if link.is_hbone else self._keyring.bundle
 
     def _is_outdated(self, link: Link) -> bool:
         """Whether a tunnel's peer has gone or is no longer enrolled, or our own certificate on an HBONE link is old.
@@ -307,3 +306,7 @@ class PodLinks:
             return f"{self._keyring.credentials(identity).leaf.serial_number:x}" != link.note.own_serial
         except CertificateError:
             return True
+
+
+def _is_tunnel_to(link: Link, port: int) -> bool:
+    return not link.is_hbone and link.flow.port == port

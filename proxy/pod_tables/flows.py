@@ -21,6 +21,7 @@ from kernel.conntrack import Conntrack, ConntrackEntry, TcpState
 from kernel.inet import Address, FourTuple
 from kernel.routing import local_addresses
 from kernel.sockdiag import TcpSockets
+from policy.ambient import decide_link, is_link
 from policy.decide import Answer, decide
 from policy.flow import Direction, Endpoint, Flow
 from policy.frontend_decision import Dialled, decide_frontend
@@ -28,6 +29,7 @@ from policy.nftables.hooks import CUT_LABEL
 from policy.nftables.pod_layout import DECIDED_LABEL, DISCARD_MARK, INTERNAL_LABEL, REVERSED_MARK, PodTableInputs
 from policy.nftables.probes import PROBE_PORT
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
+from proxy.capture import ztunnel
 from proxy.capture.marks import Mark
 from proxy.connection_log import LoggedDecision
 from proxy.namespace_thread import run_in_namespace
@@ -37,7 +39,7 @@ from proxy.unproxied.sockets import read_sockets
 
 _TUNNEL_MARKS = (Mark.PROXY, Mark.INBOUND)
 # These entries are not flows with a peer: the application's connections with its proxy, and denied packets.
-_LOCAL_MARKS = (Mark.OUTBOUND, Mark.INNER, DISCARD_MARK)
+_LOCAL_MARKS = (Mark.OUTBOUND, Mark.INNER, ztunnel.INNER_MARK, DISCARD_MARK)
 _FLOWS_PER_TURN = 100
 
 
@@ -126,14 +128,15 @@ def _decide(context: NodeContext, subject: Endpoint, found: PodFlow) -> tuple[Fl
     peer = cluster.endpoint(found.peer)
     source, destination = (peer, subject) if found.direction is Direction.INGRESS else (subject, peer)
     flow = Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(found.protocol), found.ends.destination_port)
-    # If a new connection would get a tunnel and this one has none, it must date from before an enrolment.
-    flow = replace(flow, mtls=found.is_tunnel, predates_enrolment=flow.mtls and not found.is_tunnel)
+    if is_link(cluster, flow):
+        return flow, decide_link(cluster, flow, found.direction)
+    flow = replace(flow, mtls=True) if found.is_tunnel else flow.in_plaintext()
     return flow, decide(cluster, flow, found.direction)
 
 
 def _log_if_finding(context: NodeContext, found: PodFlow, flow: Flow, answer: Answer) -> None:
     """Decide the flow as if it were new, since that is what a rule must allow, but log it as it is on the wire."""
-    if flow.source.federated or flow.destination.federated:
+    if flow.source.federated or flow.destination.federated or is_link(context.cluster, flow):
         return  # only the proxy knows an HBONE peer's identity, and the true port
     as_new = Flow.new(flow.source, flow.destination, flow.protocol, flow.port)
     decision = LoggedDecision(context, as_new, found.direction, answer, by="table", seen=flow)
@@ -154,7 +157,7 @@ def _list_flows(sandbox: Sandbox) -> list[PodFlow]:
 
 def _flow_of(entry: ConntrackEntry, addresses: Container[Address], own: Container[Address]) -> PodFlow | None:
     first, answer = (entry.reply, entry.original) if entry.mark == REVERSED_MARK else (entry.original, entry.reply)
-    if entry.mark in _LOCAL_MARKS or (first.source in own and answer.source in own) or _is_internal(entry):
+    if _stays_in_pod(entry, own):
         return None
     # Any other entry is older than the table. For UDP it is all there is to go by.
     if not _saw_first_packet(entry) and (
@@ -177,7 +180,7 @@ def _older_connections(sandbox: Sandbox, entries: list[ConntrackEntry], own: Con
         found = read_sockets(sockets, sandbox.addresses, sandbox.namespace.ephemeral_ports())
     for connection in found:
         entry = by_ends.get(connection.socket.ends)
-        accounted_for = entry and (_saw_first_packet(entry) or _is_internal(entry) or entry.mark in _LOCAL_MARKS)
+        accounted_for = entry and (_saw_first_packet(entry) or _stays_in_pod(entry, own))
         if connection.is_application and connection.socket.ends.destination not in own and not accounted_for:
             direction = Direction.INGRESS if connection.is_server else Direction.EGRESS
             yield PodFlow(direction, socket.IPPROTO_TCP, connection.client_to_server, entry, is_tunnel=False)
@@ -187,9 +190,13 @@ def _saw_first_packet(entry: ConntrackEntry) -> bool:
     return entry.has_label(DECIDED_LABEL) or entry.mark in (Mark.DIRECT, *_TUNNEL_MARKS)
 
 
-def _is_internal(entry: ConntrackEntry) -> bool:
-    """Whether it is between the pod and a container in it. A container's flow with the outside has both labels."""
-    return entry.has_label(INTERNAL_LABEL) and not entry.has_label(DECIDED_LABEL)
+def _stays_in_pod(entry: ConntrackEntry, own: Container[Address]) -> bool:
+    """Whether it is between the pod and itself, its proxy or a container in it.
+
+    A container's flow with the outside has both labels.
+    """
+    with_container = entry.has_label(INTERNAL_LABEL) and not entry.has_label(DECIDED_LABEL)
+    return with_container or entry.mark in _LOCAL_MARKS or (entry.original.source in own and entry.reply.source in own)
 
 
 def _cut(to_cut: Collection[PodFlow], to_end: Collection[PodFlow]) -> None:

@@ -21,6 +21,7 @@ from kernel.netns import NetworkNamespace
 from kernel.nftables import NftablesError
 from kernel.notices import are_notices_waiting
 from policy.addresses import AddressSet
+from policy.ambient import PROBE_SOURCES
 from policy.cluster import policies_of
 from policy.decide import is_audited
 from policy.events import Change
@@ -30,7 +31,7 @@ from policy.nftables.peer_index import PeerIndex
 from policy.nftables.peer_lookups import PeerLookups
 from policy.nftables.pod_compiler import PodCompiler
 from policy.nftables.pod_layout import PodTableInputs
-from policy.objects import Ref
+from policy.objects import OtherMesh, Ref
 from proxy.capture.marks import Mark
 from proxy.node_context import NodeContext
 from proxy.pod_tables.first_contact import answer_packets
@@ -245,6 +246,7 @@ class PodTables:
         subject = end if sandbox.pod and end.pod and end.pod.instance == sandbox.pod.instance else None
         # Each of the pod's addresses gives the reachable addresses of its own IP version.
         ends = [replace(end, address=address) if subject else None for address in sandbox.addresses]
+        is_istios = end.other_mesh is OtherMesh.ISTIO_AMBIENT or (end.pod and end.pod.istio_redirected)
         return PodTableInputs(
             subject=subject,
             tiers=cluster.policies_for(subject) if subject else {},
@@ -254,9 +256,10 @@ class PodTables:
             observing=facts.observing,
             federated=facts.federated,
             reachable=AddressSet.union([facts.reachable_from(cluster, each) for each in ends]),
-            own_node=own_node,
+            own_node=own_node | PROBE_SOURCES if is_istios else own_node,
             frontends=frontends,
             capture_mark=Mark.OUTBOUND,
+            covers_ambient=cluster.federation.ambient is not None,
         )
 
     def _start_tasks(self, managed: _Managed) -> None:

@@ -16,6 +16,7 @@ from kernel.conntrack import Conntrack, ConntrackEntry, TcpState
 from kernel.inet import Address
 from kernel.netns import NetworkNamespace
 from kernel.routing import local_addresses
+from policy.ambient import is_link
 from policy.cluster import policies_of
 from policy.decide import decide, is_audited
 from policy.federation import HBONE_PORT
@@ -70,9 +71,9 @@ class OpenFlowAuditor:
         """Decide a flow as if it were new, since that is what a rule must allow, but log it as it is on the wire."""
         cluster, port = self._context.cluster, entry.reply.source_port
         source, destination = map(cluster.endpoint, (entry.original.source, entry.reply.source))
-        if destination.federated or (source.federated and port == HBONE_PORT):
-            return  # only the proxy knows an HBONE peer's identity, and the true port
         flow = Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(entry.protocol), port)
+        if destination.federated or (source.federated and port == HBONE_PORT) or is_link(cluster, flow):
+            return  # only the proxy knows an HBONE peer's identity, and the true port
         for direction in Direction:
             subject = flow.subject(direction).address
             if subject not in subjects:
@@ -95,4 +96,4 @@ def _as_on_the_wire(flow: Flow, entry: ConntrackEntry, namespaces: Mapping[Addre
     # Tunnels come from odd ports, but an application can too. So the port counts only if no socket is found.
     marks = socket_marks(entry, namespaces)
     is_tunnel = Mark.PROXY in marks if marks else flow.mtls and is_tunnel_port(entry.original.source_port)
-    return replace(flow, mtls=is_tunnel, predates_enrolment=flow.mtls and not is_tunnel)
+    return replace(flow, mtls=True) if is_tunnel else flow.in_plaintext()

@@ -40,6 +40,7 @@ from kernel.netns import NetworkNamespace
 from kernel.routing import local_addresses
 from kernel.sockdiag import SocketStatus
 from policy.addresses import AddressSet
+from policy.ambient import decide_link, is_link
 from policy.decide import Answer, decide
 from policy.events import Change
 from policy.federated_egress import may_reach
@@ -131,6 +132,8 @@ class _Sweep:
         flow = Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(entry.protocol), entry.reply.source_port)
         if self._is_hbone_link(entry, flow):
             self._review_hbone_link(entry, flow)
+        elif is_link(self._context.cluster, flow):
+            self._review_link_between_pods(entry, flow)
         elif entry.tcp_state == TcpState.SYN_SENT:
             self._review_handshake(entry, flow)
         elif flow.mtls and self._bypasses_capture(entry, flow):
@@ -141,7 +144,7 @@ class _Sweep:
     def _review_open_flow(self, entry: ConntrackEntry, flow: Flow) -> None:
         already_cut = entry.has_label(CUT_LABEL)
         # Decide it as plaintext first. It takes a socket lookup to recognise a tunnel, and only a denial needs that.
-        flow = _in_plaintext(flow)
+        flow = flow.in_plaintext()
         denial = self._denial(flow)
         if denial and not already_cut and self._is_tunnel(entry):
             flow = replace(flow, mtls=True)
@@ -189,6 +192,13 @@ class _Sweep:
         if outgoing and not may_reach(self._context.cluster, flow.source, flow.destination.address):
             self._cut(entry)
 
+    def _review_link_between_pods(self, entry: ConntrackEntry, link: Flow) -> None:
+        """Cut a link on which no connection is allowed, in case no proxy is at its end. A proxy logs its own cuts."""
+        context = self._context
+        local = (direction for direction in Direction if context.is_local(link.subject(direction)))
+        if not (context.observing or all(decide_link(context.cluster, link, each).allowed for each in local)):
+            self._cut(entry)
+
     def review_untracked(self) -> None:
         """Destroy the applications' denied sockets that conntrack does not have, or has the wrong way round.
 
@@ -218,7 +228,10 @@ class _Sweep:
         if ends.source in self._node_addresses or ends.source == ends.destination:
             return None
         source, destination = map(self._endpoint, (ends.source, ends.destination))
-        flow = _in_plaintext(Flow.new(source, destination, Protocol.TCP, ends.destination_port))
+        flow = Flow.new(source, destination, Protocol.TCP, ends.destination_port)
+        if is_link(self._context.cluster, flow):
+            return None  # the proxy at its enrolled end decides what it carries
+        flow = flow.in_plaintext()
         denial = self._denial(flow)
         return LoggedDecision(self._context, flow, *denial, by="table") if denial else None
 
@@ -273,8 +286,3 @@ class _Sweep:
     def _service_addresses(self) -> AddressSet:
         cluster = self._context.cluster
         return AddressSet.union([region.addresses for region in cluster.frontends.regions(cluster.node_addresses())])
-
-
-def _in_plaintext(flow: Flow) -> Flow:
-    """The flow with no tunnel. If a new connection would get one, this one must date from before an enrolment."""
-    return replace(flow, mtls=False, predates_enrolment=flow.mtls)

@@ -13,7 +13,7 @@ from identity.authority import CLOCK_ALLOWANCE
 from identity.keyring import Keyring
 from identity.signer import Signer
 from identity.svid import CertificateError
-from policy.objects import Mesh, Node, Ref
+from policy.objects import Mesh, Node, OtherMesh, Ref
 from proxy.node import NodeProxy
 from proxy.node_context import NodeContext
 from proxy.pod_proxy import PodProxy
@@ -133,6 +133,8 @@ class HealthCheck:
             pods_with_other_interfaces=test.with_other_interfaces if test else NamedCount(),
             pods_started_without_plugin=plugin.missed_pods if plugin else NamedCount(),
             unenrolled_runtime_pods=self._unenrolled_runtime_pods(),
+            other_mesh_pods=self._other_mesh_pods(),
+            pods_in_both_meshes=self._pods_in_both_meshes(enrolled),
             kernel_fallbacks=self._kernel_fallbacks,
             pod_tables=NamedCount.of({name: table.reason for name, table in tables.items()}),
             failed_pod_tables=NamedCount.of({str(ref): reason for ref, reason in pod_tables.failures.items()}),
@@ -162,6 +164,17 @@ class HealthCheck:
         ends = (cluster.endpoint(pod.addresses[0]) for pod in pods)
         left_out = (end.pod for end in ends if end.pod and end.unenrolled_runtime and end.mesh is not Mesh.DISABLED)
         return NamedCount.of({str(pod.ref): pod.runtime_class for pod in left_out})
+
+    def _other_mesh_pods(self) -> NamedCount:
+        """The pods that would be enrolled if their Namespace did not give them to another mesh."""
+        cluster = self._context.cluster
+        ends = (cluster.endpoint(pod.addresses[0]) for pod in cluster.pods_on(self._settings.node) if pod.addresses)
+        left_out = (end for end in ends if end.other_mesh and end.mesh is not Mesh.DISABLED)
+        return NamedCount.of({str(end.pod.ref): str(end.other_mesh) for end in left_out if end.pod})
+
+    def _pods_in_both_meshes(self, enrolled: list[PodProxy]) -> NamedCount:
+        pods = (self._context.cluster.endpoint(pod_proxy.capture.addresses[0]).pod for pod_proxy in enrolled)
+        return NamedCount.of({str(pod.ref): OtherMesh.ISTIO_AMBIENT for pod in pods if pod and pod.istio_redirected})
 
     def _enrolled(self) -> list[PodProxy]:
         """The proxies of the pods whose capture is in force and proven."""

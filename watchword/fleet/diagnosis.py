@@ -171,6 +171,14 @@ _UNENROLLED_RUNTIME = _warning(
     " is not encrypted",
     "if you did not intend this, remove the class from unenrolledRuntimeClasses in the chart",
 )
+_OTHER_MESH = _warning(
+    "pods are not enrolled because their Namespace gives them to another mesh, so Watchword only polices them",
+    "to have Watchword take them over, remove that mesh's label or annotation from the Namespace",
+)
+_BOTH_MESHES = _warning(
+    "enrolled pods are in Istio's mesh too, and the connections that ztunnel was carrying for them are not decided",
+    "remove the label istio.io/dataplane-mode from the pods, or replace them",
+)
 _OWN_RULES = _warning(
     "pods have NAT or firewall rules of their own, which may block or misdirect proxied connections",
     "make those rules accept traffic on the loopback interface, or move the pods to a namespace that is not enrolled;"
@@ -289,6 +297,8 @@ def _of_agent(condition: Condition) -> _Cases:
     yield from _of_entries(_UNTESTED, condition.untested_pods)
     yield from _of_entries(_STARTED_WITHOUT_PLUGIN, condition.pods_started_without_plugin)
     yield from _of_entries(_UNENROLLED_RUNTIME, condition.unenrolled_runtime_pods)
+    yield from _of_entries(_OTHER_MESH, condition.other_mesh_pods)
+    yield from _of_entries(_BOTH_MESHES, condition.pods_in_both_meshes)
     yield from _of_entries(_UNCLAIMED, condition.unclaimed_addresses)
     yield from _of_entries(_FAILED_PODS, condition.failed_pods)
     yield from _of_entries(_UNCOVERED_PODS, condition.uncovered_pods)

@@ -99,6 +99,8 @@ class Condition(Struct, frozen=True, kw_only=True, rename="camel"):
     # The pods whose table denies a whole Service because policy allows only some of its endpoints, with those Services.
     mixed_frontends: NamedCount = NamedCount()
     pods_with_network_capabilities: NamedCount = NamedCount()  # of those that have a pod table, with the capabilities
+    other_mesh_pods: NamedCount = NamedCount()  # labelled for Watchword, with the mesh that has them instead
+    pods_in_both_meshes: NamedCount = NamedCount()  # enrolled, with Istio's annotation
 
     @property
     def ready(self) -> bool:

@@ -1,0 +1,85 @@
+"""HBONE links between this cluster's pods, as a table sees them: TCP to port 15008, with the true ports hidden inside.
+
+The proxy at the enrolled end decides each connection on such a link. But a tenant can make any unenrolled pod count as
+ambient, and a pod can get round its own proxy. So a table admits a link only where policy allows some TCP port.
+"""
+
+from msgspec.structs import replace
+
+from policy.addresses import AddressSet, parse_address
+from policy.cluster import Cluster, policies_of
+from policy.decide import Answer, decide
+from policy.federated_egress import first_ports
+from policy.federation import HBONE_PORT
+from policy.flow import Direction, Endpoint, Flow
+from policy.peers import Group, Peer, Pods, ServiceEndpoints
+from policy.ports import MAX_PORT, NamedPort, Port, Protocol, resolve
+from policy.rules import Action, Policy, Rule
+
+# istio-cni gives the kubelet's probes of an ambient pod these sources, by which its rules in the pod know them.
+PROBE_SOURCES = AddressSet.of(map(parse_address, ("169.254.7.127", "fd16:9254:7127:1337:ffff:ffff:ffff:ffff")))
+
+
+def may_run_ztunnel(cluster: Cluster, end: Endpoint) -> bool:
+    """Whether the proxy takes HBONE from this pod.
+
+    That includes an enrolled pod, since ztunnel goes on carrying its older connections when it moves from Istio's mesh
+    to ours. Its certificate must then be under the cluster's own roots.
+    """
+    return end.ambient or (end.enrolled and cluster.federation.ambient is not None)
+
+
+def is_link(cluster: Cluster, flow: Flow) -> bool:
+    """Whether a flow on the wire is an HBONE link between two pods, of which at least one is enrolled."""
+    ends = flow.source, flow.destination
+    return flow.mtls and flow.port == HBONE_PORT and all(may_run_ztunnel(cluster, end) for end in ends)
+
+
+def decide_link(cluster: Cluster, link: Flow, direction: Direction) -> Answer:
+    """Allow a link if some connection on it would be allowed."""
+    server, tiers = link.destination, cluster.policies_for(link.subject(direction))
+    assert server.pod is not None
+    ranges = []
+    for rule in (rule for policy in policies_of(tiers) for rule in policy.rules(direction)):
+        ranges += resolve(rule.ports or (), server.pod.ports)
+        services = (peer.service for peer in (*rule.peers, *rule.exceptions) if isinstance(peer, ServiceEndpoints))
+        ranges += (ports for service in services for ports in cluster.service_ports(service, server.address))
+    answers = (decide(cluster, replace(link, port=port), direction) for port in sorted(first_ports(ranges)))
+    return max(answers, key=lambda answer: answer.allowed)
+
+
+def for_links(policy: Policy, direction: Direction) -> Policy:
+    """The policy with no ports in one direction's rules, so that a table can apply it to links.
+
+    Policies that are widened like this allow a peer wherever the originals allow it some TCP port under mTLS.
+    """
+    rules = tuple(widened for rule in policy.rules(direction) if (widened := _for_links(rule)))
+    return replace(policy, **{direction.value: rules})
+
+
+def _for_links(rule: Rule) -> Rule | None:
+    ports = [port for port in rule.ports or () if port.protocol in (None, Protocol.TCP)]
+    if rule.ports is not None and not ports:
+        return None
+    peers, exceptions = (tuple(p for p in each if p is not Group.PLAINTEXT) for each in (rule.peers, rule.exceptions))
+    names_services = any(isinstance(peer, ServiceEndpoints) for peer in (*peers, *exceptions))
+    on_all_ports = rule.ports is None or any(map(_is_every_port, ports))
+    if rule.action is Action.DENY:
+        peers, exceptions = _without_services(peers), _with_services_widened(exceptions)
+        return Rule(rule.name, Action.DENY, peers, None, exceptions) if on_all_ports else None
+    # A Pass for only some ports leaves two ways on, and a chain can take just one.
+    action = rule.action if on_all_ports and not names_services else Action.ALLOW
+    return Rule(rule.name, action, _with_services_widened(peers), None, _without_services(exceptions))
+
+
+def _is_every_port(port: Port) -> bool:
+    return not isinstance(port, NamedPort) and port.first <= 1 and port.last == MAX_PORT
+
+
+def _without_services(peers: tuple[Peer, ...]) -> tuple[Peer, ...]:
+    """A Service stands for its endpoints on some ports only."""
+    return tuple(peer for peer in peers if not isinstance(peer, ServiceEndpoints))
+
+
+def _with_services_widened(peers: tuple[Peer, ...]) -> tuple[Peer, ...]:
+    return tuple(Pods(peer.service.namespace) if isinstance(peer, ServiceEndpoints) else peer for peer in peers)

@@ -1,0 +1,242 @@
+"""Enrolled pods and Istio's ambient pods in one cluster, with one trust domain."""
+
+import socket
+
+import pytest
+
+from identity.authority import CertificateAuthority
+from proxy.capture.marks import Mark
+from tests import manifests as m
+from tests.lab.ambient.istio import (
+    AMBIENT,
+    NODES,
+    Istio,
+    ambient_domain,
+    annotated,
+    echoes,
+    is_blocked,
+    opened,
+    own_authority,
+    reaches,
+    serve_echo,
+)
+from tests.lab.site import SILENCE, eventually, is_cut, leaked, sites
+from tests.platforms import every_platform
+
+WEB, JOB = "new/web", "new/job"  # enrolled
+DB, CACHE = "old/db", "old/cache"  # ambient
+IMPOSTOR = "old/impostor"  # ambient, but ztunnel shows the database's certificate for it
+TENANT = "tenant/app"  # has the annotation, and no ztunnel
+HBONE_PORT = 15008
+
+
+class Meshes:
+    def __init__(self, site, folder):
+        self.site = site
+        self.authority = own_authority(site)
+        self.apply()
+        pods = [WEB, JOB, DB, CACHE, IMPOSTOR]
+        Istio(site, self.authority, folder, pods, {IMPOSTOR: "db"}).take(DB, CACHE, IMPOSTOR)
+        for pod in pods:
+            serve_echo(site, pod, 8080, 9090)
+        serve_echo(site, TENANT, 8080, HBONE_PORT)
+
+    def apply(self, *policies, new="audit", old=None, domain=None, tenant=annotated):
+        self.site.apply(
+            *NODES,
+            *(m.namespace("new", new), m.namespace("old", old, **AMBIENT), m.namespace("tenant")),
+            *(m.pod(WEB, "node-a", "10.244.1.10"), m.pod(JOB, "node-b", "10.244.2.10")),
+            annotated(m.pod(DB, "node-b", "10.244.2.20")),
+            annotated(m.pod(CACHE, "node-a", "10.244.1.20")),
+            annotated(m.pod(IMPOSTOR, "node-b", "10.244.2.21")),
+            tenant(m.pod(TENANT, "node-b", "10.244.2.30")),
+            m.service("old/db", {"app": "db"}, [{"port": 80, "targetPort": 8080}]),
+            *([ambient_domain(self.authority)] if domain is None else domain),
+            *policies,
+        )
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param({}, id="node table"),
+        pytest.param({"datapath": "redirect"}, id="pod tables", marks=every_platform),
+        pytest.param({"relays": ("python", "python")}, id="Python relay", marks=every_platform),
+    ],
+)
+def meshes(request, tmp_path_factory):
+    with sites() as start:
+        yield Meshes(start(**request.param), tmp_path_factory.mktemp("istio"))
+
+
+def allow(name, peer, port=8080, **spec):
+    return m.identity_policy(name, ingress=[m.ingress("Allow", m.account(peer), ports=[{"port": port}])], **spec)
+
+
+def on_port(port):
+    return [{"ports": [{"port": port}]}]
+
+
+def test_each_side_proves_its_identity_and_nothing_goes_in_the_clear(meshes):
+    site = meshes.site
+    meshes.apply(allow("new/in", DB), allow("old/in", WEB), new="enforce", old="enforce")
+    taps = [site.tap(node) for node in ("node-a", "node-b")]
+    assert reaches(site, DB, WEB)
+    assert reaches(site, DB, JOB)
+    assert reaches(site, WEB, DB)
+    assert reaches(site, WEB, CACHE)
+    assert reaches(site, WEB, "old/svc/db", 80)
+    assert not leaked(*taps)
+    assert is_blocked(site, CACHE, WEB)
+    assert is_blocked(site, DB, WEB, 9090)
+    assert site.dial(JOB, DB, 8080) == site.dial(WEB, DB, 9090) == "refused"
+
+    def is_logged(direction, source, destination, port, verdict):
+        lines = site.logs("connection", direction=direction, verdict=verdict, mtls=True)
+        ends = ((line["source"]["pod"], line["destination"]["pod"], line["destination"]["port"]) for line in lines)
+        return (source, destination, port) in ends
+
+    assert all(is_logged(direction, WEB, DB, 8080, "allow") for direction in ("egress", "ingress"))
+    assert all(is_logged(direction, DB, WEB, 8080, "allow") for direction in ("egress", "ingress"))
+    assert is_logged("ingress", WEB, DB, 9090, "deny")
+    assert is_logged("ingress", CACHE, WEB, 8080, "deny")
+
+
+@pytest.mark.parametrize(("source", "destination"), [(WEB, DB), (DB, WEB)])
+@pytest.mark.parametrize("direction", ["ingress", "egress"])
+def test_a_network_policy_at_either_end_applies_to_the_true_port(meshes, source, destination, direction):
+    site, subject = meshes.site, destination if direction == "ingress" else source
+
+    def only(port):
+        name = subject.partition("/")[2]
+        return m.network_policy(subject, name, policyTypes=[direction.title()], **{direction: on_port(port)})
+
+    meshes.apply(only(8080))
+    connection = opened(site, source, destination)
+    assert connection
+    assert is_blocked(site, source, destination, 9090)
+    meshes.apply(only(9090))
+    assert not echoes(connection)
+    assert reaches(site, source, destination, 9090)
+
+
+def test_an_ambient_pods_audit_findings_name_the_true_port(meshes):
+    meshes.apply(old="audit")
+    assert reaches(meshes.site, JOB, CACHE, 9090)
+    lines = meshes.site.logs("connection", direction="ingress", outcome="connected")
+    [line] = (line for line in lines if (line["source"]["pod"], line["destination"]["pod"]) == (JOB, CACHE))
+    assert (line["destination"]["port"], line["audit"]["finding"]) == (9090, "would be denied")
+
+
+def test_between_ambient_pods_policy_sees_only_the_hbone_port(meshes):
+    meshes.apply(allow("old/in", CACHE), old="enforce")
+    assert is_blocked(meshes.site, CACHE, DB)
+    meshes.apply(allow("old/in", CACHE, HBONE_PORT), old="enforce")
+    assert reaches(meshes.site, CACHE, DB, 9090)
+
+
+def test_a_certificate_must_name_the_owner_of_its_address(meshes):
+    site = meshes.site
+    meshes.apply()
+    assert reaches(site, DB, WEB)
+    assert is_blocked(site, IMPOSTOR, WEB)
+    assert site.dial(WEB, IMPOSTOR, 8080) == "refused"
+    wrong = [line for line in site.logs("tunnel failed") if "ns/old/sa/db, and the peer's address" in line["reason"]]
+    assert {line["direction"] for line in wrong} == {"ingress", "egress"}
+
+
+def test_only_the_domains_bundle_vouches_for_ambient_pods(meshes):
+    site = meshes.site
+    meshes.apply()
+    connections = [opened(site, WEB, DB), opened(site, DB, WEB)]
+    assert all(connections)
+    meshes.apply(domain=[ambient_domain(CertificateAuthority.generate("cluster.local"))])
+    assert is_cut(connections[0])
+    assert not echoes(connections[1])
+    assert is_blocked(site, DB, WEB)
+    assert site.dial(WEB, DB, 8080) == "refused"
+    assert reaches(site, WEB, JOB)
+    meshes.apply()
+    assert reaches(site, WEB, DB)
+    assert eventually(lambda: reaches(site, DB, WEB))
+
+
+def test_connections_outlive_an_agent_and_the_next_one_decides_them_again(meshes):
+    site = meshes.site
+    meshes.apply()
+    if not site.relay_pids("node-a"):
+        pytest.skip("the Python relay's links end with their agent")
+    connections = [opened(site, WEB, DB), opened(site, DB, WEB)]
+    site.lab.restart_agent("node-a", kill=True)
+    assert reaches(site, WEB, DB)
+    assert all(map(echoes, connections))
+    only_others = {"ingress": on_port(9090), "egress": on_port(9090)}
+    meshes.apply(m.network_policy("old/others", policyTypes=["Ingress", "Egress"], **only_others))
+    assert not any(map(echoes, connections))
+
+
+def test_the_annotation_gets_a_pod_no_plaintext(meshes):
+    site = meshes.site
+    meshes.apply(tenant=dict)
+    tap = site.tap("node-b")
+    assert reaches(site, WEB, TENANT)
+    assert reaches(site, TENANT, WEB)
+    assert leaked(tap)
+    meshes.apply()
+    assert is_blocked(site, WEB, TENANT)
+    assert is_blocked(site, TENANT, WEB)
+    assert is_blocked(site, TENANT, WEB, HBONE_PORT)
+    assert site.dial(WEB, TENANT, HBONE_PORT) == "refused"
+    assert not leaked(tap)
+    assert any("must be HBONE" in line["reason"] for line in site.logs("tunnel failed"))
+
+
+def test_the_annotation_is_no_way_round_a_default_deny(meshes):
+    site = meshes.site
+
+    def passes_the_tables(port):
+        """Whether an enrolled pod that has got round its own proxy can connect."""
+        with site.socket(WEB) as client:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, Mark.DIRECT)
+            client.settimeout(SILENCE)
+            return client.connect_ex((str(site.address(TENANT)), port)) == 0
+
+    def deny(namespace, direction):
+        return m.cluster_identity_policy("deny", subject={"namespaces": [namespace]}, defaultDeny=[direction])
+
+    meshes.apply(deny("tenant", "Ingress"), allow("tenant/in", WEB))
+    assert passes_the_tables(HBONE_PORT)
+    assert not passes_the_tables(8080)
+    for denial in (deny("tenant", "Ingress"), deny("new", "Egress")):
+        meshes.apply(denial)
+        assert not passes_the_tables(HBONE_PORT)
+
+
+def test_the_annotation_does_not_keep_a_plaintext_connection_from_being_cut(meshes):
+    def policy(plaintext):
+        return m.identity_policy("new/in", ingress=[m.ingress("Allow", m.account(TENANT), allowPlaintext=plaintext)])
+
+    meshes.apply(policy(True), new="enforce", tenant=dict)
+    connection = opened(meshes.site, TENANT, WEB)
+    meshes.apply(policy(True), new="enforce")
+    assert echoes(connection)
+    meshes.apply(policy(False), new="enforce")
+    assert is_cut(connection)
+
+
+def test_a_partners_root_vouches_for_no_enrolled_pod(site, tmp_path):
+    """The client is in both meshes, and its ztunnel has a link open, under a root that is Istio's alone."""
+    istio, pods = CertificateAuthority.generate("cluster.local"), [m.pod(WEB, "node-a"), annotated(m.pod(DB, "node-b"))]
+
+    def apply(old):
+        site.apply(*NODES, m.namespace("new", "audit"), old, *pods, ambient_domain(istio))
+
+    apply(m.namespace("old", "audit", **AMBIENT))
+    Istio(site, istio, tmp_path, [WEB, DB]).take(DB)
+    serve_echo(site, WEB, 8080)
+    by_ztunnel = opened(site, DB, WEB)
+    assert by_ztunnel
+    apply(m.namespace("old", "audit"))
+    eventually(lambda: not echoes(by_ztunnel))
+    assert site.logs("connection cut", reason="the peer's root is no longer trusted")
+    assert reaches(site, DB, WEB)
