@@ -136,6 +136,10 @@ class Outbound:
         if decision is None or decision.flow.source.ambient:
             return None  # if the pod has just been given to Istio, the retransmitted SYN finds ztunnel
         flow = decision.flow
+        is_to_hbone_port = is_link(self._context.cluster, flow)
+        if is_to_hbone_port and syn.is_ztunnels_last_dial:
+            syn.release(Mark.DIRECT)  # the tables decide a link
+            return None
         proxied = flow.mtls or (picked and flow.source.enrolled)
         if not (decision.answer.allowed and proxied):
             self._authorizer.release_or_deny(syn, decision)  # a denial, or the direct route
@@ -147,7 +151,7 @@ class Outbound:
         try:
             if not flow.mtls:
                 await self._via_plaintext(syn, decision)
-            elif is_link(self._context.cluster, flow):
+            elif is_to_hbone_port:
                 self._fail(syn, decision, ConnectResult.REFUSED, limit="the port is kept for HBONE")
             elif flow.destination.federated or flow.via_ztunnel:
                 await self._hbone.connect(syn, decision)

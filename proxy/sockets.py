@@ -59,6 +59,10 @@ class Socket:
         """
         self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")  # which every kernel allows
 
+    def share_port(self) -> None:
+        """Let a listener that has only SO_REUSEPORT, as ztunnel's does, bind this accepted socket's port."""
+        self._raw.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+
     def keep_alive_every(self, seconds: int) -> None:
         self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
         self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, min(seconds, limits.KEEPALIVE_INTERVAL))

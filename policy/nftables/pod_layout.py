@@ -66,6 +66,8 @@ _LINK_CONTROL = (
     "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert, nd-router-solicit, nd-router-advert } ip6 hoplimit 255",
     "icmpv6 type { mld-listener-query, mld-listener-report, mld2-listener-report }",
 )
+# What the pod's NAT redirects to a proxy of its own, as other meshes do, still shows the interface that it was sent to.
+_ACCEPT_REDIRECTED = ("ct status dnat ip daddr 127.0.0.0/8 accept", "ct status dnat ip6 daddr ::1 accept")
 _NOT_SYN = "tcp flags & (syn | ack) != syn"
 _WITH_PORTS = "meta l4proto { tcp, udp, sctp }"
 
@@ -142,6 +144,7 @@ def lay_out_pod(inputs: PodTableInputs) -> Layout:
     sent = [
         *_accept_most(inputs, "oif lo accept"),
         *_internal("oifkind"),
+        *_ACCEPT_REDIRECTED,
         f"meta mark {inputs.capture_mark} accept",
         f"meta mark {PROBE_MARK} {IS_PROBE} accept",
         egress,

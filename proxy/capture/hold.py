@@ -103,6 +103,10 @@ class HeldSyn:
     def is_steered(self) -> bool:
         return self.awaited_as is not None
 
+    @property
+    def is_ztunnels_last_dial(self) -> bool:
+        return self._capture.is_ztunnels_last_dial(self.ends)
+
     def release(self, mark: Mark) -> bool:
         """Send the SYN on with a mark. Returns False, and sends nothing, if the application has stopped waiting.
 

@@ -23,7 +23,9 @@ A sidecar uses the same class for its own network namespace.
 """
 
 import functools
+import math
 import socket
+import time
 from collections.abc import Container
 from contextlib import ExitStack, closing, suppress
 from ipaddress import ip_address
@@ -42,6 +44,7 @@ from kernel.routing import interface_mtu, local_addresses
 from kernel.sockdiag import SocketStatus, TcpSockets, is_server_port
 from policy.addresses import AddressSet
 from policy.nftables.pod_layout import POD_TABLE
+from proxy.capture import ztunnel
 from proxy.capture.marks import ALL_MARKS, ROUTING_TABLE, Mark, loopback_route
 from proxy.capture.rules import LOG_GROUP, LOOPBACK, SIDECAR_CHAIN, TABLE, CaptureRules, HeldAddresses
 from proxy.capture.steering import TPROXY_CHAIN
@@ -80,6 +83,7 @@ class Capture:
         self.damage: set[str] = set()  # what someone else has changed: "table", "routing" or "steering"
         self.beyond_repair = False  # the last `repair` failed
         self._old_flows: dict[FourTuple, bytes] = {}  # each with its socket's cookie, since ports are reused
+        self._captured_while_running_at = -math.inf
         self.listeners: dict[int, socket.SocketType] = {}
         self._injectors: dict[int, socket.socket] = {}
         with ExitStack() as stack:
@@ -200,6 +204,13 @@ class Capture:
         cluster = self._cluster_addresses()
         return sum(ends.destination in cluster and self.sockets.find(ends) is not None for ends in self._old_flows)
 
+    def is_ztunnels_last_dial(self, ends: FourTuple) -> bool:
+        """Whether an outgoing SYN is ztunnel's, and may be for a connection that it accepted before capture."""
+        if time.monotonic() > self._captured_while_running_at + ztunnel.LAST_DIALS:
+            return False
+        found = self.sockets.find(ends)
+        return found is not None and found.mark == ztunnel.SOCKET_MARK
+
     def serves_on(self, port: int, listening: Container[int]) -> bool:
         """Whether the pod is the server of a connection on this port of its own, even if its listener has closed."""
         return is_server_port(port, listening, self.ephemeral_ports)
@@ -280,6 +291,8 @@ class Capture:
         self._old_flows = {
             ends: cookie for ends, cookie in _connection_cookies().items() if ends.source in self.addresses
         }
+        if self._old_flows:
+            self._captured_while_running_at = time.monotonic()
         return rules.script(self._old_flows, since=interim)
 
 

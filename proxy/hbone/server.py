@@ -1,10 +1,9 @@
-"""The inbound path from a federated client: accept its link, and then serve each request on it.
+"""The inbound path from an HBONE client: accept its link, and then serve each request on it.
 
 A request gets a task of its own, which reads it, decides it, dials the application, answers and relays. The status is
 200 if it is connected, 400 if the request is malformed, 401 if policy denies it, and 503 if it cannot be served.
 """
 
-from functools import partial
 from http import HTTPStatus
 
 import trio
@@ -46,7 +45,11 @@ class HboneInbound:
         that limit is left unanswered, and its sender retransmits it.
         """
         source_port = syn.ends.source_port
-        establish = partial(self._establish, flow=flow, source_port=source_port)
+
+        async def establish(wire: Socket) -> None:
+            wire.share_port()  # or the pod could not move to Istio's mesh while it has a link
+            await self._establish(wire, flow, source_port)
+
         try:
             await accept_tunnel(self._budget, syn, flow, establish, MAX_UNAUTHENTICATED_LINKS)
         except HandshakeError as error:

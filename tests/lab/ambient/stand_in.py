@@ -62,7 +62,7 @@ class _PodProxy:
     def _socket(self):
         sock = self._lab.open_socket(self._workload.uid, socket.AF_INET, socket.SOCK_STREAM)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, _MARK)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         return sock
 
     def _start(self, handler, sock):
@@ -149,10 +149,8 @@ class _Link:
     def carry(self, application):
         reading, receiving = [application], True
         while reading or receiving:
-            if (
-                not (self._events or self.tls.pending())
-                and application in select.select([self.tls, *reading], [], [])[0]
-            ):
+            has_input = self._events or self.tls.pending()
+            if not has_input and application in select.select([self.tls, *reading], [], [])[0]:
                 data = application.recv(16384)
                 self._http.send_data(self._stream, data, end_stream=not data)
                 self._flush()

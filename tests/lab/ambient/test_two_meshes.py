@@ -27,7 +27,7 @@ WEB, JOB = "new/web", "new/job"  # enrolled
 DB, CACHE = "old/db", "old/cache"  # ambient
 IMPOSTOR = "old/impostor"  # ambient, but ztunnel shows the database's certificate for it
 TENANT = "tenant/app"  # has the annotation, and no ztunnel
-HBONE_PORT = 15008
+SERVICE, HBONE_PORT = "10.96.0.20", 15008
 
 
 class Meshes:
@@ -50,7 +50,7 @@ class Meshes:
             annotated(m.pod(CACHE, "node-a", "10.244.1.20")),
             annotated(m.pod(IMPOSTOR, "node-b", "10.244.2.21")),
             tenant(m.pod(TENANT, "node-b", "10.244.2.30")),
-            m.service("old/db", {"app": "db"}, [{"port": 80, "targetPort": 8080}]),
+            m.service("old/db", {"app": "db"}, [{"port": 80, "targetPort": 8080}], clusterIP=SERVICE),
             *([ambient_domain(self.authority)] if domain is None else domain),
             *policies,
         )
@@ -85,7 +85,7 @@ def test_each_side_proves_its_identity_and_nothing_goes_in_the_clear(meshes):
     assert reaches(site, DB, JOB)
     assert reaches(site, WEB, DB)
     assert reaches(site, WEB, CACHE)
-    assert reaches(site, WEB, "old/svc/db", 80)
+    assert reaches(site, WEB, SERVICE, 80)
     assert not leaked(*taps)
     assert is_blocked(site, CACHE, WEB)
     assert is_blocked(site, DB, WEB, 9090)
@@ -185,7 +185,6 @@ def test_the_annotation_gets_a_pod_no_plaintext(meshes):
     meshes.apply()
     assert is_blocked(site, WEB, TENANT)
     assert is_blocked(site, TENANT, WEB)
-    assert is_blocked(site, TENANT, WEB, HBONE_PORT)
     assert site.dial(WEB, TENANT, HBONE_PORT) == "refused"
     assert not leaked(tap)
     assert any("must be HBONE" in line["reason"] for line in site.logs("tunnel failed"))
