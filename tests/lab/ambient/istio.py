@@ -8,7 +8,13 @@ import socket
 import subprocess
 import threading
 from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from bench.testbed import open_namespace
 from bench.ztunnel.ca import CertificateService
@@ -32,6 +38,26 @@ def annotated(pod):
 
 def own_authority(site):
     return CertificateAuthority.from_pem(Path(site.lab.describe().authority).read_bytes())
+
+
+def istiod_authority(*, named=False):
+    """A root as istiod makes it, loaded as the issuer loads a Secret. A lab's own CA must also be `named`."""
+    key, now = rsa.generate_private_key(65537, 2048), datetime.now(UTC)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.ORGANIZATION_NAME, "cluster.local")])
+    root = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), now, now + timedelta(3650))
+        .add_extension(x509.KeyUsage(False, False, False, False, False, True, False, False, False), True)
+        .add_extension(x509.BasicConstraints(True, None), True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
+    )
+    if named:
+        spiffe_id = x509.UniformResourceIdentifier("spiffe://cluster.local")
+        root = root.add_extension(x509.SubjectAlternativeName([spiffe_id]), False)
+    pem = root.sign(key, SHA256()).public_bytes(Encoding.PEM)
+    key_pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    authority = CertificateAuthority.from_parts("cluster.local", pem, key_pem, pem)
+    authority.check_accepted_by_peers()
+    return authority
 
 
 def ambient_domain(authority):

@@ -14,8 +14,8 @@ from tests.lab.ambient.istio import (
     annotated,
     echoes,
     is_blocked,
+    istiod_authority,
     opened,
-    own_authority,
     reaches,
     serve_echo,
 )
@@ -29,7 +29,8 @@ PLACES = {WEB: ("node-a", "10.244.1.10"), API: ("node-b", "10.244.2.10"), DB: ("
 
 class Migration:
     def __init__(self, site, folder):
-        self.site, self.authority = site, own_authority(site)
+        self.site, self.authority = site, istiod_authority(named=True)
+        site.lab.replace_authority(self.authority.to_pem())
         self.labels = {pod: dict(AMBIENT) for pod in PLACES}  # of each pod's Namespace
         self.in_istio = set(PLACES)
         self.objects = []
@@ -99,7 +100,7 @@ def test_namespaces_move_from_istio_and_back_with_no_failure_and_no_plaintext(ne
     site = new_site(datapath=datapath)
     cluster = Migration(site, tmp_path)
     with cluster.traffic():
-        # Share the root, and audit.
+        # Cover the ambient pods, and audit.
         cluster.objects = [ambient_domain(cluster.authority)]
         cluster.step()
         for labels in cluster.labels.values():

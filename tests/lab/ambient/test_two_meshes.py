@@ -15,6 +15,7 @@ from tests.lab.ambient.istio import (
     annotated,
     echoes,
     is_blocked,
+    istiod_authority,
     opened,
     own_authority,
     reaches,
@@ -223,9 +224,9 @@ def test_the_annotation_does_not_keep_a_plaintext_connection_from_being_cut(mesh
     assert is_cut(connection)
 
 
-def test_a_partners_root_vouches_for_no_enrolled_pod(site, tmp_path):
+def test_istios_own_root_vouches_for_no_enrolled_pod(site, tmp_path):
     """The client is in both meshes, and its ztunnel has a link open, under a root that is Istio's alone."""
-    istio, pods = CertificateAuthority.generate("cluster.local"), [m.pod(WEB, "node-a"), annotated(m.pod(DB, "node-b"))]
+    istio, pods = istiod_authority(), [m.pod(WEB, "node-a"), annotated(m.pod(DB, "node-b"))]
 
     def apply(old):
         site.apply(*NODES, m.namespace("new", "audit"), old, *pods, ambient_domain(istio))
