@@ -61,7 +61,7 @@ def _for_links(rule: Rule) -> Rule | None:
     ports = [port for port in rule.ports or () if port.protocol in (None, Protocol.TCP)]
     if rule.ports is not None and not ports:
         return None
-    peers, exceptions = (tuple(p for p in each if p is not Group.PLAINTEXT) for each in (rule.peers, rule.exceptions))
+    peers, exceptions = _without_plaintext(rule.peers), _without_plaintext(rule.exceptions)
     names_services = any(isinstance(peer, ServiceEndpoints) for peer in (*peers, *exceptions))
     on_all_ports = rule.ports is None or any(map(_is_every_port, ports))
     if rule.action is Action.DENY:
@@ -74,6 +74,10 @@ def _for_links(rule: Rule) -> Rule | None:
 
 def _is_every_port(port: Port) -> bool:
     return not isinstance(port, NamedPort) and port.first <= 1 and port.last == MAX_PORT
+
+
+def _without_plaintext(peers: tuple[Peer, ...]) -> tuple[Peer, ...]:
+    return tuple(peer for peer in peers if peer is not Group.PLAINTEXT)
 
 
 def _without_services(peers: tuple[Peer, ...]) -> tuple[Peer, ...]:

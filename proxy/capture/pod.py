@@ -148,6 +148,8 @@ class Capture:
                 beside_ztunnel=self.beside_ztunnel,
             )
             nftables.run(self._first_script(rules) if self.rules is None else rules.script())
+        if holding and self.rules and not self.rules.holding:
+            self._captured_while_running_at = time.monotonic()
         self.rules = rules
 
     def check_for_damage(self) -> bool:

@@ -13,7 +13,7 @@ from proxy.capture.marks import Mark
 HOOKS = {"before_ztunnel": "type nat hook output priority -190;"}  # before Istio's, since the first to act wins
 
 SOCKET_MARK = 0x539
-# For this many seconds after a running pod is captured, ztunnel may still dial for the connections that it had accepted.
+# For this many seconds after a running pod is captured, ztunnel may still dial for connections that it has accepted.
 # That allows for one retransmission of the SYN.
 LAST_DIALS = 2.5
 INNER_MARK = 0x111  # Istio's conntrack mark for ztunnel's connection to the application, which it routes to loopback
