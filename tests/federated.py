@@ -24,6 +24,12 @@ def partner(*networks, name=PARTNER, roots=(ROOT,)):
     return m.trust_domain(name, to_pem(roots), *networks or ["198.51.100.0/24"])
 
 
+def local_domain(*networks, ambient=True):
+    """A TrustDomain with the local name."""
+    spec = {"bundle": to_pem([ROOT]), "ambient": ambient} | ({"networks": list(networks)} if networks else {})
+    return m.document("watchword.dev/v1alpha1", "TrustDomain", "cluster.local", spec=spec)
+
+
 def random_federation(seed):
     """Three pods, two domains that share some of ADDRESSES, and rules that name PORTS but for the first and last."""
     chance = random.Random(seed)

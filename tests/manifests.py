@@ -17,6 +17,7 @@ SHARED = ROOT.parent / "shared"
 OWN_CASES = sorted(each.parent for each in (ROOT / "tests/cases").glob("*/expect.tsv"))
 ACCESS = "net.alpha.kubernetes.io/access-policy"
 ANYONE = {"group": "Anyone"}
+AMBIENT, NOT_AMBIENT = ({"istio.io/dataplane-mode": mode} for mode in ("ambient", "none"))  # labels
 
 
 def shared(folder):
@@ -64,6 +65,12 @@ def pod(name, node=None, *addresses, account=None, ports=(), phase="Running", ho
     spec["containers"] = [{"name": "main", "ports": declared}]
     status = {"phase": phase, "podIPs": [{"ip": address} for address in addresses]}
     return document("v1", "Pod", name, {"app": short, **labels}, spec=spec, status=status)
+
+
+def annotated(made, annotations=None):
+    """With more annotations. By default, the one that Istio gives an ambient pod."""
+    added = annotations or {"ambient.istio.io/redirection": "enabled"}
+    return made | {"metadata": made["metadata"] | {"annotations": made["metadata"].get("annotations", {}) | added}}
 
 
 def controller(name, kind="Deployment", replicas=None, **options):

@@ -3,6 +3,7 @@
 import random
 
 from tests import manifests as m
+from tests.federated import local_domain
 
 NAMESPACES = ("red", "green", "blue")
 ACCOUNTS = APPS = ("web", "api", "db")
@@ -32,6 +33,8 @@ BLOCKS = (
 
 
 class RandomCluster:
+    ports = PORTS
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self._makers = {
@@ -73,7 +76,7 @@ class RandomCluster:
             ends = [self._pick(pods), self._pick(pods if self._chance(0.7) else others)]
             self.random.shuffle(ends)
             if (":" in ends[0]) == (":" in ends[1]):
-                found.add((*ends, self._pick(PROTOCOLS), self._pick(PORTS)))
+                found.add((*ends, self._pick(PROTOCOLS), self._pick(self.ports)))
         return sorted(found)
 
     def identity_rule(self, direction, action):
@@ -122,7 +125,7 @@ class RandomCluster:
             name,
             *self._pick((addresses, addresses, addresses[:1], addresses[1:])),
             account=self._pick(ACCOUNTS),
-            ports=[(each, self._pick(PORTS), self._pick(PROTOCOLS)) for each in PORT_NAMES if self._chance(0.8)],
+            ports=[(each, self._pick(self.ports), self._pick(PROTOCOLS)) for each in PORT_NAMES if self._chance(0.8)],
             phase="Succeeded" if self._chance(0.05) else "Running",
             host=host,
             app=self._pick(APPS),
@@ -130,13 +133,15 @@ class RandomCluster:
 
     def _service(self, namespace, number):
         ports = self._some(
-            lambda: {"port": 1, "protocol": self._pick(PROTOCOLS), "targetPort": self._pick(PORTS + PORT_NAMES)}
+            lambda: {"port": 1, "protocol": self._pick(PROTOCOLS), "targetPort": self._pick(self.ports + PORT_NAMES)}
         )
         selector = {"app": self._pick(APPS)} if self._chance(0.8) else None
         return m.service(f"{namespace}/s{number}", selector, ports, self._pick((None, "Open", "Closed", "Inherit")))
 
     def _slice(self, namespace):
-        return m.endpoint_slice(f"{namespace}/s0", self.random.sample([*OUTSIDE, "172.18.0.2"], 2), self._pick(PORTS))
+        return m.endpoint_slice(
+            f"{namespace}/s0", self.random.sample([*OUTSIDE, "172.18.0.2"], 2), self._pick(self.ports)
+        )
 
     def _selector(self):
         expressions = [
@@ -146,7 +151,7 @@ class RandomCluster:
         return self._pick(({}, m.apps(self._pick(APPS)), {"matchExpressions": [self._pick(expressions)]}))
 
     def _range(self):
-        return sorted(self.random.sample(PORTS, 2))
+        return sorted(self.random.sample(self.ports, 2))
 
     def _port(self):
         first, last = self._range()
@@ -248,6 +253,41 @@ class RandomCluster:
         )
         spec = self._identity_spec() | self._maybe(0.3, "defaultDeny", self._directions())
         return m.cluster_identity_policy(f"cip{number}", subject=self._pick(subjects), **spec)
+
+
+class RandomMeshes(RandomCluster):
+    """Beside other meshes: most Namespaces are Istio's or Linkerd's, pods may be ambient, and rules name port 15008."""
+
+    ports = (80, 81, 443, 15008, 65535)
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self._makers["domain"] = (self._domain,)
+        self._slots["domain"] = self._domain()
+
+    def _domain(self):
+        return local_domain() if self._chance(0.85) else None
+
+    def _namespace(self, name):
+        made = super()._namespace(name)
+        if name == "red":  # so that some pods are enrolled
+            return m.namespace(name, self._pick(("audit", "enforce")), app=self._pick(APPS))
+        if self._chance(0.1):
+            return m.annotated(made, {"linkerd.io/inject": "enabled"})
+        made["metadata"]["labels"] |= self._pick((m.AMBIENT, m.AMBIENT, m.AMBIENT, {"istio-injection": "enabled"}, {}))
+        return made
+
+    def _slice(self, namespace):
+        numbers = range(NAMESPACES.index(namespace), 9, 3)  # of the namespace's own pods
+        addresses = [f"10.244.{on}.{10 + self._pick(numbers)}" for on in NODES.values()]
+        return m.endpoint_slice(f"{namespace}/s0", addresses, self._pick(self.ports))
+
+    def _pod(self, number):
+        made = super()._pod(number)
+        if self._chance(0.75):
+            return m.annotated(made)
+        made["metadata"]["labels"] |= self._pick((m.NOT_AMBIENT, {}))
+        return made
 
 
 def _node_addresses(number):

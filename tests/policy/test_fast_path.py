@@ -49,7 +49,12 @@ OTHER_VALUES = {
     list: [[]],
     dict: [{}],
 }
-OTHER_KEYS = {"hostPort": 8080, "kubernetes.io/config.mirror": "uid", "watchword.dev/mesh": "enforce"}
+OTHER_KEYS = {
+    "hostPort": 8080,
+    "kubernetes.io/config.mirror": "uid",
+    "watchword.dev/mesh": "enforce",
+    "ambient.istio.io/redirection": "enabled",
+}
 
 
 def variants(value):

@@ -6,6 +6,7 @@ import pytest
 
 from identity.spiffe import SpiffeID
 from policy.addresses import AddressSet
+from policy.cluster import Cluster
 from policy.decide import decide
 from policy.events import Deleted
 from policy.federated_egress import best_case_answer, may_reach, reachable
@@ -35,8 +36,10 @@ def test_a_domain_vouches_only_at_its_own_addresses_which_it_may_share():
     assert not cluster.endpoint(FEDERATED).federated
 
 
-def test_the_local_name_is_refused_whole():
-    federation = m.cluster_of(partner(name="cluster.local")).federation
+def test_the_local_name_is_refused_whole_unless_the_domain_is_shared():
+    domain = manifest_of(partner(name="cluster.local")).object
+    assert Cluster([domain], shared_trust_domain=True).federation.domains == (domain,)
+    federation = Cluster([domain], shared_trust_domain=False).federation
     assert (federation.domains, federation.networks.size) == ((), 0)
     assert "local trust domain" in federation.refusals[Ref("TrustDomain", "", "cluster.local")]
 

@@ -3,6 +3,9 @@
 A foreign domain can have any number of identities, and we never see a list of them. But rules treat alike all those
 that they do not name. So it is enough to ask about each identity that a rule names, and about one more for all the
 others. That one is the domain's own SPIFFE ID, which has no path, and is shown as `spiffe://DOMAIN/(other)`.
+
+A TrustDomain with the local name is another cluster of the same mesh. There `serviceAccount` peers name identities too,
+and a `namespace` peer adds one for the rest of its namespace, which is shown as `spiffe://DOMAIN/ns/NAME/sa/(other)`.
 """
 
 from collections.abc import Iterable
@@ -10,18 +13,37 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from identity.spiffe import SpiffeID
+from policy.addresses import AddressSet
 from policy.cluster import Cluster
 from policy.federated_egress import egress_rules
 from policy.flow import Endpoint, Flow
-from policy.peers import Identity
+from policy.objects import NO_ACCOUNT
+from policy.peers import Identity, LocalIdentities
 from policy.ports import Protocol
 from policy.rules import Rule
 
 
-def identities_of(trust_domain: str, rules: Iterable[Rule]) -> list[SpiffeID]:
+def identities_of(trust_domain: str, rules: Iterable[Rule], local_domain: str | None = None) -> list[SpiffeID]:
     """The domain's own ID, which stands for any identity that no rule names, then each that a rule names."""
-    peers = (peer for rule in rules for peer in (*rule.peers, *rule.exceptions) if isinstance(peer, Identity))
-    return sorted({SpiffeID(trust_domain), *(peer.id for peer in peers if peer.id.trust_domain == trust_domain)})
+    found = {SpiffeID(trust_domain)}
+    for peer in (peer for rule in rules for peer in (*rule.peers, *rule.exceptions)):
+        if isinstance(peer, Identity) and peer.id.trust_domain == trust_domain:
+            found.add(peer.id)
+        elif isinstance(peer, LocalIdentities) and trust_domain == local_domain:
+            found.add(peer.example(trust_domain))
+    return sorted(found)
+
+
+def stand_ins_for(identity: SpiffeID) -> list[SpiffeID]:
+    """Those of `identities_of` that can stand for an identity, from the narrowest to the widest."""
+    account, domain = identity.service_account, identity.trust_domain
+    return [identity, *([LocalIdentities(account[0]).example(domain)] if account else []), SpiffeID(domain)]
+
+
+def shared_networks(cluster: Cluster) -> AddressSet:
+    """The addresses outside the cluster at which a certificate can prove a local identity."""
+    trusted = (domain for domain in cluster.federation.domains if domain.bundle.roots)
+    return AddressSet.union(domain.networks for domain in trusted if domain.ref.name == cluster.trust_domain)
 
 
 def possible_servers(cluster: Cluster, flow: Flow) -> list[SpiffeID]:
@@ -29,10 +51,14 @@ def possible_servers(cluster: Cluster, flow: Flow) -> list[SpiffeID]:
     rules = list(egress_rules(cluster, flow.source))
     bundles = cluster.federation.bundles_at(flow.destination.address)
     trusted = [bundle for bundle in bundles if bundle.roots] or bundles
-    return [identity for bundle in trusted for identity in identities_of(bundle.trust_domain, rules)]
+    return [
+        identity for bundle in trusted for identity in identities_of(bundle.trust_domain, rules, cluster.trust_domain)
+    ]
 
 
 def spell_identity(identity: SpiffeID) -> str:
+    if identity.service_account and identity.service_account[1] == NO_ACCOUNT:
+        return f"{str(identity).removesuffix(NO_ACCOUNT)}(other)"
     return str(identity) if identity.path else f"{identity}/(other)"
 
 

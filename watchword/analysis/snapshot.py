@@ -7,6 +7,7 @@ from policy.cluster import Cluster
 from policy.objects import Ref
 from policy.readers.controllers import Controller
 from watchword.analysis.entry_nodes import exposed_services
+from watchword.analysis.mesh_labels import follow_relabelling, foresee_annotations
 from watchword.analysis.placement import place
 from watchword.analysis.workloads import Workload, workloads_of
 from watchword.sources.files import Manifest, objects_of
@@ -17,7 +18,7 @@ class Snapshot:
     """A set of manifests, completed with whatever a real cluster would add, and the Cluster that they describe.
 
     `given` holds the manifests as they were passed in. `manifests` holds them after `place` has made up the missing
-    pods, nodes and addresses.
+    pods, nodes and addresses, and with the pods marked that Istio will take into its ambient mesh.
     """
 
     def __init__(
@@ -26,7 +27,7 @@ class Snapshot:
         """`previous` is an earlier snapshot's `manifests`. What was made up for that one stays the same here."""
         self.installation = installation
         self.given = manifests
-        self.manifests = place(manifests, previous)
+        self.manifests = foresee_annotations(place(manifests, previous), manifests)
         self.cluster = self.new_cluster()
 
     def new_cluster(self) -> Cluster:
@@ -53,4 +54,4 @@ class Snapshot:
                     for pod in pods_of.pop(new.ref, ()):
                         del by_ref[pod.ref]
             by_ref[new.ref] = manifest
-        return Snapshot(list(by_ref.values()), self.installation, self.manifests)
+        return Snapshot(follow_relabelling(list(by_ref.values()), self.given), self.installation, self.manifests)

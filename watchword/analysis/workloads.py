@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from policy.objects import Pod, Ref
 from policy.readers.controllers import CONTROLLER_KINDS, Controller, read_owner, spec_of
+from policy.readers.core import AMBIENT_ANNOTATION
 from policy.readers.field import Field
 from watchword.sources.files import Manifest
 
@@ -76,6 +77,8 @@ def stand_ins(manifests: Sequence[Manifest]) -> Iterator[dict[str, Any]]:
                 taken.add(Ref("Pod", ref.namespace, name))
                 owner = {"apiVersion": document["apiVersion"], "kind": ref.kind, "name": ref.name, "controller": True}
                 metadata = {"name": name, "namespace": ref.namespace, "labels": labels, "ownerReferences": [owner]}
+                if controller.template.istio_redirected:
+                    metadata["annotations"] = {AMBIENT_ANNOTATION: "enabled"}
                 yield {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec["template"]["spec"].value}
 
 

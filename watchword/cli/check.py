@@ -8,7 +8,14 @@ import click
 from watchword.analysis.lint.context import LintContext, LintWarning
 from watchword.analysis.lint.dead_rules import dead_rules
 from watchword.analysis.lint.dns import cut_off_dns
+from watchword.analysis.lint.hbone_port import blocked_hbone_port
 from watchword.analysis.lint.names import expired_roots, unresolved_names
+from watchword.analysis.lint.other_meshes import (
+    namespaces_of_other_meshes,
+    pods_of_two_meshes,
+    servers_on_hbone_port,
+    shared_trust_domain,
+)
 from watchword.analysis.lint.snat import defeated_by_snat
 from watchword.analysis.snapshot import Snapshot
 from watchword.cli import options
@@ -16,6 +23,11 @@ from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
 from watchword.cli.output import count, print_findings, print_json
 from watchword.errors import printable
 from watchword.sources.files import FileFinding, Manifests
+
+_CHECKS = (
+    *(unresolved_names, dead_rules, cut_off_dns, defeated_by_snat, expired_roots),
+    *(shared_trust_domain, namespaces_of_other_meshes, pods_of_two_meshes, servers_on_hbone_port, blocked_hbone_port),
+)
 
 
 @click.command()
@@ -30,7 +42,8 @@ def check(paths: tuple[str, ...], origin: ClusterOptions, output: str) -> None:
 
     Every error is reported with its file, line and field, and makes the exit status 2. Warnings leave it at 0. They are
     given for names that match nothing, rules that can never take effect, egress isolation that cuts off DNS, address
-    rules that kube-proxy's SNAT defeats, and a TrustDomain's expired roots.
+    rules that kube-proxy's SNAT defeats, and a TrustDomain's expired roots. Beside another mesh, they are also given
+    for policies that block port 15008 between Istio's ambient pods, and for pods that are not in the mesh you expect.
 
     \b
     Examples:
@@ -69,7 +82,7 @@ def check(paths: tuple[str, ...], origin: ClusterOptions, output: str) -> None:
 
 
 def _lint(context: LintContext) -> Iterator[LintWarning]:
-    for find in (unresolved_names, dead_rules, cut_off_dns, defeated_by_snat, expired_roots):
+    for find in _CHECKS:
         yield from find(context)
 
 

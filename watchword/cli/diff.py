@@ -8,6 +8,8 @@ from typing import NamedTuple
 import click
 
 from policy.decide import Answer
+from policy.federation import HBONE_PORT
+from watchword.analysis.ambient_paths import AmbientPath
 from watchword.analysis.matrix.changes import Effect, VerdictChange, changed
 from watchword.analysis.matrix.ends import MatrixEnd, ends_of
 from watchword.analysis.matrix.evaluator import MatrixEvaluator
@@ -129,6 +131,9 @@ def _print(ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]
     if rows:
         print_table(("CHANGE", "FROM", "TO", "PORTS", "DIRECTION", "STEP", "POLICY", "RULE"), rows)
         click.echo(f"\nThis changes {count(count_pairs(blocks), 'pair')} of ends ({', '.join(totals)}).")
+        changes = (part.about for block in results for part in block.value)
+        if any(AmbientPath.ZTUNNEL in (change.ambient_before, change.ambient_after) for change in changes):
+            click.echo(f"Between two ambient pods only port {HBONE_PORT} is decided, and the mTLS is Istio's own.")
     else:
         click.echo("No connection changes.")
 
@@ -137,7 +142,8 @@ def _rows(result: PairResult[VerdictChange]) -> Iterator[_Row]:
     """One row for all the ports that change in the same way and for the same cause."""
     merged = defaultdict[tuple[Effect, int | None, tuple[str | None, ...]], PortSet](PortSet)
     for change, ports, version in result:
-        merged[change.effect, version, (change.direction, *_cause(change))] |= ports
+        step, policy, rule = _cause(change)
+        merged[change.effect, version, (change.direction, f"{step}{_ambient_remark(change)}", policy, rule)] |= ports
     for (effect, version, cause), ports in merged.items():
         yield _Row(effect, (spell_ports(ports, version), *cause))
 
@@ -149,6 +155,15 @@ def _cause(change: VerdictChange) -> tuple[str | None, str | None, str | None]:
     if change.after.policy is None and change.before and change.before.policy:
         return change.after.step, f"was {_policy(change.before)}", change.before.rule
     return change.after.step, _policy(change.after), change.after.rule
+
+
+def _ambient_remark(change: VerdictChange) -> str:
+    """What follows the step, if the ambient mesh has a part in the change."""
+    if change.ambient_after is AmbientPath.ZTUNNEL:
+        return f" (at {HBONE_PORT})"
+    if change.ambient_after and change.ambient_after.fails:
+        return f" ({change.ambient_after})"
+    return f" (was at {HBONE_PORT})" if change.ambient_before is AmbientPath.ZTUNNEL else ""
 
 
 def _policy(answer: Answer) -> str | None:

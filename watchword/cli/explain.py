@@ -4,15 +4,19 @@ import sys
 from collections.abc import Iterator
 
 import click
+from msgspec.structs import replace
 
 from policy.addresses import Address
 from policy.cluster import Cluster
-from policy.decide import Answer, is_refused
+from policy.decide import Answer, decide_both, is_refused
+from policy.federation import HBONE_PORT
 from policy.flow import Direction, Endpoint
 from policy.objects import Ref
 from policy.ports import Protocol
+from watchword.analysis.ambient_paths import AmbientPath
 from watchword.analysis.ends.ports import parse_port, parse_protocol
 from watchword.analysis.ends.resolver import EndResolver
+from watchword.analysis.explain.ambient_notes import ambient_notes
 from watchword.analysis.explain.explanation import (
     Explanation,
     allowed_under_mtls,
@@ -101,6 +105,7 @@ def _as_json(cluster: Cluster, explanation: Explanation) -> dict[str, object]:
         "to": flow.destination.fields(),
         "ends": {"from": connection.source, "to": connection.destination},
         "entry": _entry_as_json(explanation),
+        "ambient": explanation.ambient,
         "allowedUnderMtls": _lacks_only_mtls(cluster, explanation),
         "pairs": len(explanation.connections),
         "networks": [str(network) for network in networks_of(explanation.among)],
@@ -136,7 +141,11 @@ def _entry_as_json(explanation: Explanation) -> dict[str, object] | None:
 
 
 def _lacks_only_mtls(cluster: Cluster, explanation: Explanation) -> bool:
-    return not explanation.decision.allowed and allowed_under_mtls(cluster, explanation.flow)
+    if explanation.decision.allowed:
+        return False
+    if explanation.ambient is AmbientPath.ZTUNNEL:  # once the pods are enrolled, the true port is decided too
+        return decide_both(cluster, replace(explanation.flow, mtls=True)).allowed
+    return explanation.ambient is None and allowed_under_mtls(cluster, explanation.flow)
 
 
 def _remedy_as_json(remedy: Remedy) -> dict[str, object]:
@@ -185,15 +194,26 @@ def _depends_on_entry(explanations: list[Explanation]) -> bool:
     return bool(pairs[True] & pairs[False]) or snat[True].isdisjoint(snat[False])
 
 
+def _how(explanation: Explanation) -> str:
+    """The end of the headline: how the connection is carried, or how it is denied."""
+    direction, answer = explanation.decision.decisive
+    path = explanation.ambient
+    if answer.allowed and path is AmbientPath.ZTUNNEL:
+        return f"in Istio's tunnel to port {HBONE_PORT}"
+    if answer.allowed:
+        return "under mTLS" if explanation.flow.mtls else "without mTLS"
+    if path is AmbientPath.ZTUNNEL:
+        return f"blocked at port {HBONE_PORT} on {direction}"
+    if path and not explanation.flow.source.enrolled:  # ztunnel, or a table that drops plaintext, answers the client
+        return f"blocked on {direction}"
+    refused = is_refused(answer, explanation.connections[0].seen_on(direction), direction)
+    return f"{'refused' if refused else 'dropped silently'} on {direction}"
+
+
 def _print(explanation: Explanation) -> None:
     connection, decision = explanation.connections[0], explanation.decision
     source, destination, flow, service, *_ = connection
-    direction, answer = decision.decisive
-    if decision.allowed:
-        how = "under mTLS" if flow.mtls else "without mTLS"
-    else:
-        refused = is_refused(answer, connection.seen_on(direction), direction)
-        how = f"{'refused' if refused else 'dropped silently'} on {direction}"
+    answer, how = decision.decisive[1], _how(explanation)
     verdict = click.style(answer.verdict, fg="green" if decision.allowed else "red", bold=True)
     route = f"{source} -> {destination} {flow.port}/{flow.protocol}" + (f" (Service {service})" if service else "")
     click.echo(f"{verdict}: {printable(route)}, {how}\n")
@@ -225,6 +245,7 @@ def _notes(cluster: Cluster, explanation: Explanation, *, one_of_many: bool) -> 
         yield f"Pods: {some_of(list(dict.fromkeys(pairs)))}"
     yield from _entry_notes(explanation)
     yield from _federation_notes(cluster, explanation)
+    yield from ambient_notes(explanation.connections[0])
     yield f"Proof: {explanation.proof}"
     direction, audited = explanation.audit.decisive
     if audited.allowed == explanation.decision.allowed:
@@ -284,7 +305,10 @@ def _federation_notes(cluster: Cluster, explanation: Explanation) -> Iterator[st
 def _print_remedy(remedy: Remedy) -> None:
     click.echo()
     for direction, answer in remedy.obstacles:
-        click.echo(printable(f"No added Allow opens the {direction}: {_decided_by(answer)} must change."))
+        why = f"{_decided_by(answer)} must change"
+        if answer.policy and answer.policy.kind == "TrustDomain":
+            why = "the cause is the one above, and not a policy"
+        click.echo(printable(f"No added Allow opens the {direction}: {why}."))
     if remedy.policies:
         click.echo("To allow it, apply:\n")
         if remedy.also_covers:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 import click
 
+from policy.federation import HBONE_PORT
 from policy.ports import Protocol
+from watchword.analysis.ambient_paths import AmbientPath
 from watchword.analysis.ends.resolver import EndResolver
 from watchword.analysis.matrix.connections import PairDecision, allowed
 from watchword.analysis.matrix.ends import MatrixEnd, ends_of
@@ -19,6 +21,8 @@ from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
 from watchword.cli.output import count, print_json, print_table
 from watchword.errors import WatchwordError
+
+_BY_ISTIO = "Istio"  # in the column MTLS
 
 
 @click.command()
@@ -108,6 +112,8 @@ def _print(ends: list[MatrixEnd], results: list[Block[PairResult[PairDecision]]]
     audited = count_pairs(block for block in blocks if block.value[-1])
     finding = f" Enforcing what is audited would close ports between {audited:,} of them." if audited else ""
     click.echo(f"\n{count(count_pairs(blocks), 'pair')} of ends can connect.{finding}")
+    if any(block.value[1] == _BY_ISTIO for block in blocks):
+        click.echo(f"{_BY_ISTIO}: between two ambient pods only port {HBONE_PORT} is decided, and it carries all TCP.")
 
 
 def _cells(result: PairResult[PairDecision]) -> Iterator[tuple[str, str, str | None]]:
@@ -116,7 +122,12 @@ def _cells(result: PairResult[PairDecision]) -> Iterator[tuple[str, str, str | N
     for decision, ports, version in result:
         merged[version, decision.audited.allowed] |= ports
     uses_mtls = any(part.about.mtls for part in result)
+    by_istio = any(part.about.ambient is AmbientPath.ZTUNNEL for part in result)
     for (version, allowed_once_enforced), ports in merged.items():
         tcp = ports & PORTS_OF[Protocol.TCP]
         mtls = "no" if not (uses_mtls and tcp) else "yes" if tcp == ports else "TCP only"
-        yield spell_ports(ports, version), mtls, None if allowed_once_enforced else "would deny"
+        yield (
+            spell_ports(ports, version),
+            _BY_ISTIO if by_istio and tcp else mtls,
+            None if allowed_once_enforced else "would deny",
+        )

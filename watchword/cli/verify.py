@@ -8,8 +8,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from identity.authority import LEAF_LIFETIME
+from policy.federation import HBONE_PORT
 from policy.flow import Endpoint
 from policy.objects import Mesh
+from watchword.analysis.ambient_paths import AmbientPath
 from watchword.analysis.foreign_identities import spell_identity
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
@@ -165,6 +167,10 @@ def _row(case: Case, result: Result) -> tuple[object, ...]:
     expected = result.expectation
     direction, answer = result.decision.decisive
     reason = " ".join(str(part) for part in (f"{direction}:", answer.step, answer.policy, answer.rule) if part)
+    if expected.ambient is AmbientPath.ZTUNNEL:
+        reason += f" (at port {HBONE_PORT}, between two ambient pods)"
+    elif expected.ambient and expected.ambient.fails:
+        reason += f" ({expected.ambient}; see watchword explain)"
     port = f"{expected.flow.port}/{expected.flow.protocol}"
     wanted = describe(expected.allowed, expected.mtls)
     return (
@@ -208,6 +214,7 @@ def _as_json(case: Case, result: Result) -> dict[str, object]:
         "port": expected.flow.port,
         "expected": describe(expected.allowed, expected.mtls),
         "found": result.found,
+        "ambient": expected.ambient,
         "egress": result.decision.egress.fields(),
         "ingress": result.decision.ingress.fields(),
     }

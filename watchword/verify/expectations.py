@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from policy.cluster import Cluster
-from policy.decide import Decision, decide
+from policy.decide import Decision
 from policy.flow import Direction, Flow
 from policy.readers.field import closest, one_of, quote
+from watchword.analysis.ambient_paths import AmbientPath, enforced_answer
 from watchword.analysis.ends.ports import parse_port, parse_protocol
 from watchword.analysis.ends.resolver import Connection, EndResolver
 from watchword.analysis.explain.explanation import explanations_of
@@ -36,10 +37,11 @@ class Expectation(NamedTuple):
     allowed: bool
     mtls: bool | None  # None: not stated
     sent: Flow | None = None  # what a pod's egress policy sees, if a node translates that into `flow`
+    ambient: AmbientPath | None = None  # set if Istio's ambient mesh bears on the flow
 
     def decision(self, cluster: Cluster) -> Decision:
-        egress = decide(cluster, self.sent or self.flow, Direction.EGRESS)
-        return Decision(egress, decide(cluster, self.flow, Direction.INGRESS))
+        egress = enforced_answer(cluster, self.sent or self.flow, Direction.EGRESS, self.ambient)
+        return Decision(egress, enforced_answer(cluster, self.flow, Direction.INGRESS, self.ambient))
 
     @property
     def can_be_probed(self) -> bool:
@@ -49,6 +51,8 @@ class Expectation(NamedTuple):
     def why_not_probed(self) -> str | None:
         if self.flow.mtls and (self.flow.source.federated or self.flow.destination.federated):
             return "a lab cannot play a foreign identity"  # It has no key of that trust domain.
+        if self.ambient and not (self.flow.source.enrolled and self.flow.destination.enrolled):
+            return "a lab runs no ztunnel for an ambient pod"
         return "a probe dials the backend, so it cannot show a pod's way through a node" if self.sent else None
 
 
@@ -92,7 +96,16 @@ class _Row(NamedTuple):
         if len(connections) > 1:
             connections = [outcome.connections[0] for outcome in explanations_of(cluster, connections)]
         return [
-            Expectation(self.line, source, destination, connection.flow, allowed, mtls, _translated_egress(connection))
+            Expectation(
+                self.line,
+                source,
+                destination,
+                connection.flow,
+                allowed,
+                mtls,
+                _translated_egress(connection),
+                connection.ambient,
+            )
             for connection in connections
         ]
 

@@ -20,7 +20,7 @@ import trio
 
 from policy.addresses import Address
 from policy.cluster import Cluster
-from policy.decide import Decision, decide_both, is_refused
+from policy.decide import Decision, is_refused
 from policy.flow import Flow
 from policy.objects import Node
 from policy.ports import Protocol
@@ -72,7 +72,7 @@ def probe(
 async def _probe_batch(
     lab: Lab, cluster: Cluster, expectations: Sequence[Expectation], advance: Callable[[], None]
 ) -> list[Result]:
-    decisions = [decide_both(cluster, expectation.flow) for expectation in expectations]
+    decisions = [expectation.decision(cluster) for expectation in expectations]
     with ExitStack() as stack:
         wire = _Wire([stack.enter_context(closing(Tap(lab, node.ref.name))) for node in cluster.every(Node)])
         async with trio.open_nursery() as nursery:

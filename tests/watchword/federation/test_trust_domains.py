@@ -13,18 +13,21 @@ from identity.bundle_text import read_bundle, to_pem
 from policy.objects import Service
 from policy.readers.document import read_document
 from tests import manifests as m
-from tests.federated import BILLING, EXPIRED, PARTNER, ROOT, partner
+from tests.federated import BILLING, EXPIRED, PARTNER, ROOT, local_domain, partner
 from tests.lab.site import eventually
 from tests.watchword.fleet.test_diagnosis import own_pod
 from watchword.analysis.placement import manifest_of
 from watchword.analysis.snapshot import Snapshot
+from watchword.cli.cluster_options import ClusterOptions
 from watchword.errors import WatchwordError
 from watchword.fleet.diagnosis import diagnose
 from watchword.fleet.facts import ClusterFacts, IssuerFacts
 from watchword.issuer.ca_status import CaStatus
 from watchword.issuer.policy_status import domain_conditions
+from watchword.kube.names import AGENT
 from watchword.lab.services import complete_services
 from watchword.sources.installation import Installation
+from watchword.sources.listing import Listing
 from watchword.sources.reload import FileSource
 from watchword.sources.yaml_text import yaml_text
 
@@ -72,14 +75,40 @@ def test_an_overlay_is_refused_for_what_only_the_old_state_has(watchword):
 def test_the_local_name_and_networks_are_those_of_the_installation(watchword):
     write("a.yaml", partner())
     assert watchword("check", "a.yaml").exit_code == 0
-    refused = watchword("check", "--trust-domain", PARTNER, "a.yaml")
-    assert refused.exit_code == 2
-    assert refused.stderr.startswith(
-        f"a.yaml:{line_of('a.yaml', PARTNER)}: error: metadata.name: its name is the local"
-    )
+    shared, place = watchword("check", "--trust-domain", PARTNER, "a.yaml"), f"a.yaml:{line_of('a.yaml', PARTNER)}"
+    assert shared.exit_code == 0
+    assert shared.stderr.startswith(f"{place}: warning: metadata.name: is the local trust domain's")
+    with pytest.raises(WatchwordError, match=f"{place}: error: metadata.name: its name is the local"):
+        FileSource(["a.yaml"], "default", Installation(PARTNER, shared_trust_domain=False))
     FileSource(["a.yaml"], "default", Installation())
     with pytest.raises(WatchwordError, match="overlap"):
         FileSource(["a.yaml"], "default", Installation(service_networks=(ip_network("198.51.0.0/16"),)))
+
+
+def test_only_the_local_domain_may_cover_ambient_pods(watchword):
+    write("a.yaml", local_domain())
+    assert watchword("check", "a.yaml").exit_code == 0
+    refused = watchword("check", "--trust-domain", PARTNER, "a.yaml")
+    assert refused.exit_code == 2
+    assert (
+        f"error: metadata.name: it covers ambient pods, and its name is not the local trust domain's; write {PARTNER}"
+        in refused.stderr
+    )
+
+
+@pytest.mark.parametrize(("flags", "errors"), [([], 1), (["--shared-trust-domain"], 0)])
+def test_a_cluster_accepts_the_local_name_only_if_its_agents_have_the_flag(watchword, monkeypatch, flags, errors):
+    agents = m.controller(f"watchword/{AGENT}", "DaemonSet", host=True)
+    agents["spec"]["template"]["spec"]["containers"][0]["args"] = ["agent", *flags]
+
+    class Server:
+        async def every(self, resource):
+            return [each for each in (agents, local_domain()) if each["kind"] == resource.kind]
+
+    monkeypatch.setattr(ClusterOptions, "listing", lambda _: Listing(Server()))
+    report = json.loads(watchword("check", "-n", "default", "-o", "json").stdout)
+    assert ["set sharedTrustDomain" in error["message"] for error in report["errors"]] == [True] * errors
+    assert report["warnings"] == []
 
 
 def test_made_up_addresses_keep_clear_of_a_trust_domain_even_if_they_were_there_first():

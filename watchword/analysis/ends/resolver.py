@@ -12,8 +12,8 @@ its pods, a Service for its backends, and a foreign identity for an example addr
 4. If the client dialled a frontend, such as a node port or a load balancer, repeat each connection for every way into
    the cluster. entry_nodes.py explains these.
 
-After the last stage, the two directions may see different flows. So decide a Connection with its `decision` method, and
-not with `decide_both` on its `flow`.
+After the last stage, the two directions may see different flows, and between two ambient pods they see another port. So
+decide a Connection with its `decision` method, and not with `decide_both` on its `flow`.
 
 Nothing here decides policy. An end that does not exist, or that no packet could reach, raises WatchwordError.
 """
@@ -28,16 +28,17 @@ from msgspec.structs import replace
 from identity.spiffe import SpiffeID
 from policy.addresses import Address, AddressSet, parse_address
 from policy.cluster import Cluster
-from policy.decide import Decision, decide
+from policy.decide import Answer, Decision
 from policy.flow import Direction, Endpoint, Flow
 from policy.objects import Node, Pod, Ref, Service
 from policy.ports import NamedPort, Port, PortRange, Protocol, resolve
 from policy.readers.controllers import CONTROLLER_KINDS
 from policy.readers.field import closest, one_of, quote
+from watchword.analysis.ambient_paths import AmbientPath, ambient_path, as_decided, enforced_answer
 from watchword.analysis.ends.ports import service_port
 from watchword.analysis.ends.spiffe_ids import foreign_ranges, parse_spiffe_end
 from watchword.analysis.entry_nodes import EntryPath, EntryResolver, Frontend
-from watchword.analysis.foreign_identities import flow_of, lacks_server, possible_servers
+from watchword.analysis.foreign_identities import flow_of, lacks_server, possible_servers, shared_networks
 from watchword.analysis.workloads import Workload
 from watchword.errors import WatchwordError
 
@@ -68,6 +69,7 @@ class Connection(NamedTuple):
     among: AddressSet | None = None  # if an end is a foreign identity, the addresses that it stands for
     any_server: bool = False  # the user gave a federated address, and this is one identity that may answer there
     entry: EntryPath | None = None  # set if a node translates the connection, as at a node port
+    ambient: AmbientPath | None = None  # set if Istio's ambient mesh bears on it
 
     @property
     def sent(self) -> Flow:
@@ -75,12 +77,15 @@ class Connection(NamedTuple):
         return self.entry.sent if self.entry else self.flow
 
     def seen_on(self, direction: Direction) -> Flow:
-        return self.sent if direction is Direction.EGRESS else self.flow
+        return as_decided(self.sent if direction is Direction.EGRESS else self.flow, self.ambient)
+
+    def answer(self, cluster: Cluster, direction: Direction, *, audit: bool = False) -> Answer:
+        return enforced_answer(cluster, self.seen_on(direction), direction, self.ambient, audit=audit)
 
     def decision(self, cluster: Cluster, *, audit: bool = False) -> Decision:
         """Decide each direction on the flow that it sees."""
         sides = (Direction.EGRESS, Direction.INGRESS)
-        return Decision(*(decide(cluster, self.seen_on(side), side, audit=audit) for side in sides))
+        return Decision(*(self.answer(cluster, side, audit=audit) for side in sides))
 
 
 class EndResolver:
@@ -142,6 +147,8 @@ class EndResolver:
         # Pair each client with each server. A replica can always reach itself, which says nothing of how it reaches
         # the others, so that pair is kept only if there is no other.
         pairs = [(client, server, target) for client in sources for server, target in targets]
+        # A local identity may be both here and in another cluster. There, only its connections with pods here count.
+        pairs = [pair for pair in pairs if _concerns_this_cluster(*pair[:2])] or pairs
         pairs = [pair for pair in pairs if pair[0].addresses != pair[1].addresses] or pairs
         connections: list[Connection] = []
         for client, server, target in pairs:
@@ -152,7 +159,14 @@ class EndResolver:
         if not connections:
             versions = sources[0].addresses[0].version, targets[0][0].addresses[0].version
             raise WatchwordError(f"{source} has only IPv{versions[0]} and {destination} only IPv{versions[1]}")
-        return self._translated(connections, frontend) if frontend else connections
+        if frontend:
+            connections = self._translated(connections, frontend)
+        return [connection._replace(ambient=self._ambient_path(connection)) for connection in connections]
+
+    def _ambient_path(self, connection: Connection) -> AmbientPath | None:
+        """Each direction's table drops the plaintext that it sees, so after a translation either flow can fail."""
+        flows, translated = (connection.sent, connection.flow), connection.entry is not None
+        return next(filter(None, (ambient_path(self._cluster, flow, translated=translated) for flow in flows)), None)
 
     def _frontend(
         self, client: ResolvedEnd, found: list[ResolvedEnd] | Service, port: int | str, protocol: Protocol | None
@@ -173,9 +187,10 @@ class EndResolver:
         """Repeat each direct connection for every way through the frontend.
 
         The exception is a client that has mTLS with any of the backends. Its proxy picks the backend itself, so no node
-        translates its connections.
+        translates its connections. ztunnel does that only for cluster IPs.
         """
-        proxied = {connection.flow.source.address for connection in direct if connection.flow.mtls}
+        flows = (connection.flow for connection in direct)
+        proxied = {flow.source.address for flow in flows if flow.mtls and not flow.source.ambient}
         connections = [connection for connection in direct if connection.flow.source.address in proxied] + [
             connection._replace(flow=flow, entry=entry)
             for connection in direct
@@ -229,21 +244,27 @@ class EndResolver:
         raise WatchwordError(f"there is no workload, Service or node {quote(end)}; {self._advice(end)}")
 
     def _with_identity(self, identity: SpiffeID, pinned: Address | None) -> list[ResolvedEnd]:
-        """The pods that have a local identity, or an example host in each range of a foreign one's networks."""
+        """The pods that have an identity, and then an example host in each range of its TrustDomain's networks."""
         if identity.trust_domain != self._cluster.trust_domain:
-            name = f"{identity}@{pinned}" if pinned else str(identity)
-            ranges = foreign_ranges(self._cluster, identity.trust_domain, pinned)
-            return [ResolvedEnd(name, (example,), None, identity, among) for among, example in ranges]
+            return self._in_federated_networks(identity, pinned)
         hosts = [
             host._replace(addresses=(pinned,)) if pinned else host
             for workload in self._workloads.values()
             for host in self._hosts_of(workload)
             if self._cluster.endpoint(host.addresses[0]).identity == identity and pinned in (None, *host.addresses)
         ]
+        elsewhere = shared_networks(self._cluster)
+        if pinned in elsewhere if pinned else elsewhere.size:
+            hosts += self._in_federated_networks(identity, pinned)
         if not hosts:
             where = f" at {pinned}" if pinned else ""
             raise WatchwordError(f"no pod{where} is {identity}; a pod's path is /ns/NAMESPACE/sa/SERVICE_ACCOUNT")
         return hosts
+
+    def _in_federated_networks(self, identity: SpiffeID, pinned: Address | None) -> list[ResolvedEnd]:
+        name = f"{identity}@{pinned}" if pinned else str(identity)
+        ranges = foreign_ranges(self._cluster, identity.trust_domain, pinned)
+        return [ResolvedEnd(name, (example,), None, identity, among) for among, example in ranges]
 
     def _candidate_refs(self, end: str) -> Iterator[Ref]:
         """The objects that the text may name. NAMESPACE/POD comes before KIND/NAME, as a namespace may be `jobs`."""
@@ -341,6 +362,10 @@ class EndResolver:
                     yield from ((host, target) for host in backends if host.addresses[0] in endpoints.addresses)
 
 
+def _concerns_this_cluster(client: ResolvedEnd, server: ResolvedEnd) -> bool:
+    return bool(client.pod or server.pod) or not (client.identity or server.identity)
+
+
 def _able_to_dial(clients: list[ResolvedEnd], frontend: Frontend, source: str, destination: str) -> list[ResolvedEnd]:
     """The clients that can reach the frontend, each with only the addresses from which it can."""
     if not frontend.addresses:
@@ -354,6 +379,7 @@ def _able_to_dial(clients: list[ResolvedEnd], frontend: Frontend, source: str, d
     clients = [
         client._replace(addresses=tuple(address for address in client.addresses if address.version in versions))
         for client in clients
+        if not client.identity
     ]
     clients = [client for client in clients if client.addresses]
     if not clients:

@@ -15,6 +15,7 @@ from policy.matching import rule_matches
 from policy.objects import Ref
 from policy.ports import Protocol
 from policy.rules import Action, Rule
+from watchword.analysis.ambient_paths import AmbientPath
 from watchword.analysis.ends.resolver import Connection
 
 
@@ -38,6 +39,10 @@ class Explanation(NamedTuple):
     @property
     def flow(self) -> Flow:
         return self.connections[0].flow
+
+    @property
+    def ambient(self) -> AmbientPath | None:
+        return self.connections[0].ambient
 
     @property
     def snat(self) -> bool:
@@ -88,6 +93,7 @@ def explanations_of(cluster: Cluster, connections: Iterable[Connection]) -> list
             connection.sent.port,
             connection.flow.mtls,
             snat,
+            connection.ambient,
         )
         alike[key].append(connection)
     explanations = (Explanation(group, decision, audit) for (decision, audit, *_), group in alike.items())

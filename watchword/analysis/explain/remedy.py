@@ -8,6 +8,7 @@ direction that is denied:
    Both kinds are needed when both kinds isolate the pod.
 3. If it is denied even then, a Deny rule comes before any Allow that a namespace can write. That rule is an obstacle.
    The remedy then lists the obstacles and offers no policy, since none would be enough.
+   So is the TrustDomain, if the connection must be HBONE and cannot be.
 
 The connections share one copy of the cluster, so a policy that is added for one replica serves the others too.
 
@@ -27,6 +28,7 @@ from policy.objects import Ref
 from policy.peers import LocalIdentities, Networks, Peer, Pods
 from policy.rules import Policy, Tier
 from policy.steps import opened_by
+from watchword.analysis.ambient_paths import AmbientPath
 from watchword.analysis.ends.resolver import Connection
 from watchword.analysis.explain.allow_policies import Document, identity_policy, network_policy
 from watchword.analysis.placement import manifest_of
@@ -68,7 +70,13 @@ def remedy_for(snapshot: Snapshot, connections: Sequence[Connection]) -> Remedy:
         others.append(f"anyone at {describe(opened)}")
     if any(_is_hidden_by_snat(snapshot, connection) for connection in connections):
         others.append("every node, and any client that enters by another node than the server's")
+    if any(_is_blocked_at_hbone_port(snapshot, connection) for connection in connections):
+        others.insert(0, "every TCP port between these ambient pods")
     return Remedy(trial.documents, [], others)
+
+
+def _is_blocked_at_hbone_port(snapshot: Snapshot, connection: Connection) -> bool:
+    return connection.ambient is AmbientPath.ZTUNNEL and not connection.decision(snapshot.cluster).allowed
 
 
 def _is_hidden_by_snat(snapshot: Snapshot, connection: Connection) -> bool:
@@ -88,20 +96,19 @@ class _Trial:
 
     def open(self, connection: Connection, direction: Direction) -> Answer:
         """Add the policies that this direction needs, and return its answer with them in place."""
-        connection = self._as_seen(connection, direction)
-        answer = decide(self._cluster, connection.flow, direction)
+        seen = self._as_seen(connection, direction)
+        answer = decide(self._cluster, seen.flow, direction)
         if not answer.allowed and answer.step is Step.NETWORK_POLICY and answer.policy:
-            self._add(network_policy(connection, direction, self._policies[answer.policy]))
-            answer = decide(self._cluster, connection.flow, direction)
+            self._add(network_policy(seen, direction, self._policies[answer.policy]))
+            answer = decide(self._cluster, seen.flow, direction)
         if not answer.allowed and Tier.IDENTITY in opened_by(answer.step, answer.rule):
-            self._add(identity_policy(connection, direction))
-            answer = decide(self._cluster, connection.flow, direction)
-        return answer
+            self._add(identity_policy(seen, direction))
+        return connection.answer(self._cluster, direction)
 
     def _as_seen(self, connection: Connection, direction: Direction) -> Connection:
-        """The connection with the ends that a rule for this direction must name."""
+        """The connection with the ends and the port that a rule for this direction must name."""
         if connection.entry is None:
-            return connection
+            return connection._replace(flow=connection.seen_on(direction))
         if direction is Direction.INGRESS:  # after SNAT the client may show as any node, so allow them all
             nodes = AddressSet.of(self._cluster.node_addresses())
             return connection._replace(among=nodes) if connection.entry.snat else connection

@@ -128,7 +128,8 @@ def find_needed_rules(lines: Iterable[LogRecord], wishes: SuggestOptions) -> Nee
         else:
             assert line.protocol
             peer, ingress = SuggestedPeer.of(line.peer), line.direction is Direction.INGRESS
-            plaintext = ingress and line.plaintext and line.peer.identity is not None
+            # An ambient client shows a certificate to every enrolled pod, and no other pod demands one.
+            plaintext = ingress and line.plaintext and line.peer.identity is not None and not line.peer.ambient
             need = NeededRule(
                 line.subject.account, line.direction, peer, line.protocol, line.destination.port, plaintext
             )
@@ -263,6 +264,8 @@ def _reason_to_omit(line: LogRecord, log: _LogFacts, options: SuggestOptions, in
         ):  # no enforced policy allows it, so one in mode Audit must, or there would be a finding
             return "only a policy in mode Audit allows it; set that to Enforce first, or see --include-allowed"
         return "already allowed; see --include-allowed"
+    if line.on_hbone_port and line.mtls and (line.source.ambient or line.destination.ambient):
+        return "it is an HBONE link, whose true ports were never seen; allow the ports that the server has"
     if line.direction is Direction.EGRESS and not options.egress:
         return "the sender's egress needs a rule; see --egress"
     if line.protocol is None or line.destination.port == 0:
@@ -292,6 +295,8 @@ def _doubts(line: LogRecord, need: NeededRule, log: _LogFacts, inferred: bool) -
         yield "only the sender logged this, so another policy may allow it already"
     if need.plaintext:
         yield "plaintext: the peer is known only by its address. Enrol it, then remove allowPlaintext"
+    if line.on_hbone_port and line.plaintext:
+        yield "HBONE: between two ambient pods, this opens every TCP port. Add the true ports before either is enrolled"
     if need.direction is Direction.INGRESS and dns.is_cluster_dns(line):
         yield "DNS: this leaves out the pods and the protocol that the log does not show. Allow DNS to every pod"
     if need.direction is Direction.EGRESS and need.peer.kind is PeerKind.ADDRESS and dns.is_dns(line):

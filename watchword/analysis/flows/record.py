@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 from identity.spiffe import SpiffeID
 from policy.addresses import parse_address
 from policy.decide import Step
+from policy.federation import HBONE_PORT
 from policy.flow import Direction
 from policy.ports import MAX_PORT, Protocol
 
@@ -52,6 +53,7 @@ class LoggedEnd(Struct, omit_defaults=True):
     identity: str | None
     node: str | None = None  # the node that has this address, where that is known
     federated: bool = False
+    ambient: bool = False  # a TrustDomain covers it as a pod of Istio's ambient mesh
 
     def __post_init__(self) -> None:
         self.address = _address(self.address)
@@ -136,6 +138,12 @@ class LogRecord(LoggedAnswer, kw_only=True, omit_defaults=True):
     def plaintext(self) -> bool:
         """Whether a rule's `group: Plaintext` matches it."""
         return self.protocol is Protocol.TCP and not self.mtls
+
+    @property
+    def on_hbone_port(self) -> bool:
+        """Whether it is TCP between two pods to the HBONE port, and so may be a link that hides the true ports."""
+        between_pods = self.source.pod is not None and self.destination.pod is not None
+        return between_pods and self.protocol is Protocol.TCP and self.destination.port == HBONE_PORT
 
     @property
     def went_through(self) -> bool:

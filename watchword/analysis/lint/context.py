@@ -9,12 +9,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from policy.flow import Direction, Endpoint
-from policy.objects import Namespace, Ref
+from policy.objects import ACCESS_ANNOTATION, Namespace, Ref
 from policy.peers import LocalIdentities, Pods
 from policy.readers.field import FieldPath
-from policy.rules import Policy, Rule
+from policy.rules import Policy, Rule, Tier
+from watchword.analysis.foreign_identities import shared_networks
 from watchword.analysis.lint.coverage import namespace_of
 from watchword.analysis.snapshot import Snapshot
+
+_ISOLATING_FIELD = {Tier.NETWORK: "policyTypes", Tier.IDENTITY: "isolate", Tier.CLUSTER_IDENTITY: "defaultDeny"}
 
 
 class LintWarning(NamedTuple):
@@ -47,6 +50,8 @@ class LintContext:
         self.policies = sorted(cluster.every(Policy), key=lambda policy: policy.rank)
         self.documents = {manifest.object.ref: manifest.document for manifest in snapshot.given}
         self.whole = whole  # the objects were listed from a cluster, so none is missing
+        # A TrustDomain with the local name has networks, so a peer that is named by identity may live there.
+        self.shares_identities = shared_networks(cluster).size > 0
         self.namespaces = {ref.namespace for ref in self.documents if ref.namespace}
         self.namespaces |= {namespace.ref.name for namespace in cluster.every(Namespace)}
         self._pods = defaultdict[str, list[Endpoint]](list)
@@ -72,6 +77,16 @@ class LintContext:
 
     def rules(self) -> Iterator[PlacedRule]:
         return (rule for policy in self.policies for rule in rules_of(policy))
+
+
+def path_of(policy: Policy, direction: Direction, rule: str | None) -> FieldPath:
+    """The field that gave an answer: the rule of this name, or else the field that isolates the pod."""
+    if policy.tier is Tier.ANNOTATION:
+        return "metadata", "annotations", ACCESS_ANNOTATION
+    for placed in rules_of(policy):
+        if (placed.direction, placed.rule.name) == (direction, rule):
+            return "spec", direction.value, placed.number
+    return "spec", _ISOLATING_FIELD.get(policy.tier, "")
 
 
 def rules_of(policy: Policy) -> Iterator[PlacedRule]:

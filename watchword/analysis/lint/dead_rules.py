@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from policy.decide import Step, decide
 from policy.flow import Direction, Endpoint, Flow
-from policy.peers import Group, Networks, Nodes, Peer
+from policy.peers import Group, LocalIdentities, Networks, Nodes, Peer, Pods
 from policy.ports import NamedPort, PortRange, Protocol, covers, resolve
 from policy.readers.field import Field
 from policy.readers.network_policy import PEERS_KEY
@@ -40,7 +40,7 @@ def dead_rules(survey: LintContext) -> Iterator[LintWarning]:
         # The rules that may override this one are the cluster-scoped ones, and those of its own namespace.
         namespaces = dict.fromkeys(("", rule.policy.ref.namespace))
         others = [other for namespace in namespaces for other in enforced[namespace, rule.direction]]
-        warning = _excepted(rule) or _shadowed(rule, others) or _closed_by_network_policy(survey, rule, others)
+        warning = _excepted(rule) or _shadowed(survey, rule, others) or _closed_by_network_policy(survey, rule, others)
         if warning:
             yield warning
         yield from _undeclared_ports(survey, rule)
@@ -54,7 +54,7 @@ def _excepted(own: PlacedRule) -> LintWarning | None:
     return None
 
 
-def _shadowed(own: PlacedRule, others: list[PlacedRule]) -> LintWarning | None:
+def _shadowed(context: LintContext, own: PlacedRule, others: list[PlacedRule]) -> LintWarning | None:
     """Warn if, for each of the rule's peers, rules that decide first cover all of its ports."""
     before = [
         other for other in _deciding_first(own, others) if subject_covers(other.policy.subject, own.policy.subject)
@@ -62,6 +62,9 @@ def _shadowed(own: PlacedRule, others: list[PlacedRule]) -> LintWarning | None:
     shadowing = []
     for peer in own.rule.peers:
         covering = [other for other in before if _always_matches(other, peer)]
+        if context.shares_identities and isinstance(peer, LocalIdentities):
+            # The peer also matches workloads of another cluster, which an admin rule's selectors do not.
+            covering = [other for other in covering if not any(isinstance(wide, Pods) for wide in other.rule.peers)]
         if not ports_cover((other.rule.ports for other in covering), own.rule.ports):
             return None
         # Name one rule that covers all the ports, or else all the rules that cover them together.
@@ -109,6 +112,8 @@ def _closed_by_network_policy(context: LintContext, own: PlacedRule, others: lis
     if own.policy.tier is not Tier.IDENTITY or own.rule.action is not Action.ALLOW:
         return None
     closing = set()
+    if context.shares_identities:  # its peers may be in another cluster too, and an ipBlock may let those in
+        return None
     peers = _known_pods(context, own.rule.peers) or ()
     for subject in context.subjects(own.policy):
         for peer in peers:

@@ -8,18 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from ipaddress import IPv4Address
 
-from msgspec.structs import replace
-
 from policy.decide import Answer, decide
 from policy.flow import Direction, Endpoint, Flow
-from policy.objects import NAMESPACE_NAME_LABEL, Namespace, Pod, Ref, Service
-from policy.peers import LocalIdentities, Pods
+from policy.objects import Service
+from policy.peers import Pods
 from policy.ports import DeclaredPort, Protocol, covers, resolve
-from policy.readers.field import FieldPath
-from policy.rules import Action, Policy, Tier
-from policy.selectors import Operator, Selector
+from policy.rules import Action, Policy
 from policy.steps import opened_by
-from watchword.analysis.lint.context import LintContext, LintWarning, rules_of
+from watchword.analysis.lint.context import LintContext, LintWarning, path_of
+from watchword.analysis.lint.made_up_pods import made_up_pod
 from watchword.analysis.placement import manifest_of
 from watchword.sources.files import Manifest
 from watchword.wording import some_of
@@ -28,7 +25,6 @@ _NAMESPACES = ("kube-system", "openshift-dns")  # where a cluster's DNS Service 
 _PORT = 53
 _USUAL_PORTS = [DeclaredPort("dns", Protocol.UDP, number) for number in (_PORT, 5353)]
 _NODE_CACHE = IPv4Address("169.254.20.10")  # the usual address of NodeLocal DNSCache
-_ISOLATING_FIELD = {Tier.NETWORK: "policyTypes", Tier.IDENTITY: "isolate", Tier.CLUSTER_IDENTITY: "defaultDeny"}
 
 
 def cut_off_dns(survey: LintContext) -> Iterator[LintWarning]:
@@ -59,7 +55,9 @@ def cut_off_dns(survey: LintContext) -> Iterator[LintWarning]:
         policy = policies[denial.policy]
         verb = "would cut off" if policy.audit_only else "cuts off"
         advice = "leave DNS out of it" if denial.rule else "allow egress to the cluster's DNS on port 53, UDP and TCP"
-        yield LintWarning(policy.ref, _path(policy, denial), f"{verb} DNS for {some_of(names)}; {advice}")
+        yield LintWarning(
+            policy.ref, path_of(policy, Direction.EGRESS, denial.rule), f"{verb} DNS for {some_of(names)}; {advice}"
+        )
 
 
 class _DnsServers:
@@ -132,34 +130,6 @@ def _restricts(policy: Policy) -> bool:
 def _made_up_subjects(context: LintContext, policy: Policy) -> Iterator[Endpoint]:
     """Made-up pods that the policy selects, in namespaces whose real pods are not known."""
     for selection in policy.subject.any_of:
-        selectors = Pods(selection.namespace) if isinstance(selection, LocalIdentities) else selection
-        account = selection.service_account if isinstance(selection, LocalIdentities) else None
-        labels = _satisfying(selectors.namespaces)
-        name = labels.setdefault(NAMESPACE_NAME_LABEL, selection.namespace or "any")
-        pod = Pod(Ref("Pod", name, ""), "", _satisfying(selectors.pods), account or "default", "", ())
-        end = Endpoint(IPv4Address(0), pod, namespace_labels=labels)
-        namespace = context.cluster.get(Namespace, "", name)
-        if namespace:
-            end = replace(end, namespace_labels=namespace.labels)
-        if policy.subject.matches(end) and not context.knows(name):
+        end = made_up_pod(context, selection)
+        if end.pod and policy.subject.matches(end) and not context.knows(end.pod.ref.namespace):
             yield end
-
-
-def _satisfying(selector: Selector) -> dict[str, str]:
-    """The fewest labels that meet the selector's requirements for a label to be present."""
-    wanted = (
-        requirement for requirement in selector.requirements if requirement.operator in (Operator.IN, Operator.EXISTS)
-    )
-    return {requirement.key: requirement.values[0] if requirement.values else "" for requirement in wanted}
-
-
-def _path(policy: Policy, denial: Answer) -> FieldPath:
-    """The field to point at: the rule that denies, or else the field that isolates the pod."""
-    denying = (
-        placed
-        for placed in rules_of(policy)
-        if placed.direction is Direction.EGRESS and placed.rule.name == denial.rule
-    )
-    return next(
-        (("spec", "egress", placed.number) for placed in denying), ("spec", _ISOLATING_FIELD.get(policy.tier, ""))
-    )

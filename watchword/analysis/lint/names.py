@@ -23,7 +23,7 @@ def unresolved_names(survey: LintContext) -> Iterator[LintWarning]:
     names = _NameChecker(survey)
     for policy in survey.policies:
         for path, named in _named_in(policy, Field(survey.documents[policy.ref])["spec"]):
-            fault = names.fault_of(named)
+            fault = None if _may_live_elsewhere(survey, path, named) else names.fault_of(named)
             if fault:
                 yield LintWarning(policy.ref, path, fault)
 
@@ -33,6 +33,12 @@ def expired_roots(survey: LintContext) -> Iterator[LintWarning]:
         notice = expiry_notice(domain.bundle, datetime.now(UTC))
         if notice:
             yield LintWarning(domain.ref, ("spec", "bundle"), notice)
+
+
+def _may_live_elsewhere(context: LintContext, path: FieldPath, named: Peer) -> bool:
+    """Whether this is a rule's peer that can match a workload of another cluster with the local trust domain."""
+    is_local = isinstance(named, Identity) and named.id.trust_domain == context.cluster.trust_domain
+    return context.shares_identities and path[1] != "subject" and (is_local or isinstance(named, LocalIdentities))
 
 
 def _named_in(policy: Policy, spec: Field) -> Iterator[tuple[FieldPath, Peer]]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from policy.decide import Answer
 from policy.flow import Direction
+from watchword.analysis.ambient_paths import AmbientPath
 from watchword.analysis.matrix.connections import PairDecision, pair_decisions
 from watchword.analysis.matrix.grid import BothDirections, PairResult, pair_result
 from watchword.analysis.matrix.ports import EVERY_PORT, PortSet
@@ -29,11 +30,20 @@ class VerdictChange(NamedTuple):
     direction: Direction | None = None
     before: Answer | None = None
     after: Answer | None = None
+    ambient_before: AmbientPath | None = None
+    ambient_after: AmbientPath | None = None
 
     def fields(self) -> dict[str, object]:
         """As JSON output shows it."""
         before, after = (answer and answer.fields() for answer in (self.before, self.after))
-        return {"change": self.effect, "direction": self.direction, "before": before, "after": after}
+        ambient = {"before": self.ambient_before, "after": self.ambient_after}
+        return {
+            "change": self.effect,
+            "direction": self.direction,
+            "before": before,
+            "after": after,
+            "ambient": ambient,
+        }
 
 
 def changed(old: BothDirections, new: BothDirections) -> PairResult[VerdictChange]:
@@ -60,13 +70,14 @@ def _decisions(verdicts: BothDirections, version: int) -> list[tuple[PairDecisio
 
 def _change(before: PairDecision | None, after: PairDecision | None) -> VerdictChange | None:
     was_open, is_open = (bool(pair and pair.decision.allowed) for pair in (before, after))
+    paths = [pair.ambient if pair else None for pair in (before, after)]
     if was_open != is_open:
         denial = after if was_open else before
         direction = denial.decision.decisive[0] if denial else Direction.INGRESS
         effect = Effect.OPENS if is_open else Effect.CLOSES
-        return VerdictChange(effect, direction, _answer(before, direction), _answer(after, direction))
+        return VerdictChange(effect, direction, _answer(before, direction), _answer(after, direction), *paths)
     if is_open and before and after and before.mtls != after.mtls:
-        return VerdictChange(Effect.GAINS_MTLS if after.mtls else Effect.LOSES_MTLS)
+        return VerdictChange(Effect.GAINS_MTLS if after.mtls else Effect.LOSES_MTLS, None, None, None, *paths)
     return None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from policy.decide import Decision
+from watchword.analysis.ambient_paths import AmbientPath
 from watchword.analysis.matrix.evaluator import PortVerdicts
 from watchword.analysis.matrix.grid import BothDirections, PairResult, pair_result
 from watchword.analysis.matrix.ports import PortSet
@@ -16,12 +17,14 @@ class PairDecision(NamedTuple):
     decision: Decision
     audited: Decision  # the decision if everything in audit mode were enforced
     mtls: bool
+    ambient: AmbientPath | None = None
 
     def fields(self) -> dict[str, object]:
         """As JSON output shows it."""
         direction, answer = self.audited.decisive
         return {
             "mtls": self.mtls,
+            "ambient": self.ambient,
             "egress": self.decision.egress.fields(),
             "ingress": self.decision.ingress.fields(),
             "audit": None if answer.allowed else {"direction": direction, **answer.fields()},
@@ -47,4 +50,4 @@ def pair_decisions(egress: PortVerdicts, ingress: PortVerdicts) -> Iterator[tupl
             ports = sent & received
             if ports:
                 decision, audited = Decision(out.answer, into.answer), Decision(out.audited, into.audited)
-                yield PairDecision(decision, audited, into.mtls), ports
+                yield PairDecision(decision, audited, into.mtls, into.ambient), ports

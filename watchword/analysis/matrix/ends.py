@@ -16,7 +16,8 @@ from typing import NamedTuple
 from identity.spiffe import SpiffeID
 from policy.addresses import Address, AddressSet
 from policy.flow import Endpoint
-from policy.objects import Node, Pod, Ref
+from policy.objects import Node, OtherMesh, Pod, Ref
+from watchword.analysis.ambient_paths import has_ztunnel
 from watchword.analysis.foreign_identities import identities_of, spell_identity
 from watchword.analysis.matrix.evaluator import EndpointClass, MatrixEvaluator
 from watchword.analysis.matrix.outside import outside_ranges
@@ -59,10 +60,12 @@ class MatrixEnd:
         """As JSON output shows it."""
         fields: dict[str, object] = {"name": self.name, "kind": self.kind}
         if self.kind is EndKind.WORKLOAD:
-            return fields | {"namespace": self.namespace, "mesh": self.example.mesh.name.lower(), "pods": self.pods}
+            example = self.example
+            fields |= {"namespace": self.namespace, "mesh": example.mesh.name.lower(), "pods": self.pods}
+            return fields | {"otherMesh": OtherMesh.ISTIO_AMBIENT if has_ztunnel(example) else example.other_mesh}
         if self.identity:
             fields["trustDomain"] = self.identity.trust_domain
-            fields["identity"] = str(self.identity) if self.identity.path else None
+            fields["identity"] = spell_identity(self.identity) if self.identity.path else None
         if self.kind is not EndKind.NODE:
             return fields | {"networks": [str(network) for network in networks_of(self.addresses)]}
         return fields
@@ -158,7 +161,8 @@ def _foreign(evaluators: Sequence[MatrixEvaluator], ranges: Sequence[_Range]) ->
         own = [(addresses, example) for addresses, example in ranges if example in networks]
         if not own:
             continue
-        for identity in identities_of(name, (rule for evaluator in evaluators for rule in evaluator.rules)):
+        rules = (rule for evaluator in evaluators for rule in evaluator.rules)
+        for identity in identities_of(name, rules, evaluators[-1].cluster.trust_domain):
             yield from _ends_of_identity(identity, own, evaluators)
 
 

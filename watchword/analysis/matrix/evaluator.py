@@ -3,12 +3,12 @@
 To ask `decide` about each pair of pods on each port would take far too long. The verdicts still all come from `decide`,
 but three things cut down the number of questions:
 
-- Subjects. Pods that the same policies select, and that agree in their mesh label, enrolment and named ports, treat
+- Subjects. Pods that the same policies select, and that agree in their mesh label, proxy and named ports, treat
   every peer in the same way. They share one SubjectRules for each direction.
 - Peers. Those rules look at only some of a peer's bits (see peer_bits.py). SubjectRules caches its verdicts under just
   those bits, so peers that differ only in other ways share an entry.
 - Ports. The rules that could match a peer divide the ports into a few sets, each of which they treat alike. `decide` is
-  asked about one port of each set.
+  asked about one port of each set. Between two ambient pods it is asked about port 15008 for every set of TCP ports.
 
 An EndpointClass holds an endpoint's bits and its two SubjectRules. So endpoints of one class are interchangeable, as
 subjects and as peers. The verdicts from `a` to `b` are `a.egress.toward(b)` and `b.ingress.toward(a)`.
@@ -28,16 +28,20 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from policy.cluster import Cluster, policies_of
-from policy.decide import Answer, Step, decide, is_audited
+from policy.decide import Answer, Step, is_audited
+from policy.federation import HBONE_PORT
 from policy.flow import Direction, Endpoint
 from policy.objects import Pod
 from policy.peers import ServiceEndpoints
-from policy.ports import NamedPort, resolve
+from policy.ports import NamedPort, PortRange, Protocol, resolve
 from policy.rules import Policy, Rule
+from watchword.analysis.ambient_paths import AmbientPath, ambient_path, enforced_answer
 from watchword.analysis.foreign_identities import flow_of, lacks_server
-from watchword.analysis.matrix.peer_bits import PeerBits, questions_of
+from watchword.analysis.matrix.peer_bits import PeerBits, mesh_bits, questions_of
 from watchword.analysis.matrix.ports import PortSet, partition
 from watchword.analysis.snapshot import Snapshot
+
+_HBONE_PORT_SET = PortSet.of([PortRange(Protocol.TCP, HBONE_PORT, HBONE_PORT)])
 
 
 class Verdict(NamedTuple):
@@ -46,6 +50,7 @@ class Verdict(NamedTuple):
     answer: Answer
     audited: Answer  # the answer if everything in audit mode were enforced
     mtls: bool
+    ambient: AmbientPath | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,8 +79,13 @@ class EndpointClass:
 class MatrixEvaluator:
     """Sorts the endpoints of one snapshot into classes."""
 
-    def __init__(self, snapshot: Snapshot, *, enforce: bool = False) -> None:
-        """With `enforce`, everything in audit mode is treated as enforced."""
+    def __init__(self, snapshot: Snapshot, *, enforce: bool = False, true_ports: bool = False) -> None:
+        """With `enforce`, everything in audit mode is treated as enforced.
+
+        With `true_ports`, TCP between two ambient pods is decided as if they were enrolled: at its own port, and under
+        mTLS. That is what the policies' author means, and not what is enforced.
+        """
+        self.true_ports = true_ports
         self.snapshot, self.cluster, self.enforce = snapshot, snapshot.cluster, enforce
         ends = (self.cluster.endpoint(address) for pod in self.cluster.every(Pod) for address in pod.addresses)
         policies = {policy.ref: policy for end in ends for policy in _policies_for(self.cluster, end)}
@@ -101,7 +111,7 @@ class MatrixEvaluator:
         selecting = _policies_for(self.cluster, end)
         policies = [policy for policy in selecting if policy.rules(direction) or direction in policy.isolates]
         # An ingress rule's named ports resolve on the subject, so subjects that number them differently cannot share.
-        key = direction, end.mesh, end.enrolled, bits & self._named_ports, *(policy.ref for policy in policies)
+        key = direction, end.mesh, mesh_bits(end), bits & self._named_ports, *(policy.ref for policy in policies)
         if key not in self._subject_rules:
             self._subject_rules[key] = SubjectRules(self, end, direction, policies)
         return self._subject_rules[key]
@@ -119,13 +129,13 @@ class SubjectRules:
         self._subject = replace(subject, pod=subject.pod and replace(subject.pod, uid="replica", node=""))
         rules = [rule for policy in policies for rule in policy.rules(direction)]
         self._rules = [(rule, judge.traits.needed_by(rule)) for rule in rules]
-        self._mask = judge.traits.mask(questions_of(rules))
+        self.mask = judge.traits.mask(questions_of(rules))  # the peer bits that its verdicts depend on
         self._verdicts: dict[int, PortVerdicts] = {}
         self.audits = not judge.enforce and is_audited(subject.mesh, policies)
 
     def toward(self, peer: EndpointClass) -> PortVerdicts:
         """The verdicts on every port for this peer. They are cached."""
-        visible_bits = peer.traits & self._mask
+        visible_bits = peer.traits & self.mask
         verdicts = self._verdicts.get(visible_bits)
         if verdicts is None:
             verdicts = self._verdicts[visible_bits] = self._decide(peer)
@@ -144,9 +154,12 @@ class SubjectRules:
                 closed = _closed_by_federation(cluster, destination)
                 found[Verdict(closed, closed, flow.mtls)] |= ports
                 continue
-            answer = decide(cluster, flow, direction, audit=self._evaluator.enforce)
-            audited = decide(cluster, flow, direction, audit=True) if self.audits else answer
-            found[Verdict(answer, audited, flow.mtls)] |= ports
+            path = ambient_path(cluster, flow)
+            if path is AmbientPath.ZTUNNEL and self._evaluator.true_ports:
+                flow, path = replace(flow, mtls=True), None
+            answer = enforced_answer(cluster, flow, direction, path, audit=self._evaluator.enforce)
+            audited = enforced_answer(cluster, flow, direction, path, audit=True) if self.audits else answer
+            found[Verdict(answer, audited, flow.mtls, path)] |= ports
         return _interned(tuple(found.items()))
 
 
@@ -160,7 +173,9 @@ def _closed_by_federation(cluster: Cluster, destination: Endpoint) -> Answer:
 
 
 def _port_sets_of(rules: Iterable[Rule], cluster: Cluster, destination: Endpoint) -> Iterable[PortSet]:
-    """Each set of the destination's ports that some rule treats differently from the rest."""
+    """Each set of the destination's ports that some rule, or the proxy, treats differently from the rest."""
+    if cluster.federation.ambient is not None:
+        yield _HBONE_PORT_SET
     for rule in rules:
         if rule.ports:
             yield PortSet.of(resolve(rule.ports, destination.pod.ports if destination.pod else ()))

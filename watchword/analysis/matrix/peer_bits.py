@@ -7,6 +7,7 @@ of all the rules, and gives a bit to each possible answer:
 - A selector, an identity or a set of networks has one bit, which is set if it matches.
 - A Service or a named port has a bit for each range of ports that it resolves to at any address.
 - A Group has no bit of its own. It follows from whether the peer is enrolled, anonymous or federated.
+- Three more bits say how the peer stands to Istio's ambient mesh, which sets how its TCP is carried.
 
 `of` gives an endpoint's bits, and `mask` gives the bits that some rules look at. Two peers whose bits agree under that
 mask get the same answers from those rules, on every port. So the evaluator can use `bits & mask` as the key of a cache,
@@ -28,18 +29,21 @@ from policy.objects import Pod
 from policy.peers import ByOwner, Group, LocalIdentities, Networks, Peer, Pods, ServiceEndpoints
 from policy.ports import NamedPort, PortRange, resolve
 from policy.rules import Rule
+from watchword.analysis.ambient_paths import has_opted_out, has_ztunnel
 
 # Something that a rule asks about an end. A Service or a named port is answered with ports, and the rest yes or no.
 Question = Peer | NamedPort
 
-# These two bits, with the one for each TrustDomain's networks, determine whether there is mTLS and which Groups match.
-_ENROLLED, _ANONYMOUS = 1, 2
+# These bits, with the one for each TrustDomain's networks, determine which proxies carry TCP and which Groups match.
+_ENROLLED, _ANONYMOUS, _AMBIENT, _ZTUNNEL, _OPTED_OUT = 1, 2, 4, 8, 16
+_FIXED_BITS = _ENROLLED | _ANONYMOUS | _AMBIENT | _ZTUNNEL | _OPTED_OUT
 
 
 class PeerBits:
     """Assigns a bit to each answer to the questions that these rules ask."""
 
     def __init__(self, cluster: Cluster, rules: Iterable[Rule]) -> None:
+        self._trust_domain = cluster.trust_domain
         self._bits: dict[tuple[Question, PortRange | None], int] = {}
         self._masks = defaultdict[Question, int](int)  # all the bits of each question
         self._ports_at = defaultdict[Address, int](int)  # each address's bits for Services and named ports
@@ -57,14 +61,16 @@ class PeerBits:
         """The bits that are set for this endpoint."""
         matched = sum(bit for peer, bit in self._candidates(end) if peer.matches(end))
         anonymous = end.identity is None
-        if end.federated and not anonymous:
+        if end.federated and end.identity:
+            local = ((peer, bit) for peer, bit in self._matchers if isinstance(peer, LocalIdentities))
+            matched |= sum(bit for peer, bit in local if peer.names(end.identity, self._trust_domain))
             # Without mTLS, as on UDP, a foreign identity counts as Anonymous. So it also needs the bits of its address.
             matched |= self.of(replace(end, identity=None)) & ~_ANONYMOUS
-        return matched | self._ports_at.get(end.address, 0) | _ENROLLED * end.enrolled | _ANONYMOUS * anonymous
+        return matched | self._ports_at.get(end.address, 0) | mesh_bits(end) | _ANONYMOUS * anonymous
 
     def mask(self, questions: Iterable[Question]) -> int:
         """The bits that these questions look at, and those that determine mTLS and the Groups."""
-        return _ENROLLED | _ANONYMOUS | sum(self._masks[question] for question in {*self._federated, *questions})
+        return _FIXED_BITS | sum(self._masks[question] for question in {*self._federated, *questions})
 
     def needed_by(self, rule: Rule) -> int | None:
         """The bits of which a peer needs at least one to match the rule. None if the rule may match any peer."""
@@ -74,7 +80,7 @@ class PeerBits:
 
     def _bit(self, question: Question, ports: PortRange | None) -> int:
         """The bit for this answer to this question. A new answer gets the next free one."""
-        bit = self._bits.setdefault((question, ports), _ANONYMOUS << 1 + len(self._bits))
+        bit = self._bits.setdefault((question, ports), (_FIXED_BITS + 1) << len(self._bits))
         self._masks[question] |= bit
         return bit
 
@@ -88,6 +94,16 @@ class PeerBits:
                 if not isinstance(peer, Pods | LocalIdentities) or peer.matches_namespace(end)
             ]
         return self._matchers_in[namespace]
+
+
+def mesh_bits(end: Endpoint) -> int:
+    """The bits that say which proxy carries an endpoint's TCP."""
+    return (
+        _ENROLLED * end.enrolled
+        | _AMBIENT * end.ambient
+        | _ZTUNNEL * has_ztunnel(end)
+        | _OPTED_OUT * has_opted_out(end)
+    )
 
 
 def questions_of(rules: Iterable[Rule]) -> Iterator[Question]:

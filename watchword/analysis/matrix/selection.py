@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from identity.spiffe import SpiffeID
 from watchword.analysis.ends.resolver import EndResolver, ResolvedEnd
+from watchword.analysis.foreign_identities import stand_ins_for
 from watchword.analysis.matrix.ends import EndKind, MatrixEnd
 
 _KIND_NAMES = {"*/*": EndKind.WORKLOAD, "nodes": EndKind.NODE, "outside": EndKind.OUTSIDE, "foreign": EndKind.FOREIGN}
@@ -32,7 +32,8 @@ def _holders(ends: Sequence[MatrixEnd], host: ResolvedEnd) -> list[MatrixEnd]:
     """The ends that a host is in. A federated address stands for all who may be there, with a certificate or not."""
     identity = host.identity
     if identity:
-        wanted = identity if any(end.identity == identity for end in ends) else SpiffeID(identity.trust_domain)
+        listed = {end.identity for end in ends}
+        wanted = next((candidate for candidate in stand_ins_for(identity) if candidate in listed), identity)
         return [end for end in ends if end.identity == wanted and host.addresses[0] in end.addresses]
     found = []
     for address in host.addresses:

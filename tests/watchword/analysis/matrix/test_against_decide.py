@@ -9,17 +9,21 @@ from ipaddress import ip_address, ip_network
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
-from policy.decide import Decision, decide
+from policy.decide import Answer, Decision, Step, decide
 from policy.flow import Direction, Flow
-from policy.objects import Node, Pod
+from policy.objects import Node, Pod, Ref
 from policy.ports import Protocol
 from tests.manifests import cluster_of
-from tests.random_clusters import OUTSIDE, PORTS, RandomCluster
+from tests.random_clusters import OUTSIDE, PORTS, RandomCluster, RandomMeshes
 
 # For a longer search: WATCHWORD_SEEDS=1-200 pytest tests/watchword/analysis/matrix/test_against_decide.py
 FIRST_SEED, LAST_SEED = map(int, os.environ.get("WATCHWORD_SEEDS", "1-8").split("-"))
 SEEDS = range(FIRST_SEED, LAST_SEED + 1)
+WORLDS = pytest.mark.parametrize("make", [RandomCluster, RandomMeshes])
+HBONE_PORT = 15008
+NOT_HBONE = Answer(False, Step.DEFAULT, Ref("TrustDomain", "", "cluster.local"))
 
 EDGES = sorted({1, 3000, *(port + step for port in PORTS for step in (-1, 0, 1))} - {65536})
 STRANGERS = (*OUTSIDE, "8.8.8.8", "203.0.113.8", "10.244.2.200", "10.244.9.9", "fd00:1::ffff", "2600::1")
@@ -73,6 +77,7 @@ def probes(keys, seed):
         if version == other_version and "/" in source + destination:
             for protocol, port in chance.sample(list(itertools.product(Protocol, EDGES)), PORTS_PER_PAIR):
                 yield source, destination, version, protocol, port
+            yield source, destination, version, Protocol.TCP, HBONE_PORT
 
 
 def flow_of(ends, source, destination, version, protocol, port):
@@ -83,10 +88,25 @@ def flow_of(ends, source, destination, version, protocol, port):
     return Flow.new(sender, receiver, protocol, port)
 
 
+def answer(cluster, flow, direction, audit=False):
+    """`decide`, on the port that is on the wire, and then what the agents do to TCP beside ambient pods."""
+    ends = flow.source, flow.destination
+    if flow.protocol is not Protocol.TCP or not all(end.pod for end in ends):
+        return decide(cluster, flow, direction, audit=audit)
+    opted_out = [end.ambient and "none" in end.pod.labels.values() for end in ends]
+    ztunnels = [not end.enrolled and (end.ambient or end.pod.istio_redirected) for end in ends]
+    on_the_wire = replace(flow, port=HBONE_PORT) if all(ztunnels) and not any(opted_out) else flow
+    if flow.mtls and flow.port == HBONE_PORT and cluster.federation.ambient:
+        closed = direction is (Direction.EGRESS if flow.source.enrolled else Direction.INGRESS)
+    else:
+        labelled = all(end.ambient for end in ends) and flow.subject(direction).mesh and flow.port != HBONE_PORT
+        closed = any(opted_out) and (flow.via_ztunnel or labelled)
+    found = decide(cluster, on_the_wire, direction, audit=audit)
+    return NOT_HBONE if closed and found.allowed else found
+
+
 def decision(cluster, flow, audit):
-    return Decision(
-        *(decide(cluster, flow, direction, audit=audit) for direction in (Direction.EGRESS, Direction.INGRESS))
-    )
+    return Decision(*(answer(cluster, flow, direction, audit) for direction in (Direction.EGRESS, Direction.INGRESS)))
 
 
 def covering(entries, names, source, destination, version, protocol, port):
@@ -101,8 +121,9 @@ def covering(entries, names, source, destination, version, protocol, port):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_matrix_lists_each_allowed_connection_once_and_no_other(watchword, seed):
-    cluster, enforce = written("all.json", documents_of(RandomCluster(seed))), seed % 3 == 0
+@WORLDS
+def test_the_matrix_lists_each_allowed_connection_once_and_no_other(watchword, make, seed):
+    cluster, enforce = written("all.json", documents_of(make(seed))), seed % 3 == 0
     report = json.loads(watchword("matrix", "-f", "all.json", "-o", "json", *["--enforce"] * enforce).stdout)
     ends, names, verdicts = holders(cluster), end_names(report), set()
     for probe in probes(ends, seed):
@@ -117,8 +138,9 @@ def test_the_matrix_lists_each_allowed_connection_once_and_no_other(watchword, s
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_difference_lists_each_change_once_and_no_other(watchword, seed):
-    world = RandomCluster(seed)
+@WORLDS
+def test_the_difference_lists_each_change_once_and_no_other(watchword, make, seed):
+    world = make(seed)
     old = written("old.json", documents_of(world))
     world.change(15)
     new = written("new.json", documents_of(world))
@@ -137,8 +159,8 @@ def test_the_difference_lists_each_change_once_and_no_other(watchword, seed):
             assert [entry["change"] for entry in found] == expected, probe
             if expected in (["opens"], ["closes"]):
                 direction = Direction(found[0]["direction"])
-                assert found[0]["before"] == decide(old, was, direction).fields()
-                assert found[0]["after"] == decide(new, now, direction).fields()
+                assert found[0]["before"] == answer(old, was, direction).fields()
+                assert found[0]["after"] == answer(new, now, direction).fields()
                 assert found[0]["before"]["verdict"] != found[0]["after"]["verdict"]
             effects.update(expected)
     assert effects

@@ -44,6 +44,7 @@ function showItem(item, edges, on) {
 function aboutItem(item) {
   if (item === hub) return "Two thirds of the workloads, or some in two thirds of the namespaces.";
   if (!item.group) return counted(item.members.length, { outside: "range", foreign: "end" }[item.kind] ?? item.kind);
+  if (item.otherMesh) return `Not enrolled, and left to ${item.otherMesh}`;
   if (item.kind === "workload") return item.mesh === "disabled" ? "Not enrolled" : `Enrolled, in ${item.mesh}`;
   if (item.kind === "foreign") return item.identity ? "A foreign identity" : "Any other identity of its trust domain";
   return item.kind === "node" ? "A node, and its hostNetwork pods" : "Addresses that no pod or node has";
@@ -77,15 +78,16 @@ function showEdge(edge, back) {
   );
 }
 
-function explained({ ports, mtls, egress, ingress, audit }) {
+function explained({ ports, mtls, ambient, egress, ingress, audit }) {
   return html(
     "div",
     { class: `port-result ${mtls ? "mtls" : "plain"}` },
-    html("span", { class: "badge" }, mtls ? "mTLS" : "no mTLS"),
+    html("span", { class: "badge" }, mtls ? "mTLS" : ambient ? "Istio" : "no mTLS"),
     html("b", {}, ports === "all" ? "all ports" : ports),
     html(
       "dl",
       {},
+      ambient === "ztunnel" && term("Ambient", "Between two ambient pods, only port 15008 is decided."),
       term("Egress", reason(egress)),
       term("Ingress", reason(ingress)),
       audit && term("Audit", html("b", { class: "denial" }, `would deny ${audit.direction}`), reason(audit)),
