@@ -4,12 +4,14 @@ ztunnel sends all TCP between such pods to that port, so it is the only one that
 talk if both directions would allow one of the server's ports, were the pods enrolled. That is asked for today, and for
 when audit mode is enforced.
 
-Pairs are not tried one by one. Each pod's rules tell only a few groups of peers apart, and one peer of each group is
-decided. Only in a group that is blocked are the peers searched for one whose own rules allow the connection too.
+Pairs are not tried one by one. Each pod's rules tell only a few sets of peers apart, and one peer of each set is
+decided. Only in a set that is blocked are the peers searched for one whose own rules allow the connection too.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, reduce
+from operator import or_
 from typing import NamedTuple
 
 from policy.cluster import policies_of
@@ -46,6 +48,14 @@ class _Alike(NamedTuple):
         return self.kind.ingress if direction is Direction.INGRESS else self.kind.egress
 
 
+class _Allowed(NamedTuple):
+    """The TCP ports that one answer allows a subject with some of its peers."""
+
+    peers: int
+    answer: Answer
+    ports: PortSet
+
+
 class _Blocked(NamedTuple):
     """A connection that one direction allows at its true port, and denies at the HBONE port."""
 
@@ -66,8 +76,10 @@ def blocked_hbone_port(survey: LintContext) -> Iterator[LintWarning]:
     selecting = (policies_of(context.cluster.policies_for(group.pods[0][1])) for group in groups)
     policies = {policy.ref: policy for some in selecting for policy in some}
     warnings: dict[tuple[Ref, FieldPath], LintWarning] = {}
-    for direction in Direction:
-        for blocked in sorted(_BlockFinder(context, groups, direction).find(), key=lambda blocked: blocked.audit):
+    is_audited = any(group.rules(direction).audits for group in groups for direction in Direction)
+    for audit in (False, True) if is_audited else (False,):
+        finder = _BlockFinder(context, groups, audit)
+        for blocked in (found for direction in Direction for found in finder.find(direction)):
             warning = _warning(blocked, policies)
             warnings.setdefault((warning.ref, warning.path), warning)
     yield from warnings.values()
@@ -101,63 +113,80 @@ def _likely_ports(context: LintContext, served: ServedPorts, end: Endpoint) -> P
 
 
 class _BlockFinder:
-    """Searches one direction."""
+    """Searches one state: today's, or with `audit` that once audit mode is enforced.
 
-    def __init__(self, context: LintContext, groups: Sequence[_Alike], direction: Direction) -> None:
-        self._cluster, self._groups, self._direction = context.cluster, groups, direction
-        # Sets of groups are integers here, with a bit for each index into `groups`.
+    A set of groups is an integer here, with a bit for each index into `groups`.
+    """
+
+    def __init__(self, context: LintContext, groups: Sequence[_Alike], audit: bool) -> None:
+        self._cluster, self._groups, self._audit = context.cluster, groups, audit
         self._having = defaultdict[int, int](int)  # the groups that have each peer bit
+        self._with_ports = defaultdict[PortSet, int](int)
         for index, group in enumerate(groups):
+            self._with_ports[group.ports] |= 1 << index
             for bit in _bits(group.kind.traits):
                 self._having[bit] |= 1 << index
+        self._serving_any = cache(lambda ports: sum(some for own, some in self._with_ports.items() if own & ports))
+        self._allowed = {side: [list(self._allows(group, side)) for group in groups] for side in Direction}
 
-    def find(self) -> Iterator[_Blocked]:
-        """An example for each group of subjects, each group of its peers, and each rule that allows them a port."""
-        for subject in self._groups:
-            rules = subject.rules(self._direction)
-            for peers in self._told_apart(rules):
-                candidates = (self._groups[index] for index in _bits(peers))
-                example = next((group for group in candidates if group is not subject), subject)
-                for audit in (False, True):
-                    allows = _allowed_tcp(rules, example, audit)
-                    denial = self._at_hbone_port(subject, example, audit) if allows else None
-                    if denial and not denial.allowed:
-                        yield from self._examples(subject, peers, allows, denial, audit)
+    def find(self, direction: Direction) -> Iterator[_Blocked]:
+        """An example for each group of subjects, each set of its peers, and each rule that allows them a port."""
+        willing = None
+        for index, subject in enumerate(self._groups):
+            for allowed in self._allowed[direction][index]:
+                denial = self._at_hbone_port(subject, self._example(allowed.peers, subject), direction)
+                if not denial.allowed:
+                    willing = willing or self._willing(direction.opposite)
+                    example = self._talking(subject, allowed.peers & willing(index), allowed.ports, direction)
+                    if example:
+                        yield _Blocked(*example, direction, allowed.answer, denial, self._audit)
 
-    def _told_apart(self, rules: SubjectRules) -> list[int]:
-        """Split the peers into the sets that these rules treat alike."""
-        parts = [(1 << len(self._groups)) - 1]
+    def _allows(self, subject: _Alike, direction: Direction) -> Iterator[_Allowed]:
+        """Split the peers into the sets that the subject's rules treat alike, and decide one peer of each."""
+        rules, parts = subject.rules(direction), [(1 << len(self._groups)) - 1]
         for bit in _bits(rules.mask):
             having = self._having[bit]
             parts = [piece for part in parts for piece in (part & having, part & ~having) if piece]
-        return parts
+        for peers in parts:
+            for answer, ports in _allowed_tcp(rules, self._example(peers, subject), self._audit).items():
+                if direction is Direction.EGRESS and (servers := peers & self._serving_any(ports)):
+                    yield _Allowed(servers, answer, ports)
+                elif direction is Direction.INGRESS and ports & subject.ports:
+                    yield _Allowed(peers, answer, ports)
 
-    def _at_hbone_port(self, subject: _Alike, peer: _Alike, audit: bool) -> Answer:
+    def _example(self, peers: int, subject: _Alike) -> _Alike:
+        candidates = (self._groups[index] for index in _bits(peers))
+        return next((group for group in candidates if group is not subject), subject)
+
+    def _at_hbone_port(self, subject: _Alike, peer: _Alike, direction: Direction) -> Answer:
         """A group of one pod, with itself as the peer, gets the step `self`, which allows."""
-        client, server = self._in_order(subject, peer)
+        client, server = (peer, subject) if direction is Direction.INGRESS else (subject, peer)
         link = Flow.new(client.pods[0][1], server.pods[-1][1], Protocol.TCP, HBONE_PORT)
-        return decide(self._cluster, link, self._direction, audit=audit)
+        return decide(self._cluster, link, direction, audit=self._audit)
 
-    def _examples(
-        self, subject: _Alike, peers: int, allows: dict[Answer, PortSet], denial: Answer, audit: bool
-    ) -> Iterator[_Blocked]:
-        for allow, ports in allows.items():
-            if self._direction is Direction.INGRESS and not ports & subject.ports:
+    def _willing(self, direction: Direction) -> Callable[[int], int]:
+        """A function from a group's index to the groups that allow it something in this direction.
+
+        It reads a column from a table of binary digits, which has a row for the peers that each group allows.
+        """
+        width = len(self._groups)
+        rows = (reduce(or_, (allowed.peers for allowed in own), 0) for own in reversed(self._allowed[direction]))
+        table = "".join(f"{row:0{width}b}" for row in rows)
+        return lambda index: int(table[width - 1 - index :: width], 2)
+
+    def _talking(
+        self, subject: _Alike, peers: int, ports: PortSet, direction: Direction
+    ) -> tuple[str, str, int] | None:
+        """A client, a server and one of these ports, for the first of the peers whose own rules allow one."""
+        for peer in (self._groups[index] for index in _bits(peers)):
+            if peer is subject and len(peer.pods) == 1:
                 continue
-            for peer in (self._groups[index] for index in _bits(peers)):
-                client, server = self._in_order(subject, peer)
-                wanted = ports & server.ports
-                if not wanted or (peer is subject and len(peer.pods) == 1):
-                    continue
-                others = _allowed_tcp(peer.rules(self._direction.opposite), subject, audit).values()
-                common = next((wanted & other for other in others if wanted & other), None)
+            client, server = (peer, subject) if direction is Direction.INGRESS else (subject, peer)
+            for own in _allowed_tcp(peer.rules(direction.opposite), subject, self._audit).values():
+                common = ports & server.ports & own
                 if common:
-                    names, port = (client.pods[0][0], server.pods[-1][0]), common.ranges()[0].first
-                    yield _Blocked(*names, port, self._direction, allow, denial, audit)
-                    break
-
-    def _in_order(self, subject: _Alike, peer: _Alike) -> tuple[_Alike, _Alike]:
-        return (peer, subject) if self._direction is Direction.INGRESS else (subject, peer)
+                    return client.pods[0][0], server.pods[-1][0], common.ranges()[0].first
+        return None
 
 
 def _allowed_tcp(rules: SubjectRules, peer: _Alike, audit: bool) -> dict[Answer, PortSet]:
