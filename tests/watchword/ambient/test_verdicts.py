@@ -1,5 +1,6 @@
 """`explain`, `verify`, `matrix` and `diff` beside another mesh."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from policy.objects import Pod
 from tests import manifests as m
 from tests.federated import local_domain
 from tests.watchword.ambient.meshes import CACHE, DB, HBONE_PORT, JOB, WEB, allow, meshes
+from tests.watchword.analysis.matrix.test_against_decide import covering
 from watchword.analysis.placement import manifest_of
 from watchword.analysis.snapshot import Snapshot
 from watchword.sources.installation import Installation
@@ -212,3 +214,21 @@ def test_the_matrix_tells_another_clusters_identities_apart_as_rules_do(run, exp
         ("deny", [f"{LOCAL}/(other)"]),
         ("allow", [f"{LOCAL}/ns/far/sa/db"]),
     ]
+
+
+@pytest.mark.parametrize("domain", [[DOMAIN], []], ids=["covered", "not covered"])
+def test_the_matrix_tells_apart_pods_that_differ_only_in_their_proxy(run, explained, domain):
+    pods = {
+        "old/a": {},
+        "old/b": {},
+        "old/own": m.NOT_AMBIENT,
+        "old/rest": {"sidecar.istio.io/inject": "true"},
+        "new/a": {},
+    }
+    made = (m.pod(name, **labels) for name, labels in pods.items())
+    world = m.namespace("new", "audit"), m.namespace("old", "audit", **m.AMBIENT), *made, *domain
+    found = json.loads(run("matrix -o json", *world).stdout)["connections"]
+    for source, destination in itertools.permutations(pods, 2):
+        listed = covering(found, {name: name for name in pods}, source, destination, 4, "TCP", 80)
+        verdict, *how = outcome(explained(f"{source} {destination} 80", *world))
+        assert [[each["mtls"], each["ambient"]] for each in listed] == [how] * (verdict == "allow")
