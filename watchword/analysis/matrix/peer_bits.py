@@ -7,7 +7,7 @@ of all the rules, and gives a bit to each possible answer:
 - A selector, an identity or a set of networks has one bit, which is set if it matches.
 - A Service or a named port has a bit for each range of ports that it resolves to at any address.
 - A Group has no bit of its own. It follows from whether the peer is enrolled, anonymous or federated.
-- Three more bits say how the peer stands to Istio's ambient mesh, which sets how its TCP is carried.
+- Two more bits say how the peer stands to Istio's ambient mesh, which sets how its TCP is carried.
 
 `of` gives an endpoint's bits, and `mask` gives the bits that some rules look at. Two peers whose bits agree under that
 mask get the same answers from those rules, on every port. So the evaluator can use `bits & mask` as the key of a cache,
@@ -29,14 +29,14 @@ from policy.objects import Pod
 from policy.peers import ByOwner, Group, LocalIdentities, Networks, Peer, Pods, ServiceEndpoints
 from policy.ports import NamedPort, PortRange, resolve
 from policy.rules import Rule
-from watchword.analysis.ambient_paths import has_opted_out, has_ztunnel
+from watchword.analysis.ambient_paths import has_ztunnel
 
 # Something that a rule asks about an end. A Service or a named port is answered with ports, and the rest yes or no.
 Question = Peer | NamedPort
 
 # These bits, with the one for each TrustDomain's networks, determine which proxies carry TCP and which Groups match.
-_ENROLLED, _ANONYMOUS, _AMBIENT, _ZTUNNEL, _OPTED_OUT = 1, 2, 4, 8, 16
-_FIXED_BITS = _ENROLLED | _ANONYMOUS | _AMBIENT | _ZTUNNEL | _OPTED_OUT
+_ENROLLED, _ANONYMOUS, _AMBIENT, _ZTUNNEL = 1, 2, 4, 8
+_FIXED_BITS = _ENROLLED | _ANONYMOUS | _AMBIENT | _ZTUNNEL
 
 
 class PeerBits:
@@ -98,12 +98,7 @@ class PeerBits:
 
 def mesh_bits(end: Endpoint) -> int:
     """The bits that say which proxy carries an endpoint's TCP."""
-    return (
-        _ENROLLED * end.enrolled
-        | _AMBIENT * end.ambient
-        | _ZTUNNEL * has_ztunnel(end)
-        | _OPTED_OUT * has_opted_out(end)
-    )
+    return _ENROLLED * end.enrolled | _AMBIENT * end.ambient | _ZTUNNEL * has_ztunnel(end)
 
 
 def questions_of(rules: Iterable[Rule]) -> Iterator[Question]:
