@@ -1178,7 +1178,8 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          A foreign SPIFFE trust domain, of this object's name. Policies can name its identities by spiffeID and trustDomain.
+          Another mesh's roots, and where its workloads live. The object is named for their SPIFFE trust domain. Policies can
+          name its identities by spiffeID and trustDomain.
         type: object
         x-kubernetes-preserve-unknown-fields: true
         required: [spec]
@@ -1209,8 +1210,16 @@ spec:
             description: Who vouches for the domain's workloads, and where they live.
             type: object
             x-kubernetes-preserve-unknown-fields: true
-            required: [bundle, networks]
+            required: [bundle]
+            x-kubernetes-validations:
+            - rule: has(self.networks) || (has(self.ambient) && self.ambient)
+              message: networks is required, unless ambient is true; write the CIDRs where its workloads live
             properties:
+              ambient:
+                description: >-
+                  Whether it covers this cluster's pods in Istio's ambient mesh, which then speak HBONE with enrolled pods. Its
+                  name must be the local trust domain's, which needs the chart's value sharedTrustDomain.
+                type: boolean
               bundle:
                 description: >-
                   Its roots, as PEM or as a SPIFFE bundle in JSON. They vouch for this domain and no other. Removing one cuts
@@ -2051,11 +2060,15 @@ spec:
   - expression: "variables.policy.all(key, key in ['apiVersion', 'kind', 'metadata', 'spec', 'status'])"
     message: "unknown field in the object; write one of apiVersion, kind, metadata, spec, status"
     messageExpression: "'unknown field' + variables.policy.map(key, !(key in ['apiVersion', 'kind', 'metadata', 'spec', 'status']), ' ' + key).join('') + ' in the object; write one of apiVersion, kind, metadata, spec, status'"
-  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || variables.policy.spec.all(key, key in ['bundle', 'networks'])"
-    message: "unknown field in spec; write one of bundle, networks"
-    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : variables.policy.spec.map(key, !(key in ['bundle', 'networks']), ' ' + key).join('')) + ' in spec; write one of bundle, networks'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || variables.policy.spec.all(key, key in ['ambient', 'bundle', 'networks'])"
+    message: "unknown field in spec; write one of ambient, bundle, networks"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : variables.policy.spec.map(key, !(key in ['ambient', 'bundle', 'networks']), ' ' + key).join('')) + ' in spec; write one of ambient, bundle, networks'"
   - expression: object.metadata.name != 'cluster.local'
-    message: metadata.name is the local trust domain's, for which no foreign root may vouch
+    message: >-
+      metadata.name is the local trust domain's, for which no foreign root may vouch; to share it, set
+      sharedTrustDomain in the chart
+  - expression: object.metadata.name == 'cluster.local' || !variables.policy.spec.?ambient.orValue(false)
+    message: spec.ambient is only for the local trust domain; write cluster.local as metadata.name
   # A CRD's own rule would quote the text in its refusal.
   - expression: "!variables.policy.spec.bundle.contains('PRIVATE KEY')"
     message: spec.bundle holds a private key, which must now count as disclosed

@@ -10,6 +10,9 @@ platform: generic
 
 # Pods are named spiffe://TRUST_DOMAIN/ns/NAMESPACE/sa/SERVICE_ACCOUNT.
 trustDomain: cluster.local
+# Accept a TrustDomain of that same name, for Istio or another cluster. Whoever may write one can then vouch for any
+# local identity. The issuer also gets the right to put Istio's tunnel label on pods.
+sharedTrustDomain: false
 # How long a workload's certificate lasts, such as 30s, 10m or 1h30m.
 certificateLifetime: 24h
 # A Secret of the release's namespace with your own CA, as cert-manager writes it. Empty: the issuer makes a CA.

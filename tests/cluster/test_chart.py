@@ -175,6 +175,8 @@ def test_what_the_reader_accepts_is_accepted(api):
         (domain(networks=["10.0.0.0/8"] * 1000), domain(networks=["10.0.0.0/8"] * 1001)),
         (domain(), domain(networks=[])),
         (domain(), domain(networks=None)),
+        (domain(ambient=False), domain(ambient=False, networks=None)),
+        (domain(ambient=None), domain(ambient="false")),
         (domain(), domain(bundle=None)),
         (domain(bundle=json.dumps(to_key_set([ROOT], 1))), domain(bundle=to_key_set([ROOT], 1))),
         (domain(), domain(bundle="bundle.pem")),
@@ -188,7 +190,8 @@ def test_both_draw_the_line_in_the_same_place(api, good, bad):
 
 
 def test_the_local_trust_domain_is_refused_and_so_is_a_key_which_is_not_repeated(api):
-    assert "local trust domain" in api.refusal(partner(name="cluster.local"))
+    assert "set sharedTrustDomain" in api.refusal(partner(name="cluster.local"))
+    assert "spec.ambient is only for the local trust domain" in api.refusal(domain(ambient=True))
     refusal = api.refusal(domain(bundle=CertificateAuthority.generate(PARTNER).to_pem().decode()))
     assert ("holds a private key" in refusal, "BEGIN" in refusal) == (True, False)
 

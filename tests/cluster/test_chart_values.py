@@ -21,6 +21,7 @@ VALUES = [
     ("serviceNetworks", "{10.96.0.0/12}", "{10.96.0.0/33}"),
     ("nodeNetworks", "{100.64.0.0/16}", "{100.64.0.1}"),
     ("trustDomain", "example.org", "Example.org"),
+    ("sharedTrustDomain", "true", "yes"),
     ("certificateLifetime", "1d1h30m", "1w"),
     ("certificateLifetime", "3s", "2s"),
     ("drainTimeout", "0s", "400d"),
@@ -85,6 +86,13 @@ def rendered(*values):
 
 def pod_of(documents, kind, name):
     return documents[kind, name]["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize("value", ["true", "false", "null"])
+def test_the_trust_domain_is_shared_only_on_request(value):
+    documents = rendered(f"sharedTrustDomain={value}")
+    for kind, name in (("DaemonSet", "agent"), ("Deployment", "issuer")):
+        assert ("--shared-trust-domain" in pod_of(documents, kind, name)["containers"][0]["args"]) == (value == "true")
 
 
 def platform_traits(documents):

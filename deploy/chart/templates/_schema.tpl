@@ -294,7 +294,8 @@ properties:
 
 {{- define "watchword.schema.TrustDomain" -}}
 description: >-
-  A foreign SPIFFE trust domain, of this object's name. Policies can name its identities by spiffeID and trustDomain.
+  Another mesh's roots, and where its workloads live. The object is named for their SPIFFE trust domain. Policies can
+  name its identities by spiffeID and trustDomain.
 {{ include "watchword.schema.object" . }}
 required: [spec]
 properties:
@@ -302,8 +303,16 @@ properties:
   spec:
     description: Who vouches for the domain's workloads, and where they live.
     {{- include "watchword.schema.object" . | nindent 4 }}
-    required: [bundle, networks]
+    required: [bundle]
+    x-kubernetes-validations:
+    - rule: has(self.networks) || (has(self.ambient) && self.ambient)
+      message: networks is required, unless ambient is true; write the CIDRs where its workloads live
     properties:
+      ambient:
+        description: >-
+          Whether it covers this cluster's pods in Istio's ambient mesh, which then speak HBONE with enrolled pods. Its
+          name must be the local trust domain's, which needs the chart's value sharedTrustDomain.
+        type: boolean
       bundle:
         description: >-
           Its roots, as PEM or as a SPIFFE bundle in JSON. They vouch for this domain and no other. Removing one cuts

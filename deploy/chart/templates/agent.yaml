@@ -38,6 +38,9 @@ spec:
         - --node=$(NODE_NAME)
         - --system-namespace={{ .Release.Namespace }}
         - --trust-domain={{ .Values.trustDomain }}
+        {{- if .Values.sharedTrustDomain }}
+        - --shared-trust-domain
+        {{- end }}
         {{- range .Values.podNetworks }}
         - --pod-network={{ . }}
         {{- end }}

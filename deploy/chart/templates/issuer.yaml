@@ -37,6 +37,9 @@ spec:
         - issuer
         - --system-namespace={{ .Release.Namespace }}
         - --trust-domain={{ .Values.trustDomain }}
+        {{- if .Values.sharedTrustDomain }}
+        - --shared-trust-domain
+        {{- end }}
         - --certificate-lifetime={{ .Values.certificateLifetime }}
         - --health-dir=/health
         {{- range .Values.podNetworks }}

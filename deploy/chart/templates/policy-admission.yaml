@@ -45,8 +45,14 @@ spec:
     message: spec.{{ . }}[].ports[].except leaves no port; remove the whole entry
   {{- end }}
   {{- else }}
+  {{- if not $.Values.sharedTrustDomain }}
   - expression: object.metadata.name != {{ squote $.Values.trustDomain }}
-    message: metadata.name is the local trust domain's, for which no foreign root may vouch
+    message: >-
+      metadata.name is the local trust domain's, for which no foreign root may vouch; to share it, set
+      sharedTrustDomain in the chart
+  {{- end }}
+  - expression: object.metadata.name == {{ squote $.Values.trustDomain }} || !variables.policy.spec.?ambient.orValue(false)
+    message: spec.ambient is only for the local trust domain; write {{ $.Values.trustDomain }} as metadata.name
   # A CRD's own rule would quote the text in its refusal.
   - expression: "!variables.policy.spec.bundle.contains('PRIVATE KEY')"
     message: spec.bundle holds a private key, which must now count as disclosed
