@@ -93,6 +93,9 @@ def test_the_trust_domain_is_shared_only_on_request(value):
     documents = rendered(f"sharedTrustDomain={value}")
     for kind, name in (("DaemonSet", "agent"), ("Deployment", "issuer")):
         assert ("--shared-trust-domain" in pod_of(documents, kind, name)["containers"][0]["args"]) == (value == "true")
+    rules = documents["ClusterRole", "issuer"]["rules"]
+    may_patch = any("pods" in each["resources"] and "patch" in each["verbs"] for each in rules)
+    assert may_patch == (("ValidatingAdmissionPolicyBinding", "tunnel-label") in documents) == (value == "true")
 
 
 def platform_traits(documents):

@@ -115,11 +115,16 @@ async def test_on_a_tenth_of_a_core_one_leader_answers_each_identity_once(kubern
     assert len(kubernetes.get("certificatesigningrequests")["items"]) - earlier == len(identities)
 
 
+def arguments_of(kubernetes, program):
+    """Those that the chart gives it."""
+    deployment = kubernetes.get("deployment", "-n", "watchword", f"watchword-{program}")
+    [container] = deployment["spec"]["template"]["spec"]["containers"]
+    return container["args"][1:]
+
+
 @pytest.fixture
 def issuer(kubernetes, tmp_path):
-    deployment = kubernetes.get("deployment", "-n", "watchword", "watchword-issuer")
-    [container] = deployment["spec"]["template"]["spec"]["containers"]
-    with Issuer(kubernetes, tmp_path / "issuer").running(*container["args"][1:]) as issuer:
+    with Issuer(kubernetes, tmp_path / "issuer").running(*arguments_of(kubernetes, "issuer")) as issuer:
         eventually(lambda: issuer.is_ready() and issuer.logs("leading"), SLOW)
         yield issuer
 

@@ -14,6 +14,7 @@ from watchword.issuer.policy_status import StatusWriter
 from watchword.issuer.signing import SigningController
 from watchword.issuer.staleness import Staleness
 from watchword.issuer.store import CaStore
+from watchword.issuer.tunnel_labels import TunnelLabeller
 from watchword.kube import names
 from watchword.kube.api import Api
 from watchword.kube.lease import Lease
@@ -56,6 +57,8 @@ async def _serve(settings: IssuerSettings, api: Api, replica: str) -> None:
             work.start_soon(ca_controller.lead)
             work.start_soon(signing.answer_requests)
             work.start_soon(StatusWriter(api, installation, staleness).run)
+            if installation.shared_trust_domain:
+                work.start_soon(TunnelLabeller(api, installation, staleness).run)
 
     def is_ready() -> bool:
         return lease.reachable and ca_controller.healthy and not (ca_controller.stale or staleness.kinds)

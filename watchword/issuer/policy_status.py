@@ -9,7 +9,7 @@ The conditions only inform users. The agents never read them.
 
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import structlog
 import trio
@@ -20,6 +20,7 @@ from policy.peers import LocalIdentities, ServiceEndpoints
 from policy.readers.document import ReadResult, read_document
 from policy.readers.field import spell
 from policy.rules import Policy, ties
+from watchword.issuer.conditions import StatusCondition, apply_status, has_conditions, stamp
 from watchword.issuer.staleness import Staleness
 from watchword.kube import shapes
 from watchword.kube.api import Api, ApiError, Json
@@ -42,18 +43,10 @@ Value = TypeVar("Value")
 _RESOURCES = {resource.kind: resource for resource in (*POLICIES_WITH_STATUS, TRUST_DOMAINS)}
 _BATCH_DELAY = 0.2  # so that one round of writes handles a burst of changes
 _RETRY_INTERVAL = 5.0
-_MAX_MESSAGE_LENGTH = 4000
 _NO_TRUST = "None of its identities is trusted"
 _LAST_GOOD = "Its last good version, if any, stays in force"
 
 log = structlog.get_logger()
-
-
-class _Condition(NamedTuple):
-    type: str
-    status: str
-    reason: str
-    message: str
 
 
 class StatusWriter:
@@ -143,69 +136,57 @@ class StatusWriter:
             except ApiError as error:
                 log.warning("status not written", kind=ref.kind, name=str(ref), reason=str(error))
 
-    def _conditions(self, ref: Ref, reading: ReadResult, tied_with: Ref | None) -> Iterator[_Condition]:
+    def _conditions(self, ref: Ref, reading: ReadResult, tied_with: Ref | None) -> Iterator[StatusCondition]:
         own = _RESOURCES[ref.kind].api_version.startswith("watchword.dev/")
         # Other implementations write conditions to upstream's kinds too, so there ours has a prefix.
         accepted = "Accepted" if own else "watchword.dev/Accepted"
         notes = _notes(reading)
         notes += [f"its priority ties with {tied_with.kind} {tied_with}, which goes first by name"] if tied_with else []
         if not isinstance(reading.object, Policy):
-            yield _Condition(accepted, "False", "Unreadable", _join(_LAST_GOOD, *notes))
+            yield StatusCondition(accepted, "False", "Unreadable", _join(_LAST_GOOD, *notes))
         elif any(problem.changes_meaning for problem in reading.problems):
-            yield _Condition(accepted, "False", "FailedClosed", _join("Its bad rules fail closed", *notes))
+            yield StatusCondition(accepted, "False", "FailedClosed", _join("Its bad rules fail closed", *notes))
         else:
-            yield _Condition(accepted, "True", "Warnings" if notes else "Valid", _join(*notes))
+            yield StatusCondition(accepted, "True", "Warnings" if notes else "Valid", _join(*notes))
         if own and isinstance(reading.object, Policy):
             yield self._references_condition(_references(reading.object))
 
-    def _references_condition(self, references: set[Ref]) -> _Condition:
+    def _references_condition(self, references: set[Ref]) -> StatusCondition:
         stale = sorted({ref.kind for ref in references}.intersection(self._staleness.kinds))
         if stale:
             message = _join(*(f"the issuer's watch of {kind}s is held up" for kind in stale))
-            return _Condition("ReferencesResolved", "Unknown", "Stale", message)
+            return StatusCondition("ReferencesResolved", "Unknown", "Stale", message)
         missing = sorted(references - self._existing.keys())
         message = _join(*(f"there is no {ref.kind} {ref}" for ref in missing))
-        return _Condition("ReferencesResolved", str(not missing), "NotFound" if missing else "Found", message)
+        return StatusCondition("ReferencesResolved", str(not missing), "NotFound" if missing else "Found", message)
 
-    async def _write(self, ref: Ref, document: Json, wanted: list[_Condition]) -> None:
+    async def _write(self, ref: Ref, document: Json, wanted: list[StatusCondition]) -> None:
         """Patch the status, unless it has these conditions already."""
-        present = (document.get("status") or {}).get("conditions") or ()
-        written = {condition["type"]: condition for condition in present}
-        conditions = []
-        for condition in wanted:
-            before = written.get(condition.type, {})
-            since = (
-                before["lastTransitionTime"]
-                if before.get("status") == condition.status
-                else f"{datetime.now(UTC):%FT%TZ}"
-            )
-            generation = document["metadata"]["generation"]
-            conditions.append(condition._asdict() | {"observedGeneration": generation, "lastTransitionTime": since})
-        if any(written.get(condition["type"]) != condition for condition in conditions):
-            patch = {key: document[key] for key in ("apiVersion", "kind")}
-            patch |= {"metadata": {"name": ref.name}, "status": {"conditions": conditions}}
-            path = f"{_RESOURCES[ref.kind].path(ref.namespace, ref.name)}/status"
-            await self._api.call("PATCH", path, patch, fieldManager="watchword", force="true")
+        conditions = stamp(document, wanted)
+        if not has_conditions(document, conditions):
+            await apply_status(self._api, _RESOURCES[ref.kind], document, "watchword", {"conditions": conditions})
 
 
-def domain_conditions(reading: ReadResult, refusal: str | None, now: datetime) -> Iterator[_Condition]:
+def domain_conditions(reading: ReadResult, refusal: str | None, now: datetime) -> Iterator[StatusCondition]:
     """Yield a TrustDomain's conditions. `refusal` is the reason why the cluster refuses it, if it does."""
     domain, notes = reading.object, _notes(reading)
     if not isinstance(domain, TrustDomain):
-        yield _Condition("Accepted", "False", "Unreadable", _join(_LAST_GOOD, *notes))
-        yield _Condition("RootsValid", "Unknown", "Unreadable", "")
+        yield StatusCondition("Accepted", "False", "Unreadable", _join(_LAST_GOOD, *notes))
+        yield StatusCondition("RootsValid", "Unknown", "Unreadable", "")
         return
     if refusal:
-        yield _Condition("Accepted", "False", "Refused", _join(_NO_TRUST, refusal, *notes))
+        yield StatusCondition("Accepted", "False", "Refused", _join(_NO_TRUST, refusal, *notes))
     elif any(problem.changes_meaning for problem in reading.problems):
-        yield _Condition("Accepted", "False", "FailedClosed", _join(_NO_TRUST, *notes))
+        yield StatusCondition("Accepted", "False", "FailedClosed", _join(_NO_TRUST, *notes))
     else:
-        yield _Condition("Accepted", "True", "Warnings" if notes else "Valid", _join(*notes))
+        yield StatusCondition("Accepted", "True", "Warnings" if notes else "Valid", _join(*notes))
     notice = expiry_notice(domain.bundle, now)
     if notice:
-        yield _Condition("RootsValid", "False", "Expired", notice)
+        yield StatusCondition("RootsValid", "False", "Expired", notice)
     else:
-        yield _Condition("RootsValid", str(bool(domain.bundle.roots)), "Valid" if domain.bundle.roots else "NoRoot", "")
+        yield StatusCondition(
+            "RootsValid", str(bool(domain.bundle.roots)), "Valid" if domain.bundle.roots else "NoRoot", ""
+        )
 
 
 def _notes(reading: ReadResult) -> list[str]:
@@ -224,4 +205,4 @@ def _references(policy: Policy) -> set[Ref]:
 
 
 def _join(*sentences: str) -> str:
-    return ". ".join(sentences)[:_MAX_MESSAGE_LENGTH]
+    return ". ".join(sentences)

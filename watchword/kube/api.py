@@ -89,10 +89,20 @@ class Api:
         return await self._in_thread(lambda: self._send("GET", path, query).data)
 
     async def call(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
-        """Send one request and decode its answer. A request that a busy server turns away is sent again."""
+        """Send one request and decode its answer. A request that a busy server turns away is sent again.
+
+        A PATCH is a server-side apply.
+        """
+        return await self._call(method, path, body, query)
+
+    async def merge(self, path: str, patch: Json) -> Json:
+        """Send a JSON merge patch. Unlike an apply, it can remove anyone's field, and never creates the object."""
+        return await self._call("PATCH", path, patch, {}, "application/merge-patch+json")
+
+    async def _call(self, method: str, path: str, body: Json | None, query: dict[str, str], media: str = "") -> Json:
         for retries_left in range(_MAX_RETRIES, -1, -1):
             try:
-                data = await self._in_thread(lambda: self._send(method, path, query, body).data)
+                data = await self._in_thread(lambda: self._send(method, path, query, body, media=media).data)
                 break
             except ApiError as error:
                 if not (error.is_throttled and retries_left):
@@ -165,8 +175,9 @@ class Api:
         query: dict[str, str],
         body: Json | None = None,
         read_timeout: float = _READ_TIMEOUT,
+        media: str = "",
     ) -> urllib3.HTTPResponse:
-        content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+        content_type = media or ("application/apply-patch+yaml" if method == "PATCH" else "application/json")
         request = self._client.param_serialize(
             method,
             path,

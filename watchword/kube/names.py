@@ -12,3 +12,4 @@ ROTATION_SECRET = "watchword-ca-rotation"
 CA_STATUS = "watchword-ca-status"
 TRUST_BUNDLE = "watchword-trust-bundle"
 QUARANTINE_PREFIX = "quarantine."  # of the ClusterIdentityPolicies that `watchword quarantine` writes
+PODS_LABELLED = "PodsLabelled"  # the ambient TrustDomain's condition on Istio's tunnel label

@@ -22,6 +22,15 @@ rules:
 - apiGroups: [""]
   resources: [namespaces]
   verbs: [get]
+{{- if .Values.sharedTrustDomain }}
+# For Istio's tunnel label. An admission policy keeps the patches to that.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [watch, patch]
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [list, watch]
+{{- end }}
 - apiGroups: [""]
   resources: [nodes, serviceaccounts]
   verbs: [get, list, watch]
