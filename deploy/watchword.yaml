@@ -1174,6 +1174,7 @@ spec:
     - {name: Networks, type: string, jsonPath: .spec.networks}
     - {name: Accepted, type: string, jsonPath: '.status.conditions[?(@.type=="Accepted")].status'}
     - {name: RootsValid, type: string, jsonPath: '.status.conditions[?(@.type=="RootsValid")].status'}
+    - {name: BundleFetched, type: string, jsonPath: '.status.conditions[?(@.type=="BundleFetched")].status'}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
     schema:
       openAPIV3Schema:
@@ -1192,7 +1193,7 @@ spec:
             type: object
             properties:
               conditions:
-                description: Accepted says whether the domain is in force, RootsValid whether none of its roots has expired.
+                description: Accepted says whether the domain is in force, RootsValid whether none of its roots has expired, BundleFetched whether the last poll worked, and PodsLabelled whether pods have Istio's tunnel label.
                 type: array
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys: [type]
@@ -1206,12 +1207,24 @@ spec:
                     message: {description: The cause in full., type: string, maxLength: 32768}
                     lastTransitionTime: {description: When the status last changed., type: string, format: date-time}
                     observedGeneration: {description: The generation that was judged., type: integer, format: int64, minimum: 0}
+              fetched:
+                description: The last good bundle from spec.bundleEndpoint. The agents use it in place of spec.bundle.
+                type: object
+                required: [source, bundle]
+                properties:
+                  source:
+                    description: A digest of spec.bundle and spec.bundleEndpoint. Once they are edited, this bundle is ignored.
+                    type: string
+                  bundle: {description: "The roots as PEM, followed by the retired ones.", type: string}
+                  sequence: {description: Its spiffe_sequence., type: string, pattern: "^[0-9]{1,20}$"}
+                  refreshSeconds: {description: The time between polls., type: integer, minimum: 1}
           spec:
             description: Who vouches for the domain's workloads, and where they live.
             type: object
             x-kubernetes-preserve-unknown-fields: true
-            required: [bundle]
             x-kubernetes-validations:
+            - rule: has(self.bundle) || has(self.bundleEndpoint)
+              message: bundle is required, unless there is a bundleEndpoint; write its roots, as PEM or a SPIFFE bundle
             - rule: has(self.networks) || (has(self.ambient) && self.ambient)
               message: networks is required, unless ambient is true; write the CIDRs where its workloads live
             properties:
@@ -1224,7 +1237,43 @@ spec:
                 description: >-
                   Its roots, as PEM or as a SPIFFE bundle in JSON. They vouch for this domain and no other. Removing one cuts
                   the connections that rest on it. In PEM, those below a line "# retired" keep theirs, and admit no new ones.
+                  With a bundleEndpoint, they count until the first fetch.
                 type: string
+              bundleEndpoint:
+                description: A SPIFFE bundle endpoint, which the issuer polls for the domain's current roots.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                required: [url, profile]
+                x-kubernetes-validations:
+                - rule: has(self.spiffeID) == (self.profile == 'https_spiffe')
+                  message: the profile https_spiffe and spiffeID go together
+                - rule: "!has(self.ca) || self.profile == 'https_web'"
+                  message: ca goes only with the profile https_web; remove it
+                properties:
+                  url:
+                    description: An https URL, with no user name.
+                    type: string
+                    maxLength: 2048
+                    pattern: ^https://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?([/?][!"$-~]*)?$
+                  profile:
+                    description: Whether its server is authenticated by its host name, or by its SPIFFE ID.
+                    type: string
+                    enum: [https_web, https_spiffe]
+                  spiffeID:
+                    description: >-
+                      For https_spiffe, the server's ID. If that is in this trust domain, spec.bundle must vouch for it at first.
+                      If it is in another, that domain's roots must.
+                    type: string
+                    maxLength: 2048
+                    pattern: ^spiffe://[a-z0-9._-]{1,255}(/(\.{0,2}[A-Za-z0-9_-]|\.{3})[A-Za-z0-9._-]*)+$
+                  ca:
+                    description: For https_web, the PEM certificates of the CAs to trust in place of the public ones.
+                    type: string
+              pollsOurBundle:
+                description: >-
+                  Whether this domain polls our bundle server, at a URL that ends in /?partner= and this object's name. A
+                  rotation of our root then waits until it has fetched the new one, and not for watchword ca rotate --continue.
+                type: boolean
               networks:
                 description: >-
                   The CIDRs where its workloads live. Enrolled pods send TCP there only by HBONE, on port 15008. They must not
@@ -1341,6 +1390,9 @@ rules:
 - apiGroups: [watchword.dev]
   resources: [identitypolicies, clusteridentitypolicies, trustdomains]
   verbs: [list, watch]
+- apiGroups: [watchword.dev]
+  resources: [trustdomains]
+  verbs: [get]
 - apiGroups: [watchword.dev]
   resources: [identitypolicies/status, clusteridentitypolicies/status, trustdomains/status]
   verbs: [patch]
@@ -1764,6 +1816,25 @@ spec:
   - expression: object.metadata.name in request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
     message: an agent may write only the AddressClaim of the node that its token names
 ---
+# Source: watchword/templates/fetched-bundle-admission.yaml
+# The agents trust the roots in a TrustDomain's status. A role that may write every kind's status must not reach them.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: watchword-fetched-bundle
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - {apiGroups: [watchword.dev], apiVersions: [v1alpha1], resources: [trustdomains/status], operations: [UPDATE]}
+  matchConditions:
+  - name: not-from-the-issuer
+    expression: request.userInfo.username != 'system:serviceaccount:watchword:watchword-issuer'
+  validations:
+  - expression: dyn(object).?status.?fetched == dyn(oldObject).?status.?fetched
+    message: only the issuer writes status.fetched; to replace it, edit spec.bundle
+---
 # Source: watchword/templates/label-admission.yaml
 # The agent takes a value that it does not know to mean enforce, so a slip would cut a namespace off.
 apiVersion: admissionregistration.k8s.io/v1
@@ -2056,13 +2127,18 @@ spec:
     expression: oldObject == null || object.metadata.generation != oldObject.metadata.generation
   variables:
   - {name: policy, expression: dyn(object)}
+  - {name: bundle, expression: "variables.policy.spec.?bundle.orValue('{}')"}
+  - {name: ca, expression: "variables.policy.spec.?bundleEndpoint.?ca.orValue('-----BEGIN CERTIFICATE-----')"}
   validations:
   - expression: "variables.policy.all(key, key in ['apiVersion', 'kind', 'metadata', 'spec', 'status'])"
     message: "unknown field in the object; write one of apiVersion, kind, metadata, spec, status"
     messageExpression: "'unknown field' + variables.policy.map(key, !(key in ['apiVersion', 'kind', 'metadata', 'spec', 'status']), ' ' + key).join('') + ' in the object; write one of apiVersion, kind, metadata, spec, status'"
-  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || variables.policy.spec.all(key, key in ['ambient', 'bundle', 'networks'])"
-    message: "unknown field in spec; write one of ambient, bundle, networks"
-    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : variables.policy.spec.map(key, !(key in ['ambient', 'bundle', 'networks']), ' ' + key).join('')) + ' in spec; write one of ambient, bundle, networks'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || variables.policy.spec.all(key, key in ['ambient', 'bundle', 'bundleEndpoint', 'networks', 'pollsOurBundle'])"
+    message: "unknown field in spec; write one of ambient, bundle, bundleEndpoint, networks, pollsOurBundle"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : variables.policy.spec.map(key, !(key in ['ambient', 'bundle', 'bundleEndpoint', 'networks', 'pollsOurBundle']), ' ' + key).join('')) + ' in spec; write one of ambient, bundle, bundleEndpoint, networks, pollsOurBundle'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.bundleEndpoint) || variables.policy.spec.bundleEndpoint == null || variables.policy.spec.bundleEndpoint.all(key, key in ['ca', 'profile', 'spiffeID', 'url'])"
+    message: "unknown field in spec.bundleEndpoint; write one of ca, profile, spiffeID, url"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.bundleEndpoint) || variables.policy.spec.bundleEndpoint == null ? '' : variables.policy.spec.bundleEndpoint.map(key, !(key in ['ca', 'profile', 'spiffeID', 'url']), ' ' + key).join(''))) + ' in spec.bundleEndpoint; write one of ca, profile, spiffeID, url'"
   - expression: object.metadata.name != 'cluster.local'
     message: >-
       metadata.name is the local trust domain's, for which no foreign root may vouch; to share it, set
@@ -2070,13 +2146,21 @@ spec:
   - expression: object.metadata.name == 'cluster.local' || !variables.policy.spec.?ambient.orValue(false)
     message: spec.ambient is only for the local trust domain; write cluster.local as metadata.name
   # A CRD's own rule would quote the text in its refusal.
-  - expression: "!variables.policy.spec.bundle.contains('PRIVATE KEY')"
+  - expression: "!variables.bundle.contains('PRIVATE KEY')"
     message: spec.bundle holds a private key, which must now count as disclosed
-  - expression: variables.policy.spec.bundle.contains('-----BEGIN') || variables.policy.spec.bundle.contains('{')
+  - expression: variables.bundle.contains('-----BEGIN') || variables.bundle.contains('{')
     message: spec.bundle is neither PEM certificates nor a JSON Web Key Set
   - expression: >-
-      size(variables.policy.spec.bundle.split('-----BEGIN')) == size(variables.policy.spec.bundle.split('-----END'))
+      size(variables.bundle.split('-----BEGIN')) == size(variables.bundle.split('-----END'))
     message: spec.bundle ends in the middle of a PEM block
+  - expression: >-
+      has(variables.policy.spec.bundle) ||
+      !variables.policy.spec.?bundleEndpoint.?spiffeID.orValue('').startsWith('spiffe://' + object.metadata.name + '/')
+    message: spec.bundle is required; write its present roots, by which the endpoint's first reply is authenticated
+  - expression: "!variables.ca.contains('PRIVATE KEY')"
+    message: spec.bundleEndpoint.ca holds a private key, which must now count as disclosed
+  - expression: variables.ca.contains('-----BEGIN CERTIFICATE-----')
+    message: spec.bundleEndpoint.ca holds no PEM certificate; leave it out to trust the public CAs
 ---
 # Source: watchword/templates/report-admission.yaml
 # RBAC cannot tie an agent to one Lease. Without this, a node could report for another, or take the issuer's turn.
@@ -2112,6 +2196,16 @@ metadata:
   labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
 spec:
   policyName: watchword-address-claim
+  validationActions: [Deny]
+---
+# Source: watchword/templates/fetched-bundle-admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: watchword-fetched-bundle
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  policyName: watchword-fetched-bundle
   validationActions: [Deny]
 ---
 # Source: watchword/templates/label-admission.yaml

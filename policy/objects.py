@@ -9,6 +9,7 @@ from enum import IntEnum, StrEnum
 from msgspec import Struct
 
 from identity.bundle import TrustBundle
+from identity.bundle_endpoint import BundleEndpoint
 from policy.addresses import Address, AddressSet, Network
 from policy.ports import DeclaredPort, Port, Protocol
 from policy.selectors import Labels, Selector
@@ -223,3 +224,5 @@ class TrustDomain(Struct, frozen=True):
     bundle: TrustBundle
     networks: AddressSet
     ambient: bool = False  # it also covers this cluster's pods in Istio's ambient mesh
+    endpoint: BundleEndpoint | None = None  # where the issuer fetches `bundle` from
+    polls_our_bundle: bool = False  # it fetches this cluster's roots from the bundle server

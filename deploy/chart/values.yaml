@@ -96,3 +96,17 @@ issuer:
   resources:
     requests: {cpu: 20m, memory: 128Mi}
   probes: {}  # as for the agent
+
+# A SPIFFE bundle endpoint, from which partners fetch this cluster's roots. It has no access to the CA's key.
+bundleServer:
+  enabled: false
+  profile: https_spiffe  # or https_web, which needs tlsSecret
+  tlsSecret: ""  # a Secret of the release's namespace with tls.crt and tls.key
+  refreshHint: 5m  # how often partners are asked to poll, from 1s to 1h
+  service: {type: ClusterIP, port: 443, annotations: {}}
+  # Its nodes can hand partners any roots. Keep it to those that you trust most.
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 10m, memory: 128Mi}
+  probes: {}  # as for the agent

@@ -92,8 +92,8 @@ def rotate(
     is not in the Secret.
 
     If the cluster has a TrustDomain, that partner must get the new root first. The new root is published, but it does
-    not sign until you run --continue, or until an hour before the old CA expires. --compromised does not wait for
-    partners.
+    not sign until you run --continue, or until an hour before the old CA expires. There is no need for --continue
+    if every partner polls the bundle server. --compromised does not wait for partners.
 
     \b
     Examples:
@@ -190,7 +190,11 @@ def _show(current: CaStatus, output: str) -> None:
         if current.partners:
             click.echo()
             click.echo(printable(f"The new root does not sign until these have it: {', '.join(current.partners)}."))
-            click.echo("Give each the output of watchword ca bundle, then run watchword ca rotate --continue.")
+            for name, reason in current.polling.items():
+                click.echo(printable(f"{name} polls the bundle server: {reason}."))
+            if len(current.polling) < len(current.partners):
+                whom = "each of the others" if current.polling else "each"
+                click.echo(f"Give {whom} the output of watchword ca bundle, then run watchword ca rotate --continue.")
             click.echo(printable(f"At {current.deadline} it signs regardless, since the old CA is about to expire."))
         if current.problem:
             click.secho(printable(f"problem: {current.problem}"), fg="red", err=True)

@@ -25,10 +25,11 @@ _COMMANDS = (
     "relay",
     "sidecar",
     "issuer",
+    "bundle-server",
     "cleanup",
     "completion",
 )
-_LINUX_ONLY = ("lab", "agent", "relay", "sidecar", "issuer", "cleanup")
+_LINUX_ONLY = ("lab", "agent", "relay", "sidecar", "issuer", "bundle-server", "cleanup")
 
 
 class _Commands(click.Group):
@@ -42,7 +43,8 @@ class _Commands(click.Group):
             return None
         if cmd_name in _LINUX_ONLY and not is_linux():
             return _unavailable(cmd_name)
-        command: click.Command = getattr(importlib.import_module(f"watchword.cli.{cmd_name}"), cmd_name)
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(importlib.import_module(f"watchword.cli.{name}"), name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

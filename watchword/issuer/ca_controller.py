@@ -47,11 +47,12 @@ from identity.svid import CertificateError
 from watchword.issuer import ca_status
 from watchword.issuer.ca_status import REQUEST_KEY, STATUS_KEY, CaStatus, RotationRequest
 from watchword.issuer.pending_nodes import awaited_nodes
+from watchword.issuer.pending_partners import PendingPartners
 from watchword.issuer.staleness import REPORT_AFTER, Staleness
 from watchword.issuer.store import CaStore
 from watchword.kube import names
 from watchword.kube.api import Api, ApiError, Json
-from watchword.kube.resources import CONFIG_MAPS, SECRETS, TRUST_DOMAINS
+from watchword.kube.resources import CONFIG_MAPS, SECRETS
 from watchword.kube.trust import publication, read_bundle
 from watchword.observability.repeats import RepeatFilter
 
@@ -64,7 +65,10 @@ log = structlog.get_logger()
 class CaController:
     """Every replica runs `check_health`. Only the leader runs `lead`."""
 
-    def __init__(self, api: Api, store: CaStore, staleness: Staleness | None = None) -> None:
+    def __init__(
+        self, api: Api, store: CaStore, staleness: Staleness | None = None, partners: PendingPartners | None = None
+    ) -> None:
+        self._partners = partners or PendingPartners(api, store.namespace)
         self._staleness = staleness or Staleness()
         self._failing_since = math.inf  # when rounds began to fail with API errors, or infinity
         self._api = api
@@ -152,24 +156,26 @@ class CaController:
             status = replace(status, problem=str(error))  # the CA in force goes on signing for as long as it is valid
         rotation = confirm(rotation, request.confirm)
         awaited: dict[str, str] = {}
-        partners: tuple[str, ...] = ()
+        partners: dict[str, str | None] = {}
         # A new target is stored and published before the agents' reports are read. That way nothing that an agent has
         # written can delay a revocation.
         is_published = published is not None and published.get("data") == publication(rotation.bundle, published, now)
         if _is_same_step(rotation, before) and is_published:
-            awaited, partners = await self._awaited_nodes(rotation, now), await self._awaited_partners(rotation)
+            awaited, partners = await self._awaited_nodes(rotation, now), await self._partners.awaited(rotation)
             rotation = advance(rotation, awaiting=bool(awaited), now=now, federated=bool(partners))
             if partners and rotation.successor is None:
-                log.warning("partners no longer awaited", reason="the old CA is about to expire", partners=partners)
+                log.warning("partners no longer awaited", reason="the old CA is about to expire", partners=[*partners])
         await store.save_rotation(stored, rotation)
         self.authority = rotation.signer
         await store.put(CONFIG_MAPS, names.TRUST_BUNDLE, published, publication(rotation.bundle, published, now))
         if not _is_same_step(rotation, before):
             revoked = sorted(rotation.revoked - before.revoked)
             log.info("root rotation", step=rotation.step.value, signing=root_id(rotation.signer.root), revoked=revoked)
-            awaited, partners = await self._awaited_nodes(rotation, now), await self._awaited_partners(rotation)
+            awaited, partners = await self._awaited_nodes(rotation, now), await self._partners.awaited(rotation)
         if partners:
-            status = replace(status, partners=partners, deadline=f"{partners_deadline(rotation):%FT%TZ}")
+            polling = {name: reason for name, reason in partners.items() if reason}
+            deadline = f"{partners_deadline(rotation):%FT%TZ}"
+            status = replace(status, partners=tuple(partners), polling=polling, deadline=deadline)
         roots, revoked = ca_status.describe_roots(rotation), sorted(rotation.revoked)
         return replace(status, step=rotation.step, roots=roots, revoked=tuple(revoked), awaited=awaited)
 
@@ -177,14 +183,6 @@ class CaController:
         if rotation.step is RotationStep.STEADY:
             return {}
         return await awaited_nodes(self._api, self._store.namespace, rotation, now)
-
-    async def _awaited_partners(self, rotation: Rotation) -> tuple[str, ...]:
-        """The foreign trust domains that may lack the new root.
-
-        A TrustDomain that this cluster refuses counts too, because that domain may still trust this cluster.
-        """
-        domains = await self._api.every(TRUST_DOMAINS) if partners_deadline(rotation) else ()
-        return tuple(sorted(domain["metadata"]["name"] for domain in domains))
 
     async def _store_first_ca(self, published: Json | None) -> Json:
         """Put a CA in force when none is stored, and return the Secret that holds it.

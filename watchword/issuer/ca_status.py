@@ -49,6 +49,7 @@ class CaStatus(Struct, frozen=True):
     partners: tuple[str, ...] = ()  # the trust domains that must get the new root before it signs
     deadline: str | None = None  # when the rotation stops waiting for `partners`
     stale: tuple[str, ...] = ()  # the kinds whose changes are not reaching the leader
+    polling: dict[str, str] = {}  # those of `partners` that poll our bundle endpoint, each with why it is awaited
 
 
 class RotationRequest(Struct, frozen=True):

@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 import trio
 
+from identity.bundle_endpoint import DEFAULT_REFRESH_HINT, Profile
+from watchword.issuer.bundle_poller import BundlePoller
 from watchword.issuer.ca_controller import CaController
+from watchword.issuer.pending_partners import PendingPartners
 from watchword.issuer.policy_status import StatusWriter
 from watchword.issuer.signing import SigningController
 from watchword.issuer.staleness import Staleness
@@ -33,6 +36,8 @@ class IssuerSettings(NamedTuple):
     certificate_lifetime: timedelta
     ca_secret: str | None  # the Secret with the user's own CA, or None to have the issuer make one
     health_directory: Path | None
+    bundle_server: Profile | None = None  # that of the cluster's bundle server, or None if it has none
+    bundle_refresh_hint: timedelta = timedelta(seconds=DEFAULT_REFRESH_HINT)
 
 
 def run_issuer(settings: IssuerSettings) -> None:
@@ -46,9 +51,17 @@ def run_issuer(settings: IssuerSettings) -> None:
 async def _serve(settings: IssuerSettings, api: Api, replica: str) -> None:
     namespace = settings.system_namespace
     installation, staleness = settings.installation, Staleness()
-    ca_controller = CaController(api, CaStore(api, namespace, installation.trust_domain, settings.ca_secret), staleness)
+    store = CaStore(api, namespace, installation.trust_domain, settings.ca_secret)
+    partners = PendingPartners(api, namespace, settings.bundle_refresh_hint if settings.bundle_server else None)
+    ca_controller = CaController(api, store, staleness, partners)
     signing = SigningController(
-        api, ca_controller, namespace, settings.certificate_lifetime, staleness, installation.unenrolled_runtime_classes
+        api,
+        ca_controller,
+        namespace,
+        settings.certificate_lifetime,
+        staleness,
+        installation.unenrolled_runtime_classes,
+        with_bundle_server=settings.bundle_server is Profile.SPIFFE,
     )
     lease = Lease(api, namespace, names.ISSUER_LEASE, replica)
 
@@ -57,6 +70,7 @@ async def _serve(settings: IssuerSettings, api: Api, replica: str) -> None:
             work.start_soon(ca_controller.lead)
             work.start_soon(signing.answer_requests)
             work.start_soon(StatusWriter(api, installation, staleness).run)
+            work.start_soon(BundlePoller(api, namespace, installation.trust_domain, staleness).run)
             if installation.shared_trust_domain:
                 work.start_soon(TunnelLabeller(api, installation, staleness).run)
 

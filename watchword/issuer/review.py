@@ -12,6 +12,9 @@ ServiceAccount, so it is not enough that an agent asks. `review` makes three che
 The third check asks the API server each time. A cache could lag behind the agent's own view and refuse a new pod, or
 could remember a pod that has gone.
 
+There is one other requester, where the cluster serves its bundle by https_spiffe. The bundle server's ServiceAccount,
+with a token that is bound to a node, gets its own identity and no other.
+
 Only the identity and the public key are taken from a request. The issuer builds the certificate from those, so nothing
 else that a requester wrote can be copied into it.
 """
@@ -53,11 +56,22 @@ class Grant(NamedTuple):
 
 
 async def review(
-    api: Api, spec: Json, system_namespace: str, trust_domain: str, unenrolled_runtime_classes: Collection[str] = ()
+    api: Api,
+    spec: Json,
+    system_namespace: str,
+    trust_domain: str,
+    unenrolled_runtime_classes: Collection[str] = (),
+    with_bundle_server: bool = False,
 ) -> Grant:
     """Check the spec of a request. Raises RefusalError, or ApiError if the review must be tried again."""
-    node = _node_of_agent(spec, system_namespace)
+    from_server = with_bundle_server and spec.get("username") == _user_name(system_namespace, names.BUNDLE_SERVER)
+    node = _node_of_token(spec) if from_server else _node_of_agent(spec, system_namespace)
     identity, key = _read_request(spec)
+    if from_server:
+        server = SpiffeID.of_service_account(trust_domain, system_namespace, names.BUNDLE_SERVER)
+        if identity != server:
+            raise RefusalError("NoSuchWorkload", f"the bundle server may have only {server}")
+        return Grant(identity, key, node)
     account = identity.service_account
     if identity.trust_domain != trust_domain or account is None:
         raise RefusalError("NoSuchWorkload", f"{identity} is not a ServiceAccount of {trust_domain}")
@@ -66,10 +80,18 @@ async def review(
     return Grant(identity, key, node)
 
 
+def _user_name(namespace: str, account: str) -> str:
+    return f"system:serviceaccount:{namespace}:{account}"
+
+
 def _node_of_agent(spec: Json, system_namespace: str) -> str:
-    agent = f"system:serviceaccount:{system_namespace}:{names.AGENT}"
+    agent = _user_name(system_namespace, names.AGENT)
     if spec.get("username") != agent:
         raise RefusalError("NotTheAgent", f"only {agent} may ask, and this is from {spec.get('username')}")
+    return _node_of_token(spec)
+
+
+def _node_of_token(spec: Json) -> str:
     match spec.get("extra", {}).get(_NODE_NAME_KEY):
         case [str(node)] if node:
             return node

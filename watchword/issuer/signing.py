@@ -42,7 +42,9 @@ class SigningController:
         lifetime: timedelta,
         staleness: Staleness | None = None,
         unenrolled_runtime_classes: Collection[str] = (),
+        with_bundle_server: bool = False,
     ) -> None:
+        self._with_bundle_server = with_bundle_server
         self._staleness = staleness or Staleness()
         self._unenrolled_runtime_classes = unenrolled_runtime_classes
         self._api = api
@@ -98,6 +100,7 @@ class SigningController:
                 self._system_namespace,
                 authority.bundle.trust_domain,
                 self._unenrolled_runtime_classes,
+                self._with_bundle_server,
             )
         except RefusalError as refusal:
             await self._add_condition(request, "Failed" if approved else "Denied", refusal.reason, str(refusal))

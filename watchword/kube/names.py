@@ -13,3 +13,6 @@ CA_STATUS = "watchword-ca-status"
 TRUST_BUNDLE = "watchword-trust-bundle"
 QUARANTINE_PREFIX = "quarantine."  # of the ClusterIdentityPolicies that `watchword quarantine` writes
 PODS_LABELLED = "PodsLabelled"  # the ambient TrustDomain's condition on Istio's tunnel label
+BUNDLE_FETCHED = "BundleFetched"  # a TrustDomain's condition on the last poll of its bundle endpoint
+BUNDLE_SERVER = "watchword-bundle-server"  # the bundle server's Deployment, Service and ServiceAccount
+BUNDLE_FETCHES = "watchword-bundle-fetches"  # the ConfigMap in which it records the roots that each partner has fetched

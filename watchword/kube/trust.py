@@ -1,11 +1,13 @@
-"""The formats of two objects through which the issuer and the agents talk.
+"""The formats of the objects through which the issuer, the agents and the bundle server talk.
 
 The issuer publishes the trust bundle in a ConfigMap. Each agent reports in a Lease which bundle it uses, so that the
-issuer knows when a rotation may go on. The report also carries the agent's condition, for `watchword status`.
+issuer knows when a rotation may go on. The report also carries the agent's condition, for `watchword status`. The
+bundle server likewise records in a ConfigMap which roots each partner has fetched.
 """
 
 import hashlib
 import re
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import NamedTuple, Self
 
@@ -47,12 +49,12 @@ def read_bundle(trust_domain: str, config_map: Json) -> TrustBundle:
 def publication(bundle: TrustBundle, published: Json | None, now: datetime) -> dict[str, str]:
     """The data that the issuer publishes: the bundle, and the name and sequence number that other trust domains need.
 
-    The sequence number rises whenever the roots differ from those in `published`. It is taken from the clock, so it
-    rises even if the ConfigMap with the last one was lost.
+    The sequence number rises whenever the trusted or retired roots differ from those in `published`. It is taken from
+    the clock, so it rises even if the ConfigMap with the last one was lost.
     """
     data, before = write_bundle(bundle), (published or {}).get("data") or {}
     sequence = _sequence_in(before)
-    if not sequence or before.get(_ROOTS) != data[_ROOTS]:
+    if not sequence or any(before.get(key, "") != data[key] for key in (_ROOTS, _RETIRED)):
         sequence = max(sequence + 1, int(now.timestamp()))
     return data | {_TRUST_DOMAIN: bundle.trust_domain, _SEQUENCE: str(sequence)}
 
@@ -69,6 +71,15 @@ def read_publication(config_map: Json) -> tuple[TrustBundle, int]:
 def _sequence_in(data: dict[str, str]) -> int:
     text = data.get(_SEQUENCE, "")
     return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else 0
+
+
+def write_root_ids(root_ids: Iterable[str]) -> str:
+    """The record of one partner's last fetch, which is stored under its name."""
+    return " ".join(root_ids)
+
+
+def fetched_root_ids(config_map: Json, partner: str) -> list[str]:
+    return str((config_map.get("data") or {}).get(partner, "")).split()
 
 
 def digest_of(bundle: TrustBundle) -> str:

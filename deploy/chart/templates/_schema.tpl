@@ -47,6 +47,12 @@ x-kubernetes-validations:
   message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
 {{- end }}
 
+{{- define "watchword.schema.spiffeID" -}}
+type: string
+maxLength: 2048
+pattern: ^spiffe://[a-z0-9._-]{1,255}(/(\.{0,2}[A-Za-z0-9_-]|\.{3})[A-Za-z0-9._-]*)+$
+{{- end }}
+
 {{- define "watchword.schema.directions" -}}
 type: array
 items: {type: string, enum: [Ingress, Egress]}
@@ -77,9 +83,7 @@ items:
       {{- include "watchword.schema.name" . | nindent 6 }}
     spiffeID:
       description: That identity, such as spiffe://cluster.local/ns/shop/sa/api.
-      type: string
-      maxLength: 2048
-      pattern: ^spiffe://[a-z0-9._-]{1,255}(/(\.{0,2}[A-Za-z0-9_-]|\.{3})[A-Za-z0-9._-]*)+$
+      {{- include "watchword.schema.spiffeID" . | nindent 6 }}
     trustDomain:
       description: Every identity in that trust domain.
       type: string
@@ -299,12 +303,25 @@ description: >-
 {{ include "watchword.schema.object" . }}
 required: [spec]
 properties:
-  {{- include "watchword.schema.besideSpec" "Accepted says whether the domain is in force, RootsValid whether none of its roots has expired." | nindent 2 }}
+  {{- include "watchword.schema.besideSpec" "Accepted says whether the domain is in force, RootsValid whether none of its roots has expired, BundleFetched whether the last poll worked, and PodsLabelled whether pods have Istio's tunnel label." | nindent 2 }}
+      {{- /* This goes on from the properties of status. */}}
+      fetched:
+        description: The last good bundle from spec.bundleEndpoint. The agents use it in place of spec.bundle.
+        type: object
+        required: [source, bundle]
+        properties:
+          source:
+            description: A digest of spec.bundle and spec.bundleEndpoint. Once they are edited, this bundle is ignored.
+            type: string
+          bundle: {description: "The roots as PEM, followed by the retired ones.", type: string}
+          sequence: {description: Its spiffe_sequence., type: string, pattern: "^[0-9]{1,20}$"}
+          refreshSeconds: {description: The time between polls., type: integer, minimum: 1}
   spec:
     description: Who vouches for the domain's workloads, and where they live.
     {{- include "watchword.schema.object" . | nindent 4 }}
-    required: [bundle]
     x-kubernetes-validations:
+    - rule: has(self.bundle) || has(self.bundleEndpoint)
+      message: bundle is required, unless there is a bundleEndpoint; write its roots, as PEM or a SPIFFE bundle
     - rule: has(self.networks) || (has(self.ambient) && self.ambient)
       message: networks is required, unless ambient is true; write the CIDRs where its workloads live
     properties:
@@ -317,7 +334,40 @@ properties:
         description: >-
           Its roots, as PEM or as a SPIFFE bundle in JSON. They vouch for this domain and no other. Removing one cuts
           the connections that rest on it. In PEM, those below a line "# retired" keep theirs, and admit no new ones.
+          With a bundleEndpoint, they count until the first fetch.
         type: string
+      bundleEndpoint:
+        description: A SPIFFE bundle endpoint, which the issuer polls for the domain's current roots.
+        {{- include "watchword.schema.object" . | nindent 8 }}
+        required: [url, profile]
+        x-kubernetes-validations:
+        - rule: has(self.spiffeID) == (self.profile == 'https_spiffe')
+          message: the profile https_spiffe and spiffeID go together
+        - rule: "!has(self.ca) || self.profile == 'https_web'"
+          message: ca goes only with the profile https_web; remove it
+        properties:
+          url:
+            description: An https URL, with no user name.
+            type: string
+            maxLength: 2048
+            pattern: ^https://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?([/?][!"$-~]*)?$
+          profile:
+            description: Whether its server is authenticated by its host name, or by its SPIFFE ID.
+            type: string
+            enum: [https_web, https_spiffe]
+          spiffeID:
+            description: >-
+              For https_spiffe, the server's ID. If that is in this trust domain, spec.bundle must vouch for it at first.
+              If it is in another, that domain's roots must.
+            {{- include "watchword.schema.spiffeID" . | nindent 12 }}
+          ca:
+            description: For https_web, the PEM certificates of the CAs to trust in place of the public ones.
+            type: string
+      pollsOurBundle:
+        description: >-
+          Whether this domain polls our bundle server, at a URL that ends in /?partner= and this object's name. A
+          rotation of our root then waits until it has fetched the new one, and not for watchword ca rotate --continue.
+        type: boolean
       networks:
         description: >-
           The CIDRs where its workloads live. Enrolled pods send TCP there only by HBONE, on port 15008. They must not

@@ -32,6 +32,9 @@ spec:
     {{- range list "Accepted" (ternary "ReferencesResolved" "RootsValid" .policy) }}
     - {name: {{ . }}, type: string, jsonPath: '.status.conditions[?(@.type=="{{ . }}")].status'}
     {{- end }}
+    {{- if not .policy }}
+    - {name: BundleFetched, type: string, jsonPath: '.status.conditions[?(@.type=="BundleFetched")].status'}
+    {{- end }}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
     schema:
       openAPIV3Schema:

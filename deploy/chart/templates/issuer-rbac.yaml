@@ -50,6 +50,9 @@ rules:
   resources: [identitypolicies, clusteridentitypolicies, trustdomains]
   verbs: [list, watch]
 - apiGroups: [watchword.dev]
+  resources: [trustdomains]
+  verbs: [get]
+- apiGroups: [watchword.dev]
   resources: [identitypolicies/status, clusteridentitypolicies/status, trustdomains/status]
   verbs: [patch]
 {{- include "watchword.podPoolRules" . }}
@@ -88,6 +91,12 @@ rules:
   resources: [configmaps]
   resourceNames: [watchword-trust-bundle, watchword-ca-status]
   verbs: [get, update]
+{{- if (include "watchword.bundleServer" . | fromJson).enabled }}
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [watchword-bundle-fetches]
+  verbs: [get]
+{{- end }}
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   resourceNames: [watchword-issuer]

@@ -57,6 +57,12 @@ spec:
         {{- with .Values.caSecret }}
         - --ca-secret={{ . }}
         {{- end }}
+        {{- with include "watchword.bundleServer" . | fromJson }}
+        {{- if .enabled }}
+        - --bundle-server={{ .profile }}
+        - --bundle-refresh-hint={{ .refreshHint }}
+        {{- end }}
+        {{- end }}
         securityContext:
           {{- include "watchword.unprivileged" . | nindent 10 }}
         resources: {{ .Values.issuer.resources | default dict | toJson }}

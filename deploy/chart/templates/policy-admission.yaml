@@ -26,6 +26,9 @@ spec:
     expression: >-
       oldObject == null ? '' :
       dyn(oldObject).metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')
+  {{- else }}
+  - {name: bundle, expression: "variables.policy.spec.?bundle.orValue('{}')"}
+  - {name: ca, expression: "variables.policy.spec.?bundleEndpoint.?ca.orValue('-----BEGIN CERTIFICATE-----')"}
   {{- end }}
   validations:
   {{- include "watchword.strictness" (dict "schema" $schema "path" "" "value" "variables.policy" "every" "@" "gather" "@" "nullable" $nullable) | trim | nindent 2 }}
@@ -54,13 +57,21 @@ spec:
   - expression: object.metadata.name == {{ squote $.Values.trustDomain }} || !variables.policy.spec.?ambient.orValue(false)
     message: spec.ambient is only for the local trust domain; write {{ $.Values.trustDomain }} as metadata.name
   # A CRD's own rule would quote the text in its refusal.
-  - expression: "!variables.policy.spec.bundle.contains('PRIVATE KEY')"
+  - expression: "!variables.bundle.contains('PRIVATE KEY')"
     message: spec.bundle holds a private key, which must now count as disclosed
-  - expression: variables.policy.spec.bundle.contains('-----BEGIN') || variables.policy.spec.bundle.contains('{')
+  - expression: variables.bundle.contains('-----BEGIN') || variables.bundle.contains('{')
     message: spec.bundle is neither PEM certificates nor a JSON Web Key Set
   - expression: >-
-      size(variables.policy.spec.bundle.split('-----BEGIN')) == size(variables.policy.spec.bundle.split('-----END'))
+      size(variables.bundle.split('-----BEGIN')) == size(variables.bundle.split('-----END'))
     message: spec.bundle ends in the middle of a PEM block
+  - expression: >-
+      has(variables.policy.spec.bundle) ||
+      !variables.policy.spec.?bundleEndpoint.?spiffeID.orValue('').startsWith('spiffe://' + object.metadata.name + '/')
+    message: spec.bundle is required; write its present roots, by which the endpoint's first reply is authenticated
+  - expression: "!variables.ca.contains('PRIVATE KEY')"
+    message: spec.bundleEndpoint.ca holds a private key, which must now count as disclosed
+  - expression: variables.ca.contains('-----BEGIN CERTIFICATE-----')
+    message: spec.bundleEndpoint.ca holds no PEM certificate; leave it out to trust the public CAs
   {{- end }}
 ---
 {{ include "watchword.binding" (print "watchword-" .plural) }}

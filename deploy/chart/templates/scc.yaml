@@ -1,6 +1,11 @@
 {{- /* OpenShift admits a pod only under a SecurityContextConstraints. These allow what each pod asks for, and no more. */ -}}
 {{- if (include "watchword.platform" . | fromJson).securityContextConstraints }}
-{{- range $component, $accounts := dict "agent" (list "agent") "issuer" (list "issuer" "cleanup") }}
+{{- $components := dict "agent" (list "agent") "issuer" (list "issuer" "cleanup") }}
+{{- if (include "watchword.bundleServer" . | fromJson).enabled }}
+{{- $_ := set $components "bundle-server" (list "bundle-server") }}
+{{- end }}
+{{- range $component, $accounts := $components }}
+{{- $isServer := eq $component "bundle-server" }}
 {{- $isAgent := eq $component "agent" }}
 ---
 apiVersion: security.openshift.io/v1
@@ -12,7 +17,7 @@ users:
 {{- range $accounts }}
 - system:serviceaccount:{{ $.Release.Namespace }}:watchword-{{ . }}
 {{- end }}
-allowHostNetwork: true
+allowHostNetwork: {{ not $isServer }}
 allowHostPorts: false
 allowHostIPC: false
 allowHostPID: {{ and $isAgent (eq $.Values.nodeTraffic "kubelet") }}
@@ -35,7 +40,7 @@ volumes: [emptyDir, hostPath, projected]
 allowedCapabilities: []
 runAsUser: {type: MustRunAsNonRoot}
 seLinuxContext: {type: MustRunAs}
-volumes: [emptyDir, projected]
+volumes: [emptyDir, projected{{ if $isServer }}, secret{{ end }}]
 {{- end }}
 {{- end }}
 {{- end }}

@@ -32,6 +32,7 @@ LINUX_ONLY = {
     "agent": ["agent", "--help"],
     "sidecar": ["sidecar"],
     "issuer": ["issuer"],
+    "bundle-server": ["bundle-server"],
     "cleanup": ["cleanup"],
     "verify --live": ["verify", "--live", SHOP],
 }
