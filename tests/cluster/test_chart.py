@@ -22,6 +22,7 @@ from tests.federated import PARTNER, ROOT, partner
 from tests.lab.site import PATIENCE, eventually
 from tests.policy.test_readers import ERRORS, ip, peer
 from tests.random_clusters import RandomCluster
+from tests.watchword.federation.test_bundle_endpoints import BAD_ENDPOINTS, GOOD_ENDPOINTS
 from watchword.sources.files import Manifests
 
 CHART = m.ROOT / "deploy/chart"
@@ -194,6 +195,13 @@ def test_the_local_trust_domain_is_refused_and_so_is_a_key_which_is_not_repeated
     assert "spec.ambient is only for the local trust domain" in api.refusal(domain(ambient=True))
     refusal = api.refusal(domain(bundle=CertificateAuthority.generate(PARTNER).to_pem().decode()))
     assert ("holds a private key" in refusal, "BEGIN" in refusal) == (True, False)
+
+
+def test_admission_refuses_just_the_bundle_endpoints_that_the_reader_does(api):
+    assert [api.refusal(document) for document in GOOD_ENDPOINTS] == [None] * len(GOOD_ENDPOINTS)
+    for document, field in BAD_ENDPOINTS:
+        refusal = api.refusal(document) or ""
+        assert (field in refusal, "PRIVATE KEY" in refusal) == (True, False), document
 
 
 def test_both_agree_on_damaged_policies(api):

@@ -10,6 +10,8 @@ from policy.objects import AGENTLESS_NODE_LABELS
 from tests import manifests as m
 from tests.cluster.harness.tools import ensure_tools
 
+VALUES_FILE = m.ROOT / "deploy/chart/values.yaml"
+
 
 def render(*arguments):
     environment = os.environ | {"PATH": ensure_tools()}
@@ -96,6 +98,34 @@ def test_the_trust_domain_is_shared_only_on_request(value):
     rules = documents["ClusterRole", "issuer"]["rules"]
     may_patch = any("pods" in each["resources"] and "patch" in each["verbs"] for each in rules)
     assert may_patch == (("ValidatingAdmissionPolicyBinding", "tunnel-label") in documents) == (value == "true")
+
+
+def test_the_bundle_server_is_off_by_default_and_needs_no_value_that_the_release_lacks():
+    def parts(*values):
+        return {key: each for key, each in rendered(*values).items() if key[1].startswith("bundle-")}
+
+    assert parts() == parts("bundleServer=null") == {}
+    absent = (f"bundleServer.{key}=null" for key in yaml.safe_load(VALUES_FILE.read_text())["bundleServer"])
+    on = parts("bundleServer.enabled=true")
+    assert parts(*(each for each in absent if "enabled" not in each), "bundleServer.enabled=true") == on
+    pod = pod_of(on, "Deployment", "bundle-server")
+    assert ("hostNetwork" in pod, [each["name"] for each in pod["volumes"]]) == (False, ["health"])
+
+
+def test_the_bundle_server_mounts_a_web_certificate_and_never_the_ca():
+    def refusal(values):
+        return render(f"--set=bundleServer.enabled=true,caSecret=ours,{values}").stderr
+
+    web = "bundleServer.profile=https_web"
+    documents = rendered("bundleServer.enabled=true", web, "bundleServer.tlsSecret=public", "platform=openshift")
+    assert pod_of(documents, "Deployment", "bundle-server")["volumes"][1]["secret"] == {"secretName": "public"}
+    assert "secret" in documents["SecurityContextConstraints", "bundle-server"]["volumes"]
+    assert "certificatesigningrequests" not in str(documents["ClusterRole", "bundle-server"])
+    for name in ("ours", "watchword-ca", "watchword-ca-rotation"):
+        assert "holds the CA's key" in refusal(f"{web},bundleServer.tlsSecret={name}")
+    assert "go together" in refusal(web)
+    assert "go together" in refusal("bundleServer.tlsSecret=public")
+    assert "from 1s to 1h" in refusal("bundleServer.refreshHint=0s")
 
 
 def platform_traits(documents):

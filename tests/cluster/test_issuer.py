@@ -48,19 +48,22 @@ def kubernetes():
 
 
 class Issuer:
-    def __init__(self, kubernetes, folder):
+    """Or another program that the chart runs under the ServiceAccount of its name."""
+
+    def __init__(self, kubernetes, folder, program="issuer", token_arguments=()):
         self._kubernetes, self._folder = kubernetes, folder
+        self._program, self._account = program, (f"watchword-{program}", *token_arguments)
         folder.mkdir()
 
     @contextmanager
     def running(self, *arguments, prefix=()):
         config = yaml.safe_load((self._kubernetes.directory / "pki/admin.conf").read_text())
-        token = self._kubernetes.kubectl("create", "token", "-n", "watchword", "watchword-issuer").stdout
+        token = self._kubernetes.kubectl("create", "token", "-n", "watchword", *self._account).stdout
         config["users"][0]["user"] = {"token": token.strip()}
         (self._folder / "kubeconfig").write_text(json.dumps(config))
         command = [
             *("nsenter", f"--net={self._kubernetes.namespace(CONTROL_PLANE).path}", *prefix),
-            *(sys.executable, "-m", "watchword", "issuer", *arguments),
+            *(sys.executable, "-m", "watchword", self._program, *arguments),
             *("--kubeconfig", self._folder / "kubeconfig", "--health-dir", self._folder),
         ]
         environment = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
