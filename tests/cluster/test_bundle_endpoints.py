@@ -236,9 +236,9 @@ async def test_the_server_gets_its_own_identity_only_if_it_is_on_and_reads_no_se
         with pytest.raises(CertificateError, match="names no node"):
             await sign(OUR_ID)
     for name, arguments in {"off": [], "web": ["--bundle-server=https_web"]}.items():
-        with running(kubernetes, tmp_path / name, "issuer", arguments=arguments):
-            with pytest.raises(CertificateError, match="watchword-agent may ask"):
-                await sign(OUR_ID, *IN_ITS_POD)
+        issuer = running(kubernetes, tmp_path / name, "issuer", arguments=arguments)
+        with issuer, pytest.raises(CertificateError, match="watchword-agent may ask"):
+            await sign(OUR_ID, *IN_ITS_POD)
 
     def may(verb, what):
         user = "--as=system:serviceaccount:watchword:watchword-bundle-server"
