@@ -79,7 +79,7 @@ def test_the_other_commands_say_that_they_need_linux(on_macos):
         [2, f"error: watchword {name} needs Linux, and this is Darwin; run it on a Linux machine or in a VM\n"]
         for name in LINUX_ONLY
     ]
-    assert results[0][1].count("Needs Linux.") == 6
+    assert results[0][1].count("Needs Linux.") == 7
 
 
 def test_the_option_offers_the_relays_that_there_are():
