@@ -76,6 +76,10 @@ _AWAITING_PARTNERS = _warning(
     "a rotation of the root is waiting until these trust domains have the new root",
     "give each of them the output of watchword ca bundle, then run watchword ca rotate --continue",
 )
+_AWAITING_POLLS = _warning(
+    "a rotation of the root is waiting for these trust domains to fetch the new root from the bundle server",
+    "if this lasts, check that they can reach the server; watchword ca rotate --continue ends the wait",
+)
 
 # The agents.
 _STALE_WATCHES = _error(
@@ -206,6 +210,14 @@ _DOMAIN_REFUSED = _error(
     "TrustDomains have errors and are not accepted, so connections with their workloads may be refused",
     "correct the errors that are shown; watchword check finds such errors before you apply a file",
 )
+_BUNDLE_NOT_FETCHED = _warning(
+    "bundle endpoints cannot be polled, so the last good bundles stay in force and a rotation would be missed",
+    "check spec.bundleEndpoint of each TrustDomain; if the domain has new roots already, put them in spec.bundle",
+)
+_PODS_NOT_LABELLED = _error(
+    "the issuer cannot change Istio's tunnel label on pods, and ambient pods cannot connect to a pod that lacks it",
+    "remove the cause that is shown; the issuer keeps trying",
+)
 _NO_FOREIGN_ROOT = _error(
     "trust domains have no valid root, so none of their identities is trusted",
     "get a new bundle from each domain, and put it in spec.bundle of its TrustDomain",
@@ -262,7 +274,9 @@ def _of_issuer(issuer: IssuerFacts) -> _Cases:
     if issuer.status and issuer.status.stale:
         yield _STALE_ISSUER, ", ".join(issuer.status.stale)
     if issuer.status:
-        yield from ((_AWAITING_PARTNERS, f"{name}, until {issuer.status.deadline}") for name in issuer.status.partners)
+        by_hand = (name for name in issuer.status.partners if name not in issuer.status.polling)
+        yield from ((_AWAITING_PARTNERS, f"{name}, until {issuer.status.deadline}") for name in by_hand)
+        yield from ((_AWAITING_POLLS, f"{name}: {reason}") for name, reason in issuer.status.polling.items())
     if not any(map(is_ready, issuer.pods)):
         yield _NO_ISSUER, ", ".join(map(describe_pod, issuer.pods)) or "it has no pods"
 
@@ -327,6 +341,10 @@ def _across_agents(agents: list[NodeAgent], now: datetime) -> _Cases:
 
 
 def _of_partner(partner: Partner, now: datetime) -> _Cases:
+    if partner.fetch_problem:
+        yield _BUNDLE_NOT_FETCHED, f"{partner.name}: {partner.fetch_problem}"
+    if partner.label_problem:
+        yield _PODS_NOT_LABELLED, partner.label_problem
     if partner.accepted is False:
         yield _DOMAIN_REFUSED, f"{partner.name}: {partner.message}"
     elif not partner.valid_roots:

@@ -31,7 +31,9 @@ from tests.watchword.federation.endpoints import SERVER, go_fetch, go_server, ke
 from watchword.bundle_server import certificates, https
 from watchword.bundle_server.certificates import FileCertificate, SvidCertificate, server_context
 from watchword.bundle_server.https import BundleHttps, ServedBundle
+from watchword.fleet.diagnosis import diagnose
 from watchword.fleet.domains import Partner
+from watchword.fleet.facts import ClusterFacts
 from watchword.issuer import bundle_client
 from watchword.issuer.bundle_client import MAX_REDIRECTS, MAX_REPLY_BYTES, FetchError, fetch_bundle
 from watchword.kube.trust import publication
@@ -289,7 +291,10 @@ def test_files_use_the_specs_bundle_and_warn_that_nothing_polls(watchword, docum
 def test_status_has_the_issuers_complaints(kind, field):
     def problem(status):
         conditions = [{"type": kind, "status": status, "message": "why", "lastTransitionTime": "then"}]
-        return getattr(Partner.of(partner() | {"status": {"conditions": conditions}}, NOW), field)
+        document = partner() | {"status": {"conditions": conditions}}
+        findings = diagnose(ClusterFacts([], [], [], trust_domains=[document]), NOW)
+        assert ["why" in finding.cases[0] for finding in findings] == [True] * (status == "False")
+        return getattr(Partner.of(document, NOW), field)
 
     assert (problem("False"), problem("True")) == ("why (failing since then)", None)
 
