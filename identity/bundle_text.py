@@ -122,9 +122,10 @@ def _key_set_roots(text: bytes) -> tuple[x509.Certificate, ...]:
 
 
 def _authorities(roots: list[x509.Certificate]) -> tuple[x509.Certificate, ...]:
+    """cryptography decodes a field only when it is used. This uses those that would otherwise crash a later reader."""
     try:
-        if all(map(is_authority, roots)):
+        if all(is_authority(root) and root.not_valid_before_utc and root.not_valid_after_utc for root in roots):
             return tuple(roots)
     except (ValueError, x509.DuplicateExtension, x509.UnsupportedGeneralNameType):
-        raise CertificateError("one of its roots has malformed extensions") from None
+        raise CertificateError("one of its roots has malformed extensions or dates") from None
     raise CertificateError("one of its roots is not allowed to sign others")

@@ -1,5 +1,6 @@
 """Fetching and serving SPIFFE bundles on loopback, and what a fetched bundle does to a TrustDomain."""
 
+import base64
 import json
 import re
 import ssl
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 import trio
 import yaml
+from cryptography.hazmat.primitives.serialization import Encoding
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
@@ -36,6 +38,7 @@ from watchword.fleet.domains import Partner
 from watchword.fleet.facts import ClusterFacts
 from watchword.issuer import bundle_client
 from watchword.issuer.bundle_client import MAX_REDIRECTS, MAX_REPLY_BYTES, FetchError, fetch_bundle
+from watchword.issuer.policy_status import domain_conditions
 from watchword.kube.trust import publication
 from watchword.sources.reload import FileSource
 
@@ -144,6 +147,16 @@ async def test_a_redirect_is_followed_to_the_same_identity_only_and_not_for_ever
     assert "redirects more than" in await failure(by_id(url))
 
 
+def with_damaged_root(pattern, replacement):
+    """A bundle of A and B, with these bytes of B replaced. No one checks a root's own signature."""
+    good = B.root.public_bytes(Encoding.DER)
+    bad = bytearray(re.sub(pattern, replacement, good, count=1, flags=re.DOTALL))
+    for length in (slice(2, 4), slice(6, 8)):  # that of the certificate, and that of its signed part
+        bad[length] = (int.from_bytes(bad[length]) + len(bad) - len(good)).to_bytes(2)
+    return key_set(A, B).replace(base64.b64encode(good).decode(), base64.b64encode(bad).decode())
+
+
+ENDS_IN_YEAR_0 = with_damaged_root(b"\x30\x1e(\x17\x0d.{13})\x17\x0d.{13}", b"\x30\x20\\1\x18\x0f00000101000000Z")
 BAD_REPLIES = {
     "plain": (redirect("http://127.0.0.1:1/"), "other than an https URL"),
     "user": (redirect("https://me@127.0.0.1:1/"), "other than an https URL"),
@@ -159,6 +172,7 @@ BAD_REPLIES = {
     "deep": (ok('{"keys":' + "[" * 100_000), "refused"),
     "private": (ok('{"keys": [{"d": "secret"}]}'), "private key"),
     "x5c": (ok(key_set(A).replace('"x5c": ["', '"x5c": ["AAAA')), "not a certificate"),
+    "year 0": (ok(ENDS_IN_YEAR_0), "dates"),
     "negative": (ok(key_set(A, sequence=-1)), "spiffe_sequence"),
     "huge": (ok(key_set(A, sequence=2**64)), "spiffe_sequence"),
     "hint": (ok(key_set(A, hint="secret")), "spiffe_refresh_hint"),
@@ -172,6 +186,14 @@ async def test_a_bad_reply_is_refused_and_not_quoted(scripted, reply, words):
     message = await failure(by_id(url))
     assert (message.startswith("BadReply"), words in message, "secret" in message) == (True, True, False), message
     assert await fetch_bundle(by_id(url), [A.root])
+
+
+def test_a_root_with_an_impossible_date_is_reported_and_does_not_crash_the_issuer():
+    def accepted(bundle):
+        condition, _ = domain_conditions(read_document(polled(None, bundle=bundle)), None, NOW)
+        return condition.reason
+
+    assert (accepted(key_set(A, B)), accepted(ENDS_IN_YEAR_0)) == ("Valid", "FailedClosed")
 
 
 async def test_a_server_that_is_gone_or_silent_is_unreachable(scripted, monkeypatch):
