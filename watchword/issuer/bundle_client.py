@@ -14,6 +14,7 @@ import certifi
 import h11
 import trio
 from cryptography import x509
+from OpenSSL import crypto
 
 from identity.bundle_endpoint import MAX_URL_LENGTH, URL, BundleEndpoint, EndpointReply, Profile
 from identity.bundle_text import to_pem
@@ -142,6 +143,13 @@ def _bundle_in(response: _Response) -> EndpointReply:
     if response.status != HTTPStatus.OK:
         raise FetchError("BadReply", f"it answers with the HTTP status {response.status}")
     try:
-        return EndpointReply.parse(response.body)
+        reply = EndpointReply.parse(response.body)
+        # A root that the agents' TLS cannot load would fail every handshake, even those under the other roots.
+        for root in reply.roots:
+            root.public_key()
+            crypto.X509.from_cryptography(root)
     except CertificateError as error:
         raise FetchError("BadReply", f"its reply is refused: {error}") from None
+    except Exception:  # the parsers raise many kinds, and each means that a certificate is bad
+        raise FetchError("BadReply", "its reply is refused: one of its roots cannot be used for TLS") from None
+    return reply

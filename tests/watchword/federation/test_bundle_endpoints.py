@@ -173,6 +173,8 @@ BAD_REPLIES = {
     "private": (ok('{"keys": [{"d": "secret"}]}'), "private key"),
     "x5c": (ok(key_set(A).replace('"x5c": ["', '"x5c": ["AAAA')), "not a certificate"),
     "year 0": (ok(ENDS_IN_YEAR_0), "dates"),
+    "key": (ok(with_damaged_root(b"\x03\x42\x00\x04.{64}", b"\x03\x42\x00\x04" + bytes(64))), "cannot be used"),
+    "name": (ok(with_damaged_root(b"(\x55\x04[\x03\x0a])\x0c", b"\\1\x04")), "cannot be used"),
     "negative": (ok(key_set(A, sequence=-1)), "spiffe_sequence"),
     "huge": (ok(key_set(A, sequence=2**64)), "spiffe_sequence"),
     "hint": (ok(key_set(A, hint="secret")), "spiffe_refresh_hint"),
