@@ -90,7 +90,7 @@ class EndpointReply(Struct, frozen=True):
         if not self.roots:
             retired = []
         elif self.retired is not None:
-            retired = [root for root in gone if _fingerprint(root) in self.retired]
+            retired = [root for root in gone if fingerprint(root) in self.retired]
         elif set(self.roots).isdisjoint(bundle.roots):
             retired = [root for root in gone if root.not_valid_after_utc <= now]
         else:
@@ -100,9 +100,10 @@ class EndpointReply(Struct, frozen=True):
 
 def write_reply(bundle: TrustBundle, sequence: int, refresh_hint: int) -> bytes:
     """The body that our own endpoint serves. Raises CertificateError if a root has no form as a JSON Web Key."""
-    members = {"spiffe_refresh_hint": refresh_hint, "watchword_retired": list(map(_fingerprint, bundle.retired))}
+    members = {"spiffe_refresh_hint": refresh_hint, "watchword_retired": list(map(fingerprint, bundle.retired))}
     return msgspec.json.encode(to_key_set(bundle.roots, sequence) | members)
 
 
-def _fingerprint(root: x509.Certificate) -> str:
+def fingerprint(root: x509.Certificate) -> str:
+    """A hash of the whole certificate. Unlike `root_id`, it tells apart two roots that have one key."""
     return root.fingerprint(hashes.SHA256()).hex()

@@ -16,7 +16,6 @@ from watchword.bundle_server.https import ServedBundle
 from watchword.kube import names
 from watchword.kube.api import Api, ApiError, Json
 from watchword.kube.resources import CONFIG_MAPS, TRUST_DOMAINS
-from watchword.kube.trust import write_root_ids
 from watchword.kube.watch import Watch
 from watchword.observability.repeats import RepeatFilter
 
@@ -39,9 +38,9 @@ class FetchRecorder:
     def note(self, partner: str, bundle: ServedBundle) -> None:
         if partner not in self._last:
             return
-        (before, noted_at), record, now = self._last[partner], write_root_ids(bundle.root_ids), trio.current_time()
+        (before, noted_at), record, now = self._last[partner], bundle.record, trio.current_time()
         if record != before:
-            log.info("bundle served", partner=partner, roots=bundle.root_ids)
+            log.info("bundle served", partner=partner, fingerprints=record)
         if record != before or now >= noted_at + _REPEAT_AFTER:
             self._last[partner], self._unwritten[partner] = (record, now), record
 

@@ -25,10 +25,10 @@ log = structlog.get_logger()
 
 
 class ServedBundle(NamedTuple):
-    """The body of a reply, and the ids of the roots in it."""
+    """The body of a reply, and what is recorded for a partner that has fetched it."""
 
     body: bytes
-    root_ids: tuple[str, ...]
+    record: str
 
 
 class BundleHttps:

@@ -22,7 +22,7 @@ from watchword.errors import WatchwordError
 from watchword.kube import names
 from watchword.kube.api import Api, Json
 from watchword.kube.resources import CONFIG_MAPS
-from watchword.kube.trust import read_publication
+from watchword.kube.trust import fetch_record, read_publication
 from watchword.kube.watch import Watch
 from watchword.observability.json_log import log_as_json
 from watchword.observability.probes import report_health
@@ -75,9 +75,9 @@ class _PublishedBundle:
         except (ValueError, CertificateError) as error:
             log.error("trust bundle refused", reason=str(error))
             return
-        self._served, self._signer.bundle = ServedBundle(body, tuple(map(root_id, bundle.roots))), bundle
+        self._served, self._signer.bundle = ServedBundle(body, fetch_record(bundle.roots)), bundle
         self.loaded.set()
-        log.info("serving bundle", sequence=sequence, roots=self._served.root_ids)
+        log.info("serving bundle", sequence=sequence, roots=list(map(root_id, bundle.roots)))
 
 
 def run_bundle_server(settings: BundleServerSettings) -> None:

@@ -13,14 +13,15 @@ itself. Someone who fetches the bundle in its name can thus reduce the wait to t
 from datetime import timedelta
 
 import trio
+from cryptography import x509
 
-from identity.rotation import Rotation, partners_deadline, root_id
+from identity.rotation import Rotation, partners_deadline
 from policy.objects import TrustDomain
 from policy.readers.document import read_document
 from watchword.kube import names
 from watchword.kube.api import Api
 from watchword.kube.resources import CONFIG_MAPS, TRUST_DOMAINS
-from watchword.kube.trust import fetched_root_ids
+from watchword.kube.trust import has_fetched
 
 HINTS_TO_WAIT = 3
 
@@ -33,7 +34,7 @@ class PendingPartners:
         self._namespace = namespace
         self._refresh_hint = refresh_hint
         # When each partner was first seen to have each new root. A new leader lacks this, and so waits a little longer.
-        self._fetched_at: dict[tuple[str, str], float] = {}
+        self._fetched_at: dict[tuple[str, x509.Certificate], float] = {}
 
     async def awaited(self, rotation: Rotation) -> dict[str, str | None]:
         """The partners that may lack the new root. Each that polls has a reason, and any other has None.
@@ -50,11 +51,11 @@ class PendingPartners:
         fetches = await self._api.find(CONFIG_MAPS.path(self._namespace, names.BUNDLE_FETCHES)) or {}
         domains = (read_document(document).object for document in documents)
         polling = [domain.ref.name for domain in domains if isinstance(domain, TrustDomain) and domain.polls_our_bundle]
-        root, now = root_id(rotation.successor.root), trio.current_time()
+        root, now = rotation.successor.root, trio.current_time()
         self._fetched_at = {
             (name, root): self._fetched_at.get((name, root), now)
             for name in polling
-            if root in fetched_root_ids(fetches, name)
+            if has_fetched(fetches, name, root)
         }
         delay = HINTS_TO_WAIT * self._refresh_hint.total_seconds()
         for name in polling:

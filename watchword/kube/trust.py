@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 from cryptography import x509
 
 from identity.bundle import TrustBundle
+from identity.bundle_endpoint import fingerprint
 from identity.bundle_text import to_pem
 from identity.spiffe import check_trust_domain
 from watchword.kube.api import Json
@@ -73,13 +74,13 @@ def _sequence_in(data: dict[str, str]) -> int:
     return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else 0
 
 
-def write_root_ids(root_ids: Iterable[str]) -> str:
+def fetch_record(roots: Iterable[x509.Certificate]) -> str:
     """The record of one partner's last fetch, which is stored under its name."""
-    return " ".join(root_ids)
+    return " ".join(map(fingerprint, roots))
 
 
-def fetched_root_ids(config_map: Json, partner: str) -> list[str]:
-    return str((config_map.get("data") or {}).get(partner, "")).split()
+def has_fetched(config_map: Json, partner: str, root: x509.Certificate) -> bool:
+    return fingerprint(root) in str((config_map.get("data") or {}).get(partner, "")).split()
 
 
 def digest_of(bundle: TrustBundle) -> str:

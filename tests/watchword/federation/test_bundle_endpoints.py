@@ -327,7 +327,7 @@ class Ours:
     """Our HTTPS server, with no API server behind it."""
 
     def __init__(self):
-        self.bundle, self.fetches = ServedBundle(write_reply(bundle_of([A, B], [C]), 9, 120), ()), []
+        self.bundle, self.fetches = ServedBundle(write_reply(bundle_of([A, B], [C]), 9, 120), ""), []
 
     async def start(self, nursery, certificate):
         nursery.start_soon(certificate.keep_fresh)
