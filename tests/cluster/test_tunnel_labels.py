@@ -156,6 +156,20 @@ def test_the_issuer_may_change_nothing_else_of_a_pod(kubernetes, patch):
     assert refusal({"metadata": {"labels": {TUNNEL_LABEL: "http", MARKER: "set"}}}, f"--as={ISSUER}") == ""
 
 
+@pytest.mark.parametrize("labels", [{TUNNEL_LABEL: "http", MARKER: "set"}, {TUNNEL_LABEL: None, MARKER: None}])
+def test_the_issuer_may_neither_mark_nor_remove_a_tunnel_label_that_someone_else_has_set(kubernetes, labels):
+    def refusal(name):
+        arguments = "patch", "pod", "-n", "default", name, "--dry-run=server", "--type=merge", f"--as={ISSUER}", "-p"
+        return kubernetes.kubectl(*arguments, json.dumps({"metadata": {"labels": labels}}), check=False).stderr
+
+    kubernetes.apply(
+        *with_account("default/theirs", {TUNNEL_LABEL: "http"}),
+        *with_account("default/ours", {TUNNEL_LABEL: "http", MARKER: "set"}),
+    )
+    eventually(lambda: "someone else has set" in refusal("theirs"))
+    assert refusal("ours") == ""
+
+
 def test_ambient_is_refused_under_any_other_name_even_when_the_trust_domain_is_shared(kubernetes):
     def refusal(name):
         document = json.dumps(ISTIO | {"metadata": {"name": name}})

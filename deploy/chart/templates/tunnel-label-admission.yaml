@@ -31,6 +31,11 @@ spec:
       && variables.before.all(key, key in variables.after ||
       key in variables.allowed && variables.before[key] == variables.allowed[key])
     message: the issuer may change nothing of a pod but Istio's tunnel label and its marker
+  # The issuer's view of a pod can be behind. Without this, it could mark someone else's label, and later remove it.
+  - expression: >-
+      !('networking.istio.io/tunnel' in variables.before) || 'watchword.dev/tunnel-label' in variables.before ||
+      variables.after == variables.before
+    message: someone else has set this pod's tunnel label, so the issuer must leave it alone
 ---
 {{ include "watchword.binding" "watchword-tunnel-label" }}
 {{- end }}
