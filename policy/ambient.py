@@ -4,6 +4,8 @@ The proxy at the enrolled end decides each connection on such a link. But a tena
 ambient, and a pod can get round its own proxy. So a table admits a link only where policy allows some TCP port.
 """
 
+from collections.abc import Iterable, Iterator
+
 from msgspec.structs import replace
 
 from policy.addresses import AddressSet, parse_address
@@ -48,28 +50,34 @@ def decide_link(cluster: Cluster, link: Flow, direction: Direction) -> Answer:
     return max(answers, key=lambda answer: answer.allowed)
 
 
-def for_links(policy: Policy, direction: Direction) -> Policy:
-    """The policy with no ports in one direction's rules, so that a table can apply it to links.
+def for_links(tier: Iterable[Policy], direction: Direction) -> list[Policy]:
+    """One tier's policies with no ports in one direction's rules, so that a table can apply them to links.
 
     Policies that are widened like this allow a peer wherever the originals allow it some TCP port under mTLS.
     """
-    rules = tuple(widened for rule in policy.rules(direction) if (widened := _for_links(rule)))
-    return replace(policy, **{direction.value: rules})
+    passed: list[Peer] = []
+    return [replace(each, **{direction.value: tuple(_for_links(each.rules(direction), passed))}) for each in tier]
 
 
-def _for_links(rule: Rule) -> Rule | None:
-    ports = [port for port in rule.ports or () if port.protocol in (None, Protocol.TCP)]
-    if rule.ports is not None and not ports:
-        return None
-    peers, exceptions = _without_plaintext(rule.peers), _without_plaintext(rule.exceptions)
-    names_services = any(isinstance(peer, ServiceEndpoints) for peer in (*peers, *exceptions))
-    on_all_ports = rule.ports is None or any(map(_is_every_port, ports))
-    if rule.action is Action.DENY:
-        peers, exceptions = _without_services(peers), _with_services_widened(exceptions)
-        return Rule(rule.name, Action.DENY, peers, None, exceptions) if on_all_ports else None
-    # A Pass for only some ports leaves two ways on, and a chain can take just one.
-    action = rule.action if on_all_ports and not names_services else Action.ALLOW
-    return Rule(rule.name, action, _with_services_widened(peers), None, _without_services(exceptions))
+def _for_links(rules: Iterable[Rule], passed: list[Peer]) -> Iterator[Rule]:
+    """`passed` collects the peers that the tier passes on some ports only.
+
+    A later rule may still allow such a peer on the other ports, but none can deny it on all.
+    """
+    for rule in rules:
+        ports = [port for port in rule.ports or () if port.protocol in (None, Protocol.TCP)]
+        if rule.ports is not None and not ports:
+            continue
+        peers, exceptions = _without_plaintext(rule.peers), _without_plaintext(rule.exceptions)
+        on_all_ports = rule.ports is None or any(map(_is_every_port, ports))
+        if rule.action is Action.DENY:
+            if on_all_ports:
+                exceptions = (*_with_services_widened(exceptions), *passed)
+                yield Rule(rule.name, Action.DENY, _without_services(peers), None, exceptions)
+        elif rule.action is Action.PASS and not on_all_ports:
+            passed += peers
+        else:
+            yield Rule(rule.name, rule.action, _with_services_widened(peers), None, _without_services(exceptions))
 
 
 def _is_every_port(port: Port) -> bool:

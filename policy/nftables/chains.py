@@ -110,9 +110,7 @@ class ChainBuilder:
     def _links(self, *peers: AddressClass) -> list[str]:
         """Decide HBONE links with these pods by the whole order, with the ports taken out of every rule."""
         builder = copy.copy(self)
-        builder._tiers = {
-            tier: [for_links(policy, self._direction) for policy in policies] for tier, policies in self._tiers.items()
-        }
+        builder._tiers = {tier: for_links(policies, self._direction) for tier, policies in self._tiers.items()}
         verdict = self._goto("link", builder._admin())
         return [f"tcp dport {HBONE_PORT} {UNTRANSLATED} {self._match.peer_in(each)} {verdict}" for each in peers]
 

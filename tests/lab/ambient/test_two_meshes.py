@@ -211,6 +211,15 @@ def test_the_annotation_is_no_way_round_a_default_deny(meshes):
         meshes.apply(denial)
         assert not passes_the_tables(HBONE_PORT)
 
+    # An admin's Pass for one port leads on to the later steps, in spite of a Deny of the others.
+    everyone, one_port = {"from": [{"namespaces": {}}]}, [{"portNumber": {"protocol": "TCP", "port": 8080}}]
+    passing = m.admin_policy("pass", 1, ingress=[{"action": "Pass", **everyone, "ports": one_port}])
+    admin = passing, m.admin_policy("rest", 2, ingress=[{"action": "Deny", **everyone}])
+    meshes.apply(*admin, deny("tenant", "Ingress"), allow("tenant/in", WEB))
+    assert passes_the_tables(HBONE_PORT)
+    meshes.apply(*admin, deny("tenant", "Ingress"))
+    assert not passes_the_tables(HBONE_PORT)
+
 
 def test_the_annotation_does_not_keep_a_plaintext_connection_from_being_cut(meshes):
     def policy(plaintext):
