@@ -7,6 +7,7 @@ them. New connections with the cluster are then the proxy's, and ztunnel goes on
 
 from collections.abc import Iterable, Iterator
 
+from kernel.sockdiag import TcpSocket
 from policy.nftables.syntax import Family
 from proxy.capture.marks import Mark
 
@@ -18,6 +19,12 @@ SOCKET_MARK = 0x539
 LAST_DIALS = 2.5
 INNER_MARK = 0x111  # Istio's conntrack mark for ztunnel's connection to the application, which it routes to loopback
 IS_INNER = f"ct mark & 0xfff == {INNER_MARK}"
+NOT_A_LINK = "it is in plaintext, and the port is kept for HBONE"
+
+
+def is_applications(found: TcpSocket | None) -> bool:
+    """Whether there is a socket, and it is not a link's: neither ztunnel's nor the proxy's."""
+    return found is not None and found.mark not in (SOCKET_MARK, Mark.PROXY)
 
 
 def chains(families: Iterable[Family]) -> Iterator[tuple[str, list[str]]]:

@@ -23,6 +23,7 @@ from kernel.routing import local_addresses
 from kernel.sockdiag import TcpSockets
 from policy.ambient import decide_link, is_link
 from policy.decide import Answer, decide
+from policy.federation import HBONE_PORT
 from policy.flow import Direction, Endpoint, Flow
 from policy.frontend_decision import Dialled, decide_frontend
 from policy.nftables.hooks import CUT_LABEL
@@ -31,7 +32,7 @@ from policy.nftables.probes import PROBE_PORT
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
 from proxy.capture import ztunnel
 from proxy.capture.marks import Mark
-from proxy.connection_log import LoggedDecision
+from proxy.connection_log import LoggedDecision, log_cut
 from proxy.namespace_thread import run_in_namespace
 from proxy.node_context import NodeContext
 from proxy.sandbox import Sandbox
@@ -51,6 +52,7 @@ class PodFlow(NamedTuple):
     ends: FourTuple  # from the client to the server, as they are outside the pod's own NAT
     entry: ConntrackEntry | None
     is_tunnel: bool
+    is_applications_on_hbone_port: bool = False
 
     @property
     def peer(self) -> Address:
@@ -95,6 +97,10 @@ async def review_flows(
                 to_end.append(found)
             continue
         subject = replace(inputs.subject, address=sandbox.address_like(found.peer))
+        if posing := _posing_link(context, subject, found):
+            to_cut.append(found)
+            log_cut(posing.in_plaintext(), found.ends.source_port, found.direction, ztunnel.NOT_A_LINK)
+            continue
         decided = _decide(context, subject, found)
         if decided is None:
             continue
@@ -125,13 +131,25 @@ def _decide(context: NodeContext, subject: Endpoint, found: PodFlow) -> tuple[Fl
         return replace(decision.flow, mtls=False), decision.answer
     if dialled and dialled.address in cluster.frontends.service_networks():
         return None
-    peer = cluster.endpoint(found.peer)
-    source, destination = (peer, subject) if found.direction is Direction.INGRESS else (subject, peer)
-    flow = Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(found.protocol), found.ends.destination_port)
+    flow = _as_new(context, subject, found)
     if is_link(cluster, flow):
         return flow, decide_link(cluster, flow, found.direction)
     flow = replace(flow, mtls=True) if found.is_tunnel else flow.in_plaintext()
     return flow, decide(cluster, flow, found.direction)
+
+
+def _posing_link(context: NodeContext, subject: Endpoint, found: PodFlow) -> Flow | None:
+    """The flow, if it is an enrolled application's own and the tables would take it for a link."""
+    if not (found.is_applications_on_hbone_port and subject.enrolled) or context.observing:
+        return None
+    flow = _as_new(context, subject, found)
+    return flow if is_link(context.cluster, flow) else None
+
+
+def _as_new(context: NodeContext, subject: Endpoint, found: PodFlow) -> Flow:
+    peer = context.cluster.endpoint(found.peer)
+    source, destination = (peer, subject) if found.direction is Direction.INGRESS else (subject, peer)
+    return Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(found.protocol), found.ends.destination_port)
 
 
 def _log_if_finding(context: NodeContext, found: PodFlow, flow: Flow, answer: Answer) -> None:
@@ -152,7 +170,17 @@ def _list_flows(sandbox: Sandbox) -> list[PodFlow]:
             entry for entry in conntrack.entries() if entry.tcp_state not in (TcpState.TIME_WAIT, TcpState.CLOSED)
         ]
     flows = [flow for entry in entries if (flow := _flow_of(entry, sandbox.addresses, own))]
-    return [*flows, *_older_connections(sandbox, entries, own)]
+    flows += _older_connections(sandbox, entries, own)
+    return list(map(_with_hbone_owner, flows))
+
+
+def _with_hbone_owner(flow: PodFlow) -> PodFlow:
+    """Look up whose socket a flow on the HBONE port has. Call it inside the pod."""
+    if flow.is_tunnel or (flow.protocol, flow.ends.destination_port) != (socket.IPPROTO_TCP, HBONE_PORT):
+        return flow
+    with closing(TcpSockets()) as sockets:
+        found = sockets.find(flow.ends if flow.direction is Direction.EGRESS else flow.ends.reversed())
+    return flow._replace(is_applications_on_hbone_port=ztunnel.is_applications(found))
 
 
 def _flow_of(entry: ConntrackEntry, addresses: Container[Address], own: Container[Address]) -> PodFlow | None:

@@ -24,6 +24,7 @@ The exceptions:
 - The flows of an address that has lost its pod are ended whatever policy says, so that the next pod inherits none.
 - The node's own connections are left alone, unless they are labelled as not the kubelet's.
 - Plaintext between two enrolled pods is cut whatever policy says, if one's capture is not proven (capture/proof.py).
+- So is an enrolled application's own connection on the HBONE port, once the tables would take it for a link.
 - An agent that only observes (`NodeContext.observing`) cuts nothing here for policy's sake.
 - On a kernel that cannot destroy sockets, an application learns of the cut only when it next sends.
 """
@@ -50,6 +51,7 @@ from policy.nftables.hooks import CUT_LABEL
 from policy.nftables.kubelet import NOT_KUBELET_LABEL
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
 from policy.ports import Protocol
+from proxy.capture import ztunnel
 from proxy.capture.marks import Mark
 from proxy.connection_log import LoggedDecision, log_cut
 from proxy.node_context import NodeContext
@@ -196,8 +198,24 @@ class _Sweep:
         """Cut a link on which no connection is allowed, in case no proxy is at its end. A proxy logs its own cuts."""
         context = self._context
         local = (direction for direction in Direction if context.is_local(link.subject(direction)))
-        if not (context.observing or all(decide_link(context.cluster, link, each).allowed for each in local)):
+        if context.observing:
+            return
+        if direction := self._direction_with_no_proxy(entry, link):
             self._cut(entry)
+            log_cut(link.in_plaintext(), entry.original.source_port, direction, ztunnel.NOT_A_LINK)
+        elif not all(decide_link(context.cluster, link, each).allowed for each in local):
+            self._cut(entry)
+
+    def _direction_with_no_proxy(self, entry: ConntrackEntry, link: Flow) -> Direction | None:
+        """The direction of a local enrolled pod whose own application has this end of a supposed link."""
+        for direction in Direction:
+            end = link.subject(direction)
+            if end.enrolled and (namespace := self._namespaces.get(end.address)):
+                with open_sockets(namespace) as sockets:
+                    ends = entry.original if direction is Direction.EGRESS else entry.reply
+                    if ztunnel.is_applications(sockets.find(ends)):
+                        return direction
+        return None
 
     def review_untracked(self) -> None:
         """Destroy the applications' denied sockets that conntrack does not have, or has the wrong way round.

@@ -233,6 +233,18 @@ def test_the_annotation_does_not_keep_a_plaintext_connection_from_being_cut(mesh
     assert is_cut(connection)
 
 
+@pytest.mark.parametrize(("source", "destination"), [(WEB, TENANT), (TENANT, JOB)])
+def test_the_annotation_does_not_pass_an_open_connection_off_as_a_link(meshes, source, destination):
+    site = meshes.site
+    meshes.apply(tenant=dict)
+    if destination == JOB:
+        serve_echo(site, JOB, HBONE_PORT)
+    connection = opened(site, source, destination, HBONE_PORT)
+    assert connection
+    meshes.apply(m.network_policy(destination, ingress=on_port(8080)))
+    assert is_cut(connection)
+
+
 def test_istios_own_root_vouches_for_no_enrolled_pod(site, tmp_path):
     """The client is in both meshes, and its ztunnel has a link open, under a root that is Istio's alone."""
     istio, pods = istiod_authority(), [m.pod(WEB, "node-a"), annotated(m.pod(DB, "node-b"))]
