@@ -14,6 +14,7 @@ from policy.decide import Answer, decide
 from policy.federated_egress import first_ports
 from policy.federation import HBONE_PORT
 from policy.flow import Direction, Endpoint, Flow
+from policy.objects import Mesh
 from policy.peers import Group, Peer, Pods, ServiceEndpoints
 from policy.ports import MAX_PORT, NamedPort, Port, Protocol, resolve
 from policy.rules import Action, Policy, Rule
@@ -35,6 +36,13 @@ def is_link(cluster: Cluster, flow: Flow) -> bool:
     """Whether a flow on the wire is an HBONE link between two pods, of which at least one is enrolled."""
     ends = flow.source, flow.destination
     return flow.mtls and flow.port == HBONE_PORT and all(may_run_ztunnel(cluster, end) for end in ends)
+
+
+def should_be_hbone(flow: Flow, direction: Direction) -> bool:
+    """Whether a table drops the flow whatever policy says, as plaintext with an ambient pod."""
+    both_ambient = flow.source.ambient and flow.destination.ambient
+    needs_link = flow.via_ztunnel or (both_ambient and flow.subject(direction).mesh is not Mesh.DISABLED)
+    return needs_link and flow.protocol is Protocol.TCP and flow.port != HBONE_PORT
 
 
 def decide_link(cluster: Cluster, link: Flow, direction: Direction) -> Answer:

@@ -8,6 +8,7 @@ endpoint is allowed.
 from typing import NamedTuple
 
 from policy.addresses import Address
+from policy.ambient import should_be_hbone
 from policy.cluster import Cluster
 from policy.decide import Answer, decide
 from policy.flow import Direction, Endpoint, Flow
@@ -77,7 +78,7 @@ def decide_frontend(
     """Decide egress to a frontend. None if it is no frontend or has no endpoints.
 
     A flow that `is_open` may be with an endpoint that is no longer ready. It is not held against it that some endpoint
-    has no known pod, as happens for a moment in every rollout.
+    has no known pod, as happens for a moment in every rollout. It is in plaintext, whatever a new flow would be.
     """
     assert source.pod is not None
     node, version = source.pod.node, dialled.address.version
@@ -86,7 +87,8 @@ def decide_frontend(
         return None
     behind = endpoints_behind(translation, node, version, unready_too=is_open)
     flows = [Flow.new(source, cluster.endpoint(address), dialled.protocol, port) for address, port in behind]
-    flows = [flow for flow in flows if not (is_open and flow.destination.unowned)]
+    if is_open:
+        flows = [flow.in_plaintext() for flow in flows if not flow.destination.unowned]
     if not flows:
         return None
     # A tenant can list any address as an external IP, and can make the CNI ignore it. So it must be allowed too.
@@ -96,4 +98,5 @@ def decide_frontend(
     answers = [(flow, decide(cluster, flow, Direction.EGRESS)) for flow in flows]
     flow, answer = min(answers, key=lambda pair: pair[1].allowed)
     mixed = not answer.allowed and any(other.allowed for _, other in answers)
-    return FrontendDecision(flow, answer, mixed, needs_mtls=any(flow.mtls for flow in flows))
+    needs_mtls = any(each.mtls or should_be_hbone(each, Direction.EGRESS) for each in flows)
+    return FrontendDecision(flow, answer, mixed, needs_mtls)

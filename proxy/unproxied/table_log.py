@@ -16,15 +16,12 @@ from msgspec.structs import replace
 from kernel.nflog import LoggedPacket, PacketLog
 from kernel.packets import parse_ip_header
 from kernel.routing import is_local_address
-from policy.ambient import is_link
+from policy.ambient import is_link, should_be_hbone
 from policy.decide import decide, is_refused
-from policy.federation import HBONE_PORT
 from policy.flow import Direction, Flow
 from policy.frontend_decision import Dialled, decide_frontend
 from policy.nftables.flow_log import FLOW_LOG_GROUP, LogReason, read_prefix
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
-from policy.objects import Mesh
-from policy.ports import Protocol
 from proxy.capture.dial import is_tunnel_port
 from proxy.connection_log import LoggedDecision, log_observation, log_tunnel_failure
 from proxy.node_context import NodeContext
@@ -94,7 +91,7 @@ def log_pod_table_packet(
 
 
 def _log_flow(context: NodeContext, flow: Flow, source_port: int, reason: LogReason, direction: Direction) -> None:
-    if reason is LogReason.DENIED and _should_be_hbone(flow, direction):
+    if reason is LogReason.DENIED and should_be_hbone(flow, direction):
         log_tunnel_failure(flow.in_plaintext(), source_port, direction, _NOT_HBONE)
         return
     answer = decide(context.cluster, flow, direction)
@@ -113,13 +110,6 @@ def _log_flow(context: NodeContext, flow: Flow, source_port: int, reason: LogRea
         decision.log(source_port, "refused" if is_refused(answer, flow, direction) else "silent")
     elif not flow.mtls:
         log_observation(flow, source_port, direction, answer)
-
-
-def _should_be_hbone(flow: Flow, direction: Direction) -> bool:
-    """Whether a table drops the flow whatever policy says, as plaintext with an ambient pod."""
-    both_ambient = flow.source.ambient and flow.destination.ambient
-    needs_link = flow.via_ztunnel or (both_ambient and flow.subject(direction).mesh is not Mesh.DISABLED)
-    return needs_link and flow.protocol is Protocol.TCP and flow.port != HBONE_PORT
 
 
 def _read_flow(context: NodeContext, packet: LoggedPacket) -> tuple[Flow, int]:

@@ -28,7 +28,7 @@ WEB, JOB = "new/web", "new/job"  # enrolled
 DB, CACHE = "old/db", "old/cache"  # ambient
 IMPOSTOR = "old/impostor"  # ambient, but ztunnel shows the database's certificate for it
 TENANT = "tenant/app"  # has the annotation, and no ztunnel
-SERVICE, HBONE_PORT = "10.96.0.20", 15008
+SERVICE, OTHER_SERVICE, HBONE_PORT = "10.96.0.20", "10.96.0.30", 15008
 
 
 class Meshes:
@@ -42,10 +42,10 @@ class Meshes:
             serve_echo(site, pod, 8080, 9090)
         serve_echo(site, TENANT, 8080, HBONE_PORT)
 
-    def apply(self, *policies, new="audit", old=None, domain=None, tenant=annotated):
+    def apply(self, *policies, new="audit", old=None, domain=None, tenant=annotated, tenants_namespace=None):
         self.site.apply(
             *NODES,
-            *(m.namespace("new", new), m.namespace("old", old, **AMBIENT), m.namespace("tenant")),
+            *(m.namespace("new", new), m.namespace("old", old, **AMBIENT), tenants_namespace or m.namespace("tenant")),
             *(m.pod(WEB, "node-a", "10.244.1.10"), m.pod(JOB, "node-b", "10.244.2.10")),
             annotated(m.pod(DB, "node-b", "10.244.2.20")),
             annotated(m.pod(CACHE, "node-a", "10.244.1.20")),
@@ -243,6 +243,25 @@ def test_the_annotation_does_not_pass_an_open_connection_off_as_a_link(meshes, s
     assert connection
     meshes.apply(m.network_policy(destination, ingress=on_port(8080)))
     assert is_cut(connection)
+
+
+@every_platform
+def test_the_annotation_does_not_keep_plaintext_to_a_service_from_being_cut(meshes):
+    service = m.service(TENANT, {"app": "app"}, [{"port": 80, "targetPort": 8080}], clusterIP=OTHER_SERVICE)
+    meshes.apply(service, tenant=dict)
+    connection = opened(meshes.site, WEB, OTHER_SERVICE, 80)
+    meshes.apply(service)
+    assert echoes(connection)
+    meshes.apply(service, m.identity_policy("new/out", egress=[m.egress("Deny", {"group": "Plaintext"})]))
+    assert is_cut(connection)
+
+
+@every_platform
+def test_a_labelled_pod_with_no_ztunnel_sends_an_ambient_service_no_plaintext(meshes):
+    meshes.apply(tenant=dict)
+    assert reaches(meshes.site, TENANT, SERVICE, 80)
+    meshes.apply(tenants_namespace=m.namespace("tenant", "audit", **AMBIENT))
+    assert meshes.site.dial(TENANT, SERVICE, 80, SILENCE) == "silent"
 
 
 def test_istios_own_root_vouches_for_no_enrolled_pod(site, tmp_path):
