@@ -277,6 +277,7 @@ class NodeProxy:
                     await _apply_rules(proxy.capture, held, holding=False)
 
     def _new_proxy(self, pod: Pod, capture: Capture) -> PodProxy:
+        capture.beside_ztunnel = self._is_beside_ztunnel(pod)
         return PodProxy(pod, capture, self._context, self._keyring, self.relay, self._budget, self.service)
 
     def _enrolled_endpoint(self, sandbox: Sandbox) -> Endpoint | None:

@@ -132,6 +132,21 @@ def test_namespaces_move_from_istio_and_back_with_no_failure_and_no_plaintext(ne
     assert all(site.tunnels(*pair) for pair in cluster.probes)
 
 
+@every_platform
+def test_a_new_agent_spares_ztunnels_connections_in_a_pod_that_is_still_draining(site, tmp_path):
+    cluster = Migration(site, tmp_path)
+    cluster.objects = [ambient_domain(cluster.authority)]
+    cluster.labels[API] = {"mesh": "audit"}
+    cluster.apply()
+    by_watchword = opened(site, API, DB)
+    cluster.labels[API] |= AMBIENT
+    cluster.apply()
+    by_ztunnel = opened(site, WEB, API)
+    with meanwhile(lambda: echoes(by_ztunnel)):
+        site.lab.restart_agent("node-b", kill=True)
+    assert echoes(by_watchword)
+
+
 def test_a_pod_that_neither_mesh_has_captured_sends_and_gets_no_plaintext(site, tmp_path):
     cluster = Migration(site, tmp_path)
     cluster.objects = [ambient_domain(cluster.authority)]
