@@ -18,24 +18,29 @@ from policy.objects import Mesh
 from policy.peers import Group, Peer, Pods, ServiceEndpoints
 from policy.ports import MAX_PORT, NamedPort, Port, Protocol, resolve
 from policy.rules import Action, Policy, Rule
+from policy.selectors import Operator, Requirement, Selector
 
+# Istio's gateways, waypoints and sidecars all get this label. They send HBONE to a pod that has the tunnel label, so an
+# enrolled pod takes it from them. That gives a tenant who sets the label no more than the annotation would.
+ISTIO_PROXIES = Pods(pods=Selector((Requirement("service.istio.io/canonical-name", Operator.EXISTS),)))
 # istio-cni gives the kubelet's probes of an ambient pod these sources, by which its rules in the pod know them.
 PROBE_SOURCES = AddressSet.of(map(parse_address, ("169.254.7.127", "fd16:9254:7127:1337:ffff:ffff:ffff:ffff")))
 
 
-def may_run_ztunnel(cluster: Cluster, end: Endpoint) -> bool:
+def may_speak_hbone(cluster: Cluster, end: Endpoint) -> bool:
     """Whether the proxy takes HBONE from this pod.
 
     That includes an enrolled pod, since ztunnel goes on carrying its older connections when it moves from Istio's mesh
     to ours. Its certificate must then be under the cluster's own roots.
     """
-    return end.ambient or (end.enrolled and cluster.federation.ambient is not None)
+    return cluster.federation.ambient is not None and (end.ambient or end.enrolled or ISTIO_PROXIES.matches(end))
 
 
 def is_link(cluster: Cluster, flow: Flow) -> bool:
     """Whether a flow on the wire is an HBONE link between two pods, of which at least one is enrolled."""
-    ends = flow.source, flow.destination
-    return flow.mtls and flow.port == HBONE_PORT and all(may_run_ztunnel(cluster, end) for end in ends)
+    if (flow.protocol, flow.port) != (Protocol.TCP, HBONE_PORT) or flow.source.has_owner_of(flow.destination):
+        return False
+    return flow.via_ztunnel or (flow.destination.enrolled and may_speak_hbone(cluster, flow.source))
 
 
 def should_be_hbone(flow: Flow, direction: Direction) -> bool:
@@ -54,7 +59,8 @@ def decide_link(cluster: Cluster, link: Flow, direction: Direction) -> Answer:
         ranges += resolve(rule.ports or (), server.pod.ports)
         services = (peer.service for peer in (*rule.peers, *rule.exceptions) if isinstance(peer, ServiceEndpoints))
         ranges += (ports for service in services for ports in cluster.service_ports(service, server.address))
-    answers = (decide(cluster, replace(link, port=port), direction) for port in sorted(first_ports(ranges)))
+    flows = (replace(link, port=port, mtls=True) for port in sorted(first_ports(ranges)))
+    answers = (decide(cluster, flow, direction) for flow in flows)
     return max(answers, key=lambda answer: answer.allowed)
 
 

@@ -87,7 +87,7 @@ class Flow(Struct, frozen=True):
     # It is plaintext between two enrolled pods, and was opened before their enrolment. It had no way to show a
     # certificate, so rules do not demand one of it.
     predates_enrolment: bool = False
-    # It is HBONE between two of this cluster's pods, one of which has ztunnel for its proxy. Only the other's proxy
+    # It is HBONE between two of this cluster's pods, one of which has a proxy of Istio's. Only the other's proxy
     # both sees the true port and knows our policies, so that one decides both directions.
     via_ztunnel: bool = False
 

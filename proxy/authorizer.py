@@ -26,7 +26,7 @@ from msgspec.structs import replace
 
 from identity.spiffe import SpiffeID
 from kernel.inet import Address
-from policy.ambient import may_run_ztunnel
+from policy.ambient import may_speak_hbone
 from policy.decide import is_refused
 from policy.events import Change
 from policy.federated_egress import decide_before_handshake
@@ -164,7 +164,7 @@ class Authorizer:
     def _may_be_at(self, identity: SpiffeID, peer: Endpoint) -> bool:
         cluster = self._context.cluster
         if peer.pod:
-            return identity == peer.identity and may_run_ztunnel(cluster, peer)
+            return identity == peer.identity and may_speak_hbone(cluster, peer)
         return cluster.federation.bundle_of(identity.trust_domain, peer.address) is not None
 
     def _recheck(self, guard: ConnectionGuard) -> bool:

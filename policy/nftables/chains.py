@@ -28,7 +28,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from policy.addresses import AddressSet
-from policy.ambient import for_links
+from policy.ambient import ISTIO_PROXIES, for_links
 from policy.cluster import Tiers, policies_of
 from policy.decide import is_audited
 from policy.federation import HBONE_PORT
@@ -38,11 +38,12 @@ from policy.nftables.flow_log import LogReason, log_statement
 from policy.nftables.ipvs import TRANSLATED, UNTRANSLATED
 from policy.nftables.layout import Layout
 from policy.nftables.matches import Matcher, OwnNodeMatcher
-from policy.nftables.members import AddressClass
+from policy.nftables.members import AddressClass, AnyPeer, Criterion
 from policy.objects import Mesh
 from policy.rules import Action, Tier
 
 ACCEPT, DROP = "accept", "drop"
+_ISTIO_PROXIES = AnyPeer((ISTIO_PROXIES,))
 
 
 class ChainInputs(NamedTuple):
@@ -91,13 +92,20 @@ class ChainBuilder:
     def _require_mtls(self) -> list[str]:
         if self._subject.ambient:
             return self._of_ambient_pod()
-        return [*self._with_ambient_pods(), *self._forbid_plaintext(), *self._hbone()] if self._subject.enrolled else []
+        if self._subject.enrolled:
+            return [*self._with_ambient_pods(), *self._forbid_plaintext(), *self._hbone()]
+        is_istio_proxy = self._covers_ambient and ISTIO_PROXIES.matches(self._subject)
+        return self._links(AddressClass.ENROLLED) if is_istio_proxy and self._direction is Direction.EGRESS else []
 
     def _with_ambient_pods(self) -> list[str]:
         """An enrolled pod's TCP with an ambient one must be a link. policy.ambient says why another's can be one."""
         if not self._covers_ambient:
             return []
-        links = self._links(AddressClass.AMBIENT, AddressClass.ENROLLED) if self._captured else []
+        clients = [_ISTIO_PROXIES] if self._direction is Direction.INGRESS else []
+        if self._captured:
+            links = self._links(AddressClass.AMBIENT, AddressClass.ENROLLED, *clients)
+        else:
+            links = [f"tcp dport {HBONE_PORT} {self._match.peer_in(each)} drop" for each in clients]
         return [*links, self._drop_plaintext("meta l4proto tcp", AddressClass.AMBIENT)]
 
     def _of_ambient_pod(self) -> list[str]:
@@ -107,7 +115,7 @@ class ChainBuilder:
             rules.append(self._drop_plaintext(f"tcp dport != {HBONE_PORT}", AddressClass.AMBIENT))
         return rules
 
-    def _links(self, *peers: AddressClass) -> list[str]:
+    def _links(self, *peers: Criterion) -> list[str]:
         """Decide HBONE links with these pods by the whole order, with the ports taken out of every rule."""
         builder = copy.copy(self)
         builder._tiers = {tier: for_links(policies, self._direction) for tier, policies in self._tiers.items()}
@@ -190,8 +198,11 @@ class ChainBuilder:
         if not (self._captured and self._direction is Direction.INGRESS and self._held):
             return []
         held = self._held_tcp()
-        meshed = [AddressClass.ENROLLED, *([AddressClass.AMBIENT] if self._covers_ambient else [])]
-        rules = [f"{held} {peers} accept" for peers in (*map(self._match.peer_in, meshed), self._has_no_owner())]
+        clients = [self._match.peer_in(AddressClass.ENROLLED), self._has_no_owner()]
+        if self._covers_ambient:
+            link_clients = map(self._match.peer_in, (AddressClass.AMBIENT, _ISTIO_PROXIES))
+            clients += (f"tcp dport {HBONE_PORT} {each}" for each in link_clients)
+        rules = [f"{held} {each} accept" for each in clients]
         return [f"jump {self._layout.fixed_chain(f'to_proxy{self._match.family.version}', rules)}"]
 
     def _held_tcp(self) -> str:

@@ -119,7 +119,7 @@ class Widened:
 
     def policies_for(self, subject):
         tiers = self._cluster.policies_for(subject).items()
-        return {tier: [for_links(policy, self._direction) for policy in policies] for tier, policies in tiers}
+        return {tier: for_links(policies, self._direction) for tier, policies in tiers}
 
 
 def test_a_table_admits_every_link_on_which_some_connection_is_allowed():

@@ -264,6 +264,35 @@ def test_a_labelled_pod_with_no_ztunnel_sends_an_ambient_service_no_plaintext(me
     assert meshes.site.dial(TENANT, SERVICE, 80, SILENCE) == "silent"
 
 
+@pytest.mark.parametrize("datapath", ["routed", pytest.param("redirect", marks=every_platform)])
+def test_an_enrolled_pod_takes_hbone_from_istios_gateway_and_from_no_other_pod(new_site, tmp_path, datapath):
+    """ztunnel plays the gateway's Envoy, which has a label of Istio's and not the annotation."""
+    site, gateway, other = new_site(datapath=datapath), "edge/gateway", "edge/other"
+    pods = [
+        m.pod(WEB, "node-a"),
+        m.pod(gateway, "node-b", **{"service.istio.io/canonical-name": "gateway"}),
+        m.pod(other, "node-b", account="gateway"),
+    ]
+    authority = own_authority(site)
+
+    def apply(ingress_port, egress_port):
+        egress = m.network_policy("edge/out", policyTypes=["Egress"], egress=on_port(egress_port))
+        policies = [ambient_domain(authority), allow("new/in", gateway, ingress_port), egress]
+        site.apply(*NODES, m.namespace("new", "enforce"), m.namespace("edge"), *pods, *policies)
+
+    apply(8080, 8080)
+    Istio(site, authority, tmp_path, [WEB, gateway, other]).take(gateway, other)
+    serve_echo(site, WEB, 8080, 9090)
+    connection = opened(site, gateway, WEB)
+    assert connection
+    assert is_blocked(site, other, WEB)
+    apply(9090, 8080)
+    assert not echoes(connection)
+    assert is_blocked(site, gateway, WEB, 9090)
+    apply(9090, 9090)
+    assert reaches(site, gateway, WEB, 9090)
+
+
 def test_istios_own_root_vouches_for_no_enrolled_pod(site, tmp_path):
     """The client is in both meshes, and its ztunnel has a link open, under a root that is Istio's alone."""
     istio, pods = istiod_authority(), [m.pod(WEB, "node-a"), annotated(m.pod(DB, "node-b"))]
