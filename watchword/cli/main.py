@@ -1,6 +1,7 @@
 """The `watchword` command."""
 
 import importlib
+import keyword
 from typing import Any
 
 import click
@@ -16,6 +17,7 @@ _COMMANDS = (
     "diff",
     "flows",
     "suggest",
+    "import",
     "preflight",
     "status",
     "quarantine",
@@ -43,7 +45,7 @@ class _Commands(click.Group):
             return None
         if cmd_name in _LINUX_ONLY and not is_linux():
             return _unavailable(cmd_name)
-        name = cmd_name.replace("-", "_")
+        name = f"{cmd_name}_" if keyword.iskeyword(cmd_name) else cmd_name.replace("-", "_")
         command: click.Command = getattr(importlib.import_module(f"watchword.cli.{name}"), name)
         return command
 

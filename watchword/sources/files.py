@@ -93,12 +93,18 @@ class Manifests:
 
     Each of `paths` is a file, a folder (see `files_in`), or "-" for standard input. `default_namespace` is given to
     namespaced objects that name none. If `installation` is given, a TrustDomain that agents with those settings would
-    refuse is an error.
+    refuse is an error. The documents for which `set_aside` holds are not read, but kept in `others` for the caller.
     """
 
     def __init__(
-        self, paths: Iterable[str], default_namespace: str = "default", installation: Installation | None = None
+        self,
+        paths: Iterable[str],
+        default_namespace: str = "default",
+        installation: Installation | None = None,
+        set_aside: Callable[[object], bool] | None = None,
     ) -> None:
+        self.others: list[tuple[str, Document]] = []  # each with the name of its file
+        self._set_aside = set_aside
         self.files = 0  # how many files were read
         self.findings: list[FileFinding] = []  # the errors and the warnings
         self.skipped = Counter[str]()  # the documents of kinds that Watchword does not read, by kind
@@ -185,6 +191,10 @@ class Manifests:
             self._report_repeats(file, document, max_depth=1)
             for item in items:
                 self._read(file, item)
+            return
+        if self._set_aside and self._set_aside(document.value):
+            self._report_repeats(file, document, max_depth=None)
+            self.others.append((file, document))
             return
 
         found, problems = read_manifest(document.value, self._default_namespace)

@@ -1,0 +1,124 @@
+"""Kubernetes' own policies and the access annotations, as the importer's rules.
+
+They are not imported, since Watchword enforces them as they are. But Calico and Cilium merge them with their own, and
+they bear on what an imported rule opens.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from policy.access_annotations import access_policy
+from policy.flow import Direction
+from policy.objects import Namespace, Ref, Service
+from policy.peers import Group, Networks, Nodes, Peer, Pods
+from policy.readers.field import FieldPath
+from policy.rules import Action, Policy, Tier
+from watchword.analysis.importer.engines.fields import split_ports
+from watchword.analysis.importer.inventory import Inventory
+from watchword.analysis.importer.labels import LabelTests, namespace_key
+from watchword.analysis.importer.model import (
+    Chain,
+    Counterpart,
+    Effect,
+    ForeignRule,
+    PeerTest,
+    Place,
+    PodTest,
+    Truth,
+    all_of,
+    always,
+    any_of,
+    perhaps,
+    pods_that,
+)
+from watchword.analysis.importer.regions import ALL_SLOTS
+from watchword.sources.files import FileFinding
+
+_EFFECTS = {Action.ALLOW: Effect.ALLOW, Action.DENY: Effect.DENY, Action.PASS: Effect.PASS}
+
+
+class NativeChains(NamedTuple):
+    """What the planner asks of Kubernetes' own policies."""
+
+    admin: Chain
+    baseline: Chain
+    openable: Chain  # allows a connection unless it is denied at a step that an identity Allow comes before
+    verdict: Chain  # allows what Watchword would with no identity policy
+
+
+def is_outside(peer: Counterpart) -> Truth:
+    """Whether a peer is neither a pod nor a node."""
+    return Truth.of(not (peer.pod or peer.node))
+
+
+class NativePolicies:
+    """The policies of the input that Watchword enforces, other than its own kinds."""
+
+    def __init__(self, inventory: Inventory, locate: Callable[[Ref, FieldPath, str], FileFinding]) -> None:
+        self._inventory, self._locate = inventory, locate
+        annotated = (found for found in inventory.objects.values() if isinstance(found, Namespace | Service))
+        policies = (*inventory.objects.values(), *map(access_policy, annotated))
+        self._policies = sorted(
+            (found for found in policies if isinstance(found, Policy)), key=lambda p: (p.rank, p.ref)
+        )
+        self._pods = functools.cache(self._select)
+
+    def rules(self, tier: Tier, *, blocks_match: PeerTest = always) -> list[ForeignRule]:
+        """A tier's rules in order, and then its isolation. `blocks_match` limits the peers that a CIDR can match."""
+        policies = [policy for policy in self._policies if policy.tier is tier]
+        rules = [rule for policy in policies for rule in self._rules(policy, blocks_match)]
+        return rules + [
+            self._rule(policy, ("spec",), Effect.ISOLATE, d) for policy in policies for d in policy.isolates
+        ]
+
+    def chains(self) -> NativeChains:
+        admin, network, annotation, baseline = (
+            self.rules(tier) for tier in (Tier.ADMIN, Tier.NETWORK, Tier.ANNOTATION, Tier.BASELINE)
+        )
+        # What these two tiers decide stays decided, whatever identity Allows there are.
+        settled = [
+            [rule if rule.effect is Effect.PASS else replace(rule, effect=Effect.EXEMPT) for rule in tier]
+            for tier in (admin, [rule for rule in network if rule.effect is Effect.ISOLATE])
+        ]
+        return NativeChains(
+            Chain([admin]),
+            Chain([baseline]),
+            Chain([*settled, annotation, baseline] if annotation or baseline else []),
+            Chain([admin, network, annotation, baseline]),
+        )
+
+    def _rules(self, policy: Policy, blocks_match: PeerTest) -> Iterator[ForeignRule]:
+        for direction in Direction:
+            for index, rule in enumerate(policy.rules(direction)):
+                path = ("metadata",) if policy.tier is Tier.ANNOTATION else ("spec", direction.value, index)
+                slots, named = (ALL_SLOTS, ()) if rule.ports is None else split_ports(rule.ports)
+                peers = any_of(self._peer(peer, blocks_match) for peer in rule.peers)
+                bare = self._rule(policy, path, _EFFECTS[rule.action], direction)
+                yield replace(bare, peers=peers, slots=slots, named_ports=named)
+
+    def _rule(self, policy: Policy, path: FieldPath, effect: Effect, direction: Direction) -> ForeignRule:
+        selections = [selection for selection in policy.subject.any_of if isinstance(selection, Pods)]
+        namespace = selections[0].namespace if len(selections) == 1 else None
+        place = Place(policy.ref, path, functools.partial(self._locate, policy.ref))
+        subject = any_of(map(self._pods, selections))
+        return ForeignRule(place, effect, namespace, subject, direction=direction, native=True)
+
+    def _peer(self, peer: Peer, blocks_match: PeerTest) -> PeerTest:
+        match peer:
+            case Pods():
+                return pods_that(self._pods(peer))
+            case Nodes(selector):
+                answer = Truth.MAYBE if selector.requirements else Truth.YES
+                return lambda other: answer if other.node else Truth.NO
+            case Networks(addresses):
+                return all_of([blocks_match, self._inventory.within(addresses)])
+        return always if peer is Group.ANYONE else perhaps
+
+    def _select(self, pods: Pods) -> PodTest:
+        tests = LabelTests()
+        within = [tests.in_namespace(pods.namespace)] if pods.namespace else []
+        test = all_of([*within, tests.of_selector(pods.namespaces, namespace_key), tests.of_selector(pods.pods)])
+        return self._inventory.selecting(test, tests)

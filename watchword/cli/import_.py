@@ -1,0 +1,128 @@
+"""`watchword import`."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import click
+
+from policy.addresses import Network
+from policy.objects import Ref
+from policy.readers.field import FieldPath
+from watchword.analysis.importer.translation import ImportOptions, translate
+from watchword.cli import options
+from watchword.cli.cluster_options import ClusterOptions
+from watchword.cli.output import count, print_findings
+from watchword.errors import printable
+from watchword.sources.files import FileFinding, Manifest, Manifests
+from watchword.sources.foreign import ForeignObject, foreign_objects, is_foreign
+from watchword.sources.installation import Installation
+
+
+class _Input(NamedTuple):
+    manifests: Sequence[Manifest]
+    foreign: Sequence[ForeignObject]
+    locate: Callable[[Ref, FieldPath, str], FileFinding]
+    installation: Installation
+    unread: Sequence[FileFinding]  # the kinds that may not be listed
+    absent: str  # says which kinds were skipped, or are not installed
+
+
+@click.command("import")
+@options.files(required=False)
+@click.option(
+    "-n",
+    "--namespace",
+    type=options.name,
+    help="The namespace of manifests that do not give one. The default is `default`. A cluster is always read whole.",
+)
+@click.option("--audit", is_flag=True, help="Write the policies with mode: Audit, in which they only log.")
+@click.option(
+    "--istio-root-namespace",
+    type=options.name,
+    metavar="NAME",
+    help="The namespace whose Istio policies apply to the whole mesh. The default is that of Istio's mesh config, if"
+    " the input has one, or else istio-system.",
+)
+@options.networks(
+    "--pod-network",
+    "A CIDR from which pods get their addresses, for rules that name addresses. Repeat it for each one. The default is"
+    " what the input declares, or else every private network.",
+)
+@options.kubeconfig
+@options.context
+@options.system_namespace
+@options.trust_domain
+def import_(pod_networks: tuple[Network, ...], audit: bool, **given: Any) -> None:
+    """Translate Istio's, Linkerd's, Calico's and Cilium's policies into Watchword's.
+
+    It reads the manifests of -f, or else the cluster, and prints IdentityPolicies and ClusterIdentityPolicies. Give it
+    the workloads too, since a label selector becomes the ServiceAccounts of the pods that it matches.
+
+    The policies never allow more than the originals. Where a rule has no exact equivalent, an Allow is left out or
+    commented out, and a Deny is widened. Each such rule is reported on standard error and in a comment, and the exit
+    status is then 1.
+
+    \b
+    Examples:
+      watchword import -f manifests/ > policies.yaml
+      watchword import --audit --context staging > policies.yaml
+    """
+    origin = ClusterOptions.of(click.get_current_context())
+    read = _read_files(origin) if origin.files else _read_cluster(origin)
+    settings = ImportOptions(
+        read.installation.trust_domain,
+        pod_networks or read.installation.pod_networks,
+        audit,
+        given["istio_root_namespace"],
+    )
+    translation = translate(read.manifests, read.foreign, read.locate, settings)
+    translation = translation._replace(inexact=[*read.unread, *translation.inexact])
+
+    click.echo(translation.text(), nl=False)
+    for remark in (*translation.remarks, *filter(None, [read.absent])):
+        click.echo(printable(f"note: {remark}"), err=True)
+    print_findings(translation.inexact)
+    engines = Counter(found.engine for found in read.foreign)
+    sources = ", ".join(f"{count(number, 'object')} of {engine}'s" for engine, number in engines.items())
+    summary = (
+        f"{count(len(translation.policies), 'policy', 'policies')} from {sources or 'no object of another engine'}"
+    )
+    click.echo(f"{summary}: {count(len(translation.inexact), 'warning') if translation.inexact else 'exact'}", err=True)
+    sys.exit(1 if translation.inexact else 0)
+
+
+def _read_files(origin: ClusterOptions) -> _Input:
+    manifests = Manifests(origin.files, origin.namespace, origin.installation(), set_aside=is_foreign)
+    checked = manifests.checked()
+    print_findings(manifests.warnings)
+    skipped = ", ".join(f"{number} {kind}" for kind, number in sorted(manifests.skipped.items()))
+    foreign = foreign_objects(manifests.others, origin.namespace)
+    return _Input(checked, foreign, manifests.warning_at, origin.installation(), [], skipped and f"Skipped: {skipped}.")
+
+
+def _read_cluster(origin: ClusterOptions) -> _Input:
+    # These are imported late, since `kubernetes` is slow to import.
+    from watchword.kube.api import Api
+    from watchword.sources.foreign_listing import ForeignListing
+
+    listing, foreign = origin.listing(), ForeignListing(Api(origin.kubeconfig, origin.context))
+    print_findings([finding for finding in listing.findings if not finding.warning])
+    unread = []
+    for kind in foreign.forbidden:
+        if kind.kind == "ConfigMap":
+            name, message = kind.plural, f"may not be listed, so {kind.engine}'s default settings are assumed"
+        else:
+            name, message = str(kind), f"may not be listed, so the import may allow what {kind.engine} denies"
+        unread.append(FileFinding(name, None, None, message, warning=True))
+    absent = ", ".join(map(str, foreign.absent))
+    installation = origin.installation(listing)
+    return _Input(
+        listing.manifests,
+        foreign.objects,
+        listing.warning_at,
+        installation,
+        unread,
+        absent and f"Not installed: {absent}.",
+    )
