@@ -10,6 +10,7 @@ import click
 from policy.addresses import Network
 from policy.objects import Ref
 from policy.readers.field import FieldPath
+from watchword.analysis.importer.engines.linkerd_clients import ACCESS_POLICIES
 from watchword.analysis.importer.translation import ImportOptions, translate
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions
@@ -45,6 +46,13 @@ class _Input(NamedTuple):
     help="The namespace whose Istio policies apply to the whole mesh. The default is that of Istio's mesh config, if"
     " the input has one, or else istio-system.",
 )
+@click.option(
+    "--linkerd-default-policy",
+    type=click.Choice(ACCESS_POLICIES),
+    metavar="POLICY",
+    help="Linkerd's default inbound policy, such as deny or cluster-authenticated. The default is that of the ConfigMap"
+    " linkerd-config, if the input has it, or else all-unauthenticated.",
+)
 @options.networks(
     "--pod-network",
     "A CIDR from which pods get their addresses, for rules that name addresses. Repeat it for each one. The default is"
@@ -76,6 +84,7 @@ def import_(pod_networks: tuple[Network, ...], audit: bool, **given: Any) -> Non
         pod_networks or read.installation.pod_networks,
         audit,
         given["istio_root_namespace"],
+        given["linkerd_default_policy"],
     )
     translation = translate(read.manifests, read.foreign, read.locate, settings)
     translation = translation._replace(inexact=[*read.unread, *translation.inexact])

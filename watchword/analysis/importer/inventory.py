@@ -158,7 +158,7 @@ class Inventory:
                     labels=pod.labels,
                     annotations=_texts(source["metadata"]["annotations"]),
                     ports=pod.ports,
-                    workload=workload.name,
+                    source=(pod.ref if document else workload.ref, source["metadata"].path),
                 )
                 traits = (*sorted(pod.labels.items()), None, *sorted(known.annotations.items()))
                 found.setdefault((workload.ref, pod.service_account, pod.ports, traits), known)

@@ -17,6 +17,8 @@ class Holder(Enum):
     ACCOUNT = auto()
     NAMESPACE_NAME = auto()
     ACCOUNT_NAME = auto()
+    ORCHESTRATOR = auto()  # Calico gives every pod the value k8s
+    NONE = auto()  # no pod has it
     UNKNOWN = auto()  # the engine gives it a value that manifests do not show
 
 
@@ -53,6 +55,10 @@ def _value(pod: Candidate, key: LabelKey) -> str | _Gap | None:
             return _Gap.UNNAMED if pod.namespace is None else pod.namespace or None
         case Holder.ACCOUNT_NAME:
             return _Gap.UNNAMED if pod.account is None else pod.account or None
+        case Holder.ORCHESTRATOR:
+            return None if pod.account == "" else "k8s"
+        case Holder.NONE:
+            return None
         case Holder.UNKNOWN:
             labels = None
     return _Gap.UNKNOWN if labels is None else labels.get(key.name)

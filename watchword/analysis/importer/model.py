@@ -49,7 +49,7 @@ class Candidate(Struct, frozen=True, eq=False):
     account_labels: Labels | None = None
     annotations: Labels = {}
     ports: tuple[DeclaredPort, ...] | None = None
-    workload: str = ""  # for messages
+    source: tuple[Ref, FieldPath] | None = None  # the object that has its metadata, and the path to that
 
     @property
     def is_placeholder(self) -> bool:

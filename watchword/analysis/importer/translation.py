@@ -8,8 +8,11 @@ from policy.flow import Direction
 from policy.objects import Ref, TrustDomain
 from policy.readers.field import FieldPath
 from policy.rules import Policy, Tier
+from watchword.analysis.importer.engines.calico import read_calico
+from watchword.analysis.importer.engines.cilium import read_cilium
 from watchword.analysis.importer.engines.istio import read_istio
 from watchword.analysis.importer.engines.kubernetes import NativePolicies
+from watchword.analysis.importer.engines.linkerd import read_linkerd
 from watchword.analysis.importer.inventory import Inventory
 from watchword.analysis.importer.peer_classes import PeerClasses
 from watchword.analysis.importer.planner import Planner
@@ -56,6 +59,9 @@ def translate(
     of = {engine: [found for found in foreign if found.engine is engine] for engine in Engine}
     readings = [
         read_istio(of[Engine.ISTIO], inventory, options.istio_root_namespace),
+        read_linkerd(of[Engine.LINKERD], inventory, locate, options.linkerd_default_policy),
+        read_calico(of[Engine.CALICO], inventory, native),
+        read_cilium(of[Engine.CILIUM], inventory, native),
     ]
     _check(foreign)
     chains = [chain for reading in readings for chain in reading.chains]

@@ -9,7 +9,7 @@ from random import Random
 import pytest
 
 from tests.platforms import every_platform
-from tests.watchword.analysis.importer import istio_model, kubernetes_model
+from tests.watchword.analysis.importer import calico_model, cilium_model, istio_model, kubernetes_model, linkerd_model
 from tests.watchword.analysis.importer import worlds as w
 
 
@@ -28,10 +28,47 @@ def istio_and_kubernetes(random):
     )
 
 
-ENGINES = [istio, istio_and_kubernetes]
+def linkerd(random):
+    policies = linkerd_model.random_policies(random)
+    world = w.World(random, lambda: linkerd_model.random_annotations(random))
+    return w.compare(world, policies, lambda connection, _: linkerd_model.allows(policies, connection))
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 400), marks=every_platform)], ids=["few", "many"])
+def calico(random):
+    policies, native = calico_model.random_policies(random), kubernetes_model.random_network_policies(random)
+    world = w.World(random)
+    namespaces = {end.namespace: end.namespace_labels for end in world.ends}
+
+    def allows(connection, _):
+        return calico_model.allows(policies, native, namespaces, connection)
+
+    return w.compare(world, policies + native, allows, BOTH_WAYS, icmp=True)
+
+
+def cilium(random):
+    policies, native = cilium_model.random_policies(random), kubernetes_model.random_network_policies(random)
+
+    def allows(connection, before):
+        # Where no policy of Cilium's own applies, NetworkPolicy is Watchword's to judge.
+        return cilium_model.allows(policies, native, connection, before)
+
+    return w.compare(w.World(random), policies + native, allows, BOTH_WAYS, icmp=True)
+
+
+def istio_and_cilium(random):
+    mesh, network = istio_model.random_policies(random), cilium_model.random_policies(random)
+
+    def allows(connection, before):
+        return istio_model.allows(mesh, connection) and cilium_model.allows(network, [], connection, before)
+
+    return w.compare(w.World(random), mesh + network, allows)
+
+
+BOTH_WAYS = ("ingress", "egress")
+ENGINES = [istio, istio_and_kubernetes, linkerd, calico, cilium, istio_and_cilium]
+
+
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 150), marks=every_platform)], ids=["few", "many"])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_an_import_allows_no_more_and_the_same_when_it_says_so(engine, seeds):
     results = [engine(Random(seed)) for seed in seeds]

@@ -1,0 +1,143 @@
+"""Reads CiliumNetworkPolicies and CiliumClusterwideNetworkPolicies.
+
+A deny rule beats every allow rule. A pod is isolated in a direction once a policy has any rule for it, even a deny
+rule, unless that policy turns `enableDefaultDeny` off. Kubernetes' NetworkPolicies add to the allow rules and isolate.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from policy.flow import Direction
+from policy.ports import NamedPort, Port, PortRange, Protocol
+from policy.readers.field import Field, quote
+from policy.readers.network_policy import PEERS_KEY
+from policy.readers.values import is_port_name, read_selector
+from policy.rules import Tier
+from watchword.analysis.importer.engines.cilium_peers import PEER_KINDS, CiliumPeerReader
+from watchword.analysis.importer.engines.fields import number_in, place_of, read_number, split_ports, unknown_keys
+from watchword.analysis.importer.engines.kubernetes import NativePolicies, is_outside
+from watchword.analysis.importer.inventory import Inventory
+from watchword.analysis.importer.model import (
+    Chain,
+    Effect,
+    ForeignRule,
+    Reading,
+    all_of,
+    always,
+    any_of,
+    negation,
+)
+from watchword.analysis.importer.regions import ALL_SLOTS, PORTLESS
+from watchword.sources.foreign import ForeignObject
+from watchword.wording import some_of
+
+_KEYS = (
+    *("endpointSelector", "nodeSelector", "ingress", "ingressDeny", "egress", "egressDeny", "enableDefaultDeny"),
+    *("labels", "description", "log"),
+)
+_ORDER = (Effect.DENY, Effect.ALLOW, Effect.ISOLATE)
+_PROTOCOLS = {protocol.value: [protocol] for protocol in Protocol} | {"ANY": list(Protocol), "": list(Protocol)}
+
+
+def read_cilium(objects: Sequence[ForeignObject], inventory: Inventory, native: NativePolicies) -> Reading:
+    if not objects:
+        return Reading([], [], [])
+    rules, left_out = [], []
+    for found in objects:
+        specs = [spec for spec in (found.spec, *found.root["specs"].items()) if spec.present]
+        if not specs:
+            found.root.error("has neither spec nor specs; write one of them")
+        for spec in specs:
+            if spec.mapping(*_KEYS)["nodeSelector"].present:
+                message = "selects nodes, which Watchword does not police, so the policy is left out"
+                left_out.append(found.finding(spec["nodeSelector"].path, message))
+            else:
+                rules += _SpecReader(found, inventory).rules(spec)
+    rules += native.rules(Tier.NETWORK, blocks_match=is_outside)
+    rules.sort(key=lambda rule: _ORDER.index(rule.effect))
+    return Reading([Chain([rules], merges_native=True)], left_out, [])
+
+
+class _SpecReader:
+    def __init__(self, found: ForeignObject, inventory: Inventory) -> None:
+        self._found = found
+        self._peers = CiliumPeerReader(inventory, found.ref.namespace)
+
+    def rules(self, spec: Field) -> Iterator[ForeignRule]:
+        selector = read_selector(spec["endpointSelector"].required("a selector of pods, or {} for all"))
+        bare = ForeignRule(place_of(self._found, spec), Effect.ISOLATE, self._found.ref.namespace or None)
+        bare = replace(bare, subject=self._peers.subject(selector))
+        for direction in Direction:
+            isolation = replace(bare, direction=direction)
+            entries = [(Effect.ALLOW, rule) for rule in spec[direction].items()]
+            entries += ((Effect.DENY, rule) for rule in spec[f"{direction}Deny"].items())
+            for effect, rule in entries:
+                yield from self._rule(rule, replace(isolation, place=place_of(self._found, rule), effect=effect))
+            switch = spec["enableDefaultDeny"].mapping(*Direction)[direction]
+            if switch.boolean() if switch.present else entries:
+                doubt = "" if entries else f"has no {direction} rule, so that Cilium may not isolate the pods"
+                yield replace(isolation, doubt=doubt)
+
+    def _rule(self, rule: Field, bare: ForeignRule) -> Iterator[ForeignRule]:
+        """A rule with ports and no peers matches every peer. One with neither, or an empty list, matches none."""
+        prefix = PEERS_KEY[bare.direction]
+        keys = {f"{prefix}{kind}": kind for kind in PEER_KINDS}
+        unknown = unknown_keys(rule, (*keys, f"{prefix}Requires", "toPorts", "icmps"))
+        if rule["authentication"]["mode"].value == "disabled":
+            unknown.remove("authentication")
+        yield from self._requirements(rule[f"{prefix}Requires"], bare)
+
+        doubts = self._peers.doubts = []
+        given = [key for key in keys if rule[key].present]
+        peers = any_of(self._peers.peers(keys[key], rule[key], bare.direction) for key in given)
+        has_ports = rule["toPorts"].value or rule["icmps"].value
+        if unknown:
+            doubts.append(f"has a condition that Watchword cannot check ({some_of(list(map(quote, unknown)))})")
+        if not given:
+            peers = always if has_ports or unknown else peers
+        elif len(given) > 1:
+            doubts.append(f"has both {given[0]} and {given[1]}, which Cilium may refuse")
+        elif has_ports and not rule[given[0]].value:
+            doubts.append(f"has an empty {given[0]}, which only some versions of Cilium take to mean no peer")
+            peers = always
+        matched = replace(bare, peers=peers, doubt=doubts[0] if doubts else "")
+
+        if rule["icmps"].items():
+            yield replace(matched, slots=PORTLESS, doubt="names ICMP, which Watchword's rules cannot")
+        for entry in rule["toPorts"].items():
+            yield self._on_ports(entry, matched)
+        if not has_ports:
+            yield matched
+
+    def _on_ports(self, entry: Field, rule: ForeignRule) -> ForeignRule:
+        conditions = [quote(key) for key in unknown_keys(entry, ["ports"]) if entry[key].value]
+        doubt = f"has a condition that Watchword cannot check ({some_of(conditions)})" if conditions else ""
+        ports = [_read_port(port) for port in entry["ports"].items()]
+        slots, named = split_ports(port for listed in ports for port in listed)
+        if not ports:
+            slots, doubt = ALL_SLOTS, doubt or "has an entry of toPorts with no ports"
+        elif not all(ports):
+            slots, doubt = ALL_SLOTS, doubt or "names a protocol that Watchword's rules cannot"
+        elif not named and slots == split_ports(map(PortRange, Protocol))[0]:
+            # Port 0 of ANY is every protocol to Cilium. Only a Deny is widened to that.
+            slots = ALL_SLOTS if rule.effect is Effect.DENY else slots
+        return replace(rule, slots=slots, named_ports=named, doubt=rule.doubt or doubt)
+
+    def _requirements(self, field: Field, bare: ForeignRule) -> Iterator[ForeignRule]:
+        """Older versions admit a peer of any rule only if it matches these selectors too. Newer ones refuse them."""
+        if field.value:
+            required = all_of(self._peers.endpoints(read_selector(item)) for item in field.items())
+            doubt = f"has {field.path[-1]}, which narrows every other rule and is taken as a Deny of all other peers"
+            yield replace(bare, effect=Effect.DENY, peers=negation(required), doubt=doubt)
+
+
+def _read_port(entry: Field) -> list[Port]:
+    """Empty for a protocol that has no ports."""
+    port, end = entry.mapping("port", "endPort", "protocol")["port"], entry["endPort"]
+    protocols = _PROTOCOLS.get(entry["protocol"].text().upper(), [])
+    if isinstance(port.value, str) and number_in(port.value) is None and is_port_name(port.value):
+        return [NamedPort(port.value.lower(), protocol) for protocol in protocols]
+    first = read_number(port, 0) if port.present else 0
+    last = read_number(end, first) if end.value else first
+    return [PortRange(protocol, first, last) if last else PortRange(protocol) for protocol in protocols]
