@@ -124,6 +124,8 @@ def kind_of(value: object) -> ForeignKind | None:
             if name.partition("-")[0] == "istio" and "mesh" in data:
                 return ISTIO_CONFIG_MAP
             return LINKERD_CONFIG_MAP if name == LINKERD_CONFIG and "values" in data else None
+        case {"kind": "HTTPRoute" | "GRPCRoute"} if not servers_of_route(Field(value)):
+            return None
         case {"kind": str(kind), "apiVersion": str(version)} if "." in version:
             name = f"{kind}.{group_of(version)}"
             if name not in _BY_NAME:
@@ -133,9 +135,14 @@ def kind_of(value: object) -> ForeignKind | None:
     return None
 
 
+def servers_of_route(route: Field) -> list[Field]:
+    """A route's parents that are Linkerd Servers. A route that has none has no bearing on policy."""
+    return [parent for parent in route["spec"]["parentRefs"].items() if str(parent["kind"].value).lower() == "server"]
+
+
 def foreign_objects(documents: Iterable[tuple[str | None, Document]], default_namespace: str) -> list[ForeignObject]:
     """Read the documents for which `is_foreign` holds, sorted by name. An object that is given twice is kept once."""
-    found: dict[tuple[Engine, Ref], ForeignObject] = {}
+    found: dict[tuple[ForeignKind, Ref], ForeignObject] = {}
     faulty = []
     for file, document in documents:
         kind = kind_of(document.value)
@@ -143,7 +150,7 @@ def foreign_objects(documents: Iterable[tuple[str | None, Document]], default_na
             continue
         new = ForeignObject(kind, file, document, default_namespace)
         _check_type(new.root, kind)
-        old = new if new.root.failed else found.setdefault((new.engine, new.ref), new)
+        old = new if new.root.failed else found.setdefault((kind, new.ref), new)
         if any(old.root[key].value != new.root[key].value for key in ("spec", "specs", "data")):
             first = old.finding((), "")
             place = f"{first.file}:{first.line}" if first.line else first.file

@@ -28,26 +28,40 @@ class ForeignListing:
     def __init__(self, api: Api) -> None:
         self.absent: list[ForeignKind] = []  # the server does not have these
         self.forbidden: list[ForeignKind] = []
-        items = [item for kind in FOREIGN_KINDS for item in self._list(api, kind, {})]
-        installed = {kind.engine for kind in FOREIGN_KINDS if kind not in self.absent and "Route" not in kind.kind}
-        for kind, query in _SETTINGS.items():
-            if kind.engine in installed:
-                items += self._list(api, kind, query)
-        self.objects = foreign_objects(((None, Document(item, 0)) for item in items), "default")
+        self._api = api
+        self.objects = foreign_objects(((None, Document(item, 0)) for item in trio.run(self._list_all)), "default")
 
-    def _list(self, api: Api, kind: ForeignKind, query: dict[str, str]) -> list[Json]:
+    async def _list_all(self) -> list[Json]:
+        """An engine's routes and settings are listed only if it is installed, since other software has those kinds."""
+        own = [kind for kind in FOREIGN_KINDS if not kind.kind.endswith("Route")]
+        items = [item for kind in own for item in await self._list(kind)]
+        installed = {kind.engine for kind in own if kind not in self.absent}
+        for kind in (*FOREIGN_KINDS, *_SETTINGS):
+            if kind not in own and kind.engine in installed:
+                items += await self._list(kind)
+        return items
+
+    async def _list(self, kind: ForeignKind) -> list[Json]:
         """The kind's objects, in the first version that the server has and lets us list."""
-
-        async def items(version: str) -> list[Json]:
-            return await api.items(Resource(version, kind.kind, kind.plural).path(), **query)
-
-        statuses = set()
+        is_forbidden = False
         for version in kind.api_versions:
             try:
-                return [item | {"apiVersion": version, "kind": kind.kind} for item in trio.run(items, version)]
+                items = await self._api.items(
+                    Resource(version, kind.kind, kind.plural).path(), **_SETTINGS.get(kind, {})
+                )
+                return [item | {"apiVersion": version, "kind": kind.kind} for item in items]
             except ApiError as error:
-                if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+                if error.status == HTTPStatus.FORBIDDEN:
+                    is_forbidden |= await self._is_served(kind, version)
+                elif error.status != HTTPStatus.NOT_FOUND:
                     raise
-                statuses.add(error.status)
-        (self.forbidden if HTTPStatus.FORBIDDEN in statuses else self.absent).append(kind)
+        (self.forbidden if is_forbidden else self.absent).append(kind)
         return []
+
+    async def _is_served(self, kind: ForeignKind, version: str) -> bool:
+        """The server checks permission first, so it also forbids kinds that it lacks. Its discovery tells which."""
+        try:
+            found = await self._api.find(Resource(version, "", "").path())
+        except ApiError:
+            return True
+        return found is not None and any(entry.get("name") == kind.plural for entry in found.get("resources") or ())

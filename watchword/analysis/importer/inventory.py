@@ -1,6 +1,7 @@
 """What the input says of the cluster's pods and addresses, and which names and addresses the rules mention."""
 
 import functools
+import re
 from collections.abc import Iterable, Sequence
 from ipaddress import ip_network
 from typing import Any
@@ -12,7 +13,6 @@ from policy.addresses import AddressSet, Network
 from policy.objects import STATIC_ACCOUNT, Namespace, Node, Pod, PodPool, Ref, Service, ServiceAccount, TrustDomain
 from policy.readers.controllers import spec_of
 from policy.readers.field import Field
-from policy.readers.values import is_usable_name
 from policy.selectors import Labels, Selector
 from watchword.analysis.importer.labels import LabelTests
 from watchword.analysis.importer.model import Candidate, Counterpart, PeerTest, PodTest, Truth, all_of
@@ -25,6 +25,7 @@ ALL_ADDRESSES = AddressSet.of(map(ip_network, ("0.0.0.0/0", "::/0")))
 PRIVATE_NETWORKS = AddressSet.of(
     map(ip_network, ("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "fd00::/8"))
 )
+_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")  # what the API server accepts
 
 
 class Inventory:
@@ -65,9 +66,9 @@ class Inventory:
 
     def mention(self, namespace: str, account: str | None = None) -> None:
         """Make a namespace or a ServiceAccount a class of its own. Nothing can have a name that is not valid."""
-        if is_usable_name(namespace):
+        if _NAME.fullmatch(namespace):
             self._namespaces.add(namespace)
-            if account and is_usable_name(account):
+            if account and _NAME.fullmatch(account):
                 self._accounts.add((namespace, account))
 
     def mention_foreign(self, identity: SpiffeID) -> None:
@@ -97,7 +98,7 @@ class Inventory:
         """
         for namespace in tests.namespaces:
             self.mention(namespace)
-        names = set(filter(is_usable_name, tests.accounts))
+        names = set(filter(_NAME.fullmatch, tests.accounts))
         if names:
             self._accounts_anywhere.append((test, names))
 

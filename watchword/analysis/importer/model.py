@@ -26,13 +26,14 @@ class Truth(IntEnum):
     MAYBE = 1
     YES = 2
 
-    @classmethod
-    def of(cls, holds: object) -> "Truth":
-        return cls.YES if holds else cls.NO
+    @staticmethod
+    def of(holds: object) -> "Truth":
+        return _YES if holds else _NO
 
-    @property
-    def negated(self) -> "Truth":
-        return Truth(Truth.YES - self)
+
+# Every rule is tried on every peer, and to look up an enum's member takes longer than most tests do.
+_NO, _YES = Truth.NO, Truth.YES
+_NEGATIONS = (Truth.YES, Truth.MAYBE, Truth.NO)
 
 
 class Candidate(Struct, frozen=True, eq=False):
@@ -84,11 +85,12 @@ def all_of(tests: Iterable[Callable[[Tested], Truth]]) -> Callable[[Tested], Tru
     listed = tuple(tests)
 
     def test(tested: Tested) -> Truth:
-        answer = Truth.YES
+        answer = _YES
         for part in listed:
-            answer = min(answer, part(tested))
-            if answer is Truth.NO:
-                break
+            own = part(tested)
+            if own is _NO:
+                return own
+            answer = min(answer, own)
         return answer
 
     return listed[0] if len(listed) == 1 else test
@@ -96,15 +98,28 @@ def all_of(tests: Iterable[Callable[[Tested], Truth]]) -> Callable[[Tested], Tru
 
 def any_of(tests: Iterable[Callable[[Tested], Truth]]) -> Callable[[Tested], Truth]:
     listed = tuple(tests)
-    return listed[0] if len(listed) == 1 else lambda tested: max((test(tested) for test in listed), default=Truth.NO)
+
+    def test(tested: Tested) -> Truth:
+        answer = _NO
+        for part in listed:
+            own = part(tested)
+            if own > answer:
+                answer = own
+        return answer
+
+    return listed[0] if len(listed) == 1 else test
 
 
 def negation(test: Callable[[Tested], Truth]) -> Callable[[Tested], Truth]:
-    return lambda tested: test(tested).negated
+    return lambda tested: _NEGATIONS[test(tested)]
 
 
 def pods_that(test: PodTest) -> PeerTest:
     return lambda peer: test(peer.pod) if peer.pod else Truth.NO
+
+
+def has_certificate(peer: Counterpart) -> Truth:
+    return Truth.of(peer.mtls)
 
 
 def is_plaintext(peer: Counterpart) -> Truth:

@@ -90,7 +90,7 @@ def _check(foreign: Sequence[ForeignObject]) -> None:
 
 def _cautions(inventory: Inventory) -> list[str]:
     """What else in the input can make the imported policies allow more than the original."""
-    cautions = []
+    cautions = ["These policies fit the workloads in the input. Import again when labels or ServiceAccounts change."]
     own = [
         f"{ref.kind} {ref}"
         for ref, found in sorted(inventory.objects.items())

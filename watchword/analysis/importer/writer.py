@@ -60,7 +60,7 @@ class PolicyWriter:
                 subject = [f"subject: {{serviceAccounts: [{_text(account)}]}}"] if account else []
                 head = subject + self._isolation("isolate", own)
                 yield from self._documents(namespace, f"-{account}" if account else "", head, own, "rules")
-                name = ".".join(filter(None, ("", f".{namespace}", account)))
+                name = f".{namespace}.{account}" if account else f".{namespace}"
                 yield from self._documents("", name, [_cluster_subject(own[0].group)], own, "guards")
             else:
                 for plan in own:
@@ -100,7 +100,8 @@ class PolicyWriter:
             for direction in Direction:
                 every = (*part, *shown) if number == 1 else part
                 lines = [line for entry in every if entry.direction is direction for line in entry.lines]
-                spec += [f"{direction}:", *lines] if lines else []
+                is_empty = all(line.startswith("#") for line in lines)
+                spec += [f"{'# ' * is_empty}{direction}:", *lines] if lines else []
             yield "\n".join(
                 [
                     "apiVersion: watchword.dev/v1alpha1",
@@ -123,7 +124,7 @@ class PolicyWriter:
     def _rules(self, planned: PlannedRule, direction: Direction, *, is_guard: bool) -> Iterator[list[str]]:
         effect, clause, origin = planned
         if origin:
-            name = origin.place.ref.name[:_MAX_RULE_NAME_LENGTH]
+            name = printable(origin.place.ref.name)[:_MAX_RULE_NAME_LENGTH]
             remarks = self._origin(origin, "The original denies these, in spite of" if is_guard else "From")
         else:
             name, remarks = _UNSAID[effect][0], [comment(_UNSAID[effect][1])]
@@ -200,4 +201,4 @@ def _port(port: PortRange) -> str:
 
 def _text(text: str) -> str:
     """A YAML string, quoted unless that is safe to omit. kubectl reads a bare `y` as true, and `1e3` as a number."""
-    return text if _PLAIN.fullmatch(text) else json.dumps(printable(text)[:2048], ensure_ascii=False)
+    return text if _PLAIN.fullmatch(text) else json.dumps(text, ensure_ascii=False)

@@ -68,7 +68,7 @@ BOTH_WAYS = ("ingress", "egress")
 ENGINES = [istio, istio_and_kubernetes, linkerd, calico, cilium, istio_and_cilium]
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 150), marks=every_platform)], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 150), marks=every_platform)], ids=["few", "many"])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_an_import_allows_no_more_and_the_same_when_it_says_so(engine, seeds):
     results = [engine(Random(seed)) for seed in seeds]

@@ -14,7 +14,7 @@ from policy.flow import Direction, Flow
 from policy.ports import Protocol
 from tests import manifests as m
 from watchword.cli.main import main
-from watchword.sources.files import read_manifest
+from watchword.sources.files import Manifest, objects_of, read_manifest
 
 NAMESPACES = ("shop", "shop-dev", "bank")
 APPS = ("web", "api", "db")
@@ -133,7 +133,7 @@ def policies_in(text):
 def cluster_of(documents):
     read = [read_manifest(document) for document in documents]
     assert [problem for found, problems in read if found for problem in problems if not problem.warning] == []
-    return Cluster(found for found, _ in read if found)
+    return Cluster(objects_of(Manifest(found, {}) for found, _ in read if found))
 
 
 def compare(world, policies, allows, directions=("ingress",), icmp=False):

@@ -52,6 +52,9 @@ def read_cilium(objects: Sequence[ForeignObject], inventory: Inventory, native: 
             if spec.mapping(*_KEYS)["nodeSelector"].present:
                 message = "selects nodes, which Watchword does not police, so the policy is left out"
                 left_out.append(found.finding(spec["nodeSelector"].path, message))
+            elif any(key.startswith("reserved:") for key in spec["endpointSelector"]["matchLabels"].entries()):
+                message = "selects one of Cilium's own endpoints and no workload, so the policy is left out"
+                left_out.append(found.finding(spec["endpointSelector"].path, message))
             else:
                 rules += _SpecReader(found, inventory).rules(spec)
     rules += native.rules(Tier.NETWORK, blocks_match=is_outside)

@@ -33,6 +33,7 @@ from watchword.analysis.importer.model import (
 from watchword.analysis.importer.regions import TCP, common
 from watchword.sources.files import FileFinding
 from watchword.sources.foreign import ForeignObject
+from watchword.wording import some_of
 
 _ACTIONS = {action: action for action in ("ALLOW", "DENY", "CUSTOM", "AUDIT")}
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")  # as Go reads a boolean
@@ -47,7 +48,8 @@ def read_istio(objects: Sequence[ForeignObject], inventory: Inventory, root_name
     root, namespaces = settings.root_namespace, {found.ref.namespace for found in policies}
     in_mesh, outside = mesh_members(inventory, "Istio", _is_marked, namespaces)
     authentication = read_authentication(of_kind(policies, "PeerAuthentication"), inventory, root, in_mesh)
-    authorization = _Authorization(inventory, IstioIdentities(inventory, settings), root, in_mesh)
+    identities = IstioIdentities(inventory, settings)
+    authorization = _Authorization(inventory, identities, root, in_mesh)
     for found in of_kind(policies, "AuthorizationPolicy"):
         authorization.read(found)
 
@@ -58,6 +60,9 @@ def read_istio(objects: Sequence[ForeignObject], inventory: Inventory, root_name
         "Istio polices only TCP. Where a pod is isolated, a rule keeps UDP and SCTP open, but ICMP is denied.",
         *(outside if root in namespaces else ()),
     ]
+    if identities.doubtful_domains:
+        names = some_of(sorted(identities.doubtful_domains))
+        remarks.append(f"{names} may be Istio's own trust domain. Add its mesh config, or use --trust-domain.")
     return Reading(chains, authentication.left_out + authorization.left_out, remarks)
 
 

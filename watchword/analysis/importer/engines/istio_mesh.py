@@ -1,5 +1,6 @@
 """Istio's mesh-wide settings, and how its rules match identities."""
 
+import functools
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,7 +11,16 @@ from policy.objects import NO_ACCOUNT
 from policy.readers.field import Field
 from watchword.analysis.importer.engines.fields import of_kind, read_embedded, texts
 from watchword.analysis.importer.inventory import Inventory
-from watchword.analysis.importer.model import Counterpart, PeerTest, Truth
+from watchword.analysis.importer.model import (
+    Counterpart,
+    PeerTest,
+    Truth,
+    all_of,
+    any_of,
+    is_plaintext,
+    negation,
+    perhaps,
+)
 from watchword.errors import WatchwordError
 from watchword.sources.foreign import ForeignObject
 
@@ -24,6 +34,7 @@ class IstioSettings(NamedTuple):
     root_namespace: str  # its policies apply to the whole mesh
     trust_domain: str
     aliases: tuple[str, ...]
+    assumed: bool = False  # the input has no mesh config
 
 
 def read_settings(objects: Iterable[ForeignObject], trust_domain: str, root_namespace: str | None) -> IstioSettings:
@@ -44,7 +55,9 @@ def read_settings(objects: Iterable[ForeignObject], trust_domain: str, root_name
     if len(settings) > 1:
         names = " and ".join(f"{found.ref.kind} {found.ref}" for found in settings.values())
         raise WatchwordError(f"{names} differ in Istio's root namespace or trust domains; import from files with one")
-    return next(iter(settings), IstioSettings(root_namespace or _DEFAULT_ROOT_NAMESPACE, trust_domain, ()))
+    return next(
+        iter(settings), IstioSettings(root_namespace or _DEFAULT_ROOT_NAMESPACE, trust_domain, (), assumed=True)
+    )
 
 
 class IstioIdentities:
@@ -54,7 +67,9 @@ class IstioIdentities:
     """
 
     def __init__(self, inventory: Inventory, settings: IstioSettings) -> None:
-        self._inventory = inventory
+        # The trust domains that principals name, and that may be the mesh's own for all that the input shows.
+        self.doubtful_domains: set[str] = set()
+        self._inventory, self._assumed = inventory, settings.assumed
         self._domain = settings.trust_domain
         self._same_domains = list(dict.fromkeys((settings.trust_domain, *settings.aliases)))
 
@@ -70,7 +85,10 @@ class IstioIdentities:
             ]
         for written in patterns:
             self._mention(written)
-        return lambda peer: max(self._principal(written, peer) for written in patterns) if peer.mtls else Truth.NO
+        tests: list[PeerTest] = [functools.partial(self._principal, written) for written in patterns]
+        if path and self._may_be_own(domain):
+            tests.append(all_of([perhaps, self.principal(f"{self._domain}/{path}")]))
+        return all_of([negation(is_plaintext), any_of(tests)])
 
     def namespace(self, pattern: str) -> PeerTest:
         if "*" not in pattern:
@@ -106,8 +124,11 @@ class IstioIdentities:
         names = self._same_domains if pattern in self._same_domains else [pattern]
         for name in names:
             self._mention_foreign(name)
+        may_be_own = self._may_be_own(pattern)
 
         def test(peer: Counterpart) -> Truth:
+            if may_be_own and peer.pod and peer.mtls:
+                return Truth.MAYBE
             domain = self._domain if peer.pod else peer.trust_domain
             if not peer.mtls or domain is None:
                 return Truth.of(peer.mtls and pattern == "*")
@@ -115,6 +136,12 @@ class IstioIdentities:
             return Truth.of(domain in names or (star and domain.startswith(before) and domain.endswith(after)))
 
         return test
+
+    def _may_be_own(self, domain: str) -> bool:
+        is_known = domain in (self._domain, DEFAULT_TRUST_DOMAIN) or self._inventory.foreign_domains.get(domain)
+        if self._assumed and "*" not in domain and not is_known:
+            self.doubtful_domains.add(domain)
+        return domain in self.doubtful_domains
 
     def _is_federated(self, peer: Counterpart) -> bool:
         """Whether a peer's trust domain is one that the input federates with."""

@@ -47,7 +47,7 @@ from watchword.analysis.importer.model import (
 )
 from watchword.analysis.importer.regions import TCP, slots_of
 from watchword.sources.files import BadFilesError, FileFinding
-from watchword.sources.foreign import ForeignObject
+from watchword.sources.foreign import ForeignObject, servers_of_route
 
 _DEFAULT_POLICY = "config.linkerd.io/default-inbound-policy"
 _IDENTITY_PORTS = "config.linkerd.io/proxy-require-identity-inbound-ports"
@@ -96,8 +96,7 @@ class _Servers:
         self._routed = {
             Ref("Server", parent["namespace"].text() or route.ref.namespace, parent["name"].text())
             for route in of_kind(objects, "HTTPRoute", "GRPCRoute")
-            for parent in route.spec["parentRefs"].items()
-            if parent["kind"].text().lower() == "server"
+            for parent in servers_of_route(route.root)
         }
 
     def rules(self) -> Iterator[ForeignRule]:
