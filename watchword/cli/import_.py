@@ -26,7 +26,7 @@ class _Input(NamedTuple):
     foreign: Sequence[ForeignObject]
     locate: Callable[[Ref, FieldPath, str], FileFinding]
     installation: Installation
-    unread: Sequence[FileFinding]  # the kinds that may not be listed
+    unread: Sequence[FileFinding]  # the empty files, and the kinds that may not be listed
     absent: str  # says which kinds were skipped, or are not installed
 
 
@@ -105,10 +105,13 @@ def import_(pod_networks: tuple[Network, ...], audit: bool, **given: Any) -> Non
 def _read_files(origin: ClusterOptions) -> _Input:
     manifests = Manifests(origin.files, origin.namespace, origin.installation(), set_aside=is_foreign)
     checked = manifests.checked()
-    print_findings(manifests.warnings)
+    empty_files = [finding for finding in manifests.warnings if finding.line is None]
+    print_findings(finding for finding in manifests.warnings if finding.line)
     skipped = ", ".join(f"{number} {kind}" for kind, number in sorted(manifests.skipped.items()))
     foreign = foreign_objects(manifests.others, origin.namespace)
-    return _Input(checked, foreign, manifests.warning_at, origin.installation(), [], skipped and f"Skipped: {skipped}.")
+    return _Input(
+        checked, foreign, manifests.warning_at, origin.installation(), empty_files, skipped and f"Skipped: {skipped}."
+    )
 
 
 def _read_cluster(origin: ClusterOptions) -> _Input:

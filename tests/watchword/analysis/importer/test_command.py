@@ -65,6 +65,7 @@ def test_users_text_stays_in_its_comment_or_string(watchword):
 
 API = "cluster.local/ns/shop/sa/api"
 ISTIO = "apiVersion: security.istio.io/v1\nkind: AuthorizationPolicy\nmetadata: {name: p}\n"
+LINKERD = "apiVersion: policy.linkerd.io/v1beta3\nkind: Server\nmetadata: {name: p}\n"
 CALICO = "apiVersion: projectcalico.org/v3\nkind: NetworkPolicy\nmetadata: {name: p}\n"
 
 
@@ -83,6 +84,7 @@ CALICO = "apiVersion: projectcalico.org/v3\nkind: NetworkPolicy\nmetadata: {name
         (ISTIO.replace("istio.io", "istio.com"), "write security.istio.io/v1"),
         (CALICO + "spec: {selector: app = 'db'}", "is not a Calico selector: an operator such as == is expected"),
         (CALICO + f"spec: {{selector: {'(' * 2000}}}", "less nesting is expected"),
+        (LINKERD + 'spec: {podSelector: {}, port: "80"}', "write the number without quotes"),
         (CALICO + "spec: {tier: security}", "add that Tier to the input"),
     ],
     ids=lambda value: value[-30:],
@@ -92,6 +94,11 @@ def test_bad_input_is_an_error_and_nothing_is_printed(watchword, text, message):
     result = watchword("import", "-f", "bad.yaml")
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+def test_an_empty_input_is_not_an_exact_import(watchword):
+    result = watchword("import", "-f", "-", stdin="")
+    assert (result.exit_code, "is empty, as after a failed export" in result.stdout) == (1, True)
 
 
 def test_other_projects_network_policies_need_no_import_and_go_on_allowing_under_ciliums_default_deny(watchword):

@@ -300,6 +300,17 @@ def test_a_raw_calico_policy_with_no_types_governs_both_directions(version, may_
     assert (imported.clients_of("db"), imported.allows("db", "web"), imported.status) == (set(), may_call, not may_call)
 
 
+@pytest.mark.parametrize(
+    ("spec", "status"), [({"nets": ["198.51.100.0/24"]}, 0), ({"allowedEgressDomains": ["example.org"]}, 1), (None, 1)]
+)
+def test_a_deny_of_a_network_set_whose_addresses_are_unknown_covers_all_outside_addresses(spec, status):
+    rules = [{"action": "Deny", "destination": {"selector": "has(bad)", "namespaceSelector": "global()"}}]
+    sets = [calico("GlobalNetworkSet", "bad", {"bad": "yes"}, **spec)] if spec else []
+    imported = Imported(*sets, calico("NetworkPolicy", "shop/all", egress=[*rules, {"action": "Allow"}]))
+    verdicts = [imported.allows("api", server) for server in ("198.51.100.1", OUTSIDE, "db")]
+    assert (imported.status, verdicts) == (status, [False, not status, True])
+
+
 def test_a_calico_service_is_its_pods_on_their_target_ports():
     service = m.service("shop/db", {"app": "db"}, [{"port": 80, "targetPort": 5432}])
     rule = {"action": "Allow", "destination": {"services": {"name": "db", "namespace": "shop"}}}

@@ -63,7 +63,7 @@ class CalicoRuleReader:
         self._inventory = inventory
         self.hosts = [self._labelled(found) for found in of_kind(objects, "HostEndpoint")]
         self._sets = [
-            _NetworkSet(self._labelled(found), inventory.within(read_address_set(found.spec["nets"].items())))
+            _NetworkSet(self._labelled(found), self._members(found))
             for found in of_kind(objects, "NetworkSet", "GlobalNetworkSet")
         ]
 
@@ -169,14 +169,30 @@ class CalicoRuleReader:
         for labelled, members in self._sets:
             if test(labelled):
                 matches.append(members if test(labelled) is Truth.YES else all_of([members, perhaps]))
-        if any(map(test, self.hosts)):
-            matches.append(lambda peer: Truth.NO if peer.pod else Truth.MAYBE)
+        if any(map(test, self.hosts)) or self._may_mean_a_missing_set(test, others):
+            matches.append(_maybe_unless_a_pod)
         return any_of(matches)
+
+    def _may_mean_a_missing_set(self, test: PodTest, others: Sequence[Candidate]) -> bool:
+        """Whether a selector matches nothing in the input, and could match a network set that is not there."""
+        if any(map(test, (*self._inventory.pods, *others))):
+            return False
+        namespaced = (self._inventory.placeholder(namespace, "") for namespace in self._inventory.existing)
+        return Truth.MAYBE in map(test, (Candidate("", "", None, {}, {}), *namespaced))
+
+    def _members(self, found: ForeignObject) -> PeerTest:
+        """Calico Enterprise's sets can also hold domain names, which may stand for any outside address."""
+        listed = self._inventory.within(read_address_set(found.spec["nets"].items()))
+        return any_of([listed, _maybe_unless_a_pod]) if unknown_keys(found.spec, ["nets"]) else listed
 
     def _labelled(self, found: ForeignObject) -> Candidate:
         namespace = found.ref.namespace
         namespace_labels = self._inventory.placeholder(namespace).namespace_labels if namespace else {}
         return Candidate(namespace, "", read_labels(found.metadata["labels"]), namespace_labels, {})
+
+
+def _maybe_unless_a_pod(peer: Counterpart) -> Truth:
+    return Truth.NO if peer.pod else Truth.MAYBE
 
 
 def _service_name(field: Field, namespace: str | None) -> tuple[str, str]:

@@ -17,8 +17,7 @@ from watchword.analysis.importer.model import (
     Truth,
     all_of,
     any_of,
-    is_plaintext,
-    negation,
+    has_certificate,
     perhaps,
 )
 from watchword.errors import WatchwordError
@@ -88,7 +87,7 @@ class IstioIdentities:
         tests: list[PeerTest] = [functools.partial(self._principal, written) for written in patterns]
         if path and self._may_be_own(domain):
             tests.append(all_of([perhaps, self.principal(f"{self._domain}/{path}")]))
-        return all_of([negation(is_plaintext), any_of(tests)])
+        return all_of([has_certificate, any_of(tests)])
 
     def namespace(self, pattern: str) -> PeerTest:
         if "*" not in pattern:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from policy.objects import Ref
 from policy.ports import MAX_PORT, NamedPort, PortRange, Protocol
 from policy.readers.field import Field, FieldPath, one_of, quote
-from policy.readers.values import read_labels, read_selector
+from policy.readers.values import read_labels, read_port_name, read_selector
 from policy.selectors import Labels
 from policy.spans import Spans
 from watchword.analysis.importer.engines.fields import (
@@ -125,7 +125,7 @@ class _Servers:
         selector = read_selector(spec["podSelector"].required("a selector of pods"))
         port = spec["port"].required("a port's number or name")
         if isinstance(port.value, str):
-            slots, named = split_ports([NamedPort(port.value, Protocol.TCP)])
+            slots, named = split_ports([NamedPort(read_port_name(port), Protocol.TCP)])
         else:
             number = read_number(port) if port.present else 1
             slots, named = split_ports([PortRange(Protocol.TCP, number, number)])

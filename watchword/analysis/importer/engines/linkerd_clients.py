@@ -10,7 +10,7 @@ from policy.objects import Ref
 from policy.readers.field import Field, quote
 from watchword.analysis.importer.engines.fields import of_kind, read_address_set, read_embedded, texts
 from watchword.analysis.importer.inventory import PRIVATE_NETWORKS, Inventory
-from watchword.analysis.importer.model import Counterpart, PeerTest, Truth, all_of, always, any_of
+from watchword.analysis.importer.model import Counterpart, PeerTest, Truth, all_of, always, any_of, has_certificate
 from watchword.errors import WatchwordError
 from watchword.sources.foreign import ForeignObject
 
@@ -55,10 +55,6 @@ def read_settings(objects: Sequence[ForeignObject], trust_domain: str) -> Linker
     )
 
 
-def has_identity(peer: Counterpart) -> Truth:
-    return Truth.of(peer.mtls)
-
-
 def nobody(_: Counterpart) -> Truth:
     return Truth.NO
 
@@ -81,7 +77,7 @@ class ClientReader:
         if policy == "deny":
             return nobody
         tests = [self._inventory.within(self._settings.networks)] if policy.startswith("cluster-") else [always]
-        return all_of([*tests, has_identity] if policy.endswith("-authenticated") else tests)
+        return all_of([*tests, has_certificate] if policy.endswith("-authenticated") else tests)
 
     def of_server_authorization(self, found: ForeignObject) -> Clients:
         client = found.spec["client"].required("the clients to admit").mapping("networks", "unauthenticated", "meshTLS")
@@ -154,7 +150,7 @@ class ClientReader:
     def _identity(self, pattern: str) -> PeerTest:
         """A pattern is an identity, or * followed by the last labels of some."""
         if pattern == "*":
-            return has_identity
+            return has_certificate
         if pattern.startswith("*.") and self._suffix.endswith(pattern[1:]):
             return lambda peer: Truth.of(peer.pod and peer.mtls)
         if pattern.endswith(self._suffix):
