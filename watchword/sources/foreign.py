@@ -14,7 +14,7 @@ _TYPO_SIMILARITY = 0.9  # how similar a kind with its group must be to a known o
 LINKERD_CONFIG = "linkerd-config"
 
 
-class Engine(StrEnum):
+class PolicyEngine(StrEnum):
     """The projects whose policies can be imported."""
 
     ISTIO = "Istio"
@@ -26,7 +26,7 @@ class Engine(StrEnum):
 class ForeignKind(NamedTuple):
     """One kind of an engine. A cluster serves the same objects under each of `api_versions` that it has."""
 
-    engine: Engine
+    engine: PolicyEngine
     kind: str
     plural: str
     api_versions: tuple[str, ...]
@@ -53,31 +53,35 @@ _LINKERD = _versions("policy.linkerd.io", "v1beta3", "v1beta2", "v1beta1", "v1al
 _GATEWAY = _versions("gateway.networking.k8s.io", "v1", "v1beta1", "v1alpha2")
 _CALICO = ("crd.projectcalico.org/v1", "projectcalico.org/v3")
 FOREIGN_KINDS = (
-    ForeignKind(Engine.ISTIO, "AuthorizationPolicy", "authorizationpolicies", _ISTIO),
-    ForeignKind(Engine.ISTIO, "PeerAuthentication", "peerauthentications", _ISTIO),
-    ForeignKind(Engine.LINKERD, "Server", "servers", _LINKERD),
-    ForeignKind(Engine.LINKERD, "ServerAuthorization", "serverauthorizations", _LINKERD),
-    ForeignKind(Engine.LINKERD, "AuthorizationPolicy", "authorizationpolicies", _LINKERD),
-    ForeignKind(Engine.LINKERD, "MeshTLSAuthentication", "meshtlsauthentications", _LINKERD),
-    ForeignKind(Engine.LINKERD, "NetworkAuthentication", "networkauthentications", _LINKERD),
-    ForeignKind(Engine.LINKERD, "HTTPRoute", "httproutes", _LINKERD),
-    ForeignKind(Engine.LINKERD, "HTTPRoute", "httproutes", _GATEWAY),
-    ForeignKind(Engine.LINKERD, "GRPCRoute", "grpcroutes", _GATEWAY),
-    ForeignKind(Engine.CALICO, "NetworkPolicy", "networkpolicies", _CALICO),
-    ForeignKind(Engine.CALICO, "GlobalNetworkPolicy", "globalnetworkpolicies", _CALICO, namespaced=False),
-    ForeignKind(Engine.CALICO, "NetworkSet", "networksets", _CALICO),
-    ForeignKind(Engine.CALICO, "GlobalNetworkSet", "globalnetworksets", _CALICO, namespaced=False),
-    ForeignKind(Engine.CALICO, "Tier", "tiers", _CALICO, namespaced=False),
-    ForeignKind(Engine.CALICO, "HostEndpoint", "hostendpoints", _CALICO, namespaced=False),
-    ForeignKind(Engine.CILIUM, "CiliumNetworkPolicy", "ciliumnetworkpolicies", ("cilium.io/v2",)),
+    ForeignKind(PolicyEngine.ISTIO, "AuthorizationPolicy", "authorizationpolicies", _ISTIO),
+    ForeignKind(PolicyEngine.ISTIO, "PeerAuthentication", "peerauthentications", _ISTIO),
+    ForeignKind(PolicyEngine.LINKERD, "Server", "servers", _LINKERD),
+    ForeignKind(PolicyEngine.LINKERD, "ServerAuthorization", "serverauthorizations", _LINKERD),
+    ForeignKind(PolicyEngine.LINKERD, "AuthorizationPolicy", "authorizationpolicies", _LINKERD),
+    ForeignKind(PolicyEngine.LINKERD, "MeshTLSAuthentication", "meshtlsauthentications", _LINKERD),
+    ForeignKind(PolicyEngine.LINKERD, "NetworkAuthentication", "networkauthentications", _LINKERD),
+    ForeignKind(PolicyEngine.LINKERD, "HTTPRoute", "httproutes", _LINKERD),
+    ForeignKind(PolicyEngine.LINKERD, "HTTPRoute", "httproutes", _GATEWAY),
+    ForeignKind(PolicyEngine.LINKERD, "GRPCRoute", "grpcroutes", _GATEWAY),
+    ForeignKind(PolicyEngine.CALICO, "NetworkPolicy", "networkpolicies", _CALICO),
+    ForeignKind(PolicyEngine.CALICO, "GlobalNetworkPolicy", "globalnetworkpolicies", _CALICO, namespaced=False),
+    ForeignKind(PolicyEngine.CALICO, "NetworkSet", "networksets", _CALICO),
+    ForeignKind(PolicyEngine.CALICO, "GlobalNetworkSet", "globalnetworksets", _CALICO, namespaced=False),
+    ForeignKind(PolicyEngine.CALICO, "Tier", "tiers", _CALICO, namespaced=False),
+    ForeignKind(PolicyEngine.CALICO, "HostEndpoint", "hostendpoints", _CALICO, namespaced=False),
+    ForeignKind(PolicyEngine.CILIUM, "CiliumNetworkPolicy", "ciliumnetworkpolicies", ("cilium.io/v2",)),
     ForeignKind(
-        Engine.CILIUM, "CiliumClusterwideNetworkPolicy", "ciliumclusterwidenetworkpolicies", ("cilium.io/v2",), False
+        PolicyEngine.CILIUM,
+        "CiliumClusterwideNetworkPolicy",
+        "ciliumclusterwidenetworkpolicies",
+        ("cilium.io/v2",),
+        False,
     ),
 )
 # These hold a mesh's settings, such as Istio's root namespace.
-ISTIO_CONFIG_MAP = ForeignKind(Engine.ISTIO, "ConfigMap", "configmaps", ("v1",))
-LINKERD_CONFIG_MAP = ForeignKind(Engine.LINKERD, "ConfigMap", "configmaps", ("v1",))
-_ISTIO_OPERATOR = ForeignKind(Engine.ISTIO, "IstioOperator", "istiooperators", ("install.istio.io/v1alpha1",))
+ISTIO_CONFIG_MAP = ForeignKind(PolicyEngine.ISTIO, "ConfigMap", "configmaps", ("v1",))
+LINKERD_CONFIG_MAP = ForeignKind(PolicyEngine.LINKERD, "ConfigMap", "configmaps", ("v1",))
+_ISTIO_OPERATOR = ForeignKind(PolicyEngine.ISTIO, "IstioOperator", "istiooperators", ("install.istio.io/v1alpha1",))
 _BY_NAME = {f"{kind.kind}.{group}": kind for kind in (*FOREIGN_KINDS, _ISTIO_OPERATOR) for group in kind.groups}
 
 

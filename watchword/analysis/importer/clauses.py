@@ -22,7 +22,7 @@ from watchword.analysis.importer.peer_classes import (
     PeerClasses,
     WrittenPeer,
 )
-from watchword.analysis.importer.regions import ALL_SLOTS, PORTLESS, TCP, Region, common
+from watchword.analysis.importer.regions import ALL_SLOTS, PORTLESS, TCP, ConnectionSet, common
 
 MAX_LIST_LENGTH = 100  # the CRDs' limit on rules, peers and ports
 
@@ -36,8 +36,8 @@ class Clause(NamedTuple):
     mask: int  # the classes that it matches
 
     @property
-    def region(self) -> Region:
-        return Region.of(self.slots, self.mask)
+    def region(self) -> ConnectionSet:
+        return ConnectionSet.of(self.slots, self.mask)
 
 
 class _Term(NamedTuple):
@@ -53,7 +53,7 @@ class ClauseFinder:
         self._classes = classes
         self._terms = functools.cache(self._find_terms)
 
-    def within(self, limit: Region, needed: Region) -> list[Clause]:
+    def within(self, limit: ConnectionSet, needed: ConnectionSet) -> list[Clause]:
         """Clauses that match nothing outside `limit`, and as much of `needed` as they can."""
         needed &= limit
         if not needed:
@@ -70,7 +70,7 @@ class ClauseFinder:
         clauses = (Clause(term.peers, term.exceptions, spans.merge(slots), term.mask) for term, slots in found.items())
         return _merged([clause for clause in clauses if clause.region & needed])
 
-    def around(self, region: Region) -> list[Clause]:
+    def around(self, region: ConnectionSet) -> list[Clause]:
         """Clauses that match all of a region, and more. It is the last resort for a Deny that `within` cannot say."""
         clauses = []
         for span, mask in region.steps():

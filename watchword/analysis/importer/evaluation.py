@@ -8,9 +8,9 @@ from policy import spans
 from policy.flow import Direction
 from policy.ports import PortRange, Protocol, resolve
 from policy.spans import Spans
-from watchword.analysis.importer.model import Candidate, Chain, Effect, ForeignRule, Truth
+from watchword.analysis.importer.model import Candidate, ForeignRule, RuleChain, RuleEffect, Truth
 from watchword.analysis.importer.peer_classes import PeerClasses, SubjectGroup
-from watchword.analysis.importer.regions import ALL_SLOTS, NOTHING, Bounds, Region, common, slots_of
+from watchword.analysis.importer.regions import ALL_SLOTS, NOTHING, Bounds, ConnectionSet, common, slots_of
 
 
 class AppliedRule(NamedTuple):
@@ -28,16 +28,16 @@ class Evaluation(NamedTuple):
     allowed: Bounds
     rules: Sequence[AppliedRule]
 
-    def having(self, *effects: Effect) -> list[AppliedRule]:
+    def having(self, *effects: RuleEffect) -> list[AppliedRule]:
         return [applied for applied in self.rules if applied.rule.effect in effects]
 
 
 class Evaluator:
     """Evaluates some chains in one direction."""
 
-    def __init__(self, chains: Sequence[Chain], classes: PeerClasses, direction: Direction) -> None:
+    def __init__(self, chains: Sequence[RuleChain], classes: PeerClasses, direction: Direction) -> None:
         self._chains, self._classes, self._direction = chains, classes, direction
-        everything = Region.of(ALL_SLOTS, classes.everyone)
+        everything = ConnectionSet.of(ALL_SLOTS, classes.everyone)
         self._everything = Bounds(everything, everything)
         self._egress_ports: dict[ForeignRule, Bounds] = {}
         # The rules by their subject's namespace, each after its position: its chain, its tier, and its place in that.
@@ -74,7 +74,11 @@ class Evaluator:
         """Go backwards, so that each rule overrides what the later ones allow."""
         allowed = self._everything
         for tier in reversed(tiers):
-            outcomes = {Effect.ALLOW: self._everything, Effect.EXEMPT: self._everything, Effect.PASS: allowed}
+            outcomes = {
+                RuleEffect.ALLOW: self._everything,
+                RuleEffect.EXEMPT: self._everything,
+                RuleEffect.PASS: allowed,
+            }
             for applied in reversed(tier):
                 allowed = applied.matched.choose(outcomes.get(applied.rule.effect, Bounds(NOTHING, NOTHING)), allowed)
         return allowed
@@ -83,14 +87,14 @@ class Evaluator:
         sure, possible = self._classes.masks(rule.peers)
         if not rule.named_ports or self._direction is Direction.INGRESS:
             sure_slots, possible_slots = _slots(rule, subjects)
-            return Bounds(Region.of(sure_slots, sure), Region.of(possible_slots, possible))
+            return Bounds(ConnectionSet.of(sure_slots, sure), ConnectionSet.of(possible_slots, possible))
         if rule not in self._egress_ports:  # the names are the peer's
-            matched = Bounds(Region.of(rule.slots, sure), Region.of(rule.slots, possible))
+            matched = Bounds(ConnectionSet.of(rule.slots, sure), ConnectionSet.of(rule.slots, possible))
             for mask, (_, members) in self._classes.among(possible):
                 sure_slots, possible_slots = _slots(rule, [member.pod for member in members if member.pod])
                 matched = Bounds(
-                    matched.sure | Region.of(sure_slots, mask & sure),
-                    matched.possible | Region.of(possible_slots, mask),
+                    matched.sure | ConnectionSet.of(sure_slots, mask & sure),
+                    matched.possible | ConnectionSet.of(possible_slots, mask),
                 )
             self._egress_ports[rule] = matched
         return self._egress_ports[rule]

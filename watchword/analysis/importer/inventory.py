@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from identity.spiffe import SpiffeID
-from policy.addresses import AddressSet, Network
+from policy.addresses import Address, AddressSet, Network
 from policy.objects import STATIC_ACCOUNT, Namespace, Node, Pod, PodPool, Ref, Service, ServiceAccount, TrustDomain
 from policy.readers.controllers import spec_of
 from policy.readers.field import Field
@@ -167,7 +167,8 @@ class Inventory:
 
     def _pod_addresses(self, configured: Iterable[Network]) -> tuple[AddressSet, bool]:
         """Where pods can be, and whether that is known. It is not if a pod lies outside the declared networks."""
-        networks, addresses = list(configured), []
+        networks = list(configured)
+        addresses: list[Address] = []
         for found in self.objects.values():
             match found:
                 case Node(pod_networks=declared) | PodPool(networks=declared):

@@ -126,7 +126,7 @@ def is_plaintext(peer: Counterpart) -> Truth:
     return Truth.of(not peer.mtls)
 
 
-class Effect(Enum):
+class RuleEffect(Enum):
     """What a rule does with a connection that it matches."""
 
     ALLOW = auto()
@@ -151,7 +151,7 @@ class ForeignRule(Struct, frozen=True, eq=False):
     """One rule of another engine. It matches if its subject, its peers and its ports all do."""
 
     place: Place
-    effect: Effect
+    effect: RuleEffect
     namespace: str | None  # of its subject. None: any
     subject: PodTest = always
     peers: PeerTest = always
@@ -163,7 +163,7 @@ class ForeignRule(Struct, frozen=True, eq=False):
     native: bool = False  # it is from one of Kubernetes' own policies, which Watchword goes on enforcing
 
 
-class Chain(NamedTuple):
+class RuleChain(NamedTuple):
     """Tiers of rules, in which the first match decides. If none matches, the chain allows the connection.
 
     A connection must be allowed by every chain.
@@ -180,6 +180,6 @@ class Chain(NamedTuple):
 class Reading(NamedTuple):
     """What one engine's objects come to."""
 
-    chains: list[Chain]
+    chains: list[RuleChain]
     left_out: list[FileFinding]  # what is inexact, other than the rules that have a doubt
     remarks: list[str]  # what was assumed

@@ -20,16 +20,16 @@ from policy.flow import Direction
 from watchword.analysis.importer.clauses import Clause, ClauseFinder
 from watchword.analysis.importer.engines.kubernetes import NativeChains
 from watchword.analysis.importer.evaluation import AppliedRule, Evaluation, Evaluator
-from watchword.analysis.importer.model import Chain, Effect, ForeignRule
+from watchword.analysis.importer.model import ForeignRule, RuleChain, RuleEffect
 from watchword.analysis.importer.peer_classes import PeerClasses, SubjectGroup
-from watchword.analysis.importer.regions import ALL_SLOTS, NOTHING, PORTLESS, Region, union
-from watchword.analysis.importer.report import Report
+from watchword.analysis.importer.regions import ALL_SLOTS, NOTHING, PORTLESS, ConnectionSet, union
+from watchword.analysis.importer.report import ImportReport
 
 
 class PlannedRule(NamedTuple):
     """One rule to write. It has no `origin` if it follows from what the original's rules leave unsaid."""
 
-    effect: Effect
+    effect: RuleEffect
     clause: Clause
     origin: ForeignRule | None = None
 
@@ -48,21 +48,26 @@ class Plan:
     isolated_by: list[ForeignRule] = field(default_factory=list)
     excepted: list[str] = field(default_factory=list)  # the namespaces that the cluster's policy leaves out
     isolated: bool = False
-    allowed: Region = NOTHING
-    denied: Region = NOTHING
-    guarded: Region = NOTHING  # the part of `denied` that no Admin Allow can open
+    allowed: ConnectionSet = NOTHING
+    denied: ConnectionSet = NOTHING
+    guarded: ConnectionSet = NOTHING  # the part of `denied` that no Admin Allow can open
 
 
 class Planner:
     """Plans one direction, and tells `report` what the plans lack."""
 
     def __init__(
-        self, chains: Sequence[Chain], native: NativeChains, classes: PeerClasses, direction: Direction, report: Report
+        self,
+        chains: Sequence[RuleChain],
+        native: NativeChains,
+        classes: PeerClasses,
+        direction: Direction,
+        report: ImportReport,
     ) -> None:
         self._classes, self._direction, self._report = classes, direction, report
         self._finder = ClauseFinder(classes)
-        self._everything = Region.of(ALL_SLOTS, classes.everyone)
-        self._portless = Region.of(PORTLESS, classes.everyone)
+        self._everything = ConnectionSet.of(ALL_SLOTS, classes.everyone)
+        self._portless = ConnectionSet.of(PORTLESS, classes.everyone)
         self._engines = Evaluator(chains, classes, direction)
         self._admin, self._baseline, self._openable, self._verdict = (
             Evaluator([chain], classes, direction) for chain in native
@@ -89,12 +94,14 @@ class Planner:
 
     def _suits(self, cluster: Plan, group: SubjectGroup, evaluation: Evaluation) -> bool:
         allowed = evaluation.allowed.sure
-        if cluster.denied & allowed or (cluster.isolated and not evaluation.having(Effect.ISOLATE)):
+        if cluster.denied & allowed or (cluster.isolated and not evaluation.having(RuleEffect.ISOLATE)):
             return False
         opened = cluster.allowed - cluster.denied
         return not (opened and opened - (allowed & self._openable.evaluate(group).allowed.sure))
 
-    def _plan(self, group: SubjectGroup, evaluation: Evaluation, wider: Plan | None, spared: Region = NOTHING) -> Plan:
+    def _plan(
+        self, group: SubjectGroup, evaluation: Evaluation, wider: Plan | None, spared: ConnectionSet = NOTHING
+    ) -> Plan:
         plan = Plan(group, self._direction, evaluation.rules)
         if wider:
             plan.allowed, plan.denied, plan.guarded = wider.allowed, wider.denied, wider.guarded
@@ -106,66 +113,66 @@ class Planner:
         forbidden = self._everything - allowed
         openable = self._openable.evaluate(group).allowed
 
-        for applied in evaluation.having(Effect.DENY):
+        for applied in evaluation.having(RuleEffect.DENY):
             self._deny(plan, applied.matched.possible & forbidden - spared, applied.rule)
         excess = plan.allowed - (allowed & openable.sure)
         self._deny(plan, excess, None, fully=True)
         self._guard(plan, forbidden)
 
-        isolations = evaluation.having(Effect.ISOLATE)
+        isolations = evaluation.having(RuleEffect.ISOLATE)
         if not plan.isolated and (isolations or forbidden - plan.denied):
             plan.isolated = plan.isolates = True
             plan.isolated_by = [applied.rule for applied in isolations if not applied.rule.native]
         if plan.isolated:
             limit = allowed & openable.sure
-            for applied in evaluation.having(Effect.ALLOW):
+            for applied in evaluation.having(RuleEffect.ALLOW):
                 self._allow(plan, applied.matched.sure & limit, applied.rule)
             self._allow(plan, limit, None)
 
         written = (plan.allowed if plan.isolated else self._everything) - plan.denied
         lost = (evaluation.allowed.possible & openable.possible) - written
         # No rule can name ICMP alone, so isolation often closes it. That counts only if a rule allowed it.
-        lost -= self._portless - union(applied.matched.possible for applied in evaluation.having(Effect.ALLOW))
+        lost -= self._portless - union(applied.matched.possible for applied in evaluation.having(RuleEffect.ALLOW))
         inherited = wider.applied if wider else ()
         self._report.note(group, evaluation, inherited, lost, self._overridden(group, evaluation))
-        for applied in evaluation.having(Effect.ALLOW):
+        for applied in evaluation.having(RuleEffect.ALLOW):
             self._comment_out(plan, applied, wider, lost - plan.denied)
         return plan
 
-    def _deny(self, plan: Plan, region: Region, origin: ForeignRule | None, *, fully: bool = False) -> None:
+    def _deny(self, plan: Plan, region: ConnectionSet, origin: ForeignRule | None, *, fully: bool = False) -> None:
         for clause in self._denying(region, plan.denied, fully=fully):
-            plan.rules.append(PlannedRule(Effect.DENY, clause, origin))
+            plan.rules.append(PlannedRule(RuleEffect.DENY, clause, origin))
             plan.denied |= clause.region
 
-    def _denying(self, region: Region, denied: Region, *, fully: bool) -> list[Clause]:
+    def _denying(self, region: ConnectionSet, denied: ConnectionSet, *, fully: bool) -> list[Clause]:
         clauses = self._finder.within(region, region - denied)
         if fully:
             clauses += self._finder.around(region - denied - union(clause.region for clause in clauses))
         return clauses
 
-    def _guard(self, plan: Plan, forbidden: Region) -> None:
+    def _guard(self, plan: Plan, forbidden: ConnectionSet) -> None:
         """Deny what Kubernetes' own policies allow at a step before the one at which this plan denies it."""
         for evaluator in (self._admin,) if plan.group.namespace else (self._admin, self._baseline):
-            for applied in evaluator.evaluate(plan.group).having(Effect.ALLOW):
+            for applied in evaluator.evaluate(plan.group).having(RuleEffect.ALLOW):
                 for clause in self._denying(applied.matched.possible & forbidden, plan.guarded, fully=True):
-                    plan.guards.append(PlannedRule(Effect.DENY, clause, applied.rule))
+                    plan.guards.append(PlannedRule(RuleEffect.DENY, clause, applied.rule))
                     plan.guarded |= clause.region
         plan.denied |= plan.guarded
 
-    def _allow(self, plan: Plan, region: Region, origin: ForeignRule | None) -> None:
+    def _allow(self, plan: Plan, region: ConnectionSet, origin: ForeignRule | None) -> None:
         for clause in self._finder.within(region, region - plan.allowed - plan.denied):
-            plan.rules.append(PlannedRule(Effect.ALLOW, clause, origin))
+            plan.rules.append(PlannedRule(RuleEffect.ALLOW, clause, origin))
             plan.allowed |= clause.region
 
-    def _comment_out(self, plan: Plan, applied: AppliedRule, wider: Plan | None, lost: Region) -> None:
+    def _comment_out(self, plan: Plan, applied: AppliedRule, wider: Plan | None, lost: ConnectionSet) -> None:
         """Show the Allow that would let all of a rule's connections through, unless a wider scope shows it."""
         if wider and wider.group.namespace and any(shown.origin is applied.rule for shown in wider.commented_out):
             return
         sure, possible = applied.matched
         clauses = self._finder.within(possible - sure, lost)
-        plan.commented_out += (PlannedRule(Effect.ALLOW, clause, applied.rule) for clause in clauses)
+        plan.commented_out += (PlannedRule(RuleEffect.ALLOW, clause, applied.rule) for clause in clauses)
 
-    def _overridden(self, group: SubjectGroup, evaluation: Evaluation) -> Region:
+    def _overridden(self, group: SubjectGroup, evaluation: Evaluation) -> ConnectionSet:
         """What an engine allows in spite of Kubernetes' own policies, and Watchword will deny because of them."""
         if not any(applied.merges_native for applied in evaluation.rules):
             return NOTHING

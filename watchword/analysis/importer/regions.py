@@ -1,7 +1,7 @@
 """Sets of connections, for one subject and one direction.
 
 The ports of all protocols lie on one line of slots: TCP's, UDP's, SCTP's, and then one slot for every protocol that has
-no ports. A set of peers is a bit mask, whose bits `peer_classes` assigns. A Region gives a mask for each slot.
+no ports. A set of peers is a bit mask, whose bits `peer_classes` assigns. A ConnectionSet gives a mask for each slot.
 """
 
 import operator
@@ -38,7 +38,7 @@ PORTLESS: Spans = ((_PORTLESS_SLOT, _PORTLESS_SLOT),)
 TCP = slots_of([PortRange(Protocol.TCP)])
 
 
-class Region:
+class ConnectionSet:
     """An immutable set of connections. It is false when it is empty."""
 
     __slots__ = ("_steps",)
@@ -63,32 +63,32 @@ class Region:
             yield (first, last), mask
             first = last + 1
 
-    def __and__(self, other: "Region") -> "Region":
+    def __and__(self, other: "ConnectionSet") -> "ConnectionSet":
         return self._combined(other, operator.and_)
 
-    def __or__(self, other: "Region") -> "Region":
+    def __or__(self, other: "ConnectionSet") -> "ConnectionSet":
         return self._combined(other, operator.or_)
 
-    def __sub__(self, other: "Region") -> "Region":
+    def __sub__(self, other: "ConnectionSet") -> "ConnectionSet":
         return self._combined(other, lambda own, others: own & ~others)
 
     def __bool__(self) -> bool:
         return any(mask for _, mask in self._steps)
 
-    def _combined(self, other: "Region", combine: Callable[[int, int], int]) -> "Region":
+    def _combined(self, other: "ConnectionSet", combine: Callable[[int, int], int]) -> "ConnectionSet":
         steps, own, others = [], 0, 0
         while own < len(self._steps):
             (own_last, own_mask), (other_last, other_mask) = self._steps[own], other._steps[others]
             steps.append((min(own_last, other_last), combine(own_mask, other_mask)))
             own += own_last <= other_last
             others += other_last <= own_last
-        return Region(steps)
+        return ConnectionSet(steps)
 
 
-NOTHING = Region()
+NOTHING = ConnectionSet()
 
 
-def union(regions: Iterable[Region]) -> Region:
+def union(regions: Iterable[ConnectionSet]) -> ConnectionSet:
     total = NOTHING
     for region in regions:
         total |= region
@@ -98,8 +98,8 @@ def union(regions: Iterable[Region]) -> Region:
 class Bounds(NamedTuple):
     """A set of connections that is not known exactly. It holds all of `sure`, and nothing outside `possible`."""
 
-    sure: Region
-    possible: Region
+    sure: ConnectionSet
+    possible: ConnectionSet
 
     def choose(self, inside: "Bounds", outside: "Bounds") -> "Bounds":
         """The set that is like `inside` within this one, and like `outside` elsewhere."""

@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from watchword.analysis.importer.evaluation import AppliedRule, Evaluation
-from watchword.analysis.importer.model import Effect, ForeignRule, Truth
+from watchword.analysis.importer.model import ForeignRule, RuleEffect, Truth
 from watchword.analysis.importer.peer_classes import PeerClasses, SubjectGroup
-from watchword.analysis.importer.regions import Region
+from watchword.analysis.importer.regions import ConnectionSet
 from watchword.sources.files import FileFinding
 from watchword.wording import some_of
 
 _CONSEQUENCES = {
-    Effect.ALLOW: "so the Allow is left out",
-    Effect.DENY: "so the Deny is widened",
-    Effect.ISOLATE: "so the isolation is widened",
-    Effect.PASS: "so the stricter outcome is taken",
-    Effect.EXEMPT: "so the stricter outcome is taken",
+    RuleEffect.ALLOW: "so the Allow is left out",
+    RuleEffect.DENY: "so the Deny is widened",
+    RuleEffect.ISOLATE: "so the isolation is widened",
+    RuleEffect.PASS: "so the stricter outcome is taken",
+    RuleEffect.EXEMPT: "so the stricter outcome is taken",
 }
 # Each of these is completed with a list of names.
 _SOME_SUBJECTS = "selects only some of the pods of {}"
@@ -27,7 +27,7 @@ _OVERRIDDEN = "lets through connections of {} that Kubernetes' own policies deny
 _NOT_EXPRESSIBLE = "cannot be written exactly for {}, where the import allows less"
 
 
-class Report:
+class ImportReport:
     """Collects the causes for each rule, over all groups of pods."""
 
     def __init__(self, classes: PeerClasses, rules: Iterable[ForeignRule]) -> None:
@@ -41,14 +41,14 @@ class Report:
         group: SubjectGroup,
         evaluation: Evaluation,
         inherited: Sequence[AppliedRule],
-        lost: Region,
-        overridden: Region,
+        lost: ConnectionSet,
+        overridden: ConnectionSet,
     ) -> None:
         """Blame the rules for `lost`, which the original may allow this group and the import does not.
 
         `inherited` are the rules of the next wider scope, whose policy applies to this group too.
         """
-        for applied in evaluation.having(Effect.ALLOW, Effect.PASS):
+        for applied in evaluation.having(RuleEffect.ALLOW, RuleEffect.PASS):
             if applied.merges_native and not applied.rule.native and applied.matched.possible & overridden:
                 self._add(applied.rule, _OVERRIDDEN, str(group))
         if not lost:
@@ -78,7 +78,7 @@ class Report:
             ending = "" if cause in (_OVERRIDDEN, _NOT_EXPRESSIBLE) else f", {consequence} there"
             yield rule.place.finding(cause.format(some_of(list(names))) + ending)
 
-    def _explain(self, group: SubjectGroup, applied: AppliedRule, uncertain: Region) -> None:
+    def _explain(self, group: SubjectGroup, applied: AppliedRule, uncertain: ConnectionSet) -> None:
         rule = applied.rule
         if rule.doubt:
             return

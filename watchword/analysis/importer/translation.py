@@ -16,10 +16,10 @@ from watchword.analysis.importer.engines.linkerd import read_linkerd
 from watchword.analysis.importer.inventory import Inventory
 from watchword.analysis.importer.peer_classes import PeerClasses
 from watchword.analysis.importer.planner import Planner
-from watchword.analysis.importer.report import Report
+from watchword.analysis.importer.report import ImportReport
 from watchword.analysis.importer.writer import IMPORTED_LABEL, PolicyWriter, comment
 from watchword.sources.files import BadFilesError, FileFinding, Manifest
-from watchword.sources.foreign import Engine, ForeignObject
+from watchword.sources.foreign import ForeignObject, PolicyEngine
 from watchword.wording import some_of
 
 
@@ -33,7 +33,7 @@ class ImportOptions(NamedTuple):
     linkerd_default_policy: str | None = None
 
 
-class Translation(NamedTuple):
+class ImportResult(NamedTuple):
     """The result of an import."""
 
     policies: list[str]  # each is a YAML document
@@ -50,18 +50,18 @@ def translate(
     foreign: Sequence[ForeignObject],
     locate: Callable[[Ref, FieldPath, str], FileFinding],
     options: ImportOptions,
-) -> Translation:
+) -> ImportResult:
     """`locate` makes a finding about one of `manifests`. Raises BadFilesError if a foreign object has an error."""
     _check(foreign)
     inventory = Inventory(manifests, options.trust_domain, options.pod_networks)
     inventory.existing.update(found.ref.namespace for found in foreign if found.ref.namespace)
     native = NativePolicies(inventory, locate)
-    of = {engine: [found for found in foreign if found.engine is engine] for engine in Engine}
+    of = {engine: [found for found in foreign if found.engine is engine] for engine in PolicyEngine}
     readings = [
-        read_istio(of[Engine.ISTIO], inventory, options.istio_root_namespace),
-        read_linkerd(of[Engine.LINKERD], inventory, locate, options.linkerd_default_policy),
-        read_calico(of[Engine.CALICO], inventory, native),
-        read_cilium(of[Engine.CILIUM], inventory, native),
+        read_istio(of[PolicyEngine.ISTIO], inventory, options.istio_root_namespace),
+        read_linkerd(of[PolicyEngine.LINKERD], inventory, locate, options.linkerd_default_policy),
+        read_calico(of[PolicyEngine.CALICO], inventory, native),
+        read_cilium(of[PolicyEngine.CILIUM], inventory, native),
     ]
     _check(foreign)
     chains = [chain for reading in readings for chain in reading.chains]
@@ -72,14 +72,14 @@ def translate(
     native_chains = native.chains()
 
     classes = PeerClasses(inventory)
-    report = Report(classes, rules)
+    report = ImportReport(classes, rules)
     planners = (Planner(chains, native_chains, classes, direction, report) for direction in Direction)
     plans = [plan for planner in planners for plan in planner.plans(inventory.existing)]
     policies = list(PolicyWriter(report, audit=options.audit).policies(plans))
 
     inexact = {*report.findings(), *(finding for reading in readings for finding in reading.left_out)}
     ordered = sorted(inexact, key=lambda finding: (finding.file, finding.line or 0, str(finding)))
-    return Translation(policies, ordered, remarks + (_cautions(inventory) if policies else []))
+    return ImportResult(policies, ordered, remarks + (_cautions(inventory) if policies else []))
 
 
 def _check(foreign: Sequence[ForeignObject]) -> None:

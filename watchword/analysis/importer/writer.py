@@ -11,11 +11,11 @@ from policy.flow import Direction
 from policy.ports import MAX_PORT, PortRange
 from policy.readers.network_policy import PEERS_KEY
 from watchword.analysis.importer.clauses import MAX_LIST_LENGTH
-from watchword.analysis.importer.model import Effect, ForeignRule
+from watchword.analysis.importer.model import ForeignRule, RuleEffect
 from watchword.analysis.importer.peer_classes import PLAINTEXT, SubjectGroup, WrittenPeer
 from watchword.analysis.importer.planner import Plan, PlannedRule
 from watchword.analysis.importer.regions import ALL_SLOTS, TCP, common, ranges_of
-from watchword.analysis.importer.report import Report
+from watchword.analysis.importer.report import ImportReport
 from watchword.errors import WatchwordError, printable
 
 Item = TypeVar("Item")
@@ -28,8 +28,8 @@ _MAX_POLICY_SIZE = 100_000
 _PLAIN = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z][a-z0-9.-]*")
 _BY_IDENTITY = ("serviceAccount", "namespace", "spiffeID", "trustDomain")
 _UNSAID = {
-    Effect.ALLOW: ("unrestricted", "The original does not restrict these connections, and isolation would."),
-    Effect.DENY: ("not-allowed", "The original does not allow these connections here, and a wider policy would."),
+    RuleEffect.ALLOW: ("unrestricted", "The original does not restrict these connections, and isolation would."),
+    RuleEffect.DENY: ("not-allowed", "The original does not allow these connections here, and a wider policy would."),
 }
 
 
@@ -48,7 +48,7 @@ def comment(text: object) -> str:
 class PolicyWriter:
     """Writes the policies of each scope. Their names are the same in every import, so that one replaces the last."""
 
-    def __init__(self, report: Report, *, audit: bool) -> None:
+    def __init__(self, report: ImportReport, *, audit: bool) -> None:
         self._report, self._audit = report, audit
 
     def policies(self, plans: Sequence[Plan]) -> Iterator[str]:
@@ -130,7 +130,7 @@ class PolicyWriter:
             name, remarks = _UNSAID[effect][0], [comment(_UNSAID[effect][1])]
         key = PEERS_KEY[direction]
         ports = [] if clause.slots == ALL_SLOTS else [_port(port) for port in ranges_of(clause.slots)]
-        admits = effect is Effect.ALLOW and direction is Direction.INGRESS and common(clause.slots, TCP)
+        admits = effect is RuleEffect.ALLOW and direction is Direction.INGRESS and common(clause.slots, TCP)
         # An Allow demands a certificate only at an enrolled pod, so a rule for mTLS alone excepts Plaintext.
         in_plaintext = PLAINTEXT not in clause.exceptions and any(peer.key in _BY_IDENTITY for peer in clause.peers)
         for peers, some_ports in itertools.product(_chunks(clause.peers), _chunks(ports) or [[]]):

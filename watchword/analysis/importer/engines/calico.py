@@ -22,13 +22,13 @@ from watchword.analysis.importer.engines.fields import of_kind, place_of
 from watchword.analysis.importer.engines.kubernetes import NativePolicies
 from watchword.analysis.importer.inventory import Inventory
 from watchword.analysis.importer.labels import LabelTests
-from watchword.analysis.importer.model import Chain, Effect, ForeignRule, PodTest, Reading, all_of, always
+from watchword.analysis.importer.model import ForeignRule, PodTest, Reading, RuleChain, RuleEffect, all_of, always
 from watchword.analysis.importer.regions import ALL_SLOTS
 from watchword.sources.files import FileFinding
 from watchword.sources.foreign import ForeignObject
 
-_ACTIONS = {"Allow": Effect.ALLOW, "Deny": Effect.DENY, "Pass": Effect.PASS, "Log": None}
-_DEFAULT_ACTIONS = {"Deny": Effect.ISOLATE, "Pass": Effect.PASS}
+_ACTIONS = {"Allow": RuleEffect.ALLOW, "Deny": RuleEffect.DENY, "Pass": RuleEffect.PASS, "Log": None}
+_DEFAULT_ACTIONS = {"Deny": RuleEffect.ISOLATE, "Pass": RuleEffect.PASS}
 _DEFAULT_TIER, _ADMIN_TIER = "default", "kube-admin"
 _NETWORK_POLICY_ORDER = 1000
 _KEYS = ("tier", "order", "selector", "serviceAccountSelector", "types", "ingress", "egress", "performanceHints")
@@ -37,10 +37,10 @@ _GLOBAL_KEYS = (*_KEYS, "namespaceSelector", "doNotTrack", "preDNAT", "applyOnFo
 
 class _Tier(NamedTuple):
     order: float
-    default: Effect
+    default: RuleEffect
 
 
-_BUILT_IN_TIERS = {_ADMIN_TIER: _Tier(1000, Effect.PASS), _DEFAULT_TIER: _Tier(1_000_000, Effect.ISOLATE)}
+_BUILT_IN_TIERS = {_ADMIN_TIER: _Tier(1000, RuleEffect.PASS), _DEFAULT_TIER: _Tier(1_000_000, RuleEffect.ISOLATE)}
 
 
 def read_calico(objects: Sequence[ForeignObject], inventory: Inventory, native: NativePolicies) -> Reading:
@@ -65,20 +65,20 @@ def read_calico(objects: Sequence[ForeignObject], inventory: Inventory, native: 
     chain = []
     for name in sorted(ranked, key=lambda name: (tiers[name].order, name)):
         rules = [rule for _, own in sorted(ranked[name], key=lambda entry: entry[0]) for rule in own]
-        ends = [replace(rule, effect=tiers[name].default) for rule in rules if rule.effect is Effect.ISOLATE]
-        chain.append([*(_last_resort(rule) for rule in rules if rule.effect is not Effect.ISOLATE), *ends])
-    return Reading([Chain(chain, merges_native=True)], reader.left_out, [])
+        ends = [replace(rule, effect=tiers[name].default) for rule in rules if rule.effect is RuleEffect.ISOLATE]
+        chain.append([*(_last_resort(rule) for rule in rules if rule.effect is not RuleEffect.ISOLATE), *ends])
+    return Reading([RuleChain(chain, merges_native=True)], reader.left_out, [])
 
 
 def _last_resort(rule: ForeignRule) -> ForeignRule:
     """A Deny of everything is how Calico's users isolate pods. As a Watchword Deny, no later Allow could open it."""
-    is_total = rule.effect is Effect.DENY and rule.peers is always and rule.slots == ALL_SLOTS
-    return replace(rule, effect=Effect.ISOLATE) if is_total else rule
+    is_total = rule.effect is RuleEffect.DENY and rule.peers is always and rule.slots == ALL_SLOTS
+    return replace(rule, effect=RuleEffect.ISOLATE) if is_total else rule
 
 
 def _read_tier(found: ForeignObject) -> _Tier:
     spec = found.spec.mapping("order", "defaultAction")
-    return _Tier(_read_order(spec), spec["defaultAction"].choice(_DEFAULT_ACTIONS, Effect.ISOLATE))
+    return _Tier(_read_order(spec), spec["defaultAction"].choice(_DEFAULT_ACTIONS, RuleEffect.ISOLATE))
 
 
 def _read_order(spec: Field) -> float:
@@ -106,9 +106,11 @@ class _PolicyReader:
                 return []
         subject, rules = self._subject(found), []
         for direction, doubt in _directions(found).items():
-            bare = ForeignRule(place_of(found, spec), Effect.ISOLATE, namespace or None, subject, direction=direction)
+            bare = ForeignRule(
+                place_of(found, spec), RuleEffect.ISOLATE, namespace or None, subject, direction=direction
+            )
             for field in spec[direction].items():
-                effect = field["action"].required("Allow, Deny, Pass or Log").choice(_ACTIONS, Effect.DENY)
+                effect = field["action"].required("Allow, Deny, Pass or Log").choice(_ACTIONS, RuleEffect.DENY)
                 if effect is None:
                     self._leave_out(found, field, "only logs, so it is left out")
                 else:

@@ -19,10 +19,10 @@ from watchword.analysis.importer.engines.fields import number_in, place_of, read
 from watchword.analysis.importer.engines.kubernetes import NativePolicies, is_outside
 from watchword.analysis.importer.inventory import Inventory
 from watchword.analysis.importer.model import (
-    Chain,
-    Effect,
     ForeignRule,
     Reading,
+    RuleChain,
+    RuleEffect,
     all_of,
     always,
     any_of,
@@ -36,14 +36,15 @@ _KEYS = (
     *("endpointSelector", "nodeSelector", "ingress", "ingressDeny", "egress", "egressDeny", "enableDefaultDeny"),
     *("labels", "description", "log"),
 )
-_ORDER = (Effect.DENY, Effect.ALLOW, Effect.ISOLATE)
+_ORDER = (RuleEffect.DENY, RuleEffect.ALLOW, RuleEffect.ISOLATE)
 _PROTOCOLS = {protocol.value: [protocol] for protocol in Protocol} | {"ANY": list(Protocol), "": list(Protocol)}
 
 
 def read_cilium(objects: Sequence[ForeignObject], inventory: Inventory, native: NativePolicies) -> Reading:
     if not objects:
         return Reading([], [], [])
-    rules, left_out = [], []
+    rules: list[ForeignRule] = []
+    left_out = []
     for found in objects:
         specs = [spec for spec in (found.spec, *found.root["specs"].items()) if spec.present]
         if not specs:
@@ -59,7 +60,7 @@ def read_cilium(objects: Sequence[ForeignObject], inventory: Inventory, native: 
                 rules += _SpecReader(found, inventory).rules(spec)
     rules += native.rules(Tier.NETWORK, blocks_match=is_outside)
     rules.sort(key=lambda rule: _ORDER.index(rule.effect))
-    return Reading([Chain([rules], merges_native=True)], left_out, [])
+    return Reading([RuleChain([rules], merges_native=True)], left_out, [])
 
 
 class _SpecReader:
@@ -69,12 +70,12 @@ class _SpecReader:
 
     def rules(self, spec: Field) -> Iterator[ForeignRule]:
         selector = read_selector(spec["endpointSelector"].required("a selector of pods, or {} for all"))
-        bare = ForeignRule(place_of(self._found, spec), Effect.ISOLATE, self._found.ref.namespace or None)
+        bare = ForeignRule(place_of(self._found, spec), RuleEffect.ISOLATE, self._found.ref.namespace or None)
         bare = replace(bare, subject=self._peers.subject(selector))
         for direction in Direction:
             isolation = replace(bare, direction=direction)
-            entries = [(Effect.ALLOW, rule) for rule in spec[direction].items()]
-            entries += ((Effect.DENY, rule) for rule in spec[f"{direction}Deny"].items())
+            entries = [(RuleEffect.ALLOW, rule) for rule in spec[direction].items()]
+            entries += ((RuleEffect.DENY, rule) for rule in spec[f"{direction}Deny"].items())
             for effect, rule in entries:
                 yield from self._rule(rule, replace(isolation, place=place_of(self._found, rule), effect=effect))
             switch = spec["enableDefaultDeny"].mapping(*Direction)[direction]
@@ -124,7 +125,7 @@ class _SpecReader:
             slots, doubt = ALL_SLOTS, doubt or "names a protocol that Watchword's rules cannot"
         elif not named and slots == split_ports(map(PortRange, Protocol))[0]:
             # Port 0 of ANY is every protocol to Cilium. Only a Deny is widened to that.
-            slots = ALL_SLOTS if rule.effect is Effect.DENY else slots
+            slots = ALL_SLOTS if rule.effect is RuleEffect.DENY else slots
         return replace(rule, slots=slots, named_ports=named, doubt=rule.doubt or doubt)
 
     def _requirements(self, field: Field, bare: ForeignRule) -> Iterator[ForeignRule]:
@@ -132,7 +133,7 @@ class _SpecReader:
         if field.value:
             required = all_of(self._peers.endpoints(read_selector(item)) for item in field.items())
             doubt = f"has {field.path[-1]}, which narrows every other rule and is taken as a Deny of all other peers"
-            yield replace(bare, effect=Effect.DENY, peers=negation(required), doubt=doubt)
+            yield replace(bare, effect=RuleEffect.DENY, peers=negation(required), doubt=doubt)
 
 
 def _read_port(entry: Field) -> list[Port]:

@@ -20,13 +20,13 @@ from watchword.analysis.importer.engines.istio_waypoints import PolicyTarget, Wa
 from watchword.analysis.importer.engines.membership import mesh_members
 from watchword.analysis.importer.inventory import Inventory
 from watchword.analysis.importer.model import (
-    Chain,
     Counterpart,
-    Effect,
     ForeignRule,
     PeerTest,
     PodTest,
     Reading,
+    RuleChain,
+    RuleEffect,
     Truth,
     all_of,
 )
@@ -37,7 +37,7 @@ from watchword.wording import some_of
 
 _ACTIONS = {action: action for action in ("ALLOW", "DENY", "CUSTOM", "AUDIT")}
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")  # as Go reads a boolean
-_ORDER = (Effect.DENY, Effect.ALLOW, Effect.ISOLATE)
+_ORDER = (RuleEffect.DENY, RuleEffect.ALLOW, RuleEffect.ISOLATE)
 
 
 def read_istio(objects: Sequence[ForeignObject], inventory: Inventory, root_namespace: str | None) -> Reading:
@@ -90,12 +90,12 @@ class _Authorization:
         """The rules that the pods' own proxies enforce."""
         return _in_order(self._rules[()])
 
-    def chains(self) -> Iterator[Chain]:
+    def chains(self) -> Iterator[RuleChain]:
         for waypoint, rules in self._rules.items():
             exempt = []
             if waypoint and rules:  # what comes from the waypoint has passed its policies there
-                exempt = [replace(rules[0], effect=Effect.EXEMPT, peers=self._from_waypoint, slots=TCP, doubt="")]
-            yield Chain([exempt + _in_order(rules)])
+                exempt = [replace(rules[0], effect=RuleEffect.EXEMPT, peers=self._from_waypoint, slots=TCP, doubt="")]
+            yield RuleChain([exempt + _in_order(rules)])
 
     def read(self, found: ForeignObject) -> None:
         spec = found.spec.mapping("selector", "targetRef", "targetRefs", "action", "provider", "rules")
@@ -107,16 +107,16 @@ class _Authorization:
         if action == "AUDIT":
             self._leave_out(found, spec["action"], "is AUDIT, which only logs requests, so the policy is left out")
             return
-        effect = Effect.ALLOW if action == "ALLOW" else Effect.DENY
+        effect = RuleEffect.ALLOW if action == "ALLOW" else RuleEffect.DENY
         namespace = found.ref.namespace
         read = [
             (field, IstioRule(field, namespace, self._identities, self._inventory)) for field in spec["rules"].items()
         ]
         for target in self._targets(found):
-            bare = ForeignRule(place_of(found, spec), Effect.ISOLATE, target.namespace, target.subject)
+            bare = ForeignRule(place_of(found, spec), RuleEffect.ISOLATE, target.namespace, target.subject)
             bare = replace(bare, slots=target.slots, named_ports=target.named_ports)
             rules = self._rules[target.waypoint]
-            rules += [bare] if effect is Effect.ALLOW else []
+            rules += [bare] if effect is RuleEffect.ALLOW else []
             for field, rule in read:
                 doubt = "is decided by an external provider" if action == "CUSTOM" else rule.doubt
                 made = replace(bare, place=place_of(found, field), effect=effect, peers=rule.peers, doubt=doubt)
@@ -125,7 +125,7 @@ class _Authorization:
                 else:
                     rules.append(replace(made, slots=common(made.slots, rule.slots)))
         for field, rule in read:
-            if effect is Effect.ALLOW and any(test(peer) for test in rule.named for peer in self._known_waypoints):
+            if effect is RuleEffect.ALLOW and any(test(peer) for test in rule.named for peer in self._known_waypoints):
                 message = "allows a waypoint, and the import allows only that; add Allows for the clients that used it"
                 self._leave_out(found, field, message)
 
@@ -159,7 +159,7 @@ def _in_order(rules: Sequence[ForeignRule]) -> list[ForeignRule]:
     return sorted(rules, key=lambda rule: _ORDER.index(rule.effect))
 
 
-def _without_identities(rules: Sequence[ForeignRule], disabled: ForeignRule) -> Chain:
+def _without_identities(rules: Sequence[ForeignRule], disabled: ForeignRule) -> RuleChain:
     """The same rules again where mTLS is off. Istio sees no identity there, even for a client that has one."""
 
     def in_plaintext(test: PeerTest) -> PeerTest:
@@ -176,4 +176,4 @@ def _without_identities(rules: Sequence[ForeignRule], disabled: ForeignRule) -> 
         for rule in rules
         if None in (rule.namespace, disabled.namespace) or rule.namespace == disabled.namespace
     ]
-    return Chain([tier])
+    return RuleChain([tier])

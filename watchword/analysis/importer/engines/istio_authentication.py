@@ -14,7 +14,7 @@ from policy.readers.values import read_selector
 from policy.spans import Spans
 from watchword.analysis.importer.engines.fields import by_age, place_of, read_number, unless_contested
 from watchword.analysis.importer.inventory import Inventory
-from watchword.analysis.importer.model import Chain, Effect, ForeignRule, PodTest, is_plaintext
+from watchword.analysis.importer.model import ForeignRule, PodTest, RuleChain, RuleEffect, is_plaintext
 from watchword.analysis.importer.regions import TCP, slots_of
 from watchword.sources.files import FileFinding
 from watchword.sources.foreign import ForeignObject
@@ -25,7 +25,7 @@ _MODES = {mode: mode for mode in ("UNSET", "DISABLE", "PERMISSIVE", "STRICT")}
 class Authentication(NamedTuple):
     """What the PeerAuthentications come to."""
 
-    chain: Chain
+    chain: RuleChain
     disabled: list[ForeignRule]  # the pods and ports on which no client has an identity
     left_out: list[FileFinding]
 
@@ -56,14 +56,14 @@ def read_authentication(
             for field, mode, slots in _modes(found.spec):
                 place, within = place_of(found, field), None if tier == 2 else namespace
                 if mode == "STRICT":
-                    tiers[tier].append(ForeignRule(place, Effect.DENY, within, subject, is_plaintext, slots))
-                effect = Effect.PASS if mode == "UNSET" else Effect.EXEMPT
+                    tiers[tier].append(ForeignRule(place, RuleEffect.DENY, within, subject, is_plaintext, slots))
+                effect = RuleEffect.PASS if mode == "UNSET" else RuleEffect.EXEMPT
                 tiers[tier].append(ForeignRule(place, effect, within, subject, slots=slots))
                 if mode == "DISABLE":
                     disabled.append(tiers[tier][-1])
                     message = "turns mTLS off, which Watchword cannot, so only what plaintext may do is allowed there"
                     left_out.append(place.finding(message))
-    return Authentication(Chain(tiers), disabled, left_out)
+    return Authentication(RuleChain(tiers), disabled, left_out)
 
 
 def _modes(spec: Field) -> Iterator[tuple[Field, str, Spans]]:

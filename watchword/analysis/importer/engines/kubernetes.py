@@ -20,13 +20,13 @@ from watchword.analysis.importer.engines.fields import split_ports
 from watchword.analysis.importer.inventory import Inventory
 from watchword.analysis.importer.labels import LabelTests, namespace_key
 from watchword.analysis.importer.model import (
-    Chain,
     Counterpart,
-    Effect,
     ForeignRule,
     PeerTest,
     Place,
     PodTest,
+    RuleChain,
+    RuleEffect,
     Truth,
     all_of,
     always,
@@ -37,16 +37,16 @@ from watchword.analysis.importer.model import (
 from watchword.analysis.importer.regions import ALL_SLOTS
 from watchword.sources.files import FileFinding
 
-_EFFECTS = {Action.ALLOW: Effect.ALLOW, Action.DENY: Effect.DENY, Action.PASS: Effect.PASS}
+_EFFECTS = {Action.ALLOW: RuleEffect.ALLOW, Action.DENY: RuleEffect.DENY, Action.PASS: RuleEffect.PASS}
 
 
 class NativeChains(NamedTuple):
     """What the planner asks of Kubernetes' own policies."""
 
-    admin: Chain
-    baseline: Chain
-    openable: Chain  # allows a connection unless it is denied at a step that an identity Allow comes before
-    verdict: Chain  # allows what Watchword would with no identity policy
+    admin: RuleChain
+    baseline: RuleChain
+    openable: RuleChain  # allows a connection unless it is denied at a step that an identity Allow comes before
+    verdict: RuleChain  # allows what Watchword would with no identity policy
 
 
 def is_outside(peer: Counterpart) -> Truth:
@@ -71,7 +71,7 @@ class NativePolicies:
         policies = [policy for policy in self._policies if policy.tier is tier]
         rules = [rule for policy in policies for rule in self._rules(policy, blocks_match)]
         return rules + [
-            self._rule(policy, ("spec",), Effect.ISOLATE, d) for policy in policies for d in policy.isolates
+            self._rule(policy, ("spec",), RuleEffect.ISOLATE, d) for policy in policies for d in policy.isolates
         ]
 
     def chains(self) -> NativeChains:
@@ -80,14 +80,14 @@ class NativePolicies:
         )
         # What these two tiers decide stays decided, whatever identity Allows there are.
         settled = [
-            [rule if rule.effect is Effect.PASS else replace(rule, effect=Effect.EXEMPT) for rule in tier]
-            for tier in (admin, [rule for rule in network if rule.effect is Effect.ISOLATE])
+            [rule if rule.effect is RuleEffect.PASS else replace(rule, effect=RuleEffect.EXEMPT) for rule in tier]
+            for tier in (admin, [rule for rule in network if rule.effect is RuleEffect.ISOLATE])
         ]
         return NativeChains(
-            Chain([admin]),
-            Chain([baseline]),
-            Chain([*settled, annotation, baseline] if annotation or baseline else []),
-            Chain([admin, network, annotation, baseline]),
+            RuleChain([admin]),
+            RuleChain([baseline]),
+            RuleChain([*settled, annotation, baseline] if annotation or baseline else []),
+            RuleChain([admin, network, annotation, baseline]),
         )
 
     def _rules(self, policy: Policy, blocks_match: PeerTest) -> Iterator[ForeignRule]:
@@ -99,7 +99,7 @@ class NativePolicies:
                 bare = self._rule(policy, path, _EFFECTS[rule.action], direction)
                 yield replace(bare, peers=peers, slots=slots, named_ports=named)
 
-    def _rule(self, policy: Policy, path: FieldPath, effect: Effect, direction: Direction) -> ForeignRule:
+    def _rule(self, policy: Policy, path: FieldPath, effect: RuleEffect, direction: Direction) -> ForeignRule:
         selections = [selection for selection in policy.subject.any_of if isinstance(selection, Pods)]
         namespace = selections[0].namespace if len(selections) == 1 else None
         place = Place(policy.ref, path, functools.partial(self._locate, policy.ref))

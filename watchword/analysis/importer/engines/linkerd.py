@@ -36,12 +36,12 @@ from watchword.analysis.importer.engines.membership import mesh_members
 from watchword.analysis.importer.inventory import Inventory
 from watchword.analysis.importer.model import (
     Candidate,
-    Chain,
-    Effect,
     ForeignRule,
     Place,
     PodTest,
     Reading,
+    RuleChain,
+    RuleEffect,
     Truth,
     is_plaintext,
 )
@@ -73,7 +73,7 @@ def read_linkerd(
         "Linkerd polices only TCP. Where a pod is isolated, a rule keeps UDP and SCTP open, but ICMP is denied.",
         *(() if default_policy in _OPEN else outside),
     ]
-    return Reading([Chain([rules])], servers.left_out, remarks if rules else [])
+    return Reading([RuleChain([rules])], servers.left_out, remarks if rules else [])
 
 
 def _is_marked(labels: Labels, annotations: Labels) -> bool:
@@ -106,7 +106,7 @@ class _Servers:
             later = [] if found.created else [rule for _, rule in isolations[index + 1 :]]
             rivals = [_on_same_port(isolation, rule) for rule in later if rule.namespace == isolation.namespace]
             doubt = "is for a Server with routes, which admits only some HTTP requests" * (found.ref in self._routed)
-            allow = replace(isolation, effect=Effect.ALLOW, subject=unless_contested(isolation.subject, rivals))
+            allow = replace(isolation, effect=RuleEffect.ALLOW, subject=unless_contested(isolation.subject, rivals))
             for authorization, clients in self._admitted[found.ref]:
                 place = place_of(authorization, authorization.spec)
                 yield replace(allow, place=place, peers=clients.test, doubt=clients.doubt or doubt)
@@ -130,7 +130,7 @@ class _Servers:
             number = read_number(port) if port.present else 1
             slots, named = split_ports([PortRange(Protocol.TCP, number, number)])
         subject = self._inventory.selected_by(selector, found.ref.namespace)
-        bare = ForeignRule(place_of(found, spec), Effect.ISOLATE, found.ref.namespace, subject)
+        bare = ForeignRule(place_of(found, spec), RuleEffect.ISOLATE, found.ref.namespace, subject)
         return replace(bare, slots=slots, named_ports=named)
 
     def _read_server_authorization(self, found: ForeignObject) -> None:
@@ -186,26 +186,26 @@ class _Defaults:
 
     def rules(self, installed: str, in_mesh: PodTest) -> Iterator[ForeignRule]:
         for place, namespace, subject, value in self._annotated(_IDENTITY_PORTS):
-            yield ForeignRule(place, Effect.ISOLATE, namespace, subject, is_plaintext, _ports(place, value))
+            yield ForeignRule(place, RuleEffect.ISOLATE, namespace, subject, is_plaintext, _ports(place, value))
         annotated = list(self._annotated(_DEFAULT_POLICY))
         for place, namespace, subject, value in annotated:
             if value not in ACCESS_POLICIES:
                 raise _bad_annotation(place, f"is {quote(value)}; write {one_of(ACCESS_POLICIES)}")
-            yield from self._of_policy(ForeignRule(place, Effect.EXEMPT, namespace, subject, slots=TCP), value)
+            yield from self._of_policy(ForeignRule(place, RuleEffect.EXEMPT, namespace, subject, slots=TCP), value)
         if installed not in _OPEN:
             name = "Linkerd's default inbound policy"
             place = Place(
                 Ref("the setting", "", installed), (), lambda _, text: FileFinding(name, None, None, text, True)
             )
-            yield from self._of_policy(ForeignRule(place, Effect.EXEMPT, None, in_mesh, slots=TCP), installed)
+            yield from self._of_policy(ForeignRule(place, RuleEffect.EXEMPT, None, in_mesh, slots=TCP), installed)
 
     def _of_policy(self, exempt: ForeignRule, policy: str) -> Iterator[ForeignRule]:
         if policy in _OPEN:
             yield exempt
             return
         if policy != "deny":
-            yield replace(exempt, effect=Effect.ALLOW, peers=self._clients.of_access_policy(policy))
-        yield replace(exempt, effect=Effect.ISOLATE)
+            yield replace(exempt, effect=RuleEffect.ALLOW, peers=self._clients.of_access_policy(policy))
+        yield replace(exempt, effect=RuleEffect.ISOLATE)
 
     def _annotated(self, key: str) -> Iterator[tuple[Place, str, PodTest, str]]:
         """Each workload or Namespace that has an annotation, with the pods that take its value from there."""
