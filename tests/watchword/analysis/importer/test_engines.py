@@ -287,6 +287,21 @@ def test_a_controllers_annotation_makes_linkerd_require_an_identity_on_some_port
     assert imported.allows("web", "db")
 
 
+@pytest.mark.parametrize(("order", "clients"), [(10, {"api", "teller"}), (2_000_000, {"api"})])
+def test_a_calico_pass_skips_the_rest_of_its_tier_and_leaves_the_verdict_to_the_next(order, clients):
+    def policy(name, *rules, **spec):
+        ingress = [{"action": action, "source": {"selector": selector}} for action, selector in rules]
+        return calico("GlobalNetworkPolicy", name, selector="app == 'db'", ingress=ingress, **spec)
+
+    imported = Imported(
+        calico("Tier", "security", order=order),
+        policy("later", ("Deny", "app in {'api', 'web'}"), ("Allow", "app == 'teller'"), tier="security", order=2),
+        policy("sooner", ("Pass", "app in {'api', 'web'}"), tier="security", order=1),
+        policy("usual", ("Allow", "app == 'api'")),
+    )
+    assert (imported.status, imported.clients_of("db")) == (0, clients)
+
+
 def test_a_calico_allow_that_beats_a_network_policy_is_reported():
     policy = calico("NetworkPolicy", "shop/db", order=1, selector="app == 'db'", ingress=[{"action": "Allow"}])
     imported = Imported(policy, m.network_policy("shop/db", "db"))
