@@ -200,7 +200,7 @@ class ChainBuilder:
         held = self._held_tcp()
         clients = [self._match.peer_in(AddressClass.ENROLLED), self._has_no_owner()]
         if self._covers_ambient:
-            link_clients = map(self._match.peer_in, (AddressClass.AMBIENT, _ISTIO_PROXIES))
+            link_clients = self._match.peer_in(AddressClass.AMBIENT), self._match.peer_in(_ISTIO_PROXIES)
             clients += (f"tcp dport {HBONE_PORT} {each}" for each in link_clients)
         rules = [f"{held} {each} accept" for each in clients]
         return [f"jump {self._layout.fixed_chain(f'to_proxy{self._match.family.version}', rules)}"]

@@ -1,9 +1,12 @@
 """The steps of docs/istio.md, under steady traffic."""
 
+import json
 import time
 from itertools import permutations
 
 import pytest
+import yaml
+from click.testing import CliRunner
 
 from tests import manifests as m
 from tests.lab.ambient.istio import (
@@ -22,9 +25,20 @@ from tests.lab.ambient.istio import (
 from tests.lab.site import eventually, leaked
 from tests.lab.traffic import meanwhile
 from tests.platforms import every_platform
+from watchword.cli.main import main
 
 WEB, API, DB = "front/web", "shop/api", "store/db"
 PLACES = {WEB: ("node-a", "10.244.1.10"), API: ("node-b", "10.244.2.10"), DB: ("node-a", "10.244.1.11")}
+CLIENTS = {"source": {"principals": ["cluster.local/ns/front/sa/web", "cluster.local/ns/store/sa/db"]}}
+ISTIO_POLICIES = [
+    m.document("security.istio.io/v1", "PeerAuthentication", "shop/default", spec={"mtls": {"mode": "STRICT"}}),
+    m.document(
+        "security.istio.io/v1",
+        "AuthorizationPolicy",
+        "shop/api",
+        spec={"rules": [{"from": [CLIENTS], "to": [{"operation": {"ports": ["8080"]}}]}]},
+    ),
+]
 
 
 class Migration:
@@ -48,6 +62,13 @@ class Migration:
         pods = ((annotated if pod in self.in_istio else dict)(m.pod(pod, *PLACES[pod])) for pod in PLACES)
         namespaces = (m.namespace(pod.partition("/")[0], **labels) for pod, labels in self.labels.items())
         self.site.apply(*NODES, *namespaces, *pods, *self.objects)
+
+    def import_policies(self, *options):
+        manifests = json.dumps([*self.site.lab.describe().documents, *ISTIO_POLICIES])
+        result = CliRunner().invoke(main, ["import", "-f", "-", *options], input=manifests)
+        assert result.exit_code == 0, result.stderr
+        self.objects = [ambient_domain(self.authority), *filter(None, yaml.safe_load_all(result.stdout))]
+        self.step()
 
     def step(self):
         """Apply, and wait until every pair has made more connections."""
@@ -100,9 +121,8 @@ def test_namespaces_move_from_istio_and_back_with_no_failure_and_no_plaintext(ne
     site = new_site(datapath=datapath)
     cluster = Migration(site, tmp_path)
     with cluster.traffic():
-        # Cover the ambient pods, and audit.
-        cluster.objects = [ambient_domain(cluster.authority)]
-        cluster.step()
+        # Cover the ambient pods, import, and audit.
+        cluster.import_policies("--audit")
         for labels in cluster.labels.values():
             labels["mesh"] = "audit"
         cluster.step()
@@ -113,12 +133,16 @@ def test_namespaces_move_from_istio_and_back_with_no_failure_and_no_plaintext(ne
         by_ztunnel = [opened(site, *pair) for pair in cluster.probes if API in pair]
         cluster.give_to_watchword(API)
         assert all(map(echoes, by_ztunnel))
+        assert reaches(site, WEB, API, 9090)
+        cluster.import_policies()
+        assert is_blocked(site, WEB, API, 9090)
         assert site.tunnels(WEB, API)
         by_watchword = [opened(site, *pair) for pair in ((WEB, API), (API, WEB), (API, DB))]
         cluster.release(API)
         assert not any(map(echoes, by_ztunnel))
 
         # Move one back. Watchword's connections go on.
+        cluster.import_policies("--audit")
         cluster.give_to_istio(API)
         assert all(map(echoes, by_watchword))
 
@@ -126,9 +150,11 @@ def test_namespaces_move_from_istio_and_back_with_no_failure_and_no_plaintext(ne
         for pod in (API, DB):
             cluster.give_to_watchword(pod)
             cluster.release(pod)
-        cluster.objects = []
+        cluster.import_policies()
+        del cluster.objects[0]  # the TrustDomain
         cluster.step()
     assert cluster.failures_of_new_connections() == []
+    assert is_blocked(site, DB, API, 9090)
     assert all(site.tunnels(*pair) for pair in cluster.probes)
 
 
