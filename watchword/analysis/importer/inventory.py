@@ -13,6 +13,7 @@ from policy.addresses import Address, AddressSet, Network
 from policy.objects import STATIC_ACCOUNT, Namespace, Node, Pod, PodPool, Ref, Service, ServiceAccount, TrustDomain
 from policy.readers.controllers import spec_of
 from policy.readers.field import Field
+from policy.rules import Policy, Tier
 from policy.selectors import Labels, Selector
 from watchword.analysis.importer.labels import LabelTests
 from watchword.analysis.importer.model import Candidate, Counterpart, PeerTest, PodTest, Truth, all_of
@@ -20,6 +21,7 @@ from watchword.analysis.placement import manifest_of
 from watchword.analysis.workloads import stand_ins, workloads_of
 from watchword.sources.files import Manifest
 
+IMPORTED_LABEL = "watchword.dev/imported"
 ALL_ADDRESSES = AddressSet.of(map(ip_network, ("0.0.0.0/0", "::/0")))
 # Where pods are taken to be if the input does not say. It is also Linkerd's default for `clusterNetworks`.
 PRIVATE_NETWORKS = AddressSet.of(
@@ -53,6 +55,15 @@ class Inventory:
     def metadata(self, ref: Ref, key: str) -> Labels:
         """An object's labels or annotations. They are empty if the object is not in the input."""
         return _texts(Field(self._documents.get(ref))["metadata"][key])
+
+    def own_policies(self) -> list[Policy]:
+        """Watchword's policies, except those of an earlier import, which this one replaces."""
+        return [
+            found
+            for ref, found in sorted(self.objects.items())
+            if isinstance(found, Policy) and found.tier in (Tier.IDENTITY, Tier.CLUSTER_IDENTITY)
+            if IMPORTED_LABEL not in self.metadata(ref, "labels")
+        ]
 
     def placeholder(self, namespace: str | None, account: str | None = None) -> Candidate:
         found = self.objects.get(Ref("Namespace", "", namespace or ""))

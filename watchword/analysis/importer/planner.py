@@ -8,7 +8,8 @@ narrower scope has, but it applies to those of the narrower scopes too. So:
 - An account gets a Deny for whatever its namespace is allowed and it is not.
 
 An Admin-tier Allow beats a tenant's Deny and isolation, so what it would wrongly open gets a cluster-scoped Deny. An
-identity Allow beats a Baseline Deny and the annotation Closed, so no Allow is written for what those deny.
+identity Allow beats a Baseline Deny and the annotation Closed, so no Allow is written for what those deny. It also
+beats Watchword's own default denies, so an Allow opens those only as far as an Allow of the original's does.
 """
 
 import itertools
@@ -22,7 +23,7 @@ from watchword.analysis.importer.engines.kubernetes import NativeChains
 from watchword.analysis.importer.evaluation import AppliedRule, Evaluation, Evaluator
 from watchword.analysis.importer.model import ForeignRule, RuleChain, RuleEffect
 from watchword.analysis.importer.peer_classes import PeerClasses, SubjectGroup
-from watchword.analysis.importer.regions import ALL_SLOTS, NOTHING, PORTLESS, ConnectionSet, union
+from watchword.analysis.importer.regions import ALL_SLOTS, NOTHING, PORTLESS, Bounds, ConnectionSet, union
 from watchword.analysis.importer.report import ImportReport
 
 
@@ -69,7 +70,7 @@ class Planner:
         self._everything = ConnectionSet.of(ALL_SLOTS, classes.everyone)
         self._portless = ConnectionSet.of(PORTLESS, classes.everyone)
         self._engines = Evaluator(chains, classes, direction)
-        self._admin, self._baseline, self._openable, self._verdict = (
+        self._admin, self._baseline, self._openable, self._verdict, self._defaults = (
             Evaluator([chain], classes, direction) for chain in native
         )
 
@@ -97,7 +98,14 @@ class Planner:
         if cluster.denied & allowed or (cluster.isolated and not evaluation.having(RuleEffect.ISOLATE)):
             return False
         opened = cluster.allowed - cluster.denied
-        return not (opened and opened - (allowed & self._openable.evaluate(group).allowed.sure))
+        return not (opened and opened - (allowed & self._may_open(group, evaluation).sure))
+
+    def _may_open(self, group: SubjectGroup, evaluation: Evaluation) -> Bounds:
+        """What an Allow may open: what is not closed, and what a default deny closes but the original allows."""
+        sure, possible = self._defaults.evaluate(group).allowed
+        for applied in evaluation.having(RuleEffect.ALLOW):
+            sure, possible = sure | applied.matched.sure, possible | applied.matched.possible
+        return self._openable.evaluate(group).allowed.intersection(Bounds(sure, possible))
 
     def _plan(
         self, group: SubjectGroup, evaluation: Evaluation, wider: Plan | None, spared: ConnectionSet = NOTHING
@@ -111,7 +119,7 @@ class Planner:
             return plan
         allowed = evaluation.allowed.sure
         forbidden = self._everything - allowed
-        openable = self._openable.evaluate(group).allowed
+        openable = self._may_open(group, evaluation)
 
         for applied in evaluation.having(RuleEffect.DENY):
             self._deny(plan, applied.matched.possible & forbidden - spared, applied.rule)
@@ -130,7 +138,9 @@ class Planner:
             self._allow(plan, limit, None)
 
         written = (plan.allowed if plan.isolated else self._everything) - plan.denied
-        lost = (evaluation.allowed.possible & openable.possible) - written
+        # A Deny that only keeps a default deny closed also beats the user's own Allows, so it counts as a loss.
+        wanted = openable.possible | (plan.denied & self._openable.evaluate(group).allowed.possible)
+        lost = (evaluation.allowed.possible & wanted) - written
         # No rule can name ICMP alone, so isolation often closes it. That counts only if a rule allowed it.
         lost -= self._portless - union(applied.matched.possible for applied in evaluation.having(RuleEffect.ALLOW))
         inherited = wider.applied if wider else ()

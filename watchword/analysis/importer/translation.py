@@ -7,7 +7,6 @@ from policy.addresses import Network
 from policy.flow import Direction
 from policy.objects import Ref, TrustDomain
 from policy.readers.field import FieldPath
-from policy.rules import Policy, Tier
 from watchword.analysis.importer.engines.calico import read_calico
 from watchword.analysis.importer.engines.cilium import read_cilium
 from watchword.analysis.importer.engines.istio import read_istio
@@ -17,7 +16,7 @@ from watchword.analysis.importer.inventory import Inventory
 from watchword.analysis.importer.peer_classes import PeerClasses
 from watchword.analysis.importer.planner import Planner
 from watchword.analysis.importer.report import ImportReport
-from watchword.analysis.importer.writer import IMPORTED_LABEL, PolicyWriter, comment
+from watchword.analysis.importer.writer import PolicyWriter, comment
 from watchword.sources.files import BadFilesError, FileFinding, Manifest
 from watchword.sources.foreign import ForeignObject, PolicyEngine
 from watchword.wording import some_of
@@ -91,12 +90,7 @@ def _check(foreign: Sequence[ForeignObject]) -> None:
 def _cautions(inventory: Inventory) -> list[str]:
     """What else in the input can make the imported policies allow more than the original."""
     cautions = ["These policies fit the workloads in the input. Import again when labels or ServiceAccounts change."]
-    own = [
-        f"{ref.kind} {ref}"
-        for ref, found in sorted(inventory.objects.items())
-        if isinstance(found, Policy) and found.tier in (Tier.IDENTITY, Tier.CLUSTER_IDENTITY)
-        if IMPORTED_LABEL not in inventory.metadata(ref, "labels")
-    ]
+    own = [f"{policy.ref.kind} {policy.ref}" for policy in inventory.own_policies()]
     if own:
         cautions.append(f"The Allows below add up with those of Watchword's other policies: {some_of(own)}.")
     shared = inventory.objects.get(Ref("TrustDomain", "", inventory.trust_domain))

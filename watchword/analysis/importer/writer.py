@@ -11,6 +11,7 @@ from policy.flow import Direction
 from policy.ports import MAX_PORT, PortRange
 from policy.readers.network_policy import PEERS_KEY
 from watchword.analysis.importer.clauses import MAX_LIST_LENGTH
+from watchword.analysis.importer.inventory import IMPORTED_LABEL
 from watchword.analysis.importer.model import ForeignRule, RuleEffect
 from watchword.analysis.importer.peer_classes import PLAINTEXT, SubjectGroup, WrittenPeer
 from watchword.analysis.importer.planner import Plan, PlannedRule
@@ -20,7 +21,6 @@ from watchword.errors import WatchwordError, printable
 
 Item = TypeVar("Item")
 
-IMPORTED_LABEL = "watchword.dev/imported"
 _MAX_RULE_NAME_LENGTH, _MAX_STEM_LENGTH, _MAX_NAMESPACES = 100, 200, 1000
 # In characters. `kubectl apply` keeps a copy of the object in an annotation, and annotations hold only 256 KiB.
 _MAX_POLICY_SIZE = 100_000

@@ -402,3 +402,27 @@ def test_long_lists_are_split_within_the_limits_of_the_crds():
     assert max(len(value) for value in lists if isinstance(value, list)) == 100
     assert [imported.allows("extra", "db", port) for port in (1119, 1118, 238)] == [True, False, False]
     assert (imported.allows("web", "db", 238), imported.status) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("closing", "is_open"),
+    [
+        (m.namespace("shop", "enforce"), False),
+        (m.service_account("shop/db", "enforce"), False),
+        (m.cluster_identity_policy("own", subject={"allNamespaces": True}, defaultDeny=["Ingress"]), False),
+        (m.identity_policy("shop/own", subject={"serviceAccounts": ["db"]}, isolate=["Ingress"]), False),
+        (m.identity_policy("shop/own", isolate=["Ingress"], mode="Audit"), True),
+        (m.namespace("shop", "enforce", "Open"), True),
+    ],
+)
+def test_only_the_originals_allows_open_a_default_deny_of_watchwords(closing, is_open):
+    base = SHOP[1:] if closing["kind"] == "Namespace" else SHOP
+    imported = Imported(closing, SERVER, ADMIT_API, base=base)
+    assert (imported.status, imported.clients_of("db")) == (0, {"api"})
+    assert (imported.allows("web", "db", 81), imported.allows("web", "db", 53, "UDP")) == (is_open, is_open)
+
+
+def test_a_mesh_wide_policy_opens_no_default_deny():
+    own = m.cluster_identity_policy("own", subject={"namespaces": ["bank"]}, defaultDeny=["Ingress"])
+    imported = Imported(own, m.service_account("shop/db", "enforce"), authorization_policy("istio-system/nothing"))
+    assert [imported.allows("web", server, 53, "UDP") for server in ("api", "db", "teller")] == [True, False, False]

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from policy.access_annotations import access_policy
 from policy.flow import Direction
-from policy.objects import Namespace, Ref, Service
-from policy.peers import Group, Networks, Nodes, Peer, Pods
+from policy.objects import Mesh, Namespace, Ref, Service, ServiceAccount
+from policy.peers import Group, LocalIdentities, Networks, Nodes, Peer, Pods
 from policy.readers.field import FieldPath
-from policy.rules import Action, Policy, Tier
+from policy.rules import Action, Policy, Subject, Tier
 from watchword.analysis.importer.engines.fields import split_ports
 from watchword.analysis.importer.inventory import Inventory
-from watchword.analysis.importer.labels import LabelTests, namespace_key
+from watchword.analysis.importer.labels import Holder, LabelKey, LabelTests, namespace_key
 from watchword.analysis.importer.model import (
     Counterpart,
     ForeignRule,
@@ -31,6 +31,7 @@ from watchword.analysis.importer.model import (
     all_of,
     always,
     any_of,
+    negation,
     perhaps,
     pods_that,
 )
@@ -47,6 +48,7 @@ class NativeChains(NamedTuple):
     baseline: RuleChain
     openable: RuleChain  # allows a connection unless it is denied at a step that an identity Allow comes before
     verdict: RuleChain  # allows what Watchword would with no identity policy
+    defaults: RuleChain  # like `openable`, but it also denies what `enforce`, `defaultDeny` or `isolate` closes
 
 
 def is_outside(peer: Counterpart) -> Truth:
@@ -83,12 +85,28 @@ class NativePolicies:
             [rule if rule.effect is RuleEffect.PASS else replace(rule, effect=RuleEffect.EXEMPT) for rule in tier]
             for tier in (admin, [rule for rule in network if rule.effect is RuleEffect.ISOLATE])
         ]
+        isolate, default_deny = map(self._isolations, (Tier.IDENTITY, Tier.CLUSTER_IDENTITY))
         return NativeChains(
             RuleChain([admin]),
             RuleChain([baseline]),
             RuleChain([*settled, annotation, baseline] if annotation or baseline else []),
             RuleChain([admin, network, annotation, baseline]),
+            RuleChain([settled[0], isolate, settled[1], annotation, baseline, default_deny]),
         )
+
+    def _isolations(self, tier: Tier) -> list[ForeignRule]:
+        """The isolation by one of Watchword's own kinds. The label `enforce` acts like a `defaultDeny`."""
+        policies = self._inventory.own_policies()
+        for ref, found in self._inventory.objects.items():
+            if isinstance(found, Namespace | ServiceAccount) and found.mesh is Mesh.ENFORCE:
+                labelled = LocalIdentities(ref.namespace, ref.name) if ref.namespace else LocalIdentities(ref.name)
+                policies.append(Policy(ref, Tier.CLUSTER_IDENTITY, Subject((labelled,)), isolates=(Direction.INGRESS,)))
+        return [
+            self._rule(policy, (), RuleEffect.ISOLATE, direction)
+            for policy in policies
+            if policy.tier is tier and not policy.audit_only
+            for direction in policy.isolates
+        ]
 
     def _rules(self, policy: Policy, blocks_match: PeerTest) -> Iterator[ForeignRule]:
         for direction in Direction:
@@ -100,10 +118,11 @@ class NativePolicies:
                 yield replace(bare, peers=peers, slots=slots, named_ports=named)
 
     def _rule(self, policy: Policy, path: FieldPath, effect: RuleEffect, direction: Direction) -> ForeignRule:
-        selections = [selection for selection in policy.subject.any_of if isinstance(selection, Pods)]
+        selections = policy.subject.any_of
         namespace = selections[0].namespace if len(selections) == 1 else None
         place = Place(policy.ref, path, functools.partial(self._locate, policy.ref))
-        subject = any_of(map(self._pods, selections))
+        excepted = (negation(self._pods(Pods(name))) for name in policy.subject.except_namespaces)
+        subject = all_of([any_of(map(self._pods, selections)), *excepted])
         return ForeignRule(place, effect, namespace, subject, direction=direction, native=True)
 
     def _peer(self, peer: Peer, blocks_match: PeerTest) -> PeerTest:
@@ -117,8 +136,11 @@ class NativePolicies:
                 return all_of([blocks_match, self._inventory.within(addresses)])
         return always if peer is Group.ANYONE else perhaps
 
-    def _select(self, pods: Pods) -> PodTest:
+    def _select(self, pods: Pods | LocalIdentities) -> PodTest:
         tests = LabelTests()
         within = [tests.in_namespace(pods.namespace)] if pods.namespace else []
-        test = all_of([*within, tests.of_selector(pods.namespaces, namespace_key), tests.of_selector(pods.pods)])
-        return self._inventory.selecting(test, tests)
+        if isinstance(pods, Pods):
+            within += (tests.of_selector(pods.namespaces, namespace_key), tests.of_selector(pods.pods))
+        elif pods.service_account:
+            within.append(tests.is_in(LabelKey(Holder.ACCOUNT_NAME), [pods.service_account]))
+        return self._inventory.selecting(all_of(within), tests)
