@@ -426,3 +426,19 @@ def test_a_mesh_wide_policy_opens_no_default_deny():
     own = m.cluster_identity_policy("own", subject={"namespaces": ["bank"]}, defaultDeny=["Ingress"])
     imported = Imported(own, m.service_account("shop/db", "enforce"), authorization_policy("istio-system/nothing"))
     assert [imported.allows("web", server, 53, "UDP") for server in ("api", "db", "teller")] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("of_port", "of_rule", "is_open"),
+    [
+        ({"rules": {"http": [{"method": "GET"}]}}, {}, False),
+        ({}, {"authentication": {"mode": "required"}}, False),
+        ({}, {}, True),
+    ],
+)
+def test_ciliums_conditions_on_requests_restrict_even_with_no_default_deny(of_port, of_rule, is_open):
+    rule = {"fromEndpoints": [m.apps("web")], "toPorts": [{"ports": [{"port": "80"}], **of_port}], **of_rule}
+    spec = {"endpointSelector": m.apps("db"), "ingress": [rule], "enableDefaultDeny": {"ingress": False}}
+    imported = Imported(cilium("shop/db", **spec))
+    assert (imported.status, imported.allows("web", "db")) == (not is_open, is_open)
+    assert (imported.allows("api", "db"), imported.allows("web", "db", 81)) == (True, True)

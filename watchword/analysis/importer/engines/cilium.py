@@ -76,10 +76,14 @@ class _SpecReader:
             isolation = replace(bare, direction=direction)
             entries = [(RuleEffect.ALLOW, rule) for rule in spec[direction].items()]
             entries += ((RuleEffect.DENY, rule) for rule in spec[f"{direction}Deny"].items())
-            for effect, rule in entries:
-                yield from self._rule(rule, replace(isolation, place=place_of(self._found, rule), effect=effect))
             switch = spec["enableDefaultDeny"].mapping(*Direction)[direction]
-            if switch.boolean() if switch.present else entries:
+            isolates = switch.boolean() if switch.present else bool(entries)
+            for effect, rule in entries:
+                for made in self._rule(rule, replace(isolation, place=place_of(self._found, rule), effect=effect)):
+                    yield made
+                    if made.effect is RuleEffect.ALLOW and made.doubt and not isolates and _checks_requests(rule):
+                        yield replace(made, effect=RuleEffect.ISOLATE)
+            if isolates:
                 doubt = "" if entries else f"has no {direction} rule, so that Cilium may not isolate the pods"
                 yield replace(isolation, doubt=doubt)
 
@@ -134,6 +138,12 @@ class _SpecReader:
             required = all_of(self._peers.endpoints(read_selector(item)) for item in field.items())
             doubt = f"has {field.path[-1]}, which narrows every other rule and is taken as a Deny of all other peers"
             yield replace(bare, effect=RuleEffect.DENY, peers=negation(required), doubt=doubt)
+
+
+def _checks_requests(rule: Field) -> bool:
+    """Whether Cilium drops what fails a condition of this rule, as it does even with no default deny."""
+    on_ports = (entry[key].value for entry in rule["toPorts"].items() for key in unknown_keys(entry, ["ports"]))
+    return any(on_ports) or rule["authentication"]["mode"].value not in (None, "disabled")
 
 
 def _read_port(entry: Field) -> list[Port]:
