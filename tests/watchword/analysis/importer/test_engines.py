@@ -442,3 +442,9 @@ def test_ciliums_conditions_on_requests_restrict_even_with_no_default_deny(of_po
     imported = Imported(cilium("shop/db", **spec))
     assert (imported.status, imported.allows("web", "db")) == (not is_open, is_open)
     assert (imported.allows("api", "db"), imported.allows("web", "db", 81)) == (True, True)
+
+
+def test_cilium_ignores_another_namespace_in_the_selector_of_a_policys_pods():
+    selector = {"matchLabels": {"app": "db", "k8s:io.kubernetes.pod.namespace": "bank"}}
+    imported = Imported(cilium("shop/db", endpointSelector=selector, ingress=[{"fromEndpoints": [m.apps("api")]}]))
+    assert (imported.status, imported.clients_of("db"), imported.allows("web", "teller")) == (0, {"api"}, True)

@@ -69,7 +69,7 @@ class _SpecReader:
         self._peers = CiliumPeerReader(inventory, found.ref.namespace)
 
     def rules(self, spec: Field) -> Iterator[ForeignRule]:
-        selector = read_selector(spec["endpointSelector"].required("a selector of pods, or {} for all"))
+        selector = spec["endpointSelector"].required("a selector of pods, or {} for all")
         bare = ForeignRule(place_of(self._found, spec), RuleEffect.ISOLATE, self._found.ref.namespace or None)
         bare = replace(bare, subject=self._peers.subject(selector))
         for direction in Direction:

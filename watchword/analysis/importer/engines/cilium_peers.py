@@ -71,8 +71,12 @@ class CiliumPeerReader:
         self.doubts: list[str] = []
         self._inventory, self._namespace = inventory, namespace
 
-    def subject(self, selector: Selector) -> PodTest:
-        return self._pods(selector, self._namespace)
+    def subject(self, field: Field) -> PodTest:
+        """In a namespaced policy, Cilium overwrites the namespace that `matchLabels` names under the source k8s."""
+        requirements, key = list(read_selector(field).requirements), f"k8s:{_NAMESPACE}"
+        if self._namespace and field["matchLabels"][key].present:
+            requirements.remove(next(requirement for requirement in requirements if requirement.key == key))
+        return self._pods(Selector(tuple(requirements)), self._namespace)
 
     def peers(self, kind: str, field: Field, direction: Direction) -> PeerTest:
         """The peers in one of PEER_KINDS."""
