@@ -8,6 +8,9 @@ from policy.objects import NAMESPACE_NAME_LABEL
 from policy.selectors import Operator, Selector
 from watchword.analysis.importer.model import Candidate, PodTest, Truth, all_of, negation
 
+# A mesh adds labels that start like this when it admits a pod, so a controller's template does not show them.
+_INJECTED = ("service.istio.io/", "security.istio.io/", "topology.istio.io/", "linkerd.io/")
+
 
 class Holder(Enum):
     """Where a label's value comes from."""
@@ -46,7 +49,9 @@ def _value(pod: Candidate, key: LabelKey) -> str | _Gap | None:
     """An empty name counts as none. Calico's network sets have no ServiceAccount, and some have no namespace."""
     match key.holder:
         case Holder.POD:
-            labels = pod.labels
+            is_template = pod.source and pod.source[0].kind != "Pod"
+            may_be_added = is_template and key.name.startswith(_INJECTED) and key.name not in (pod.labels or ())
+            labels = None if may_be_added else pod.labels
         case Holder.NAMESPACE:
             labels = pod.namespace_labels
         case Holder.ACCOUNT:

@@ -448,3 +448,10 @@ def test_cilium_ignores_another_namespace_in_the_selector_of_a_policys_pods():
     selector = {"matchLabels": {"app": "db", "k8s:io.kubernetes.pod.namespace": "bank"}}
     imported = Imported(cilium("shop/db", endpointSelector=selector, ingress=[{"fromEndpoints": [m.apps("api")]}]))
     assert (imported.status, imported.clients_of("db"), imported.allows("web", "teller")) == (0, {"api"}, True)
+
+
+@pytest.mark.parametrize(("key", "is_open"), [("service.istio.io/canonical-name", False), ("name", True)])
+def test_a_controllers_pods_may_have_the_labels_that_an_injector_adds(key, is_open):
+    policy = authorization_policy("shop/db", selector={"matchLabels": {key: "db"}}, action="DENY", rules=[{}])
+    policies = Imported(m.controller("shop/db"), policy, base=SHOP[:3]).policies
+    assert Imported(*policies).allows("teller", "db") is is_open
