@@ -151,6 +151,8 @@ class Inventory:
         of_pods = holds(self.pod_addresses)
 
         def test(peer: Counterpart) -> Truth:
+            if peer.trust_domain and peer.addresses is None:  # a rule names it, and it may be anywhere
+                return holds(ALL_ADDRESSES)
             return of_pods if peer.pod else holds(peer.addresses)
 
         return test

@@ -455,3 +455,15 @@ def test_a_controllers_pods_may_have_the_labels_that_an_injector_adds(key, is_op
     policy = authorization_policy("shop/db", selector={"matchLabels": {key: "db"}}, action="DENY", rules=[{}])
     policies = Imported(m.controller("shop/db"), policy, base=SHOP[:3]).policies
     assert Imported(*policies).allows("teller", "db") is is_open
+
+
+@pytest.mark.parametrize(
+    ("denied", "is_allowed"),
+    [({"ipBlocks": ["192.0.2.0/24"]}, False), ({"namespaces": ["a"]}, False), ({"principals": [API]}, True)],
+)
+def test_a_deny_may_match_a_trust_domain_that_is_not_in_the_input(denied, is_allowed):
+    deny = authorization_policy("shop/deny", action="DENY", rules=[source(**denied)])
+    imported = Imported(mesh_config(), for_db(source(principals=["partner.org/*"])), deny)
+    client = replace(imported.end(OUTSIDE), federated=True, identity=SpiffeID.parse("spiffe://partner.org/ns/a/sa/b"))
+    answer = decide(imported.cluster, Flow(client, imported.end("db"), Protocol.TCP, 80, True), Direction.INGRESS)
+    assert (imported.status, answer.allowed) == (not is_allowed, is_allowed)

@@ -102,7 +102,7 @@ class IstioIdentities:
             if namespace is None:
                 if pattern == "*" and peer.pod:
                     return Truth.YES
-                return Truth.MAYBE if ("*" in pattern if peer.pod else self._is_federated(peer)) else Truth.NO
+                return Truth.MAYBE if ("*" in pattern if peer.pod else peer.trust_domain) else Truth.NO
             in_sidecar = _holds_in_order(f"/ns/{namespace}/sa/{account or NO_ACCOUNT}", parts)
             return Truth.of(in_sidecar) if in_sidecar == _matches(pattern, namespace) else Truth.MAYBE
 
@@ -113,7 +113,7 @@ class IstioIdentities:
         self._inventory.mention(namespace, account)
 
         def test(peer: Counterpart) -> Truth:
-            if self._is_federated(peer) and not peer.path:
+            if peer.trust_domain and not peer.path:
                 return Truth.MAYBE
             return Truth.of(peer.mtls and _account_of(peer) == (namespace, account))
 
@@ -142,10 +142,6 @@ class IstioIdentities:
             self.doubtful_domains.add(domain)
         return domain in self.doubtful_domains
 
-    def _is_federated(self, peer: Counterpart) -> bool:
-        """Whether a peer's trust domain is one that the input federates with."""
-        return peer.foreign and peer.addresses is not None
-
     def _principal(self, pattern: str, peer: Counterpart) -> Truth:
         stem, is_whole = self._stem(peer)
         if is_whole or pattern == "*":
@@ -153,9 +149,7 @@ class IstioIdentities:
         if "*" not in (pattern[:1], pattern[-1:]) or not (peer.pod or peer.trust_domain):
             return Truth.NO  # a principal that is named in full has a class of its own
         if pattern.startswith("*"):
-            if peer.foreign:
-                return Truth.MAYBE if self._is_federated(peer) else Truth.NO
-            return Truth.NO if "/ns/" in pattern else Truth.MAYBE
+            return Truth.NO if peer.pod and "/ns/" in pattern else Truth.MAYBE
         prefix = pattern[:-1]
         if stem.startswith(prefix):
             return Truth.YES
