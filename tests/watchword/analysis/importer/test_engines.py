@@ -467,3 +467,9 @@ def test_a_deny_may_match_a_trust_domain_that_is_not_in_the_input(denied, is_all
     client = replace(imported.end(OUTSIDE), federated=True, identity=SpiffeID.parse("spiffe://partner.org/ns/a/sa/b"))
     answer = decide(imported.cluster, Flow(client, imported.end("db"), Protocol.TCP, 80, True), Direction.INGRESS)
     assert (imported.status, answer.allowed) == (not is_allowed, is_allowed)
+
+
+@pytest.mark.parametrize(("domain", "is_open"), [("old-corp", False), ("other", True)])
+def test_an_alias_of_istios_trust_domain_may_have_a_wildcard(domain, is_open):
+    deny = for_db(source(principals=[f"{domain}/ns/shop/sa/api"]), action="DENY")
+    assert Imported(mesh_config(trustDomainAliases=["*-corp"]), deny).allows("api", "db") is is_open

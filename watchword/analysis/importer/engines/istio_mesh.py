@@ -75,7 +75,9 @@ class IstioIdentities:
     def principal(self, pattern: str) -> PeerTest:
         domain, _, path = pattern.partition("/")
         # In a whole principal, cluster.local and the aliases stand for the mesh's own trust domain and all its aliases.
-        is_own = domain == DEFAULT_TRUST_DOMAIN or any(_matches(domain, same) for same in self._same_domains)
+        is_own = domain == DEFAULT_TRUST_DOMAIN or any(
+            _matches(domain, same) or _matches(same, domain) for same in self._same_domains
+        )
         patterns = [pattern]
         if pattern.count("/") == 4 and domain != "*" and is_own:
             patterns = [
