@@ -473,3 +473,18 @@ def test_a_deny_may_match_a_trust_domain_that_is_not_in_the_input(denied, is_all
 def test_an_alias_of_istios_trust_domain_may_have_a_wildcard(domain, is_open):
     deny = for_db(source(principals=[f"{domain}/ns/shop/sa/api"]), action="DENY")
     assert Imported(mesh_config(trustDomainAliases=["*-corp"]), deny).allows("api", "db") is is_open
+
+
+@pytest.mark.parametrize("is_ambient", [False, True])
+@pytest.mark.parametrize(
+    "policy",
+    [
+        for_db({"when": [{"key": "source.serviceAccount", "values": ["api"]}]}),
+        for_db(source(trustDomains=["cluster.local"])),
+        for_db(source(namespaces=["shop"], notTrustDomains=["cluster.local"]), action="DENY"),
+    ],
+)
+def test_ztunnel_reads_fewer_conditions_than_a_sidecar(policy, is_ambient):
+    labels = {"istio.io/dataplane-mode": "ambient"} if is_ambient else {"istio-injection": "enabled"}
+    imported = Imported(*Imported(policy, base=[m.namespace("shop", **labels), *SHOP[1:]]).policies)
+    assert imported.allows("api", "db") is not is_ambient

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from policy.objects import Namespace, OtherMesh
 from policy.readers.field import Field
 from policy.readers.values import read_selector
 from policy.selectors import Labels
@@ -76,13 +77,22 @@ def _is_marked(labels: Labels, annotations: Labels) -> bool:
     )
 
 
+def _has_ztunnel(inventory: Inventory) -> bool:
+    namespaces = (found for found in inventory.objects.values() if isinstance(found, Namespace))
+    return any(namespace.other_mesh is OtherMesh.ISTIO_AMBIENT for namespace in namespaces) or any(
+        (pod.labels or {}).get("istio.io/dataplane-mode") == "ambient"
+        or "ambient.istio.io/redirection" in pod.annotations
+        for pod in inventory.pods
+    )
+
+
 class _Authorization:
     """Collects the rules of the AuthorizationPolicies."""
 
     def __init__(self, inventory: Inventory, identities: IstioIdentities, root: str, in_mesh: PodTest) -> None:
         self.left_out: list[FileFinding] = []
         self._inventory, self._identities, self._root, self._in_mesh = inventory, identities, root, in_mesh
-        self._waypoints = Waypoints(inventory)
+        self._waypoints, self._ambient = Waypoints(inventory), _has_ztunnel(inventory)
         self._known_waypoints = [Counterpart(pod, mtls=True) for pod in self._waypoints.known()]
         self._rules = defaultdict[tuple[str, ...], list[ForeignRule]](list)  # by PolicyTarget.waypoint
 
@@ -110,7 +120,8 @@ class _Authorization:
         effect = RuleEffect.ALLOW if action == "ALLOW" else RuleEffect.DENY
         namespace = found.ref.namespace
         read = [
-            (field, IstioRule(field, namespace, self._identities, self._inventory)) for field in spec["rules"].items()
+            (field, IstioRule(field, namespace, self._identities, self._inventory, ambient=self._ambient))
+            for field in spec["rules"].items()
         ]
         for target in self._targets(found):
             bare = ForeignRule(place_of(found, spec), RuleEffect.ISOLATE, target.namespace, target.subject)

@@ -22,6 +22,8 @@ _SOURCE_FIELDS = {
     "source.trustDomain": "trustDomains",
     "source.ip": "ipBlocks",
 }
+# Only sidecars and waypoints check these. ztunnel treats them like HTTP conditions, or ignores them.
+_NOT_IN_ZTUNNEL = ("source.serviceAccount", "source.trustDomain", "trustDomains")
 
 
 def _negative(key: str) -> str:
@@ -31,8 +33,11 @@ def _negative(key: str) -> str:
 class IstioRule:
     """A rule matches if any of its sources does, and any of its operations, and all of its conditions."""
 
-    def __init__(self, rule: Field, namespace: str, identities: IstioIdentities, inventory: Inventory) -> None:
+    def __init__(
+        self, rule: Field, namespace: str, identities: IstioIdentities, inventory: Inventory, *, ambient: bool
+    ) -> None:
         self._inventory = inventory
+        self._unread = _NOT_IN_ZTUNNEL if ambient else ()
         self._readers: dict[str, Callable[[str], PeerTest]] = {
             "principals": identities.principal,
             "namespaces": identities.namespace,
@@ -47,7 +52,7 @@ class IstioRule:
         self.slots = spans.merge(span for slots in operations for span in slots) if operations else TCP
         for condition in rule["when"].items():
             key = condition.mapping("key", "values", "notValues")["key"].required("the attribute to test").text()
-            if key in _SOURCE_FIELDS:
+            if key in _SOURCE_FIELDS and key not in self._unread:
                 tests += self._tests(_SOURCE_FIELDS[key], condition["values"], condition["notValues"])
             elif key == "destination.port":
                 self.slots = common(self.slots, _ports(condition["values"], condition["notValues"]))
@@ -68,7 +73,7 @@ class IstioRule:
         return inner
 
     def _source(self, source: Field) -> PeerTest:
-        keys = _SOURCE_FIELDS.values()
+        keys = [key for key in _SOURCE_FIELDS.values() if key not in self._unread]
         self._note_unsupported(source, *keys, *map(_negative, keys))
         return all_of(test for key in keys for test in self._tests(key, source[key], source[_negative(key)]))
 
