@@ -488,3 +488,12 @@ def test_ztunnel_reads_fewer_conditions_than_a_sidecar(policy, is_ambient):
     labels = {"istio.io/dataplane-mode": "ambient"} if is_ambient else {"istio-injection": "enabled"}
     imported = Imported(*Imported(policy, base=[m.namespace("shop", **labels), *SHOP[1:]]).policies)
     assert imported.allows("api", "db") is not is_ambient
+
+
+@pytest.mark.parametrize(("second", "is_open"), [(0, False), (1, True)])
+def test_of_two_peer_authentications_of_one_age_the_stricter_counts(second, is_open):
+    policies = peer_authentication("shop/a", "PERMISSIVE"), peer_authentication("shop/b", "STRICT")
+    for policy, created in zip(policies, (0, second), strict=True):
+        policy["metadata"]["creationTimestamp"] = f"2026-01-01T00:00:0{created}Z"
+    imported = Imported(*policies)
+    assert (imported.status, imported.allows(OUTSIDE, "db")) == (not is_open, is_open)

@@ -52,7 +52,10 @@ def read_authentication(
     tiers: list[list[ForeignRule]] = [[], [], []]
     for (tier, namespace), ranked in rivals.items():
         for index, (found, selected) in enumerate(ranked):
-            subject = unless_contested(selected, [] if found.created else [other for _, other in ranked[index + 1 :]])
+            # Sidecars break a tie in age by name, but ambient mode does not.
+            subject = unless_contested(
+                selected, [test for other, test in ranked[index + 1 :] if other.created == found.created]
+            )
             for field, mode, slots in _modes(found.spec):
                 place, within = place_of(found, field), None if tier == 2 else namespace
                 if mode == "STRICT":
