@@ -52,6 +52,8 @@ class IstioRule:
         self.slots = spans.merge(span for slots in operations for span in slots) if operations else TCP
         for condition in rule["when"].items():
             key = condition.mapping("key", "values", "notValues")["key"].required("the attribute to test").text()
+            if not (condition["values"].value or condition["notValues"].value or condition.failed):
+                condition.error("has no values, which Istio refuses; write values or notValues")
             if key in _SOURCE_FIELDS and key not in self._unread:
                 tests += self._tests(_SOURCE_FIELDS[key], condition["values"], condition["notValues"])
             elif key == "destination.port":
