@@ -171,4 +171,5 @@ def _check_type(root: Field, kind: ForeignKind) -> None:
         root["apiVersion"].error(f"is {quote(root['apiVersion'].value)}; write {kind.api_versions[0]}")
     # A misspelt or wrongly indented `spec` would leave an empty policy, which means something else.
     if kind.kind != "ConfigMap":
-        root.mapping("apiVersion", "kind", "metadata", "spec", "specs", "status", "description")
+        of_cilium = ("specs", "description") if kind.engine is PolicyEngine.CILIUM else ()
+        root.mapping("apiVersion", "kind", "metadata", "spec", "status", *of_cilium)

@@ -86,6 +86,7 @@ CALICO = "apiVersion: projectcalico.org/v3\nkind: NetworkPolicy\nmetadata: {name
         (CALICO + f"spec: {{selector: {'(' * 2000}}}", "less nesting is expected"),
         (LINKERD + 'spec: {podSelector: {}, port: "80"}', "write the number without quotes"),
         (CALICO + "spec: {tier: security}", "add that Tier to the input"),
+        (ISTIO + "specs: {action: DENY, rules: [{}]}", ":4: error: specs: unknown field; write spec"),
         (ISTIO + "spec: {rules: [{when: [{key: source.namespace, values: []}]}]}", "when[0]: has no values"),
     ],
     ids=lambda value: value[-30:],
