@@ -155,13 +155,20 @@ def foreign_objects(documents: Iterable[tuple[str | None, Document]], default_na
         new = ForeignObject(kind, file, document, default_namespace)
         _check_type(new.root, kind)
         old = new if new.root.failed else found.setdefault((kind, new.ref), new)
-        if any(old.root[key].value != new.root[key].value for key in ("spec", "specs", "data")):
+        if _meaning(old) != _meaning(new):
             first = old.finding((), "")
             place = f"{first.file}:{first.line}" if first.line else first.file
             new.metadata["name"].error(f"{kind.kind} {new.ref} is defined differently at {place}; rename or remove one")
         if new.root.failed:
             faulty.append(new)
     return [found[key] for key in sorted(found)] + faulty
+
+
+def _meaning(found: ForeignObject) -> list[object]:
+    """The fields that bear on what an object does. Servers and network sets are selected by their labels."""
+    dry_run = found.metadata["annotations"]["istio.io/dry-run"]
+    fields = (found.spec, found.root["specs"], found.root["data"], found.metadata["labels"], dry_run)
+    return [field.value or None for field in fields]
 
 
 def _check_type(root: Field, kind: ForeignKind) -> None:

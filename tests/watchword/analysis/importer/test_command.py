@@ -86,6 +86,11 @@ CALICO = "apiVersion: projectcalico.org/v3\nkind: NetworkPolicy\nmetadata: {name
         (CALICO + f"spec: {{selector: {'(' * 2000}}}", "less nesting is expected"),
         (LINKERD + 'spec: {podSelector: {}, port: "80"}', "write the number without quotes"),
         (CALICO + "spec: {tier: security}", "add that Tier to the input"),
+        (
+            ISTIO.replace("p}", "p, annotations: {istio.io/dry-run: t}}") + "---\n" + ISTIO,
+            "p is defined differently at",
+        ),
+        (LINKERD.replace("p}", "p, labels: {a: b}}") + "---\n" + LINKERD, "Server default/p is defined differently"),
         (ISTIO + "specs: {action: DENY, rules: [{}]}", ":4: error: specs: unknown field; write spec"),
         (ISTIO + "spec: {rules: [{when: [{key: source.namespace, values: []}]}]}", "when[0]: has no values"),
     ],
