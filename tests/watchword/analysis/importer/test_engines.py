@@ -257,6 +257,7 @@ def test_a_server_closes_only_its_port():
     "documents",
     [
         [admitting(target="HTTPRoute")],
+        [linkerd("ServerAuthorization", "shop/db", server={"name": ""}, client={"unauthenticated": True})],
         [admitting({"kind": "MeshTLSAuthentication", "name": "missing"})],
         [ADMIT_API, linkerd("HTTPRoute", "shop/db", parentRefs=[{"kind": "Server", "name": "db"}])],
     ],

@@ -135,11 +135,11 @@ class _Servers:
 
     def _read_server_authorization(self, found: ForeignObject) -> None:
         server = found.spec.mapping("server", "client")["server"].required("a Server's name or a selector")
-        server.only_key("name", "selector")
+        by_name = server.only_key("name", "selector") == "name"
         selector, name = read_selector(server["selector"]), server["name"].text()
 
         def selects(other: ForeignObject) -> bool:
-            return other.ref.name == name if name else selector.matches(read_labels(other.metadata["labels"]))
+            return other.ref.name == name if by_name else selector.matches(read_labels(other.metadata["labels"]))
 
         self._attach(found, server, selects, self._clients.of_server_authorization(found))
 
