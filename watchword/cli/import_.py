@@ -26,7 +26,7 @@ class _Input(NamedTuple):
     foreign: Sequence[ForeignObject]
     locate: Callable[[Ref, FieldPath, str], FileFinding]
     installation: Installation
-    unread: Sequence[FileFinding]  # the empty files, and the kinds that may not be listed
+    unread: Sequence[FileFinding]  # the empty files, a cluster's bad objects, and the kinds that may not be listed
     absent: str  # says which kinds were skipped, or are not installed
 
 
@@ -120,8 +120,7 @@ def _read_cluster(origin: ClusterOptions) -> _Input:
     from watchword.sources.foreign_listing import ForeignListing
 
     listing, foreign = origin.listing(), ForeignListing(Api(origin.kubeconfig, origin.context))
-    print_findings([finding for finding in listing.findings if not finding.warning])
-    unread = []
+    unread = [*listing.unlisted, *(finding for finding in listing.findings if not finding.warning)]
     for kind in foreign.forbidden:
         if kind.kind == "ConfigMap":
             name, message = kind.plural, f"may not be listed, so {kind.engine}'s default settings are assumed"

@@ -178,3 +178,10 @@ def test_a_failing_server_gives_no_policies(watchword, cluster):
     cluster[AUTHORIZATIONS] = 500
     result = watchword("import", "--kubeconfig", "kubeconfig")
     assert (result.exit_code, result.stdout) == (2, "")
+
+
+def test_a_clusters_object_that_cannot_be_read_makes_the_import_inexact(watchword, cluster):
+    assert watchword("import", "--kubeconfig", "kubeconfig").exit_code == 0
+    cluster["/apis/networking.k8s.io/v1/networkpolicies"] = [m.network_policy("shop/db", policyTypes=["Sideways"])]
+    result = watchword("import", "--kubeconfig", "kubeconfig")
+    assert (result.exit_code, "# INEXACT: NetworkPolicy shop/db: error: " in result.stdout) == (1, True)
