@@ -63,6 +63,10 @@ FOREIGN_KINDS = (
     ForeignKind(PolicyEngine.LINKERD, "HTTPRoute", "httproutes", _LINKERD),
     ForeignKind(PolicyEngine.LINKERD, "HTTPRoute", "httproutes", _GATEWAY),
     ForeignKind(PolicyEngine.LINKERD, "GRPCRoute", "grpcroutes", _GATEWAY),
+    ForeignKind(PolicyEngine.LINKERD, "EgressNetwork", "egressnetworks", _LINKERD),
+    ForeignKind(
+        PolicyEngine.ISTIO, "Sidecar", "sidecars", _versions("networking.istio.io", "v1", "v1beta1", "v1alpha3")
+    ),
     ForeignKind(PolicyEngine.CALICO, "NetworkPolicy", "networkpolicies", _CALICO),
     ForeignKind(PolicyEngine.CALICO, "GlobalNetworkPolicy", "globalnetworkpolicies", _CALICO, namespaced=False),
     ForeignKind(PolicyEngine.CALICO, "NetworkSet", "networksets", _CALICO),

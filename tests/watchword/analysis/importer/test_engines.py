@@ -498,3 +498,12 @@ def test_of_two_peer_authentications_of_one_age_the_stricter_counts(second, is_o
         policy["metadata"]["creationTimestamp"] = f"2026-01-01T00:00:0{created}Z"
     imported = Imported(*policies)
     assert (imported.status, imported.allows(OUTSIDE, "db")) == (not is_open, is_open)
+
+
+@pytest.mark.parametrize(("mode", "policy", "status"), [("REGISTRY_ONLY", "Deny", 1), ("ALLOW_ANY", "Allow", 0)])
+def test_a_meshs_limit_on_egress_is_reported(mode, policy, status):
+    outbound = {"outboundTrafficPolicy": {"mode": mode}}
+    sidecar = m.document("networking.istio.io/v1", "Sidecar", "shop/default", spec=outbound)
+    for document in (mesh_config(**outbound), sidecar, linkerd("EgressNetwork", "shop/all", trafficPolicy=policy)):
+        imported = Imported(document)
+        assert (imported.status, "limits egress" in imported.report) == (status, status)

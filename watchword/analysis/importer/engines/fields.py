@@ -11,12 +11,19 @@ from policy.spans import Spans
 from watchword.analysis.importer.model import Candidate, Place, PodTest, Truth
 from watchword.analysis.importer.regions import slots_of
 from watchword.sources.documents import parse
+from watchword.sources.files import FileFinding
 from watchword.sources.foreign import ForeignObject
 from watchword.sources.text import UnreadableError
 
 
 def place_of(found: ForeignObject, field: Field) -> Place:
     return Place(found.ref, field.path, found.finding)
+
+
+def egress_limit(found: ForeignObject, field: Field) -> FileFinding:
+    return found.finding(
+        field.path, "limits egress, which is not imported, so the import allows more; write egress rules"
+    )
 
 
 def of_kind(objects: Iterable[ForeignObject], *kinds: str) -> list[ForeignObject]:

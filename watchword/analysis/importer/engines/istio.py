@@ -15,7 +15,7 @@ from policy.readers.values import read_selector
 from policy.selectors import Labels
 from watchword.analysis.importer.engines.fields import of_kind, place_of
 from watchword.analysis.importer.engines.istio_authentication import read_authentication
-from watchword.analysis.importer.engines.istio_mesh import IstioIdentities, read_settings
+from watchword.analysis.importer.engines.istio_mesh import IstioIdentities, egress_limits, read_settings
 from watchword.analysis.importer.engines.istio_rules import IstioRule
 from watchword.analysis.importer.engines.istio_waypoints import PolicyTarget, Waypoints
 from watchword.analysis.importer.engines.membership import mesh_members
@@ -43,8 +43,9 @@ _ORDER = (RuleEffect.DENY, RuleEffect.ALLOW, RuleEffect.ISOLATE)
 
 def read_istio(objects: Sequence[ForeignObject], inventory: Inventory, root_namespace: str | None) -> Reading:
     policies = of_kind(objects, "AuthorizationPolicy", "PeerAuthentication")
+    left_out = list(egress_limits(objects))
     if not policies:
-        return Reading([], [], [])
+        return Reading([], left_out, [])
     settings = read_settings(objects, inventory.trust_domain, root_namespace)
     root, namespaces = settings.root_namespace, {found.ref.namespace for found in policies}
     in_mesh, outside = mesh_members(inventory, "Istio", _is_marked, namespaces)
@@ -64,7 +65,7 @@ def read_istio(objects: Sequence[ForeignObject], inventory: Inventory, root_name
     if identities.doubtful_domains:
         names = some_of(sorted(identities.doubtful_domains))
         remarks.append(f"{names} may be Istio's own trust domain. Add its mesh config, or use --trust-domain.")
-    return Reading(chains, authentication.left_out + authorization.left_out, remarks)
+    return Reading(chains, left_out + authentication.left_out + authorization.left_out, remarks)
 
 
 def _is_marked(labels: Labels, annotations: Labels) -> bool:

@@ -2,14 +2,14 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from identity.spiffe import DEFAULT_TRUST_DOMAIN, InvalidSpiffeIDError, SpiffeID
 from policy.objects import NO_ACCOUNT
 from policy.readers.field import Field
-from watchword.analysis.importer.engines.fields import of_kind, read_embedded, texts
+from watchword.analysis.importer.engines.fields import egress_limit, of_kind, read_embedded, texts
 from watchword.analysis.importer.inventory import Inventory
 from watchword.analysis.importer.model import (
     Counterpart,
@@ -21,6 +21,7 @@ from watchword.analysis.importer.model import (
     perhaps,
 )
 from watchword.errors import WatchwordError
+from watchword.sources.files import FileFinding
 from watchword.sources.foreign import ForeignObject
 
 _DEFAULT_ROOT_NAMESPACE = "istio-system"
@@ -40,11 +41,7 @@ def read_settings(objects: Iterable[ForeignObject], trust_domain: str, root_name
     """The settings in Istio's ConfigMaps and IstioOperators. `root_namespace` overrides them."""
     settings: dict[IstioSettings, ForeignObject] = {}
     for found in of_kind(objects, "ConfigMap", "IstioOperator"):
-        if found.ref.kind == "ConfigMap":
-            field = found.root["data"]["mesh"]
-            field.value = read_embedded(field)
-        else:
-            field = found.spec["meshConfig"].mapping()
+        field = _mesh_config(found)
         # Istio's charts make the namespace that it is installed in the root namespace.
         root = field["rootNamespace"].text() or found.spec["namespace"].text() or _DEFAULT_ROOT_NAMESPACE
         aliases = tuple(sorted(texts(field["trustDomainAliases"])))
@@ -57,6 +54,22 @@ def read_settings(objects: Iterable[ForeignObject], trust_domain: str, root_name
     return next(
         iter(settings), IstioSettings(root_namespace or _DEFAULT_ROOT_NAMESPACE, trust_domain, (), assumed=True)
     )
+
+
+def egress_limits(objects: Iterable[ForeignObject]) -> Iterator[FileFinding]:
+    """A finding for each setting under which sidecars refuse the destinations that Istio does not know."""
+    for found in of_kind(objects, "ConfigMap", "IstioOperator", "Sidecar"):
+        mode = (found.spec if found.ref.kind == "Sidecar" else _mesh_config(found))["outboundTrafficPolicy"]["mode"]
+        if mode.value == "REGISTRY_ONLY":
+            yield egress_limit(found, mode)
+
+
+def _mesh_config(found: ForeignObject) -> Field:
+    if found.ref.kind != "ConfigMap":
+        return found.spec["meshConfig"].mapping()
+    field = found.root["data"]["mesh"]
+    field.value = read_embedded(field)
+    return field
 
 
 class IstioIdentities:

@@ -18,6 +18,7 @@ from policy.selectors import Labels
 from policy.spans import Spans
 from watchword.analysis.importer.engines.fields import (
     by_age,
+    egress_limit,
     number_in,
     of_kind,
     place_of,
@@ -73,7 +74,9 @@ def read_linkerd(
         "Linkerd polices only TCP. Where a pod is isolated, a rule keeps UDP and SCTP open, but ICMP is denied.",
         *(() if default_policy in _OPEN else outside),
     ]
-    return Reading([RuleChain([rules])], servers.left_out, remarks if rules else [])
+    policies = ((found, found.spec["trafficPolicy"]) for found in of_kind(objects, "EgressNetwork"))
+    left_out = servers.left_out + [egress_limit(found, policy) for found, policy in policies if policy.value != "Allow"]
+    return Reading([RuleChain([rules])], left_out, remarks if rules else [])
 
 
 def _is_marked(labels: Labels, annotations: Labels) -> bool:
