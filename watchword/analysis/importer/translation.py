@@ -57,7 +57,7 @@ def translate(
     native = NativePolicies(inventory, locate)
     of = {engine: [found for found in foreign if found.engine is engine] for engine in PolicyEngine}
     readings = [
-        read_istio(of[PolicyEngine.ISTIO], inventory, options.istio_root_namespace),
+        read_istio(of[PolicyEngine.ISTIO], inventory, locate, options.istio_root_namespace),
         read_linkerd(of[PolicyEngine.LINKERD], inventory, locate, options.linkerd_default_policy),
         read_calico(of[PolicyEngine.CALICO], inventory, native),
         read_cilium(of[PolicyEngine.CILIUM], inventory, native),

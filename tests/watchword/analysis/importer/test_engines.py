@@ -507,3 +507,25 @@ def test_a_meshs_limit_on_egress_is_reported(mode, policy, status):
     for document in (mesh_config(**outbound), sidecar, linkerd("EgressNetwork", "shop/all", trafficPolicy=policy)):
         imported = Imported(document)
         assert (imported.status, "limits egress" in imported.report) == (status, status)
+
+
+@pytest.mark.parametrize(
+    ("name", "annotation", "policies", "status"),
+    [
+        ("db", {"sidecar.istio.io/inject": "false"}, [for_db(source(principals=[API]))], 1),
+        ("api", {"sidecar.istio.io/inject": "false"}, [for_db(source(principals=[API]))], 1),
+        ("web", {"sidecar.istio.io/inject": "false"}, [for_db(source(principals=[API]))], 0),
+        ("db", {"traffic.sidecar.istio.io/excludeInboundPorts": "81"}, [for_db(source(principals=[API]))], 1),
+        ("api", {"traffic.sidecar.istio.io/excludeInboundPorts": "81"}, [for_db(source(principals=[API]))], 0),
+        ("db", {"linkerd.io/inject": "disabled"}, [SERVER, ADMIT_API], 1),
+        ("api", {"linkerd.io/inject": "disabled"}, [SERVER, ADMIT_API], 1),
+        ("web", {"linkerd.io/inject": "disabled"}, [SERVER, ADMIT_API], 0),
+        ("db", {"config.linkerd.io/skip-inbound-ports": "80"}, [SERVER, ADMIT_API], 1),
+    ],
+)
+def test_a_pod_that_opts_out_of_a_mesh_is_reported_if_a_rule_concerns_it(name, annotation, policies, status):
+    pod = m.pod(f"shop/{name}", "here", ADDRESSES[name])
+    pod["metadata"]["annotations"] = annotation
+    imported = Imported(pod, *policies, base=[other for other in SHOP if other["metadata"]["name"] != name])
+    assert (imported.status, "outside the mesh" in imported.report) == (status, status)
+    assert imported.clients_of("db") == {"api"}

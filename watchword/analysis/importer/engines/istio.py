@@ -18,7 +18,7 @@ from watchword.analysis.importer.engines.istio_authentication import read_authen
 from watchword.analysis.importer.engines.istio_mesh import IstioIdentities, egress_limits, read_settings
 from watchword.analysis.importer.engines.istio_rules import IstioRule
 from watchword.analysis.importer.engines.istio_waypoints import PolicyTarget, Waypoints
-from watchword.analysis.importer.engines.membership import mesh_members
+from watchword.analysis.importer.engines.membership import Locate, mesh_members, opted_out
 from watchword.analysis.importer.inventory import Inventory
 from watchword.analysis.importer.model import (
     Counterpart,
@@ -41,7 +41,9 @@ _TRUE = ("1", "t", "T", "true", "True", "TRUE")  # as Go reads a boolean
 _ORDER = (RuleEffect.DENY, RuleEffect.ALLOW, RuleEffect.ISOLATE)
 
 
-def read_istio(objects: Sequence[ForeignObject], inventory: Inventory, root_namespace: str | None) -> Reading:
+def read_istio(
+    objects: Sequence[ForeignObject], inventory: Inventory, locate: Locate, root_namespace: str | None
+) -> Reading:
     policies = of_kind(objects, "AuthorizationPolicy", "PeerAuthentication")
     left_out = list(egress_limits(objects))
     if not policies:
@@ -57,6 +59,8 @@ def read_istio(objects: Sequence[ForeignObject], inventory: Inventory, root_name
 
     chains = [authentication.chain, *authorization.chains()]
     chains += (_without_identities(authorization.own_rules(), disabled) for disabled in authentication.disabled)
+    rules = [rule for chain in chains for rule in chain.rules()]
+    left_out += opted_out(inventory, rules, locate, _has_no_proxy, "traffic.sidecar.istio.io/excludeInboundPorts")
     remarks = [
         f"Istio's root namespace is {root}, and its trust domain {settings.trust_domain}.",
         "Istio polices only TCP. Where a pod is isolated, a rule keeps UDP and SCTP open, but ICMP is denied.",
@@ -76,6 +80,13 @@ def _is_marked(labels: Labels, annotations: Labels) -> bool:
         or any(key in labels for key in ("istio.io/rev", "istio", "gateway.istio.io/managed"))
         or any(key in annotations for key in ("sidecar.istio.io/status", "ambient.istio.io/redirection"))
     )
+
+
+def _has_no_proxy(labels: Labels, annotations: Labels) -> bool:
+    """A gateway opts out too, since it is a proxy itself. It has one of Istio's other marks."""
+    injection = labels.get("sidecar.istio.io/inject", annotations.get("sidecar.istio.io/inject"))
+    opts_out = injection == "false" or labels.get("istio.io/dataplane-mode") == "none"
+    return opts_out and not _is_marked(labels, annotations)
 
 
 def _has_ztunnel(inventory: Inventory) -> bool:

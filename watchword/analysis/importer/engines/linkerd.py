@@ -33,7 +33,7 @@ from watchword.analysis.importer.engines.linkerd_clients import (
     Clients,
     read_settings,
 )
-from watchword.analysis.importer.engines.membership import mesh_members
+from watchword.analysis.importer.engines.membership import Locate, mesh_members, opted_out
 from watchword.analysis.importer.inventory import Inventory
 from watchword.analysis.importer.model import (
     Candidate,
@@ -53,8 +53,6 @@ from watchword.sources.foreign import ForeignObject, servers_of_route
 _DEFAULT_POLICY = "config.linkerd.io/default-inbound-policy"
 _IDENTITY_PORTS = "config.linkerd.io/proxy-require-identity-inbound-ports"
 _OPEN = ("all-unauthenticated", "audit")  # the default policies that deny nothing
-
-Locate = Callable[[Ref, FieldPath, str], FileFinding]
 
 
 def read_linkerd(
@@ -76,11 +74,16 @@ def read_linkerd(
     ]
     policies = ((found, found.spec["trafficPolicy"]) for found in of_kind(objects, "EgressNetwork"))
     left_out = servers.left_out + [egress_limit(found, policy) for found, policy in policies if policy.value != "Allow"]
+    left_out += opted_out(inventory, rules, locate, _has_no_proxy, "config.linkerd.io/skip-inbound-ports")
     return Reading([RuleChain([rules])], left_out, remarks if rules else [])
 
 
 def _is_marked(labels: Labels, annotations: Labels) -> bool:
     return annotations.get("linkerd.io/inject") in ("enabled", "ingress") or "linkerd.io/control-plane-ns" in labels
+
+
+def _has_no_proxy(labels: Labels, annotations: Labels) -> bool:
+    return annotations.get("linkerd.io/inject") == "disabled" and not _is_marked(labels, annotations)
 
 
 class _Servers:

@@ -1,12 +1,16 @@
-"""Which namespaces a mesh's cluster-wide settings reach."""
+"""Which namespaces a mesh's cluster-wide settings reach, and which pods opt out of the mesh."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from policy.objects import Mesh, Namespace
+from policy.objects import Mesh, Namespace, Ref
+from policy.readers.field import FieldPath
 from policy.selectors import Labels
 from watchword.analysis.importer.inventory import Inventory
-from watchword.analysis.importer.model import PodTest, Truth
+from watchword.analysis.importer.model import Counterpart, ForeignRule, PodTest, RuleEffect, Truth
+from watchword.sources.files import FileFinding
 from watchword.wording import some_of
+
+Locate = Callable[[Ref, FieldPath, str], FileFinding]
 
 
 def mesh_members(
@@ -26,3 +30,30 @@ def mesh_members(
     outside = {ns.ref.name for ns in namespaces if marked and ns.mesh is Mesh.DISABLED} - inside
     remark = f"{mesh}'s cluster-wide policy is not applied to the namespaces outside its mesh: "
     return lambda pod: Truth.of(pod.namespace not in outside), [f"{remark}{some_of(sorted(outside))}."] * bool(outside)
+
+
+def opted_out(
+    inventory: Inventory,
+    rules: Sequence[ForeignRule],
+    locate: Locate,
+    has_no_proxy: Callable[[Labels, Labels], bool],
+    skipped_ports: str,
+) -> Iterator[FileFinding]:
+    """A finding for each workload that a rule of the mesh's treats otherwise than the import does.
+
+    `has_no_proxy` is given a pod's labels and annotations. `skipped_ports` is the annotation that lists the ports that
+    its proxy does not see. The import heeds neither, since a pod cannot opt out of Watchword's policies.
+    """
+    denials = [rule for rule in rules if rule.effect in (RuleEffect.DENY, RuleEffect.ISOLATE)]
+    for pod in inventory.pods:
+        is_outside = has_no_proxy(pod.labels or {}, pod.annotations)
+        if not (pod.source and (is_outside or pod.annotations.get(skipped_ports))):
+            continue
+        if any(rule.namespace in (None, pod.namespace) and rule.subject(pod) for rule in denials):
+            what = "the pod" if is_outside else "some ports"
+            yield locate(*pod.source, f"keeps {what} outside the mesh, but the imported policies apply there too")
+        if is_outside and any(
+            rule.peers(Counterpart(pod, mtls=True)) != rule.peers(Counterpart(pod)) for rule in rules
+        ):
+            message = "keeps the pod outside the mesh, but once it is enrolled, the imported rules accept its identity"
+            yield locate(*pod.source, message)
