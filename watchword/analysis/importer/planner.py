@@ -141,8 +141,11 @@ class Planner:
         # A Deny that only keeps a default deny closed also beats the user's own Allows, so it counts as a loss.
         wanted = openable.possible | (plan.denied & self._openable.evaluate(group).allowed.possible)
         lost = (evaluation.allowed.possible & wanted) - written
-        # No rule can name ICMP alone, so isolation often closes it. That counts only if a rule allowed it.
-        lost -= self._portless - union(applied.matched.possible for applied in evaluation.having(RuleEffect.ALLOW))
+        # No rule can name ICMP alone, so isolation often closes it. Unless a rule allowed it, that gets only a note.
+        unnamed = self._portless - union(applied.matched.possible for applied in evaluation.having(RuleEffect.ALLOW))
+        if lost & unnamed:
+            self._report.without_icmp[str(group)] = None
+        lost -= unnamed
         inherited = wider.applied if wider else ()
         self._report.note(group, evaluation, inherited, lost, self._overridden(group, evaluation))
         for applied in evaluation.having(RuleEffect.ALLOW):

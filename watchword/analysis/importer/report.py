@@ -31,6 +31,9 @@ class ImportReport:
     """Collects the causes for each rule, over all groups of pods."""
 
     def __init__(self, classes: PeerClasses, rules: Iterable[ForeignRule]) -> None:
+        self.without_icmp: dict[
+            str, None
+        ] = {}  # the groups for which the original leaves ICMP open, and the import not
         self._classes = classes
         # By rule and then by cause, the names to complete the cause with.
         self._causes = defaultdict[ForeignRule, dict[str, dict[str, None]]](dict)

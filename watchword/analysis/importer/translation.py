@@ -75,6 +75,11 @@ def translate(
     planners = (Planner(chains, native_chains, classes, direction, report) for direction in Direction)
     plans = [plan for planner in planners for plan in planner.plans(inventory.existing)]
     policies = list(PolicyWriter(report, audit=options.audit).policies(plans))
+    if report.without_icmp:
+        names = some_of(list(report.without_icmp))
+        remarks.append(
+            f"ICMP is denied to or from {names}, where the original leaves it open. No rule can name it alone."
+        )
 
     inexact = {*report.findings(), *(finding for reading in readings for finding in reading.left_out)}
     ordered = sorted(inexact, key=lambda finding: (finding.file, finding.line or 0, str(finding)))

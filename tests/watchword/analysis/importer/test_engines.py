@@ -529,3 +529,13 @@ def test_a_pod_that_opts_out_of_a_mesh_is_reported_if_a_rule_concerns_it(name, a
     imported = Imported(pod, *policies, base=[other for other in SHOP if other["metadata"]["name"] != name])
     assert (imported.status, "outside the mesh" in imported.report) == (status, status)
     assert imported.clients_of("db") == {"api"}
+
+
+def test_a_note_names_the_accounts_that_lose_icmp():
+    def passing(*rules):
+        return Imported(calico("NetworkPolicy", "shop/db", selector="app == 'db'", ingress=list(rules)))
+
+    assert "ICMP" not in passing({"action": "Allow"}).report
+    assert "ICMP" not in Imported(peer_authentication("shop/default", "STRICT")).report
+    assert "ICMP is denied to or from shop/db," in Imported(for_db()).report
+    assert "ICMP is denied to or from shop/db," in passing({"action": "Pass", "notProtocol": "TCP"}).report

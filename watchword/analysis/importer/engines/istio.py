@@ -63,7 +63,6 @@ def read_istio(
     left_out += opted_out(inventory, rules, locate, _has_no_proxy, "traffic.sidecar.istio.io/excludeInboundPorts")
     remarks = [
         f"Istio's root namespace is {root}, and its trust domain {settings.trust_domain}.",
-        "Istio polices only TCP. Where a pod is isolated, a rule keeps UDP and SCTP open, but ICMP is denied.",
         *(outside if root in namespaces else ()),
     ]
     if identities.doubtful_domains:

@@ -69,7 +69,6 @@ def read_linkerd(
     remarks = [
         f"Linkerd's default inbound policy is {default_policy}, its namespace {settings.namespace}, and its trust"
         f" domain {settings.trust_domain}.",
-        "Linkerd polices only TCP. Where a pod is isolated, a rule keeps UDP and SCTP open, but ICMP is denied.",
         *(() if default_policy in _OPEN else outside),
     ]
     policies = ((found, found.spec["trafficPolicy"]) for found in of_kind(objects, "EgressNetwork"))
