@@ -539,3 +539,13 @@ def test_a_note_names_the_accounts_that_lose_icmp():
     assert "ICMP" not in Imported(peer_authentication("shop/default", "STRICT")).report
     assert "ICMP is denied to or from shop/db," in Imported(for_db()).report
     assert "ICMP is denied to or from shop/db," in passing({"action": "Pass", "notProtocol": "TCP"}).report
+
+
+@pytest.mark.parametrize(("order", "is_open"), [(5, False), (6, True)])
+def test_versions_of_calico_break_a_tie_in_order_differently(order, is_open):
+    deny = {"action": "Deny", "source": {"selector": "app == 'web'"}}
+    imported = Imported(
+        calico("NetworkPolicy", "shop/allow", order=5, ingress=[{"action": "Allow"}]),
+        calico("GlobalNetworkPolicy", "deny", order=order, selector="app == 'db'", ingress=[deny]),
+    )
+    assert (imported.status, imported.allows("web", "db"), imported.allows("api", "db")) == (not is_open, is_open, True)

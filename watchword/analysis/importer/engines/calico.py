@@ -7,7 +7,7 @@ action applies, which is Deny unless it says Pass. Kubernetes' NetworkPolicies c
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -40,6 +40,15 @@ class _Tier(NamedTuple):
     default: RuleEffect
 
 
+class _Policy(NamedTuple):
+    """A policy's rules, and what it is sorted by. Calico's versions break a tie in `order` by different names."""
+
+    order: float
+    name: str
+    former_name: str
+    rules: list[ForeignRule]
+
+
 _BUILT_IN_TIERS = {_ADMIN_TIER: _Tier(1000, RuleEffect.PASS), _DEFAULT_TIER: _Tier(1_000_000, RuleEffect.ISOLATE)}
 
 
@@ -49,25 +58,54 @@ def read_calico(objects: Sequence[ForeignObject], inventory: Inventory, native: 
         return Reading([], [], [])
     tiers = _BUILT_IN_TIERS | {found.ref.name: _read_tier(found) for found in of_kind(objects, "Tier")}
     reader = _PolicyReader(objects, inventory)
-    # By tier, the rules of each policy, after what the policies are sorted by.
-    ranked = defaultdict[str, list[tuple[tuple[float, str], list[ForeignRule]]]](list)
+    by_tier = defaultdict[str, list[_Policy]](list)
     for found in policies:
         tier, ref = found.spec["tier"].text() or _DEFAULT_TIER, found.ref
         if tier not in tiers:
             found.spec["tier"].error(f"is {quote(tier)}, whose order is unknown; add that Tier to the input")
             continue
-        ranked[tier].append(((_read_order(found.spec), f"{ref.name}/{ref.namespace}/{ref.kind}"), reader.rules(found)))
+        former = f"{ref.namespace}/{tier}.{ref.name.removeprefix(f'{tier}.')}".removeprefix("/")
+        name = f"{ref.name}/{ref.namespace}/{ref.kind}"
+        by_tier[tier].append(_Policy(_read_order(found.spec), name, former, reader.rules(found)))
     for rule in native.rules(Tier.NETWORK):
         ref = rule.place.ref
-        ranked[_DEFAULT_TIER].append(((_NETWORK_POLICY_ORDER, f"{ref.name}/{ref.namespace}/Kubernetes"), [rule]))
-    ranked[_ADMIN_TIER].append(((0, ""), native.rules(Tier.ADMIN)))
+        names = f"{ref.name}/{ref.namespace}/Kubernetes", f"{ref.namespace}/knp.default.{ref.name}"
+        by_tier[_DEFAULT_TIER].append(_Policy(_NETWORK_POLICY_ORDER, *names, [rule]))
+    by_tier[_ADMIN_TIER].append(_Policy(0, "", "", native.rules(Tier.ADMIN)))
 
-    chain = []
-    for name in sorted(ranked, key=lambda name: (tiers[name].order, name)):
-        rules = [rule for _, own in sorted(ranked[name], key=lambda entry: entry[0]) for rule in own]
-        ends = [replace(rule, effect=tiers[name].default) for rule in rules if rule.effect is RuleEffect.ISOLATE]
-        chain.append([*(_last_resort(rule) for rule in rules if rule.effect is not RuleEffect.ISOLATE), *ends])
-    return Reading([RuleChain(chain, merges_native=True)], reader.left_out, [])
+    def chain(tie_break: Callable[[_Policy], str]) -> RuleChain:
+        made = []
+        for name in sorted(by_tier, key=lambda name: (tiers[name].order, name)):
+            ranked = sorted(by_tier[name], key=lambda policy: (policy.order, tie_break(policy)))
+            rules = [rule for policy in ranked for rule in policy.rules]
+            ends = [replace(rule, effect=tiers[name].default) for rule in rules if rule.effect is RuleEffect.ISOLATE]
+            made.append([*(_last_resort(rule) for rule in rules if rule.effect is not RuleEffect.ISOLATE), *ends])
+        return RuleChain(made, merges_native=True)
+
+    ties = [finding for tier in by_tier.values() for finding in _ties(tier, inventory)]
+    chains = [chain(lambda policy: policy.name), *([chain(lambda policy: policy.former_name)] if ties else [])]
+    return Reading(chains, reader.left_out + ties, [])
+
+
+def _ties(policies: Sequence[_Policy], inventory: Inventory) -> Iterator[FileFinding]:
+    """A finding for each Deny or Pass that a rule with another action comes before in only some versions of Calico."""
+    pods = [*inventory.pods, *map(inventory.placeholder, inventory.existing)]
+    for policy in policies:
+        closing = [rule for rule in policy.rules if rule.effect in (RuleEffect.DENY, RuleEffect.PASS)]
+        tied = [other for other in policies if other.order == policy.order] if closing else []
+        moving = [other for other in tied if (other.name < policy.name) != (other.former_name < policy.former_name)]
+        for rule in closing:
+            selected = list(filter(rule.subject, pods)) if moving else []
+            namespaces = {None, *(pod.namespace for pod in selected)}
+            for rival in (rival for other in moving for rival in other.rules if rival.namespace in namespaces):
+                differs = rival.direction is rule.direction and rival.effect not in (rule.effect, RuleEffect.ISOLATE)
+                if differs and any(map(rival.subject, selected)):
+                    ref = rival.place.ref
+                    yield rule.place.finding(
+                        f"has the order of {ref.kind} {ref}, and Calico's versions differ in which comes first, so the"
+                        " stricter outcome is taken; give them different orders"
+                    )
+                    break
 
 
 def _last_resort(rule: ForeignRule) -> ForeignRule:
