@@ -549,3 +549,13 @@ def test_versions_of_calico_break_a_tie_in_order_differently(order, is_open):
         calico("GlobalNetworkPolicy", "deny", order=order, selector="app == 'db'", ingress=[deny]),
     )
     assert (imported.status, imported.allows("web", "db"), imported.allows("api", "db")) == (not is_open, is_open, True)
+
+
+@pytest.mark.parametrize(("labels", "is_open"), [({"istio.io/dataplane-mode": "ambient"}, False), ({}, True)])
+def test_in_ambient_mode_a_ports_disable_does_not_lift_an_inherited_strict(labels, is_open):
+    spec = {"selector": m.apps("db"), "portLevelMtls": {"80": {"mode": "DISABLE"}}}
+    own = m.document("security.istio.io/v1", "PeerAuthentication", "shop/db", spec=spec)
+    imported = Imported(
+        own, peer_authentication("shop/default", "STRICT"), base=[m.namespace("shop", **labels), *SHOP[1:]]
+    )
+    assert (imported.status, imported.allows(OUTSIDE, "db")) == (1, is_open)

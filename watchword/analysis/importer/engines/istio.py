@@ -51,7 +51,8 @@ def read_istio(
     settings = read_settings(objects, inventory.trust_domain, root_namespace)
     root, namespaces = settings.root_namespace, {found.ref.namespace for found in policies}
     in_mesh, outside = mesh_members(inventory, "Istio", _is_marked, namespaces)
-    authentication = read_authentication(of_kind(policies, "PeerAuthentication"), inventory, root, in_mesh)
+    authentications = of_kind(policies, "PeerAuthentication")
+    authentication = read_authentication(authentications, inventory, root, in_mesh, ambient=_has_ztunnel(inventory))
     identities = IstioIdentities(inventory, settings)
     authorization = _Authorization(inventory, identities, root, in_mesh)
     for found in of_kind(policies, "AuthorizationPolicy"):

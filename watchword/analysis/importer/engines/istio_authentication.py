@@ -31,7 +31,7 @@ class Authentication(NamedTuple):
 
 
 def read_authentication(
-    policies: Sequence[ForeignObject], inventory: Inventory, root_namespace: str, in_mesh: PodTest
+    policies: Sequence[ForeignObject], inventory: Inventory, root_namespace: str, in_mesh: PodTest, *, ambient: bool
 ) -> Authentication:
     left_out, disabled = [], []
     # By tier and namespace, the policies in order of age.
@@ -60,7 +60,9 @@ def read_authentication(
                 place, within = place_of(found, field), None if tier == 2 else namespace
                 if mode == "STRICT":
                     tiers[tier].append(ForeignRule(place, RuleEffect.DENY, within, subject, is_plaintext, slots))
-                effect = RuleEffect.PASS if mode == "UNSET" else RuleEffect.EXEMPT
+                # In ambient mode, a port's DISABLE does not lift a STRICT that the workload inherits.
+                inherits = mode == "UNSET" or (ambient and mode == "DISABLE" and _mode(found.spec["mtls"]) == "UNSET")
+                effect = RuleEffect.PASS if inherits else RuleEffect.EXEMPT
                 tiers[tier].append(ForeignRule(place, effect, within, subject, slots=slots))
                 if mode == "DISABLE":
                     disabled.append(tiers[tier][-1])
