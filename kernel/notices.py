@@ -5,7 +5,6 @@ discards the announcements of this process's own changes (see `netlink.sign`), a
 neighbour such as kube-proxy does not wake the listener, and cannot fill its buffer and crowd out a change that matters.
 """
 
-import ctypes
 import errno
 import functools
 import select
@@ -17,8 +16,9 @@ from typing import NamedTuple, Self
 
 from kernel import netlink
 from kernel.nftables import FAMILY_NAMES
+from kernel.socket_filter import attach_filter
 
-_SOL_NETLINK, _JOIN_GROUP, _ATTACH_FILTER = 270, 1, 26
+_SOL_NETLINK, _JOIN_GROUP = 270, 1
 _NFTABLES_GROUP = 7
 _ROUTING_GROUPS = (7, 8, 11, 19)  # the routes and the rules of IPv4, and of IPv6
 _LINK_GROUPS = (1, 4, 5, 9)  # links, traffic control, and the addresses of IPv4 and of IPv6
@@ -172,11 +172,8 @@ class ChangeListener:
                 _DISCARD,
                 *instructions,
             ]
-            code = b"".join(struct.pack("=HBBI", operation, 0, skip, value) for operation, value, skip in whole)
-            buffer = ctypes.create_string_buffer(code)
             try:
-                program = struct.pack("HP", len(whole), ctypes.addressof(buffer))
-                return self._socket.setsockopt(socket.SOL_SOCKET, _ATTACH_FILTER, program)
+                return attach_filter(self._socket, [(operation, 0, skip, value) for operation, value, skip in whole])
             except OSError as error:
                 if error.errno != errno.ENOMEM or instructions is filters[-1]:
                     raise

@@ -1,4 +1,4 @@
-"""Parsing the header of an IPv4 or IPv6 packet, and finishing its checksum."""
+"""Parsing the header of an IPv4 or IPv6 packet, finishing its checksum, and answering it with a reset."""
 
 import socket
 import struct
@@ -8,6 +8,7 @@ from msgspec import Struct
 _IPV4 = struct.Struct("!9xB2x4s4s")
 _IPV6 = struct.Struct("!6xBx16s16s")
 _CHECKSUM_OFFSETS = {socket.IPPROTO_TCP: 16, socket.IPPROTO_UDP: 6}
+_RST, _ACK, _HOP_LIMIT = 0x04, 0x10, 64
 
 
 class IpHeader(Struct, frozen=True):
@@ -50,3 +51,18 @@ def with_checksum(packet: bytes) -> bytes:
         checksum = -(int.from_bytes(words) + header.protocol + len(payload)) % 0xFFFF or 0xFFFF
         payload[offset : offset + 2] = checksum.to_bytes(2)
     return packet[: header.length] + payload
+
+
+def reset_for(packet: bytes) -> bytes:
+    """The TCP reset that answers a segment. Raises ValueError if that is itself a reset, or else struct.error."""
+    header = parse_ip_header(packet)
+    source_port, port, sequence, acknowledged, flags = struct.unpack_from("!HHIIxB", packet, header.length)
+    if flags & _RST:
+        raise ValueError("a reset gets no answer")
+    numbers = (acknowledged, 0, _RST) if flags & _ACK else (0, (sequence + 1) % (1 << 32), _RST | _ACK)
+    segment = struct.pack("!HHIIBB6x", port, source_port, *numbers[:2], 5 << 4, numbers[2])
+    if header.version == 4:  # the kernel fills in the header's checksum
+        start = struct.pack("!BxH4xBB2x", 0x45, 20 + len(segment), _HOP_LIMIT, socket.IPPROTO_TCP)
+    else:
+        start = struct.pack("!B3xHBB", 0x60, len(segment), socket.IPPROTO_TCP, _HOP_LIMIT)
+    return with_checksum(start + header.destination + header.source + segment)

@@ -32,9 +32,10 @@ from policy.addresses import Address, AddressSet, Network
 from policy.claims import Claims
 from policy.events import Change, Deleted, Event, Object
 from policy.federation import Federation
-from policy.flow import Endpoint
+from policy.flow import Endpoint, Flow
 from policy.frontends import Frontends
 from policy.index import Index
+from policy.learnt_names import NEVER_NAMED, LearntNames
 from policy.objects import (
     NAMESPACE_NAME_LABEL,
     AddressClaim,
@@ -98,6 +99,7 @@ class Cluster:
         self.kubelet_only = kubelet_only
         self.frontends = Frontends(service_networks)
         self.claims = Claims(node_networks, functools.partial(self.get, Node, ""))
+        self.learnt_names = LearntNames()  # only an agent has any, and only for its own node's pods
         self.starting_pods: set[Ref] = set()  # these have a node and no address yet, though they may be using one
         self._objects: dict[Ref, Object] = {}
         self._pods_at = Index[Address, Pod]()
@@ -225,6 +227,19 @@ class Cluster:
         # A pod that has our label must not fall back to plaintext when a tenant removes the annotation.
         must_have_mtls = mesh is not Mesh.DISABLED and other_mesh is OtherMesh.ISTIO_AMBIENT
         return replace(end, ambient=pod.istio_redirected or must_have_mtls)
+
+    def named(self, end: Endpoint, names: tuple[str, ...]) -> Endpoint:
+        """The endpoint with these DNS names, unless its address is one that a name never stands for."""
+        if not names or end.pod or end.of_a_node or end.unowned or end.federated:
+            return end
+        is_reserved = end.address in NEVER_NAMED or self.frontends.is_for_services(end.address)
+        return end if is_reserved else replace(end, names=names)
+
+    def with_learnt_names(self, flow: Flow, *, is_open: bool = False) -> Flow:
+        """The flow with the names under which its source has looked its destination up. An open one outlives them."""
+        pod, destination = flow.source.pod, flow.destination
+        names = self.learnt_names.names(pod.ref, destination.address, expired_too=is_open) if pod else ()
+        return replace(flow, destination=self.named(destination, names)) if names else flow
 
     def node_endpoint(self, name: str, version: int) -> Endpoint:
         """A node as its own pods' policies see it, whichever of its addresses it sends from."""

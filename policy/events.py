@@ -49,9 +49,11 @@ class Change(Struct):
     vacated: set[Address] = set()  # these lost their pod, and the next pod there must not inherit its flows
     policies: bool = False  # a policy, an access-policy annotation or the federation has changed
     frontends: bool = False  # a Service, an EndpointSlice or a host port has changed
+    looked_up: set[Address] = set()  # some local pod has learnt a name for each of these, or one has expired
 
     def add(self, other: "Change") -> None:
         self.addresses |= other.addresses
         self.vacated |= other.vacated
         self.policies |= other.policies
         self.frontends |= other.frontends
+        self.looked_up |= other.looked_up

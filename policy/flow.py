@@ -43,6 +43,8 @@ class Endpoint(Struct, frozen=True):
     # It is not enrolled, and a TrustDomain covers it as a pod of Istio's ambient mesh. So its TCP with enrolled pods is
     # HBONE or nothing. A tenant can cause this, so it must never open anything.
     ambient: bool = False
+    # The DNS names for which a flow's source was given this address, with the latest first. See `Cluster.named`.
+    names: tuple[str, ...] = ()
 
     @property
     def enrolled(self) -> bool:
@@ -64,6 +66,7 @@ class Endpoint(Struct, frozen=True):
             "identity": str(self.identity) if self.identity else None,
             **({"federated": True} if self.federated else {}),
             **({"ambient": True} if self.ambient else {}),
+            **({"name": self.names[0]} if self.names else {}),
             **({"node": self.claimed_by} if self.claimed_by else {}),
         }
 

@@ -82,6 +82,15 @@ class Frontends:
         """What a connection to this address and port is translated to. None if it is not a frontend."""
         return next(self._targets(end, protocol, port), None)
 
+    def is_for_services(self, address: Address) -> bool:
+        """Whether an address is in the Service networks, or is a load balancer's.
+
+        An external IP does not count, since a tenant can list any address as one.
+        """
+        is_balancers = any(address in service.balancer_addresses for service in self._services_at[address])
+        has_it = any(address in service.cluster_addresses for service in self._services_at[address])
+        return is_balancers or has_it or address in self.service_networks()
+
     def is_unowned(self, address: Address) -> bool:
         """Whether an address is in the Service networks, and no known Service has it."""
         return address in self.service_networks() and not self._services_at[address]

@@ -103,6 +103,18 @@ class ServiceEndpoints(Struct, frozen=True):
     service: Ref
 
 
+class DomainName(Struct, frozen=True):
+    """The addresses outside the cluster that the subject has looked up under a name. It is for egress Allow rules."""
+
+    pattern: str  # in lower case, with no final dot. `*.` at its start stands for one or more whole labels
+
+    def matches(self, end: Endpoint) -> bool:
+        return any(map(self.matches_name, end.names))
+
+    def matches_name(self, name: str) -> bool:
+        return name.endswith(self.pattern[1:]) if self.pattern.startswith("*.") else name == self.pattern
+
+
 class Group(Enum):
     """The built-in groups of peers. `group: Nodes` is not here, because it is read as `Nodes()`."""
 
@@ -113,4 +125,4 @@ class Group(Enum):
 
 ByIdentity = LocalIdentities | Identity | TrustDomainPeer
 ByOwner = Pods | Nodes | ByIdentity  # these go by who has an address, so the node table keeps them in member sets
-Peer = ByOwner | Networks | ServiceEndpoints | Group
+Peer = ByOwner | Networks | ServiceEndpoints | DomainName | Group

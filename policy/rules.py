@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from policy.flow import Direction, Endpoint
 from policy.objects import Ref
-from policy.peers import LocalIdentities, Peer, Pods
+from policy.peers import DomainName, LocalIdentities, Peer, Pods
 from policy.ports import Port
 
 
@@ -74,6 +74,10 @@ class Policy(Struct, frozen=True):
     def rank(self) -> tuple[int, str, str]:
         """The policy's place within its tier. Ties go by name, so that all nodes agree."""
         return self.priority, self.ref.name, self.ref.kind
+
+    @property
+    def has_domain_names(self) -> bool:
+        return any(isinstance(peer, DomainName) for rule in self.egress for peer in rule.peers)
 
     def rules(self, direction: Direction) -> tuple[Rule, ...]:
         return self.ingress if direction is Direction.INGRESS else self.egress

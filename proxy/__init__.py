@@ -10,6 +10,7 @@ how it is decided, and cut. pod_proxy.py puts those together for one pod, and no
     relay/      moving the bytes of open connections: that process, and the relays inside this one
     unproxied/  cutting and logging the connections that no proxy carries
     pod_tables/ enforcing policy inside a pod, where its packets may avoid the node table
+    dns/        learning the addresses that pods look up, for rules with DNS names
 
 Some public arguments and attributes keep the names that they were released with. `view` is a `NodeContext`, `judge` an
 `Authorizer`, `ruling` a `LoggedDecision`, `watch` a `ConnectionGuard`, `workload` a `PodProxy`, `commons` the

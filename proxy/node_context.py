@@ -6,8 +6,9 @@ import trio
 
 from kernel.inet import Address
 from kernel.netns import NetworkNamespace
+from kernel.nflog import LoggedPacket
 from policy.cluster import Cluster
-from policy.flow import Endpoint
+from policy.flow import Endpoint, Flow
 from policy.objects import Ref
 from proxy import limits
 from proxy.meter import Meter
@@ -27,6 +28,9 @@ class NodeContext:
         self.unproven: frozenset[Address] = frozenset()  # of those that have rules, but whose traffic may go round them
         self.with_pod_tables: frozenset[Address] = frozenset()  # of the local pods that have a pod table
         self.half_closed_errors: dict[NetworkNamespace, str] = {}  # where half_closed.py fails at present, and why
+        # An agent sets these two. See proxy/dns/.
+        self.read_look_ups: Callable[[Ref], None] = lambda _pod: None
+        self.answer_unknown_address: Callable[[Flow, LoggedPacket], None] = lambda _flow, _packet: None
         self.meter = Meter()
         self.strangers = Strangers()
         self._changed = trio.Event()
@@ -110,6 +114,12 @@ class NodeContext:
             if now >= deadline:
                 return
             await self.wait_for_change(deadline - now)
+
+    def with_names(self, flow: Flow) -> Flow:
+        """A new flow, with the DNS names of every answer that its source has had by now."""
+        if flow.source.pod:
+            self.read_look_ups(flow.source.pod.ref)
+        return self.cluster.with_learnt_names(flow)
 
     def own_node(self, version: int) -> Endpoint:
         """This node as an end of a flow, for one IP version."""

@@ -33,8 +33,9 @@ from policy.cluster import Tiers, policies_of
 from policy.decide import is_audited
 from policy.federation import HBONE_PORT
 from policy.flow import Direction, Endpoint
+from policy.learnt_names import NEVER_NAMED
 from policy.nftables import syntax
-from policy.nftables.flow_log import LogReason, log_statement
+from policy.nftables.flow_log import LogReason, ask_agent, log_statement
 from policy.nftables.ipvs import TRANSLATED, UNTRANSLATED
 from policy.nftables.layout import Layout
 from policy.nftables.matches import Matcher, OwnNodeMatcher
@@ -84,6 +85,9 @@ class ChainBuilder:
         self._tiers = {
             tier: [policy for policy in policies if not policy.audit_only] for tier, policies in inputs.tiers.items()
         }
+        has_names = direction is Direction.EGRESS and any(each.has_domain_names for each in policies_of(self._tiers))
+        # If a DNS name may allow the subject an address, these are the addresses that none can.
+        self._never_named = inputs.held | inputs.federated | NEVER_NAMED if has_names and not inputs.observing else None
 
     def verdict(self) -> str:
         """Build the chains, and return the address's entry in the verdict map: a `goto`, or just `accept`."""
@@ -213,7 +217,7 @@ class ChainBuilder:
 
     def _drop(self) -> str:
         """The verdict for a silent denial. While the table only observes, it logs the packet and accepts it."""
-        return self._log_denial("drop", [self._allow if self._observing else self._silence])
+        return self._unless_named(self._log_denial("drop", [self._allow if self._observing else self._silence]))
 
     def _refuse(self) -> str:
         """The verdict for a denial that resets TCP. As in `is_silent`, a peer with no known owner is only dropped."""
@@ -222,7 +226,15 @@ class ChainBuilder:
         silence = self._silence
         unowned = [f"{self._match.peer_address} {self._held} {self._has_no_owner()} {silence}"] if self._held else []
         reset = [*self._restore_destination(), "meta l4proto tcp reject with tcp reset"]
-        return self._log_denial("refuse", [*unowned, *reset, silence])
+        return self._unless_named(self._log_denial("refuse", [*unowned, *reset, silence]))
+
+    def _unless_named(self, denial: str) -> str:
+        """A pod can connect before the agent has read its DNS answer, so an outside address is not denied at once."""
+        if self._never_named is None:
+            return denial
+        family = self._match.family
+        is_outside = f"{self._match.peer_address} != {syntax.addresses(self._never_named, family)} {UNTRANSLATED}"
+        return self._goto("denial", [f"{is_outside} {ask_agent(self._layout, family, self._silence)}", denial])
 
     def _restore_destination(self) -> list[str]:
         """Give a TCP packet the address and port that its client dialled, so that the reset comes from those.

@@ -24,6 +24,7 @@ from policy.events import Change
 from policy.nftables.chain_cache import ChainCache
 from policy.nftables.hooks import lay_out
 from policy.nftables.layout import NETDEV_TABLE, TABLE, Layout, QualifiedName
+from policy.nftables.name_sets import NameSets
 from policy.nftables.node_facts import NodeFacts
 from policy.nftables.set_membership import ElementChanges, SetMembership
 from policy.nftables.syntax import FAMILIES, half_close_timeouts
@@ -42,6 +43,7 @@ class Compiler:
         self._local_inputs: object = None  # what `_local` was worked out from
         self._chains = ChainCache(cluster)
         self._membership: SetMembership | None = None
+        self._name_sets = NameSets(cluster)
         self.layout = Layout()
 
     def start(self, host: NodeFacts) -> Contents:
@@ -73,10 +75,9 @@ class Compiler:
         if change.policies or federated or host != self._facts or touches_local:
             self.layout = lay_out(self._cluster, host, self._chains)
         self._facts, self._local = host, local
-        if self._membership is None:
-            self._membership = SetMembership(self._cluster)
-            return self._membership.update(self.layout.members, set())
-        return self._membership.update(self.layout.members, change.addresses)
+        moved = change.addresses if self._membership else set()
+        self._membership = self._membership or SetMembership(self._cluster)
+        return self._name_sets.update(self.layout.members, change, self._membership.update(self.layout.members, moved))
 
     def _local_addresses(self, facts: NodeFacts) -> set[Address]:
         """The addresses whose owners the layout depends on."""

@@ -11,6 +11,7 @@ FLOW_LOG_GROUP = 5759
 
 # How many new flows a second are copied, for each reason, direction and IP version: in all, and from one source.
 _MAX_RATE, _MAX_RATE_PER_SOURCE = 200, 50
+_MAX_ASKED_PER_SOURCE = 2000
 _BURST_SECONDS = 5
 
 
@@ -19,6 +20,7 @@ class LogReason(StrEnum):
 
     DENIED = "denied"
     AUDITED = "audited"  # any flow of a pod under audit: the agent works out whether there is a finding
+    UNKNOWN_ADDRESS = "unknown_address"  # it was dropped, and a name that the table has yet to learn may allow it
 
 
 def log_statement(layout: Layout, note: LogReason, direction: Direction, family: Family) -> str:
@@ -42,6 +44,18 @@ def log_statement(layout: Layout, note: LogReason, direction: Direction, family:
         f" add {flows} {{ {flow} }}",
     ]
     return f"jump {layout.fixed_chain(name, rules)}"
+
+
+def ask_agent(layout: Layout, family: Family, silence: str) -> str:
+    """A statement that stops a packet which only a DNS name could allow, and leaves it to the agent to send or refuse.
+
+    Beyond its sender's rate limit, the packet carries on.
+    """
+    senders = layout.dynamic_set(f"asking_sources{family.version}", family.address_type, _BURST_SECONDS)
+    copy = f'log prefix "{LogReason.UNKNOWN_ADDRESS} {Direction.EGRESS}" group {FLOW_LOG_GROUP}'
+    rules = [log_statement(layout, LogReason.DENIED, Direction.EGRESS, family), copy, silence]
+    chain = layout.fixed_chain(f"unknown_address{family.version}", rules)
+    return f"update {senders} {{ {family.header} saddr limit rate {_rate(_MAX_ASKED_PER_SOURCE)} }} goto {chain}"
 
 
 def read_prefix(prefix: str) -> tuple[LogReason, Direction]:

@@ -8,8 +8,8 @@ from policy.addresses import AddressSet
 from policy.flow import Direction, Endpoint
 from policy.nftables import syntax
 from policy.nftables.layout import Layout
-from policy.nftables.members import AddressClass, AnyNamedPort, AnyPeer, Criterion
-from policy.peers import ByIdentity, ByOwner, Group, Networks, Peer, ServiceEndpoints
+from policy.nftables.members import AddressClass, AnyNamedPort, AnyPeer, Criterion, LookedUp
+from policy.peers import ByIdentity, ByOwner, DomainName, Group, Networks, Peer, ServiceEndpoints
 from policy.ports import NamedPort, Port, Protocol, resolve
 from policy.rules import Policy, Rule
 
@@ -25,6 +25,7 @@ class Matcher:
         assert subject.pod is not None
         self._layout = layout
         self._enrolled = subject.enrolled
+        self._pod = subject.pod.ref
         self._own_ports = subject.pod.ports
         self._ingress = direction is Direction.INGRESS
         self.family = syntax.FAMILIES[subject.address.version]
@@ -76,6 +77,8 @@ class Matcher:
         by_owner = tuple(peer for peer in peers if isinstance(peer, ByOwner))
         if by_owner:
             matches.append(self.peer_in(AnyPeer(by_owner)))
+        if names := tuple(peer for peer in peers if isinstance(peer, DomainName)):
+            matches.append(self.peer_in(LookedUp(self._pod, names)))
         for anonymous_only in (False, True):
             blocks = (p.addresses for p in peers if isinstance(p, Networks) and p.anonymous_only is anonymous_only)
             networks = syntax.addresses(AddressSet.union(blocks), self.family)

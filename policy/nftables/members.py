@@ -11,7 +11,8 @@ from msgspec import Struct
 
 from policy.flow import Endpoint
 from policy.nftables.syntax import PROTOCOL_NUMBERS, Family
-from policy.peers import ByOwner, LocalIdentities, Pods, ServiceEndpoints
+from policy.objects import Ref
+from policy.peers import ByOwner, DomainName, LocalIdentities, Pods, ServiceEndpoints
 from policy.ports import NamedPort, PortRange, resolve
 
 # An element is an address and then a suffix. The suffix is a protocol and a port, such as " . 6 . 80", or is empty in a
@@ -32,6 +33,13 @@ class AnyNamedPort(Struct, frozen=True):
     ports: tuple[NamedPort, ...]
 
 
+class LookedUp(Struct, frozen=True):
+    """The addresses that one pod has been given for any of these names. policy.nftables.name_sets keeps such sets."""
+
+    pod: Ref
+    names: tuple[DomainName, ...]
+
+
 class AddressClass(Enum):
     """The addresses of all enrolled pods, ambient pods, pods or nodes. The value begins the set's name."""
 
@@ -43,7 +51,7 @@ class AddressClass(Enum):
 
 # The criteria that treat two endpoints of a namespace alike if they have the same `equivalence_key`.
 ByEquivalence = AnyPeer | AddressClass | AnyNamedPort
-Criterion = ByEquivalence | ServiceEndpoints
+Criterion = ByEquivalence | ServiceEndpoints | LookedUp
 
 
 class MemberSet(Struct, frozen=True):

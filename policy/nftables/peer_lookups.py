@@ -6,7 +6,7 @@ from policy.addresses import Address
 from policy.cluster import Cluster
 from policy.frontend_decision import Dialled, Translation, translation_of
 from policy.nftables.layout import QualifiedName
-from policy.nftables.members import MemberSet, Suffixes, port_suffixes, suffixes
+from policy.nftables.members import LookedUp, MemberSet, Suffixes, port_suffixes, suffixes
 from policy.peers import ServiceEndpoints
 
 
@@ -33,7 +33,7 @@ class AddressLookup:
             if isinstance(criterion, ServiceEndpoints):
                 found: Suffixes = port_suffixes(self._cluster.service_ports(criterion.service, self._end.address))
             else:
-                found = suffixes(criterion, self._end)
+                found = () if isinstance(criterion, LookedUp) else suffixes(criterion, self._end)
             elements = self._elements[name.name] = []
             for suffix in found:
                 elements.append(Element(name, self.text + suffix))

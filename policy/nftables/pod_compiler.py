@@ -17,10 +17,12 @@ from itertools import islice
 from policy.addresses import Address
 from policy.cluster import Cluster
 from policy.decide import is_refused
+from policy.events import Change
 from policy.flow import Direction
 from policy.frontend_decision import Dialled, decide_frontend
 from policy.nftables.layout import Layout, QualifiedName
 from policy.nftables.members import AddressClass, AnyPeer
+from policy.nftables.name_sets import NameSets
 from policy.nftables.peer_index import PeerIndex, PeerKey
 from policy.nftables.peer_lookups import Element, PeerLookups
 from policy.nftables.pod_layout import POD_TABLE, FrontendVerdict, PodTableInputs, frontend_set, known_set, lay_out_pod
@@ -44,6 +46,7 @@ class PodCompiler:
         self._node = node
         self._elements: dict[PeerKey, tuple[Element, ...]] = {}  # the oldest first
         self._index = index
+        self.name_sets = NameSets(cluster)
         self._cutting: set[Dialled] = set()  # the frontends whose open flows `recheck_open_flows` last found denied
         self.inputs: PodTableInputs | None = None
         self.layout = Layout(POD_TABLE)
@@ -58,7 +61,12 @@ class PodCompiler:
     def lay_out(self, inputs: PodTableInputs) -> ElementChanges:
         """Build `layout` anew, and decide every peer again."""
         self.inputs, self.layout = inputs, lay_out_pod(inputs)
-        return self.refresh([*self._elements, *self._named_outsiders()], PeerLookups(self._cluster, self._node))
+        changes = self.refresh([*self._elements, *self._named_outsiders()], PeerLookups(self._cluster, self._node))
+        return self.name_sets.update(self.layout.members, Change(), changes)
+
+    def follow_names(self, change: Change) -> ElementChanges:
+        """Bring the sets of looked-up addresses up to date."""
+        return self.name_sets.update(self.layout.members, change, ElementChanges())
 
     def refresh(self, peers: Iterable[PeerKey], lookups: PeerLookups) -> ElementChanges:
         """Decide these peers again."""

@@ -23,6 +23,7 @@ Four things are special to a pod table:
   gets the same mark, and does not count as established until some packet of it has been allowed.
 """
 
+import copy
 from collections.abc import Iterator
 from enum import StrEnum
 from functools import cached_property
@@ -40,6 +41,7 @@ from policy.nftables.chains import ACCEPT, DROP, ChainBuilder, ChainInputs
 from policy.nftables.flow_log import FLOW_LOG_GROUP
 from policy.nftables.hooks import CUT_LABEL
 from policy.nftables.layout import Layout
+from policy.nftables.members import LookedUp
 from policy.nftables.probes import IS_PROBE
 from policy.nftables.syntax import FAMILIES, SURELY_NOT_SYN, SYN, Family
 
@@ -244,7 +246,9 @@ def _decide_family(
     peer = f"{family.header} {'saddr' if direction is Direction.INGRESS else 'daddr'}"
     held, own_node = syntax.addresses(inputs.held, family), syntax.addresses(inputs.own_node, family)
     is_unknown = f"{peer} {held} {peer} != {layout.static_set(known_set(family.version), family.address_type, ())}"
-    needs_peers = held and layout.in_use(verdict).members
+    needs_peers = held and any(
+        not isinstance(each.criterion, LookedUp) for each in layout.in_use(verdict).members.values()
+    )
 
     # If the peer's address passes to another pod, that one could use a datagram flow against the other direction's
     # policy. The agent ends such flows only for known peers, so it is told of this one. The packet does not wait.
@@ -313,10 +317,12 @@ class _PodChainBuilder(ChainBuilder):
         return [*self._require_mtls(), *self._admin()] != [self._allow]
 
     def frontend_verdicts(self) -> dict[FrontendVerdict, str]:
+        final = copy.copy(self)
+        final._never_named = None  # no DNS name stands for a frontend
         return {
             FrontendVerdict.ALLOWED: self._goto("frontend", [*self._log_if_audited(), ACCEPT]),
-            FrontendVerdict.REFUSED: self._refuse(),
-            FrontendVerdict.DROPPED: self._drop(),
+            FrontendVerdict.REFUSED: final._refuse(),
+            FrontendVerdict.DROPPED: final._drop(),
             FrontendVerdict.PLAIN: "return",
         }
 

@@ -28,6 +28,7 @@ from policy.flow import Endpoint
 from policy.nftables.layout import QualifiedName
 from policy.nftables.members import (
     ByEquivalence,
+    LookedUp,
     MemberSet,
     equivalence_key,
     may_match_namespace,
@@ -197,7 +198,7 @@ class _CandidateSets:
         for name, members in sets.items():
             if isinstance(members.criterion, ServiceEndpoints):
                 self.of_services[name] = members
-            else:
+            elif not isinstance(members.criterion, LookedUp):
                 self.by_version.setdefault(members.family.version, []).append((name, members.criterion))
         self._cached: dict[tuple[object, ...], _Candidates] = {}
 

@@ -12,6 +12,8 @@ from policy.readers.fail_closed import fail_closed
 from policy.readers.field import Field, one_of
 from policy.readers.network_policy import PEERS_KEY
 from policy.readers.values import (
+    ONLY_FOR_EGRESS_ALLOW,
+    read_domain_name,
     read_networks,
     read_port_name,
     read_port_number,
@@ -82,34 +84,34 @@ def _read_rule(field: Field, direction: Direction, dialect: _Dialect) -> Rule:
     known = _POD_PEERS if direction is Direction.INGRESS else dialect.egress_peers
     listed = field[PEERS_KEY[direction]].required("a list of peers")
     entries = listed.items(most=dialect.max_entries, if_empty="write at least one peer")
-    peers = [_read_peer(entry, entry.only_key(*known), action, dialect) for entry in entries]
+    by_entry = [_read_peers(entry, entry.only_key(*known), action, dialect) for entry in entries]
+    peers = tuple(peer for each in by_entry for peer in each)
 
     listed = field[dialect.ports_key]
     entries = listed.items(most=dialect.max_entries, if_empty="leave it out to mean all traffic")
     ports = tuple(port for port in map(dialect.read_port, entries) if port)
-    if any(isinstance(port, NamedPort) for port in ports) and any(isinstance(p, Networks | Nodes) for p in peers):
-        listed.warn("the API server would refuse a named port in a rule with networks or nodes")
+    if any(isinstance(port, NamedPort) for port in ports) and not all(isinstance(peer, Pods) for peer in peers):
+        listed.warn("the API server would refuse a named port in a rule with networks or nodes, or with domainNames")
 
-    rule = Rule(read_rule_name(field), action, tuple(peer for peer in peers if peer), ports or None)
-    return fail_closed(rule) if field.failed or None in peers else rule
+    rule = Rule(read_rule_name(field), action, peers, ports or None)
+    return fail_closed(rule) if field.failed or not all(by_entry) else rule
 
 
-def _read_peer(field: Field, key: str | None, action: Action, dialect: _Dialect) -> Peer | None:
-    """None if the peer is bad or cannot be enforced, and its rule must fail closed."""
+def _read_peers(field: Field, key: str | None, action: Action, dialect: _Dialect) -> list[Peer]:
+    """The peers in one entry. There are none if it is bad, and its rule must fail closed."""
     match key:
         case "namespaces" | "pods":
-            return _read_pods(field, key, dialect)
+            return [_read_pods(field, key, dialect)]
         case "nodes":
-            return Nodes(read_selector(field[key]), listed_only=True)
+            return [Nodes(read_selector(field[key]), listed_only=True)]
         case "networks":
             entries = field[key].items(most=_MAX_NETWORKS, if_empty="write at least one CIDR")
-            return Networks(AddressSet.of(read_networks(entries)))
+            return [Networks(AddressSet.of(read_networks(entries)))]
         case "domainNames":
-            for entry in field[key].items(most=_MAX_NETWORKS, if_empty="write at least one name"):
-                entry.text()
-            effect = "matches nothing" if action is Action.ALLOW else "denies all egress"
-            field[key].warn_unsupported(effect)
-    return None
+            if action is not Action.ALLOW:
+                field[key].error(ONLY_FOR_EGRESS_ALLOW)
+            return list(map(read_domain_name, field[key].items(most=_MAX_NETWORKS, if_empty="write at least one name")))
+    return []
 
 
 def _read_pods(field: Field, key: str, dialect: _Dialect) -> Pods:

@@ -29,12 +29,6 @@ class Problem(Struct, frozen=True):
     path: FieldPath
     message: str
     warning: bool = False
-    unsupported: bool = False  # a warning about a valid field that cannot be enforced, so that its rule fails closed
-
-    @property
-    def changes_meaning(self) -> bool:
-        """Whether what is enforced differs from what was written."""
-        return self.unsupported or not self.warning
 
 
 def quote(value: object) -> str:
@@ -106,11 +100,6 @@ class Field:
 
     def warn(self, message: str) -> None:
         self.problems.append(Problem(self.path, message, warning=True))
-
-    def warn_unsupported(self, effect: str) -> None:
-        """Warn of a field that is valid but cannot be enforced. The caller must make its rule fail closed."""
-        message = f"is not supported, so the whole rule fails closed: it {effect}"
-        self.problems.append(Problem(self.path, message, warning=True, unsupported=True))
 
     def required(self, example: str) -> Self:
         """Check that the field is present. `example` completes the advice "write ..."."""

@@ -20,14 +20,21 @@ from policy.ports import NamedPort, Port, PortRange
 from policy.readers.fail_closed import fail_closed
 from policy.readers.field import Field, one_of, quote
 from policy.readers.network_policy import PEERS_KEY, read_directions
-from policy.readers.values import read_name, read_networks, read_port, read_rule_name
+from policy.readers.values import (
+    ONLY_FOR_EGRESS_ALLOW,
+    read_domain_name,
+    read_name,
+    read_networks,
+    read_port,
+    read_rule_name,
+)
 from policy.rules import Action, Policy, Rule, Subject, Tier
 
 _ACTIONS = {"Allow": Action.ALLOW, "Deny": Action.DENY}
 _AUDITS = {"Enforce": False, "Audit": True}
 _GROUPS: dict[str, Peer] = {"Nodes": Nodes()} | {group.value: group for group in Group}
 _EXCEPTIONS_KEY = {Direction.INGRESS: "exceptFrom", Direction.EGRESS: "exceptTo"}
-_PEER_KEYS = ("serviceAccount", "namespace", "spiffeID", "trustDomain", "service", "cidr", "group")
+_PEER_KEYS = ("serviceAccount", "namespace", "spiffeID", "trustDomain", "service", "cidr", "domainName", "group")
 
 
 def read_identity_policy(ref: Ref, document: Field) -> Policy:
@@ -91,6 +98,10 @@ def _read_rule(field: Field, direction: Direction) -> Rule:
     peers = field[peers_key].required("a list of peers, such as [{namespace: shop}]").items(if_empty=advice)
     exceptions = _list(field[exceptions_key], "name a peer, or leave it out")
     ports = _list(field["ports"], "name a port, or leave it out to mean every port")
+    allows_egress = action is Action.ALLOW and direction is Direction.EGRESS
+    for entry in exceptions if allows_egress else (*peers, *exceptions):
+        if entry["domainName"].present:
+            entry["domainName"].error(ONLY_FOR_EGRESS_ALLOW)
     rule = Rule(
         name=read_rule_name(field),
         action=action,
@@ -131,6 +142,8 @@ def _read_peer(key: str, field: Field, direction: Direction) -> Peer:
             if direction is Direction.INGRESS:
                 field.error("is a peer for egress rules only; name the callers by serviceAccount or namespace")
             return ServiceEndpoints(Ref("Service", *_read_namespaced_name(field)))
+        case "domainName":
+            return read_domain_name(field)
         case "cidr":
             return Networks(AddressSet.of(read_networks([field])), anonymous_only=True)
         case _:

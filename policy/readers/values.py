@@ -4,6 +4,7 @@ import re
 from ipaddress import ip_network
 
 from policy.addresses import Address, Network, parse_address
+from policy.peers import DomainName
 from policy.ports import MAX_PORT, NamedPort, Port, PortRange, Protocol
 from policy.readers.field import Field, quote
 from policy.selectors import Operator, Requirement, Selector
@@ -20,6 +21,12 @@ _LABEL_KEY = re.compile(r"([a-z0-9.-]{1,253}/)?[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[
 _PORT_NAME = re.compile(r"(?=.*[A-Za-z])[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
 _CIDR = re.compile(r"[0-9A-Fa-f:.]+/[0-9]{1,3}")
 _MAX_RULE_NAME_LENGTH = 100
+_DOMAIN_PATTERN = re.compile(r"(\*\.)?([a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9])?\.)+[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9])?")
+MAX_DOMAIN_NAME = 253
+ONLY_FOR_EGRESS_ALLOW = (
+    "can only be a peer that an egress rule allows, since a pod can reach an address without looking its name up;"
+    " deny the rest, and allow the names"
+)
 
 
 def is_usable_name(text: str) -> bool:
@@ -145,3 +152,14 @@ def read_port(entry: Field) -> Port:
         return NamedPort(read_port_name(port), protocol)
     first = read_port_number(port)
     return PortRange(protocol, first, end.integer(first, MAX_PORT, "a port") if end.present else first)
+
+
+def read_domain_name(field: Field) -> DomainName:
+    pattern = field.text("stand.in").lower().removesuffix(".")
+    if not (str(field.value).isascii() and len(pattern) <= MAX_DOMAIN_NAME and _DOMAIN_PATTERN.fullmatch(pattern)):
+        field.error(
+            f"is {quote(field.value)}; write a name such as api.example.com, or *.example.com for all below one"
+        )
+    elif pattern.rpartition(".")[2].isdigit():
+        field.error(f"is {quote(field.value)}, which is an address; write it as a network")
+    return DomainName(pattern)

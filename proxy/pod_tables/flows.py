@@ -149,7 +149,8 @@ def _posing_link(context: NodeContext, subject: Endpoint, found: PodFlow) -> Flo
 def _as_new(context: NodeContext, subject: Endpoint, found: PodFlow) -> Flow:
     peer = context.cluster.endpoint(found.peer)
     source, destination = (peer, subject) if found.direction is Direction.INGRESS else (subject, peer)
-    return Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(found.protocol), found.ends.destination_port)
+    flow = Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(found.protocol), found.ends.destination_port)
+    return context.cluster.with_learnt_names(flow, is_open=True)
 
 
 def _log_if_finding(context: NodeContext, found: PodFlow, flow: Flow, answer: Answer) -> None:

@@ -145,6 +145,9 @@ class PodTables:
         if not (self._tables or self._not_added):
             self.failures = {}
             return
+        for table in self.tables():
+            if table.compiler is not None and table.compiler.name_sets:
+                await table.change(partial(PodCompiler.follow_names, change=change))
         cluster = self._context.cluster
         frontends = cluster.frontends.regions_on(own_node)
         surroundings, self._surroundings = self._surroundings, (facts, own_node, frontends)

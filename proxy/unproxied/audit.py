@@ -74,6 +74,7 @@ class OpenFlowAuditor:
         flow = Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(entry.protocol), port)
         if destination.federated or (source.federated and port == HBONE_PORT) or is_link(cluster, flow):
             return  # only the proxy knows an HBONE peer's identity, and the true port
+        flow = cluster.with_learnt_names(flow, is_open=True)
         for direction in Direction:
             subject = flow.subject(direction).address
             if subject not in subjects:

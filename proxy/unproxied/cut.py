@@ -132,6 +132,7 @@ class _Sweep:
         elif source.address in self._node_addresses:
             return  # a node may always reach its own pods
         flow = Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(entry.protocol), entry.reply.source_port)
+        flow = self._context.cluster.with_learnt_names(flow, is_open=True)
         if self._is_hbone_link(entry, flow):
             self._review_hbone_link(entry, flow)
         elif is_link(self._context.cluster, flow):
@@ -249,7 +250,7 @@ class _Sweep:
         flow = Flow.new(source, destination, Protocol.TCP, ends.destination_port)
         if is_link(self._context.cluster, flow):
             return None  # the proxy at its enrolled end decides what it carries
-        flow = flow.in_plaintext()
+        flow = self._context.cluster.with_learnt_names(flow.in_plaintext(), is_open=True)
         denial = self._denial(flow)
         return LoggedDecision(self._context, flow, *denial, by="table") if denial else None
 

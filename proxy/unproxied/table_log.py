@@ -27,7 +27,8 @@ from proxy.connection_log import LoggedDecision, log_observation, log_tunnel_fai
 from proxy.node_context import NodeContext
 from proxy.sandbox import Sandbox
 
-_COPIED_BYTES, _BUFFER_BYTES, _PACKETS_PER_TURN = 128, 1 << 21, 4
+# A packet to an unknown address may be sent again, so up to a jumbo frame of each is copied.
+_COPIED_BYTES, _BUFFER_BYTES, _PACKETS_PER_TURN = 9216, 1 << 21, 4
 _RETRY_INTERVAL = 1.0
 _NOT_HBONE = (
     "TCP with an ambient pod must be HBONE: check that ztunnel has that pod, and that an enrolled server has the label"
@@ -65,6 +66,9 @@ async def _open_log() -> PacketLog:
 def _log_packet(context: NodeContext, packet: LoggedPacket) -> None:
     reason, direction = read_prefix(packet.prefix.rstrip(b"\0").decode())
     flow, source_port = _read_flow(context, packet)
+    if reason is LogReason.UNKNOWN_ADDRESS:
+        context.answer_unknown_address(context.with_names(flow), packet)
+        return
     # The output hook has the node's own packets, and also those that IPVS sends on for its clients.
     from_node = packet.outgoing and context.cluster.kubelet_only and is_local_address(flow.source.address)
     if from_node:
@@ -84,6 +88,9 @@ def log_pod_table_packet(
     subject = context.cluster.endpoint(sandbox.address_like(peer.address))
     source, destination = (peer, subject) if direction is Direction.INGRESS else (subject, peer)
     flow = Flow.new(source, destination, flow.protocol, flow.port)
+    if reason is LogReason.UNKNOWN_ADDRESS:
+        context.answer_unknown_address(context.with_names(flow), packet)
+        return
     if direction is Direction.EGRESS and flow.protocol and subject.pod:
         decision = decide_frontend(context.cluster, subject, Dialled(peer.address, flow.protocol, flow.port))
         flow = decision.flow if decision else flow
@@ -94,6 +101,7 @@ def _log_flow(context: NodeContext, flow: Flow, source_port: int, reason: LogRea
     if reason is LogReason.DENIED and should_be_hbone(flow, direction):
         log_tunnel_failure(flow.in_plaintext(), source_port, direction, _NOT_HBONE)
         return
+    flow = context.with_names(flow) if direction is Direction.EGRESS else flow
     answer = decide(context.cluster, flow, direction)
     # The cluster may have changed since the table saw the packet. An answer that does not fit what it did is no use.
     if answer.allowed != (reason is LogReason.AUDITED) or not context.is_local(flow.subject(direction)):

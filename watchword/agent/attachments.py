@@ -77,6 +77,7 @@ class Attachments:
 
     def __init__(self, file: Path) -> None:
         self._file = file
+        self.directory = file.parent
         self._by_sandbox: dict[str, Attachment] = {}
         self._removed: list[Attachment] = []
         self.read_again()

@@ -14,6 +14,7 @@ from policy.nftables.layout import NODE_TABLES
 from policy.nftables.pod_layout import POD_TABLE
 from proxy.capture.pod import remove_own_rules
 from proxy.capture.rules import TABLE as CAPTURE_TABLE
+from proxy.dns import journal
 from proxy.links.process import abort_links, worker_sockets
 from proxy.pod_tables.table import remove_table
 from watchword.agent.attachments import FILE_NAME, Attachments
@@ -37,7 +38,7 @@ def clean_node(run_directory: Path, netns_directory: Path | None, installer: Cni
     _remove_tables(set(MAINTAINED_TABLES) - {CAPTURE_TABLE})
     _in_every_pod(run_directory, netns_directory, remove_table)
     _in_every_pod(run_directory, netns_directory, remove_own_rules)
-    for name in (FILE_NAME, TRIAL_FILE_NAME, PROVEN_FILE_NAME):
+    for name in (FILE_NAME, TRIAL_FILE_NAME, PROVEN_FILE_NAME, journal.FILE_NAME):
         (run_directory / name).unlink(missing_ok=True)
 
 

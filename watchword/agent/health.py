@@ -25,6 +25,7 @@ from watchword.agent.selftest.runner import SelfTest
 from watchword.agent.settings import AgentSettings
 from watchword.observability.condition import Condition, HealthIssue, NamedCount
 from watchword.sources.source import Source
+from watchword.wording import some_of
 
 # A certificate is renewed about halfway through its life. After this fraction of it, the renewal counts as overdue.
 _OVERDUE = 0.75
@@ -77,6 +78,7 @@ class HealthCheck:
             self._check_pod_networks,
             self._check_federation,
             self._check_half_closed,
+            self._check_learnt_names,
         ]
 
     def recent_condition(self) -> Condition:
@@ -219,6 +221,20 @@ class HealthCheck:
             f"conntrack cannot be made to keep half-closed connections, so idle ones may break: {reason}",
             "use a kernel that has NF_CONNTRACK_TIMEOUT",
         )
+
+    def _check_learnt_names(self) -> HealthIssue | None:
+        learner = self._reconciler.learner
+        if impaired := learner.impairments():
+            pod = min(impaired)
+            return HealthIssue(
+                f"{some_of(sorted(map(str, impaired)))} may be denied names that they have looked up: {impaired[pod]}"
+            )
+        if learner.journal_error:
+            return HealthIssue(
+                f"the next agent will not know the names that pods have looked up: {learner.journal_error}",
+                "make room in the agent's run folder",
+            )
+        return None
 
     def _check_federation(self) -> HealthIssue | None:
         logged, self._refusals = self._refusals, self._context.cluster.federation.refusals

@@ -37,6 +37,7 @@ import trio
 from policy.events import Change, Event
 from policy.nftables.node_facts import NodeFacts
 from policy.nftables.programmer import Programmer
+from proxy.dns.learner import NameLearner
 from proxy.node import NodeProxy
 from proxy.node_context import NodeContext
 from proxy.pod_tables.node import PodTables
@@ -78,8 +79,10 @@ class PassRunner:
         local_pods: LocalPods,
         precheck: FlowPrecheck,
         pod_tables: PodTables,
+        learner: NameLearner,
     ) -> None:
         self._pod_tables = pod_tables
+        self._learner = learner
         self._context = context
         self._proxy = proxy
         self._local_pods = local_pods
@@ -102,7 +105,9 @@ class PassRunner:
         self.stopwatch.lap("index")
         survey = self._local_pods.reusable_survey(change)
         is_full = survey is None
-        if survey and not events and self._backlog == Change():  # the precheck has asked for this pass
+        if survey and not events and self._backlog == Change():  # for the precheck, or for names that were learnt
+            if self._context.cluster.learnt_names.has_changes:
+                await self._write_tables(survey)
             await self._cut(survey.sandboxes, everything=False, doubtful_too=cut_all_now)
             return PassResult(surveyed=False, fault=survey.fault)
 
@@ -121,12 +126,12 @@ class PassRunner:
             await self._pod_tables.select(survey.sandboxes)
             self.stopwatch.lap("capture")
 
+        if is_full or change.policies:
+            self._learner.select(survey.sandboxes, survey.own_node, in_charge=True)
+
         # Write the table. A newly captured pod's SYNs are held until then, so that no tunnel meets an older table.
         try:
-            try:
-                await trio.to_thread.run_sync(self._write_table)
-            finally:  # the pod tables do not depend on the node table, and may be all that enforces policy
-                await self._pod_tables.update(self._facts, survey.own_node, self._backlog)
+            await self._write_tables(survey)
         finally:
             if is_full:
                 self._proxy.serve()
@@ -146,6 +151,8 @@ class PassRunner:
     def run_read_only(self, events: list[Event]) -> None:
         """Run only *index* and *review*, as an agent that is not in charge does. It may still carry connections."""
         self._review(self._index(events), with_local_pods=True)
+        self._learner.select(self._local_pods.sandboxes().values(), self._local_pods.own_addresses(), in_charge=False)
+        self._backlog.looked_up |= self._context.cluster.learnt_names.take_changed()
 
     def note_table_damaged(self) -> None:
         """Make the next pass a full one that writes the whole table and decides every flow. Call it between passes."""
@@ -187,6 +194,13 @@ class PassRunner:
             survey.federated,
             kernel=kernel_facts(survey.addresses),
         )
+
+    async def _write_tables(self, survey: NodeSurvey) -> None:
+        self._backlog.looked_up |= self._context.cluster.learnt_names.take_changed()
+        try:
+            await trio.to_thread.run_sync(self._write_table)
+        finally:  # the pod tables do not depend on the node table, and may be all that enforces policy
+            await self._pod_tables.update(self._facts, survey.own_node, self._backlog)
 
     def _write_table(self) -> None:
         """Blocks, and reads the cluster model meanwhile."""

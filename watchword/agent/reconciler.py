@@ -38,7 +38,10 @@ from policy.addresses import AddressSet
 from policy.events import Deleted, Event
 from policy.nftables.node_facts import PodLink
 from policy.objects import Namespace, Pod, Ref, Service, ServiceAccount
+from policy.resolvers import DnsSettings
 from policy.rules import Policy
+from proxy.dns.learner import NameLearner
+from proxy.dns.unknown import UnknownAddresses
 from proxy.limits import HEARTBEAT_INTERVAL
 from proxy.links.service import RelayService
 from proxy.node import NodeProxy
@@ -76,6 +79,7 @@ class Reconciler:
         attachments: Attachments,
         netns_directory: Path | None,
         pod_table_mode: PodTableMode = PodTableMode.OFF,
+        dns: DnsSettings = DnsSettings(),  # noqa: B008 (it is immutable)
     ) -> None:
         self._context = view
         self._proxy = proxy
@@ -83,7 +87,10 @@ class Reconciler:
         self._local_pods = LocalPods(view, attachments, netns_directory)
         self._precheck = FlowPrecheck(self._request_pass)
         self.pod_tables = PodTables(view, pod_table_mode, self.survey_now)
-        self._runner = PassRunner(view, proxy, self._local_pods, self._precheck, self.pod_tables)
+        self.learner = NameLearner(view, dns, attachments.directory, self._request_pass)
+        self._unknown_addresses = UnknownAddresses(view, self.learner, self._run_any_pass)
+        view.read_look_ups, view.answer_unknown_address = self.learner.catch_up, self._unknown_addresses.answer
+        self._runner = PassRunner(view, proxy, self._local_pods, self._precheck, self.pod_tables, self.learner)
         self._events: list[Event] = []
         self._synced = trio.Event()  # set by the first `submit`
         self._pass_requested = trio.Event()
@@ -187,6 +194,8 @@ class Reconciler:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._precheck.run)
+            nursery.start_soon(self._unknown_addresses.run)
+            await nursery.start(self.learner.run)
             if self._proxy.service:
                 self._proxy.service.on_connect = self.survey_now  # a full pass adopts the relay's links
                 nursery.start_soon(self._send_heartbeats, self._proxy.service)
@@ -259,6 +268,10 @@ class Reconciler:
         if fault:
             self.progress.note_fault()
         self.fault = fault
+
+    async def _run_any_pass(self) -> None:
+        self._request_pass()
+        await self.wait_for_pass()
 
     def _request_pass(self) -> None:
         self._pass_requested.set()

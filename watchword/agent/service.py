@@ -113,7 +113,7 @@ class Agent:
         self._proxy = NodeProxy(self._context, self._keyring, relay, budget, relay_process)
         attachments = Attachments(settings.run_directory / FILE_NAME)
         self._reconciler = Reconciler(
-            self._context, self._proxy, attachments, settings.netns_directory, settings.pod_tables
+            self._context, self._proxy, attachments, settings.netns_directory, settings.pod_tables, settings.dns
         )
         self._kernel = KernelCheck(probe_kernel())
         trial = InstallTrial(settings.run_directory, attachments, self._reconciler)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from policy.addresses import Address, Network
+from policy.resolvers import DnsSettings
 from proxy.fairness import Quotas
 from proxy.limits import KEEPALIVE_IDLE, PEER_TIMEOUT
 from proxy.pod_tables.node import PodTableMode
@@ -55,3 +56,4 @@ class AgentSettings(NamedTuple):
     relay_name: str | None = None  # of a relay process that another container runs. With None, the agent starts one
     peer_timeout: timedelta = timedelta(seconds=PEER_TIMEOUT)
     shared_trust_domain: bool = False  # a TrustDomain may have the local domain's name
+    dns: DnsSettings = DnsSettings()

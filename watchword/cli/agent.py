@@ -8,6 +8,8 @@ from typing import Any
 import click
 
 from policy.addresses import Address, Network
+from policy.objects import Ref
+from policy.resolvers import DnsSettings
 from proxy.fairness import Quotas
 from proxy.limits import KEEPALIVE_IDLE, PEER_TIMEOUT
 from proxy.pod_tables.node import PodTableMode
@@ -19,6 +21,7 @@ from watchword.cni.installer import CniInstaller
 from watchword.observability.json_log import LINES_PER_SECOND
 
 _MIN_PEER_TIMEOUT = timedelta(seconds=5)  # the relay looks at the time only twice a second
+_DNS = DnsSettings()
 
 
 def _number(
@@ -58,6 +61,7 @@ def _number(
 @options.node_traffic
 @options.unenrolled_runtime_classes
 @options.shared_trust_domain
+@options.dns
 @options.relay
 @click.option(
     "--relay-name",
@@ -157,6 +161,10 @@ def agent(
     relay_name: str | None = None,
     peer_timeout: timedelta = timedelta(seconds=PEER_TIMEOUT),
     shared_trust_domain: bool = False,
+    dns_services: tuple[Ref, ...] = (),
+    dns_resolvers: tuple[Address, ...] = (),
+    dns_ttl_floor: timedelta = _DNS.ttl_floor,
+    dns_grace: timedelta = _DNS.grace,
 ) -> None:
     """Enforce policy and run the proxy on this node.
 
@@ -179,6 +187,7 @@ def agent(
     if peer_timeout < _MIN_PEER_TIMEOUT:
         raise click.BadParameter("It must be at least 5s.", param_hint="--peer-timeout")
     socket = run_dir / SOCKET_NAME
+    trusted = (dns_services, dns_resolvers) if dns_services or dns_resolvers else (_DNS.services, _DNS.resolvers)
     run_agent(
         AgentSettings(
             node=node,
@@ -196,6 +205,7 @@ def agent(
             relay_name=relay_name,
             peer_timeout=peer_timeout,
             shared_trust_domain=shared_trust_domain or bool(files),
+            dns=DnsSettings(*trusted, dns_ttl_floor, dns_grace),
             take_over=take_over,
             quotas=Quotas(max_held_syns, max_handshakes, max_connections),
             keepalive=keepalive_seconds,

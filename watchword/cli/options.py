@@ -12,7 +12,9 @@ import click
 
 from identity.spiffe import DEFAULT_TRUST_DOMAIN, check_trust_domain
 from policy.addresses import Address
+from policy.objects import Ref
 from policy.readers.values import is_usable_name
+from policy.resolvers import DnsSettings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -68,6 +70,46 @@ def socket_address(text: str) -> tuple[Address, int]:
         if 0 < int(port) < 1 << 16:
             return ip_address(host.removeprefix("[").removesuffix("]")), int(port)
     raise ValueError("write an IP address and a port, such as 127.0.0.1:9755 or [::1]:9755")
+
+
+def service(text: str) -> Ref:
+    service_namespace, has_slash, service_name = text.partition("/")
+    if not has_slash:
+        raise ValueError("write a Service as NAMESPACE/NAME, such as kube-system/kube-dns")
+    return Ref("Service", name(service_namespace), name(service_name))
+
+
+def dns(command: Command) -> Command:
+    """The options that say whose answers a rule with a DNS name follows, and for how long."""
+    default = DnsSettings()
+
+    def time(flag: str, value: timedelta, help_text: str) -> Callable[[Command], Command]:
+        seconds = f"{value.total_seconds():g}s"
+        return click.option(flag, type=duration, metavar="DURATION", default=seconds, show_default=True, help=help_text)
+
+    for option in (
+        time("--dns-grace", default.grace, "For how long after its TTL an address may still be dialled."),
+        time("--dns-ttl-floor", default.ttl_floor, "A DNS answer with a shorter TTL counts as having this one."),
+        click.option(
+            "--dns-resolver",
+            "dns_resolvers",
+            type=ip_address,
+            metavar="IP",
+            multiple=True,
+            help="The address of a trusted resolver, such as a cache on the node. Repeat it for each one.",
+        ),
+        click.option(
+            "--dns-service",
+            "dns_services",
+            type=service,
+            metavar="NAMESPACE/NAME",
+            multiple=True,
+            help="A Service whose DNS answers are trusted for rules with names. Repeat it for each one. With neither"
+            f" this nor --dns-resolver, {default.services[0]} and {default.resolvers[0]} are trusted.",
+        ),
+    ):
+        command = option(command)
+    return command
 
 
 def files(*, required: bool = True) -> Callable[[Command], Command]:

@@ -144,7 +144,7 @@ class StatusWriter:
         notes += [f"its priority ties with {tied_with.kind} {tied_with}, which goes first by name"] if tied_with else []
         if not isinstance(reading.object, Policy):
             yield StatusCondition(accepted, "False", "Unreadable", _join(_LAST_GOOD, *notes))
-        elif any(problem.changes_meaning for problem in reading.problems):
+        elif not all(problem.warning for problem in reading.problems):
             yield StatusCondition(accepted, "False", "FailedClosed", _join("Its bad rules fail closed", *notes))
         else:
             yield StatusCondition(accepted, "True", "Warnings" if notes else "Valid", _join(*notes))
@@ -176,7 +176,7 @@ def domain_conditions(reading: ReadResult, refusal: str | None, now: datetime) -
         return
     if refusal:
         yield StatusCondition("Accepted", "False", "Refused", _join(_NO_TRUST, refusal, *notes))
-    elif any(problem.changes_meaning for problem in reading.problems):
+    elif not all(problem.warning for problem in reading.problems):
         yield StatusCondition("Accepted", "False", "FailedClosed", _join(_NO_TRUST, *notes))
     else:
         yield StatusCondition("Accepted", "True", "Warnings" if notes else "Valid", _join(*notes))

@@ -83,5 +83,5 @@ def _read(document: Json) -> Object | _BadObject:
     if common:
         return common
     found, problems = read_document(document)
-    errors = [f"{spell(problem.path)}: {problem.message}" for problem in problems if problem.changes_meaning]
+    errors = [f"{spell(problem.path)}: {problem.message}" for problem in problems if not problem.warning]
     return found if found and not errors else _BadObject(found, errors)

@@ -1,0 +1,65 @@
+"""Answering the packets that a table has stopped because it does not know their destination by any allowed name.
+
+A pod often connects before the agent has read the DNS answer. So the table copies such a packet here and drops it. By
+then the answer is waiting on the pod's tap. If it allows the packet, that is sent again as soon as the tables have the
+address, and they decide it like any other. Otherwise the pod gets the reset that the table would have sent.
+"""
+
+import socket
+import struct
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import trio
+
+from kernel.inet import FAMILIES, address_from, text_of
+from kernel.nflog import LoggedPacket
+from kernel.packets import parse_ip_header, reset_for, with_checksum
+from policy.decide import decide, is_refused
+from policy.flow import Direction, Flow
+from proxy.dns.learner import NameLearner
+from proxy.node_context import NodeContext
+from proxy.sandbox import Sandbox
+
+_MAX_WAITING = 4096
+
+
+class UnknownAddresses:
+    """`write_tables` must return once the tables have everything that has been learnt so far."""
+
+    def __init__(self, context: NodeContext, learner: NameLearner, write_tables: Callable[[], Awaitable[None]]) -> None:
+        self._context = context
+        self._learner = learner
+        self._write_tables = write_tables
+        self._allowed: list[tuple[Sandbox, LoggedPacket]] = []
+        self._has_packets = trio.Event()
+
+    def answer(self, flow: Flow, packet: LoggedPacket) -> None:
+        """`flow` must have the names that its source has learnt."""
+        watch = self._learner.watches.get(flow.source.pod.ref) if flow.source.pod else None
+        if watch is None:
+            return
+        answer = decide(self._context.cluster, flow, Direction.EGRESS)
+        if answer.allowed and len(self._allowed) < _MAX_WAITING:
+            self._allowed.append((watch.sandbox, packet))
+            self._has_packets.set()
+        elif not answer.allowed and is_refused(answer, flow, Direction.EGRESS):
+            _send(watch.sandbox, reset_for(packet.data), 0)
+
+    async def run(self) -> NoReturn:
+        while True:
+            await self._has_packets.wait()
+            allowed, self._allowed, self._has_packets = self._allowed, [], trio.Event()
+            await self._write_tables()
+            for sandbox, packet in allowed:
+                with suppress(ValueError, OSError, struct.error):  # it is truncated, or its pod has gone
+                    _send(sandbox, with_checksum(packet.data), packet.mark if packet.outgoing else 0)
+
+
+def _send(sandbox: Sandbox, packet: bytes, mark: int) -> None:
+    """Send a whole IP packet from inside the pod."""
+    header = parse_ip_header(packet)
+    with sandbox.namespace.socket(FAMILIES[header.version], socket.SOCK_RAW, socket.IPPROTO_RAW) as raw:
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
+        raw.sendto(packet, socket.MSG_DONTWAIT, (text_of(address_from(header.destination)), 0))

@@ -1,0 +1,264 @@
+"""Egress by DNS name, with a resolver that says whatever the test wants."""
+
+import os
+import signal
+import socket
+import struct
+import time
+from ipaddress import ip_address
+
+import dns.message
+import pytest
+
+from tests import manifests as m
+from tests.lab.names.resolver import DNS_POD, DNS_SERVICE, Resolver, look_up
+from tests.lab.site import CLIENT, SERVER, arrives, eventually, is_cut, sites, talks, udp
+from tests.platforms import every_platform
+
+TWIN, NAME = "shop/twin", "api.example.com"
+OUTSIDE = [f"198.51.100.{number}" for number in range(1, 30)]
+OUTSIDE_6, ROGUE, METADATA = "2001:db8:9::1", "203.0.113.53", "100.100.100.200"
+TO_DNS = m.egress("Allow", m.ANYONE, ports=[{"protocol": protocol, "port": 53} for protocol in ("UDP", "TCP")])
+
+
+def allow_names(*names, **spec):
+    by_name = [m.egress("Allow", *({"domainName": name} for name in names), name="by-name")] if names else []
+    return m.identity_policy("shop/out", isolate=["Egress"], egress=[TO_DNS, *by_name], **spec)
+
+
+class World:
+    def __init__(self, site, mesh):
+        self.site, self._mesh = site, mesh
+        self.apply(allow_names(NAME))
+        self.resolver = Resolver(site, DNS_POD, 4)
+        self._unused = iter(OUTSIDE)
+
+    def apply(self, *policies):
+        self.site.apply(
+            m.node("node-a", ["172.18.0.2", "fd00:18::2"], ["10.244.1.0/24", "fd00:244:1::/64"]),
+            m.node("node-b", ["172.18.0.3", "fd00:18::3"], ["10.244.2.0/24", "fd00:244:2::/64"]),
+            *(m.namespace("shop", self._mesh), m.namespace("kube-system")),
+            *(m.pod(CLIENT, "node-a"), m.pod(TWIN, "node-a", account="client"), m.pod(SERVER, "node-b")),
+            *(m.pod(DNS_POD, "node-b"), DNS_SERVICE),
+            *policies,
+        )
+
+    def host(self, name=None, ttl=300):
+        """A new outside host that listens, and that the name leads to."""
+        address = next(self._unused)
+        self.site.listen(address, 8080)
+        if name:
+            self.resolver.records[name] = [f"{name} {ttl} A {address}"]
+        return address
+
+    def look_up(self, name=NAME, **options):
+        return look_up(self.site, CLIENT, name, **options)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(("routed", "audit"), id="node table, enrolled"),
+        pytest.param(("redirect", None), id="pod tables"),
+        pytest.param(("bridge", None), id="bridge", marks=every_platform),
+        pytest.param(("redirect", "audit"), id="pod tables, enrolled", marks=every_platform),
+    ],
+)
+def world(request):
+    datapath, mesh = request.param
+    with sites() as start:
+        yield World(start(datapath=datapath, arguments=["--dns-ttl-floor=0", "--dns-grace=1s"]), mesh)
+
+
+def retransmissions(client):
+    return struct.unpack_from("100xI", client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104))[0]
+
+
+def test_a_pod_reaches_only_what_it_has_itself_looked_up_under_an_allowed_name(world):
+    site = world.site
+    world.apply(allow_names("API.Example.com.", "*.cdn.example.com"))
+    allowed = [NAME, "a.cdn.example.com", "a.b.cdn.example.com"]
+    denied = ["cdn.example.com", "xcdn.example.com", "www.example.com", f"{NAME}.shop.svc.cluster.local"]
+    for name in (*allowed, *denied):
+        address = world.host(name)
+        assert site.is_refused(CLIENT, address)
+        assert world.look_up(name.swapcase()) == [address]
+        assert site.works(CLIENT, address) if name in allowed else site.is_refused(CLIENT, address), name
+        assert site.is_refused(TWIN, address)
+    line = eventually(
+        lambda: [each for each in site.logs("connection") if each["destination"].get("name") == denied[2]]
+    )
+    assert (line[0]["verdict"], line[0]["source"]["pod"]) == ("deny", CLIENT)
+
+
+def test_a_connect_that_comes_before_the_agent_has_read_the_answer_is_not_lost(world):
+    site = world.site
+    world.apply(allow_names(NAME))
+    address, client, sender = world.host(NAME), site.socket(CLIENT, 4), udp(site, CLIENT)
+    receiver = udp(site, address, 8080, address)
+    agent = site.agent_pid("node-a")
+    client.setblocking(False)
+    os.kill(agent, signal.SIGSTOP)
+    try:
+        assert world.look_up() == [address]
+        client.connect_ex((address, 8080))
+        sender.sendto(b"first", (address, 8080))
+    finally:
+        os.kill(agent, signal.SIGCONT)
+    client.settimeout(15)
+    assert talks(client, site.accept(address, 8080))
+    assert retransmissions(client) == 0
+    assert receiver.recv(100) == b"first"
+
+
+def test_only_the_end_of_the_cname_chain_is_learnt(world):
+    site = world.site
+    world.apply(allow_names(NAME))
+    end, stray, by_search = world.host(), world.host(), world.host()
+    world.resolver.records[NAME] = [
+        *(f"{NAME} 300 CNAME edge.other.net.", f"edge.other.net 300 A {end}"),
+        f"unrelated.example.com 300 A {stray}",
+    ]
+    searched = f"{NAME}.shop.svc.cluster.local"
+    world.resolver.records[searched] = [f"{searched} 300 CNAME {NAME}.", f"{NAME} 300 A {by_search}"]
+    assert world.look_up() == [end, stray]
+    assert world.look_up(searched) == [by_search]
+    assert site.works(CLIENT, end)
+    assert site.works(CLIENT, by_search)
+    assert site.is_refused(CLIENT, stray)
+
+
+@pytest.mark.parametrize("tcp", [False, True], ids=["in fragments", "over TCP"])
+def test_a_long_answer_is_learnt_whole(world, tcp):
+    world.apply(allow_names(NAME))
+    first, last = world.host(), world.host()
+    addresses = [first, *(str(ip_address("192.0.2.1") + number) for number in range(150)), last]
+    world.resolver.records[NAME] = [f"{NAME} 300 A {address}" for address in addresses]
+    assert len(world.look_up(tcp=tcp)) == len(addresses)
+    assert world.site.works(CLIENT, first)
+    assert world.site.works(CLIENT, last)
+
+
+def test_ipv6_answers_and_addresses(world):
+    site = world.site
+    world.apply(allow_names(NAME))
+    Resolver(site, DNS_POD, 6).records[NAME] = [f"{NAME} 300 AAAA {OUTSIDE_6}"]
+    assert site.is_refused(CLIENT, OUTSIDE_6, version=6)
+    assert world.look_up(server=str(site.address(DNS_POD, 6)), kind="AAAA") == [OUTSIDE_6]
+    assert site.works(CLIENT, OUTSIDE_6, version=6)
+
+
+def test_an_answer_from_another_resolver_or_to_no_question_opens_nothing(world):
+    site = world.site
+    world.apply(allow_names(NAME))
+    address = world.host(NAME)
+    Resolver(site, ROGUE, address=ROGUE).records = world.resolver.records
+    assert world.look_up(server=ROGUE) == [address]
+
+    listener, resolver = udp(site, CLIENT, 5300), (str(site.address(DNS_POD, 4)), 53)
+    asked, never_asked = dns.message.make_query("other.example.com", "A"), dns.message.make_query(NAME, "A")
+    never_asked.id = asked.id
+    listener.sendto(asked.to_wire(), resolver)
+    assert listener.recv(512)
+    forged = world.resolver.answer(never_asked).to_wire()
+    for message in (forged, forged[:20], b"\xff" * 40):
+        world.resolver.socket.sendto(message, (str(site.address(CLIENT, 4)), 5300))
+        assert listener.recv(512) == message
+    assert site.is_refused(CLIENT, address)
+    assert world.look_up() == [address]
+    assert site.works(CLIENT, address)
+
+
+def test_a_name_never_opens_a_pod_a_node_or_a_metadata_service(world):
+    site = world.site
+    world.apply(allow_names(NAME))
+    control, closed = world.host(), [SERVER, "node-a", "node-b", METADATA]
+    addresses = [control, *(site.address(each, 4) for each in closed)]
+    world.resolver.records[NAME] = [f"{NAME} 300 A {address}" for address in addresses]
+    assert len(world.look_up()) == len(addresses)
+    assert site.works(CLIENT, control)
+    assert all(site.is_refused(CLIENT, each, version=4) for each in closed)
+    world.apply()
+    assert all(site.works(CLIENT, each, version=4) for each in closed)
+
+
+def test_open_flows_outlive_the_ttl_and_not_the_rule(world):
+    site = world.site
+    world.apply(allow_names(NAME))
+    address = world.host(NAME, ttl=1)
+    receiver, sender = udp(site, address, 8080, address), udp(site, CLIENT)
+    looked_up_at = time.monotonic()
+    world.look_up()
+    client, server = site.connect(CLIENT, address)
+    assert arrives(receiver, sender, (address, 8080))
+    assert arrives(sender, receiver, (str(site.address(CLIENT, 4)), sender.getsockname()[1]))
+    eventually(lambda: site.dial(CLIENT, address, 8080) == "refused")
+    assert time.monotonic() > looked_up_at + 2
+    world.apply(allow_names(NAME, "another.example.com"))
+    assert talks(client, server)
+    assert arrives(receiver, sender, (address, 8080))
+    world.apply(allow_names("another.example.com"))
+    assert is_cut(client)
+    assert not arrives(receiver, sender, (address, 8080))
+
+
+@pytest.mark.parametrize("kind", ["AdminNetworkPolicy", "ClusterNetworkPolicy"])
+def test_an_admin_policy_allows_names_on_its_ports(world, kind):
+    site, names, everything = world.site, {"domainNames": [NAME]}, {"networks": ["0.0.0.0/0"]}
+    to_dns = {"namespaces": {"matchLabels": {"kubernetes.io/metadata.name": "kube-system"}}}
+    if kind == "AdminNetworkPolicy":
+        by_name = m.egress("Allow", names, ports=[{"portNumber": {"protocol": "TCP", "port": 8080}}])
+        policy = m.admin_policy("p", egress=[m.egress("Allow", to_dns), by_name, m.egress("Deny", everything)])
+    else:
+        by_name = m.egress("Accept", names, protocols=[{"tcp": {"destinationPort": {"number": 8080}}}])
+        rules = [m.egress("Accept", to_dns), by_name, m.egress("Deny", everything)]
+        policy = m.cluster_network_policy("p", "Admin", egress=rules)
+    world.apply(policy)
+    address = world.host(NAME)
+    world.look_up()
+    assert site.works(CLIENT, address)
+    assert site.is_silent(CLIENT, address, 9090)
+
+
+def test_an_audited_pods_log_has_the_name_and_enforcing_keeps_what_it_has_looked_up(world):
+    site = world.site
+    world.apply()
+    world.apply(allow_names(mode="Audit"))
+    address = world.host("audited.example.com")
+    world.look_up("audited.example.com")
+    connection = site.connect(CLIENT, address)
+    [line] = eventually(lambda: [each for each in site.logs("connection") if each["destination"]["address"] == address])
+    assert (line["destination"]["name"], line["audit"]["finding"]) == ("audited.example.com", "would be denied")
+    world.apply(allow_names("audited.example.com"))
+    assert talks(*connection)
+    assert site.works(CLIENT, address)
+
+
+def test_what_was_learnt_survives_a_crash_and_a_hand_over(world):
+    site = world.site
+    world.apply(allow_names(NAME))
+    known = world.host(NAME)
+    world.look_up()
+    connection = site.connect(CLIENT, known)
+    site.lab.stop_agent("node-a", signal.SIGKILL)
+    new = world.host(NAME)
+    assert world.look_up() == [new]
+    assert site.works(CLIENT, known)
+    assert site.is_silent(CLIENT, new)
+    site.lab.start_agent("node-a")
+    world.look_up()
+    site.lab.restart_agent("node-a")
+    assert site.works(CLIENT, known)
+    assert site.works(CLIENT, new)
+    assert talks(*connection)
+    assert site.is_refused(TWIN, known)
+
+
+def test_a_pod_with_no_such_rule_is_not_watched(world):
+    def taps():
+        return sum(len(world.site.run(at, "ss", "-H0a", "-f", "link").splitlines()) for at in ("node-a", CLIENT, TWIN))
+
+    world.apply(allow_names(NAME))
+    watching = eventually(taps)
+    world.apply(allow_names())
+    eventually(lambda: taps() == watching - 2)
