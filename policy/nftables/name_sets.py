@@ -22,7 +22,7 @@ class NameSets:
         return bool(self._elements)
 
     def update(self, sets: Mapping[QualifiedName, MemberSet], change: Change, into: ElementChanges) -> ElementChanges:
-        """Add the changes since the last call to `into`. A new set is taken to be empty, and one that is gone gets none."""
+        """Add the changes since the last call to `into`. A new set is taken to be empty."""
         is_new_layout = sets is not self._sets
         if is_new_layout:
             wanted = (name for name, members in sets.items() if isinstance(members.criterion, LookedUp))

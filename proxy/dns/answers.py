@@ -18,6 +18,8 @@ _PLAIN_LABEL = re.compile(rb"[a-z0-9_-]+")
 
 
 class Resolution(NamedTuple):
+    """What one answer says."""
+
     names: tuple[str, ...]  # the one that was asked for, and those that its CNAME chain passes
     addresses: list[Address]
     ttl: int  # the least along the chain

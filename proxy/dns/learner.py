@@ -1,7 +1,7 @@
 """Learning the names that a node's pods look up, and forgetting them again.
 
 A pod is watched if it has a rule with a DNS name, or if its egress is audited. All its answers are learnt, whether or
-not a rule allows their names, so that the log can name a denied address, and a new rule covers what was looked up before.
+not a rule allows their names. So the log can name a denied address, and a new rule covers what was looked up before.
 
 An agent watches from the moment that it has synced, even before it is in charge of the node. So no answer is missed in
 a hand-over: the journal has the earlier ones.

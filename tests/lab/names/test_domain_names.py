@@ -70,6 +70,10 @@ def world(request):
         yield World(start(datapath=datapath, arguments=["--dns-ttl-floor=0", "--dns-grace=1s"]), mesh)
 
 
+def lines_to(site, **destination):
+    return [line for line in site.logs("connection") if destination.items() <= line["destination"].items()]
+
+
 def retransmissions(client):
     return struct.unpack_from("100xI", client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104))[0]
 
@@ -227,7 +231,7 @@ def test_an_audited_pods_log_has_the_name_and_enforcing_keeps_what_it_has_looked
     address = world.host("audited.example.com")
     world.look_up("audited.example.com")
     connection = site.connect(CLIENT, address)
-    [line] = eventually(lambda: [each for each in site.logs("connection") if each["destination"]["address"] == address])
+    [line] = eventually(lambda: lines_to(site, address=address))
     assert (line["destination"]["name"], line["audit"]["finding"]) == ("audited.example.com", "would be denied")
     world.apply(allow_names("audited.example.com"))
     assert talks(*connection)
