@@ -10,6 +10,8 @@ from ipaddress import ip_address
 import dns.message
 import pytest
 
+from policy.learnt_names import MAX_LIVE_PER_POD
+from proxy.dns.journal import FILE_NAME
 from tests import manifests as m
 from tests.lab.names.resolver import DNS_POD, DNS_SERVICE, Resolver, look_up
 from tests.lab.site import CLIENT, SERVER, arrives, eventually, is_cut, sites, talks, udp
@@ -146,9 +148,10 @@ def test_a_long_answer_is_learnt_whole(world, tcp):
 def test_ipv6_answers_and_addresses(world):
     site = world.site
     world.apply(allow_names(NAME))
-    Resolver(site, DNS_POD, 6).records[NAME] = [f"{NAME} 300 AAAA {OUTSIDE_6}"]
+    server = str(site.address(DNS_POD, 6))
+    Resolver(site, DNS_POD, 6, server).records[NAME] = [f"{NAME} 300 AAAA {OUTSIDE_6}"]
     assert site.is_refused(CLIENT, OUTSIDE_6, version=6)
-    assert world.look_up(server=str(site.address(DNS_POD, 6)), kind="AAAA") == [OUTSIDE_6]
+    assert world.look_up(server=server, kind="AAAA") == [OUTSIDE_6]
     assert site.works(CLIENT, OUTSIDE_6, version=6)
 
 
@@ -266,3 +269,24 @@ def test_a_pod_with_no_such_rule_is_not_watched(world):
     watching = eventually(taps)
     world.apply(allow_names())
     eventually(lambda: taps() == watching - 2)
+
+
+@every_platform
+def test_a_flood_of_answers_is_bounded_and_spares_an_open_connection(world):
+    site = world.site
+    world.apply(allow_names(NAME))
+    first = world.host(NAME)
+    world.look_up()
+    connection = site.connect(CLIENT, first)
+    for block in range(2 * MAX_LIVE_PER_POD // 250 + 2):
+        world.resolver.records[NAME] = [f"{NAME} 300 A 198.18.{block}.{number}" for number in range(250)]
+        world.look_up(tcp=True)
+    last = world.host(NAME)
+    world.look_up()
+    assert site.works(CLIENT, last)
+    assert site.is_refused(CLIENT, first)
+    site.lab.restart_agent("node-a")
+    world.apply(allow_names(NAME, "another.example.com"))
+    assert talks(*connection)
+    journal = (site.agent_directory("node-a") / FILE_NAME).read_text()
+    assert MAX_LIVE_PER_POD < journal.count("\n") <= 3 * MAX_LIVE_PER_POD

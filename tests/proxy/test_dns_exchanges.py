@@ -1,0 +1,100 @@
+import socket
+import struct
+from contextlib import suppress
+from ipaddress import ip_address
+
+import dns.message
+import dns.name
+import dns.rrset
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernel.reassembly import TcpStream
+from proxy.dns.answers import read_answer
+from proxy.dns.exchanges import Exchanges
+from proxy.dns.journal import Entry, Journal
+
+POD, RESOLVER = (ip_address("fd00::1").packed, 40000), (ip_address("fd00::53").packed, 53)
+
+
+def packet(source, destination, payload, protocol=socket.IPPROTO_UDP):
+    return struct.pack("!B3xHBB", 0x60, len(payload), protocol, 64) + source[0] + destination[0] + payload
+
+
+def datagram(source, destination, message):
+    return struct.pack("!HHH2x", source[1], destination[1], 8 + len(message)) + message
+
+
+def exchange(name="a.example."):
+    query = dns.message.make_query(name, "A")
+    response = dns.message.make_response(query)
+    response.answer.append(dns.rrset.from_text(name, 30, "IN", "A", "198.51.100.1"))
+    return query, response
+
+
+def ask(query):
+    exchanges = Exchanges(lambda address, _protocol, port: (address.packed, port) == RESOLVER)
+    exchanges.add(packet(POD, RESOLVER, datagram(POD, RESOLVER, query.to_wire())), 0, from_pod=True)
+    return exchanges
+
+
+def counts(exchanges, response, now=1, to=POD, from_pod=False):
+    return bool(exchanges.add(packet(RESOLVER, to, datagram(RESOLVER, to, response.to_wire())), now, from_pod=from_pod))
+
+
+def test_an_answer_counts_once_and_only_for_its_own_question():
+    query, response = exchange()
+    exchanges, (_, to_another) = ask(query), exchange("b.example.")
+    to_another.id = query.id
+    assert not counts(exchanges, to_another)
+    assert not counts(exchanges, response, to=(POD[0], 40001))
+    assert not counts(exchanges, response, from_pod=True)
+    assert counts(exchanges, response)
+    assert not counts(exchanges, response)
+    assert not counts(ask(query), response, now=61)
+
+
+def test_records_that_the_question_brought_along_do_not_count():
+    query, response = exchange()
+    query.answer = response.answer
+    assert not counts(ask(query), response)
+
+
+def test_the_fragments_of_an_answer_may_come_in_any_order():
+    query, response = exchange()
+    exchanges, whole = ask(query), datagram(RESOLVER, POD, response.to_wire())
+    pieces = [(16, 0, whole[16:]), (0, 1, whole[:16])]
+    fragments = (struct.pack("!BxHI", socket.IPPROTO_UDP, at | more, 7) + piece for at, more, piece in pieces)
+    found = [exchanges.add(packet(RESOLVER, POD, each, 44), 1, from_pod=False) for each in fragments]
+    assert found == [[], [response.to_wire()]]
+
+
+def test_a_stream_takes_early_and_repeated_segments_across_the_end_of_its_numbers():
+    stream = TcpStream((1 << 32) - 3)
+    segments = [(1, b"def"), ((1 << 32) - 2, b"abc"), ((1 << 32) - 2, b"abc"), (3, b"fg")]
+    assert [stream.add(*each) for each in segments] == [b"", b"abcdef", b"", b"g"]
+
+
+@pytest.mark.parametrize(("name", "is_read"), [(r"evil\.example.com.", False), ("good.example.com.", True)])
+def test_a_label_with_a_dot_in_it_cannot_pass_for_two(name, is_read):
+    assert bool(read_answer(exchange(name)[1].to_wire())) is is_read
+
+
+@given(st.lists(st.tuples(st.booleans(), st.sampled_from([6, 17, 44]), st.binary(max_size=80)), max_size=8))
+def test_no_packet_raises_anything_else_than_the_documented_errors(packets):
+    exchanges = ask(exchange()[0])
+    for from_pod, protocol, rest in packets:
+        source, destination = (POD, RESOLVER) if from_pod else (RESOLVER, POD)
+        payload = rest if protocol == 44 else struct.pack("!HH", source[1], destination[1]) + rest
+        with suppress(ValueError, struct.error):
+            assert exchanges.add(packet(source, destination, payload, protocol), 1, from_pod=from_pod) == []
+
+
+def test_a_journal_that_a_crash_has_cut_short_keeps_its_whole_lines(tmp_path):
+    journal, entry = Journal(tmp_path / "names"), Entry("pod", ("a.example",), ["198.51.100.1"], 9.0)
+    journal.rewrite([entry])
+    journal.append(entry)
+    journal.close()
+    (tmp_path / "names").write_bytes((tmp_path / "names").read_bytes()[:-9])
+    assert list(journal.read()) == [entry]
