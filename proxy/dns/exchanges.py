@@ -20,7 +20,8 @@ _SYN, _RST = 0x02, 0x04
 
 # The pod's address and port, the resolver's, and the protocol.
 _Ends = tuple[bytes, int, bytes, int, int]
-Key, Value = TypeVar("Key"), TypeVar("Value")
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
 class _Messages:
