@@ -89,7 +89,9 @@ def log_pod_table_packet(
     source, destination = (peer, subject) if direction is Direction.INGRESS else (subject, peer)
     flow = Flow.new(source, destination, flow.protocol, flow.port)
     if reason is LogReason.UNKNOWN_ADDRESS:
-        context.answer_unknown_address(context.with_names(flow), packet)
+        # A pod with NET_ADMIN can report any packet with any prefix, so it must be the source of what is sent again.
+        if direction is Direction.EGRESS and sandbox.pod and subject.pod and subject.pod.ref == sandbox.pod.ref:
+            context.answer_unknown_address(context.with_names(flow), packet)
         return
     if direction is Direction.EGRESS and flow.protocol and subject.pod:
         decision = decide_frontend(context.cluster, subject, Dialled(peer.address, flow.protocol, flow.port))

@@ -5,12 +5,14 @@ import signal
 import socket
 import struct
 import time
+from contextlib import contextmanager
 from ipaddress import ip_address
 
 import dns.message
 import pytest
 
 from policy.learnt_names import MAX_LIVE_PER_POD
+from policy.nftables.flow_log import FLOW_LOG_GROUP
 from proxy.dns.journal import FILE_NAME
 from tests import manifests as m
 from tests.lab.names.resolver import DNS_POD, DNS_SERVICE, Resolver, look_up
@@ -74,6 +76,17 @@ def world(request):
 
 def lines_to(site, **destination):
     return [line for line in site.logs("connection") if destination.items() <= line["destination"].items()]
+
+
+@contextmanager
+def own_rule(site, pod, rule):
+    """A rule of the pod's own, for what it sends."""
+    chain = f"chain sent {{ type filter hook output priority -400; {rule}; }}"
+    site.run(pod, "nft", "-f", "-", stdin=f"table inet own {{ {chain}; }}")
+    try:
+        yield
+    finally:
+        site.run(pod, "nft", "delete table inet own")
 
 
 def retransmissions(client):
@@ -290,3 +303,17 @@ def test_a_flood_of_answers_is_bounded_and_spares_an_open_connection(world):
     assert talks(*connection)
     journal = (site.agent_directory("node-a") / FILE_NAME).read_text()
     assert MAX_LIVE_PER_POD < journal.count("\n") <= 3 * MAX_LIVE_PER_POD
+
+
+@every_platform
+def test_a_pod_cannot_have_the_agent_send_a_packet_from_another_pod(world):
+    site = world.site
+    world.apply(allow_names(NAME))
+    address = world.host()
+    receiver, posing = udp(site, address, 53, address), udp(site, TWIN, 0, str(site.address(CLIENT, 4)))
+    report = f'udp dport 53 log prefix "unknown_address ingress" group {FLOW_LOG_GROUP} drop'
+    with own_rule(site, TWIN, report), pytest.raises(PermissionError):
+        posing.sendto(b"posing", (address, 53))
+    assert site.is_refused(TWIN, address)  # the agent answers this after the report
+    world.apply(allow_names(NAME, "another.example.com"))
+    assert arrives(receiver, udp(site, CLIENT), (address, 53))
