@@ -367,8 +367,12 @@ class Cluster:
             case EndpointSlice():
                 self._slices_at.update(resource.addresses, resource, present=present)
                 self._slices_of.update([resource.service], resource, present=present)
-            case Service() | ServiceCIDR():
+            case Service():  # no DNS name stands for a Service's address, so this may close one or open it again
                 self.frontends.update(resource, present=present)
+                change.addresses.update(self.learnt_names.known_among(resource.addresses))
+            case ServiceCIDR():
+                self.frontends.update(resource, present=present)
+                change.addresses.update(self.learnt_names.known_within(AddressSet.of(resource.networks)))
             case TrustDomain() if present:
                 self._trust_domains[ref] = resource
             case TrustDomain():

@@ -9,7 +9,7 @@ dict. A reader that misses a change gets its address from the next `take_changed
 
 import math
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from ipaddress import ip_network
 
 from policy.addresses import Address, AddressSet
@@ -62,6 +62,13 @@ class LearntNames:
 
     def addresses(self, pod: Ref) -> list[Address]:
         return list(self._pods.get(pod, _NOTHING).names)
+
+    def known_among(self, addresses: Iterable[Address]) -> set[Address]:
+        """Those for which some pod has a name, expired or not."""
+        return {address for address in addresses for known in self._pods.values() if address in known.names}
+
+    def known_within(self, networks: AddressSet) -> set[Address]:
+        return {address for known in self._pods.values() for address in known.names if address in networks}
 
     def expired_addresses(self, pod: Ref) -> list[Address]:
         """The addresses that have an expired name."""

@@ -145,9 +145,7 @@ class PodTables:
         if not (self._tables or self._not_added):
             self.failures = {}
             return
-        for table in self.tables():
-            if table.compiler is not None and table.compiler.name_sets:
-                await table.change(partial(PodCompiler.follow_names, change=change))
+        await self._follow_names(change)
         cluster = self._context.cluster
         frontends = cluster.frontends.regions_on(own_node)
         surroundings, self._surroundings = self._surroundings, (facts, own_node, frontends)
@@ -209,6 +207,17 @@ class PodTables:
             while review and self._nursery and not review.done.is_set():
                 with trio.move_on_after(_POLL_INTERVAL):
                     await review.done.wait()
+
+    async def _follow_names(self, change: Change) -> None:
+        """Update the sets of looked-up addresses. One that has become a node's or a Service's loses its flows too."""
+        names = self._context.cluster.learnt_names
+        reassigned = names.known_among(change.addresses)
+        for managed in list(self._tables.values()):
+            table, pod = managed.table, managed.table.sandbox.pod
+            if table.compiler is not None and table.compiler.name_sets:
+                await table.change(partial(PodCompiler.follow_names, change=change))
+                if pod and any(names.names(pod.ref, address, expired_too=True) for address in reassigned):
+                    managed.reviewer.request()
 
     def _add(self, sandbox: Sandbox, reason: str) -> None:
         def new_compiler() -> PodCompiler:

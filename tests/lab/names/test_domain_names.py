@@ -16,7 +16,7 @@ from policy.nftables.flow_log import FLOW_LOG_GROUP
 from proxy.dns.journal import FILE_NAME
 from tests import manifests as m
 from tests.lab.names.resolver import DNS_POD, DNS_SERVICE, Resolver, look_up
-from tests.lab.site import CLIENT, SERVER, arrives, eventually, is_cut, sites, talks, udp
+from tests.lab.site import CLIENT, SERVER, SILENCE, arrives, eventually, is_cut, sites, talks, udp
 from tests.platforms import every_platform
 
 TWIN, NAME = "shop/twin", "api.example.com"
@@ -317,3 +317,23 @@ def test_a_pod_cannot_have_the_agent_send_a_packet_from_another_pod(world):
     assert site.is_refused(TWIN, address)  # the agent answers this after the report
     world.apply(allow_names(NAME, "another.example.com"))
     assert arrives(receiver, udp(site, CLIENT), (address, 53))
+
+
+@every_platform
+@pytest.mark.parametrize("owner", ["load balancer", "Service network"])
+def test_a_looked_up_address_is_closed_while_it_is_for_services(world, owner):
+    site = world.site
+    world.apply(allow_names(NAME))
+    address = world.host(NAME)
+    world.look_up()
+    client, _ = site.connect(CLIENT, address)
+    if owner == "load balancer":
+        claim = m.service("shop/front", {"app": "server"}, [{"port": 9090}], type="LoadBalancer")
+        claim["status"] = {"loadBalancer": {"ingress": [{"ip": address}]}}
+    else:
+        claim = m.document("networking.k8s.io/v1", "ServiceCIDR", "more", spec={"cidrs": [f"{address}/32"]})
+    world.apply(allow_names(NAME), claim)
+    assert site.dial(CLIENT, address, 8080, SILENCE) != "connected"
+    assert owner != "load balancer" or is_cut(client)
+    world.apply(allow_names(NAME))
+    assert site.works(CLIENT, address)
