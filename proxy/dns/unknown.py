@@ -3,10 +3,15 @@
 A pod often connects before the agent has read the DNS answer. So the table copies such a packet here and drops it. By
 then the answer is waiting on the pod's tap. If it allows the packet, that is sent again as soon as the tables have the
 address, and they decide it like any other. Otherwise the pod gets the reset that the table would have sent.
+
+A packet is sent again only once. It comes back if the tables could not be written, or if they see more in it than the
+agent does, such as the ports behind an IPv6 extension header.
 """
 
 import socket
 import struct
+import time
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -22,7 +27,7 @@ from proxy.dns.learner import NameLearner
 from proxy.node_context import NodeContext
 from proxy.sandbox import Sandbox
 
-_MAX_WAITING = 4096
+_MAX_WAITING, _SENT_REMEMBERED_FOR = 4096, 5.0
 
 
 class UnknownAddresses:
@@ -34,6 +39,7 @@ class UnknownAddresses:
         self._write_tables = write_tables
         self._allowed: list[tuple[Sandbox, LoggedPacket]] = []
         self._has_packets = trio.Event()
+        self._sent_at = OrderedDict[int, float]()  # by fingerprint, with the latest last
 
     def answer(self, flow: Flow, packet: LoggedPacket) -> None:
         """`flow` must have the names that its source has learnt."""
@@ -41,7 +47,7 @@ class UnknownAddresses:
         if watch is None:
             return
         answer = decide(self._context.cluster, flow, Direction.EGRESS)
-        if answer.allowed and len(self._allowed) < _MAX_WAITING:
+        if answer.allowed and len(self._allowed) < _MAX_WAITING and not self._has_come_back(packet):
             self._allowed.append((watch.sandbox, packet))
             self._has_packets.set()
         elif not answer.allowed and is_refused(answer, flow, Direction.EGRESS):
@@ -55,6 +61,23 @@ class UnknownAddresses:
             for sandbox, packet in allowed:
                 with suppress(ValueError, OSError, struct.error):  # it is truncated, or its pod has gone
                     _send(sandbox, with_checksum(packet.data), packet.mark if packet.outgoing else 0)
+                    self._note_sent(_fingerprint(packet.data))
+
+    def _has_come_back(self, packet: LoggedPacket) -> bool:
+        sent_at = self._sent_at.get(_fingerprint(packet.data))
+        return sent_at is not None and time.monotonic() < sent_at + _SENT_REMEMBERED_FOR
+
+    def _note_sent(self, fingerprint: int) -> None:
+        self._sent_at[fingerprint] = time.monotonic()
+        self._sent_at.move_to_end(fingerprint)
+        if len(self._sent_at) > 2 * _MAX_WAITING:
+            self._sent_at.popitem(last=False)
+
+
+def _fingerprint(packet: bytes) -> int:
+    """A number that is the same when the packet comes back. Raises ValueError if it is truncated."""
+    header = parse_ip_header(packet)
+    return hash((header.source, header.destination, with_checksum(packet)[header.length :]))
 
 
 def _send(sandbox: Sandbox, packet: bytes, mark: int) -> None:

@@ -337,3 +337,19 @@ def test_a_looked_up_address_is_closed_while_it_is_for_services(world, owner):
     assert owner != "load balancer" or is_cut(client)
     world.apply(allow_names(NAME))
     assert site.works(CLIENT, address)
+
+
+@every_platform
+def test_a_packet_that_the_table_denies_again_is_not_sent_a_third_time(world):
+    site, address = world.site, "2001:db8:9::2"
+    no_udp = m.egress("Deny", m.ANYONE, ports=[{"protocol": "UDP", "port": 8080}])
+    world.apply(allow_names(NAME), m.identity_policy("shop/no-udp", egress=[no_udp]))
+    world.resolver.records[NAME] = [f"{NAME} 300 AAAA {address}"]
+    world.look_up(kind="AAAA")
+    assert site.works(CLIENT, address, version=6)
+    sender = site.socket(CLIENT, 6, socket.SOCK_DGRAM)
+    sender.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_DSTOPTS, bytes([0, 0, 1, 4, 0, 0, 0, 0]))  # only padding
+    with own_rule(site, CLIENT, f"ip6 daddr {address} udp dport 8080 counter"):
+        sender.sendto(b"hidden from the agent", (address, 8080))
+        eventually(lambda: "packets 1 " not in site.run(CLIENT, "nft", "list table inet own"))
+        assert "packets 2 " in site.run(CLIENT, "nft", "list table inet own")
