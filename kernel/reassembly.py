@@ -4,6 +4,7 @@ Both keep only a few pieces, and neither takes pieces that overlap, so what is r
 """
 
 import struct
+from collections.abc import Collection
 
 from kernel.packets import parse_ip_header
 
@@ -44,7 +45,7 @@ class Defragmenter:
         pieces = self._pieces.setdefault(datagram, {})
         if len(self._pieces) > _MAX_DATAGRAMS:
             del self._pieces[next(iter(self._pieces))]
-        if piece and len(pieces) < _MAX_PIECES and offset + len(piece) <= _MAX_DATAGRAM_BYTES:
+        if _has_room([kept for kept, _ in pieces.values()], piece) and offset + len(piece) <= _MAX_DATAGRAM_BYTES:
             pieces.setdefault(offset, (piece, has_more))
         whole = b""
         while len(whole) in pieces:
@@ -68,7 +69,7 @@ class TcpStream:
         seen = (self._next - sequence) % _SEQUENCE_SPACE
         if seen >= len(data):  # it is all old, or there is a gap before it
             is_early = seen > _SEQUENCE_SPACE - _MAX_DATAGRAM_BYTES
-            if is_early and data and sum(map(len, self._early.values())) < _MAX_DATAGRAM_BYTES:
+            if is_early and _has_room(self._early.values(), data):
                 self._early[sequence] = data
             return b""
         in_order, data = b"", data[seen:]
@@ -77,3 +78,7 @@ class TcpStream:
             self._next = (self._next + len(data)) % _SEQUENCE_SPACE
             data = self._early.pop(self._next, b"")
         return in_order
+
+
+def _has_room(kept: Collection[bytes], piece: bytes) -> bool:
+    return bool(piece) and len(kept) < _MAX_PIECES and sum(map(len, kept)) + len(piece) <= _MAX_DATAGRAM_BYTES

@@ -1,5 +1,6 @@
 import socket
 import struct
+import tracemalloc
 from contextlib import suppress
 from ipaddress import ip_address
 
@@ -98,3 +99,15 @@ def test_a_journal_that_a_crash_has_cut_short_keeps_its_whole_lines(tmp_path):
     journal.close()
     (tmp_path / "names").write_bytes((tmp_path / "names").read_bytes()[:-9])
     assert list(journal.read()) == [entry]
+
+
+def test_tiny_segments_after_a_gap_take_little_memory():
+    stream = TcpStream(0)
+    tracemalloc.start()
+    try:
+        for sequence in range(2, 3000):
+            stream.add(sequence, b"x")
+        assert tracemalloc.get_traced_memory()[0] < 20_000
+    finally:
+        tracemalloc.stop()
+    assert stream.add(1, b"x").startswith(b"xxx")
