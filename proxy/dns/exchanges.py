@@ -28,6 +28,7 @@ class _Messages:
     """The messages in one direction of a TCP connection, each of which follows its length."""
 
     def __init__(self, syn_sequence: int) -> None:
+        self.syn_sequence = syn_sequence
         self._stream = TcpStream(syn_sequence)
         self._unread = b""
 
@@ -73,7 +74,9 @@ class Exchanges:
         elif (streams := self._connections.get(ends)) is None:
             pass
         elif flags & _SYN:
-            streams.setdefault(False, _Messages(sequence))
+            # Another connection's bytes would be read from the middle of an answer, whose text the pod may choose.
+            if streams.setdefault(False, _Messages(sequence)).syn_sequence != sequence:
+                del self._connections[ends]
         elif from_pod in streams and not flags & _RST:
             _put(self._connections, ends, streams, _MAX_CONNECTIONS)
             return list(streams[from_pod].add(sequence, segment[4 * (header_words >> 4) :]))

@@ -111,3 +111,19 @@ def test_tiny_segments_after_a_gap_take_little_memory():
     finally:
         tracemalloc.stop()
     assert stream.add(1, b"x").startswith(b"xxx")
+
+
+@pytest.mark.parametrize("is_another_connection", [False, True])
+def test_a_connection_whose_syn_was_hidden_is_not_read_as_the_one_before(is_another_connection):
+    def send(from_pod, sequence, flags, data=b""):
+        source, destination = (POD, RESOLVER) if from_pod else (RESOLVER, POD)
+        segment = struct.pack("!HHI4xBB6x", source[1], destination[1], sequence, 5 << 4, flags) + data
+        return exchanges.add(packet(source, destination, segment, socket.IPPROTO_TCP), 1, from_pod=from_pod)
+
+    query, response = exchange()
+    exchanges, syn, ack = ask(query), 0x02, 0x10
+    send(True, 0, syn)
+    send(False, 500, syn | ack)
+    send(True, 1, ack, query.to_wire(prepend_length=True))
+    send(False, 400 if is_another_connection else 500, syn | ack)
+    assert bool(send(False, 501, ack, response.to_wire(prepend_length=True))) is not is_another_connection
