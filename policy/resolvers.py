@@ -32,18 +32,21 @@ class DnsSettings(NamedTuple):
         return any(
             port == DNS_PORT
             if address in service.cluster_addresses
-            else covers(cluster.service_ports(service.ref, address), protocol, port)
+            else port in _dns_ports(cluster, service)
+            and covers(cluster.service_ports(service.ref, address), protocol, port)
             for service in self._services_in(cluster)
         )
 
     def ports(self, cluster: Cluster) -> set[int]:
         """Every port at which a trusted resolver may answer."""
-        ports = {DNS_PORT}
-        for service in self._services_in(cluster):
-            names = {port.name for port in service.ports if port.number == DNS_PORT}
-            declared = (port for endpoints in cluster.slices_of(service.ref) for port in endpoints.ports)
-            ports.update(port.number for port in declared if port.name in names)
-        return ports
+        return {DNS_PORT}.union(*(_dns_ports(cluster, service) for service in self._services_in(cluster)))
 
     def _services_in(self, cluster: Cluster) -> Iterator[Service]:
         return filter(None, (cluster.get(Service, ref.namespace, ref.name) for ref in self.services))
+
+
+def _dns_ports(cluster: Cluster, service: Service) -> set[int]:
+    """The ports on which a Service's endpoints speak DNS. They may have others, as for metrics."""
+    names = {port.name for port in service.ports if port.number == DNS_PORT}
+    declared = (port for endpoints in cluster.slices_of(service.ref) for port in endpoints.ports)
+    return {DNS_PORT, *(port.number for port in declared if port.name in names)}

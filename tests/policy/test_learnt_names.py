@@ -2,6 +2,9 @@ from ipaddress import ip_address
 
 from policy.learnt_names import MAX_LIVE_PER_POD, MAX_NAMES_PER_ADDRESS, LearntNames
 from policy.objects import Ref
+from policy.ports import Protocol
+from policy.resolvers import DnsSettings
+from tests import manifests as m
 
 POD, OTHER = Ref("Pod", "shop", "web"), Ref("Pod", "shop", "api")
 ADDRESS = ip_address("198.51.100.1")
@@ -40,3 +43,15 @@ def test_records_restore_the_names_in_order_with_the_expired_ones():
         restored.add(POD, address, [name], expiry, now=2)
     assert restored.names(POD, ADDRESS) == ("asked.example", "alias.example")
     assert restored.names(POD, ADDRESS, expired_too=True) == ("asked.example", "alias.example", "old.example")
+
+
+def resolver_cluster(*others):
+    ports = [{"name": "dns", "port": 53}, {"name": "metrics", "port": 9153}]
+    service = m.service("kube-system/kube-dns", {"app": "dns"}, ports, clusterIP="10.96.0.10")
+    return m.cluster_of(service, m.pod("kube-system/dns", "node-a", "10.244.1.2"), *others)
+
+
+def test_a_resolver_is_trusted_only_on_its_dns_port():
+    cluster, endpoint = resolver_cluster(), ip_address("10.244.1.2")
+    assert DnsSettings().trusts(cluster, endpoint, Protocol.TCP, 53)
+    assert not DnsSettings().trusts(cluster, endpoint, Protocol.TCP, 9153)
