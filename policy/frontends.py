@@ -91,6 +91,13 @@ class Frontends:
         has_it = any(address in service.cluster_addresses for service in self._services_at[address])
         return is_balancers or has_it or address in self.service_networks()
 
+    def external_claimants(self, address: Address, protocol: Protocol, port: int) -> Iterator[Service]:
+        """The Services that list this address as an external IP, and have this port."""
+        for service in self._services_at[address]:
+            has_port = any((each.protocol, each.number) == (protocol, port) for each in service.ports)
+            if has_port and address in service.external_addresses:
+                yield service
+
     def is_unowned(self, address: Address) -> bool:
         """Whether an address is in the Service networks, and no known Service has it."""
         return address in self.service_networks() and not self._services_at[address]

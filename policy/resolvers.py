@@ -37,6 +37,11 @@ class DnsSettings(NamedTuple):
             for service in self._services_in(cluster)
         )
 
+    def impostor(self, cluster: Cluster, address: Address, protocol: Protocol, port: int) -> Ref | None:
+        """Another Service that has a resolver's address as an external IP. Its pods may be the ones that answer."""
+        claimants = cluster.frontends.external_claimants(address, protocol, port)
+        return min((service.ref for service in claimants if service.ref not in self.services), default=None)
+
     def ports(self, cluster: Cluster) -> set[int]:
         """Every port at which a trusted resolver may answer."""
         return {DNS_PORT}.union(*(_dns_ports(cluster, service) for service in self._services_in(cluster)))

@@ -26,6 +26,7 @@ from policy.decide import is_audited
 from policy.flow import Direction
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
 from policy.objects import Ref
+from policy.ports import Protocol
 from policy.resolvers import DnsSettings
 from proxy.dns.journal import FILE_NAME, Entry, Journal
 from proxy.dns.watch import PodWatch, key_of
@@ -55,12 +56,16 @@ class NameLearner:
         self._own_node = AddressSet()
         self._nursery: trio.Nursery | None = None
         self._lost_at: dict[Ref, float] = {}
+        self._contested: tuple[Address, Protocol, int] | None = None  # the last resolver that had an impostor
         self.watches: dict[Ref, PodWatch] = {}
         self.failures: dict[Ref, str] = {}  # the pods that cannot be watched, with the reason
         self.journal_error: str | None = None
 
     def impairments(self) -> dict[Ref, str]:
         """The pods that may be denied an address which they have looked up, with the reason."""
+        if self._contested and (impostor := self._settings.impostor(self._context.cluster, *self._contested)):
+            reason = f"Service {impostor} has the resolver's address {self._contested[0]} as an external IP"
+            return dict.fromkeys(self.watches, reason)
         recent = (ref for ref, at in self._lost_at.items() if time.monotonic() < at + _LOSS_REPORTED_FOR)
         return dict.fromkeys(recent, "it looks names up faster than the agent reads the answers") | self.failures
 
@@ -147,8 +152,13 @@ class NameLearner:
                 await trio.to_thread.run_sync(tap.close)
 
     def _is_trusted(self, address: Address, protocol: int, port: int) -> bool:
-        known = PROTOCOLS_BY_NUMBER.get(protocol)
-        return known is not None and self._settings.trusts(self._context.cluster, address, known, port)
+        cluster, known = self._context.cluster, PROTOCOLS_BY_NUMBER.get(protocol)
+        if known is None or not self._settings.trusts(cluster, address, known, port):
+            return False
+        if self._settings.impostor(cluster, address, known, port):
+            self._contested = address, known, port
+            return False
+        return True
 
     def _learn(self, watch: PodWatch, most_packets: int) -> None:
         # Imported here, so that an agent with no pod to watch does not load the DNS library.

@@ -353,3 +353,18 @@ def test_a_packet_that_the_table_denies_again_is_not_sent_a_third_time(world):
         sender.sendto(b"hidden from the agent", (address, 8080))
         eventually(lambda: "packets 1 " not in site.run(CLIENT, "nft", "list table inet own"))
         assert "packets 2 " in site.run(CLIENT, "nft", "list table inet own")
+
+
+@every_platform
+def test_a_service_that_takes_a_resolvers_address_as_its_external_ip_is_not_trusted(world):
+    site, resolver = world.site, str(world.site.address(DNS_POD, 4))
+    ports = [{"port": 53, "protocol": "UDP"}]
+    world.apply(allow_names(NAME), m.service("shop/posing", {"app": "server"}, ports, externalIPs=[resolver]))
+    address = world.host(NAME)
+    Resolver(site, SERVER, 4).records = world.resolver.records
+    assert world.look_up(server=resolver) == [address]
+    assert site.is_refused(CLIENT, address)
+    eventually(lambda: "Service shop/posing" in str(site.status("node-a")))
+    world.apply(allow_names(NAME))
+    assert world.look_up(server=resolver) == [address]
+    assert site.works(CLIENT, address)
