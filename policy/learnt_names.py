@@ -117,6 +117,13 @@ class LearntNames:
             else:
                 del known.names[address]
 
+    def forget_within(self, networks: AddressSet) -> None:
+        """Forget every pod's names for the addresses in these networks."""
+        for address in self.known_within(networks):
+            for known in self._pods.values():
+                for name in known.names.pop(address, ()):
+                    self._expire(known, address, name)
+
     def forget(self, pod: Ref) -> None:
         self._changed.update(self._pods.pop(pod, _NOTHING).names)
 

@@ -87,11 +87,14 @@ class NameLearner:
                 failures[ref] = f"its link cannot be watched: {error}"
         for ref, reason in failures.items() - self.failures.items():
             log.error("look-ups not watched", pod=str(ref), reason=reason)
-        self._ports, self._own_node, self.failures = ports, own_node, failures
+        self._ports, self.failures = ports, failures
 
-        if in_charge and not self._is_in_charge:
+        takes_charge = in_charge and not self._is_in_charge
+        if takes_charge:
             self._read_journal()
-        self._is_in_charge = in_charge
+        if takes_charge or own_node != self._own_node:  # the cluster does not know all of the node's addresses
+            self._names.forget_within(own_node)
+        self._is_in_charge, self._own_node = in_charge, own_node
         self._keep_journal()
 
     def catch_up(self, pod: Ref) -> None:

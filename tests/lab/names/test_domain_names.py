@@ -368,3 +368,18 @@ def test_a_service_that_takes_a_resolvers_address_as_its_external_ip_is_not_trus
     world.apply(allow_names(NAME))
     assert world.look_up(server=resolver) == [address]
     assert site.works(CLIENT, address)
+
+
+@every_platform
+def test_a_looked_up_address_is_closed_once_the_node_has_it(world):
+    site = world.site
+    world.apply(allow_names(NAME))
+    address = world.host(NAME)
+    world.look_up()
+    assert site.works(CLIENT, address)
+    site.listen("node-a", 8080, 4)
+    site.run("node-a", "ip", "address", "add", address, "dev", "lo")
+    try:
+        eventually(lambda: site.dial(CLIENT, address, 8080) == "refused")
+    finally:
+        site.run("node-a", "ip", "address", "del", f"{address}/32", "dev", "lo")
