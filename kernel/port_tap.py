@@ -36,14 +36,21 @@ class PortTap:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def read(self, most: int) -> Iterator[tuple[bytes, bool]]:
+    def read(self) -> Iterator[tuple[bytes, bool]]:
         """Yield each waiting packet from its IP header on, and whether this end of the link has sent it."""
-        for _ in range(most):
+        while True:
             try:
                 packet, (_, _, kind, *_) = self._socket.recvfrom(_MAX_PACKET)
             except OSError:  # there is no more, or the link is down
                 return
             yield packet, kind == socket.PACKET_OUTGOING
+
+    def is_empty(self) -> bool:
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except OSError:
+            return True
+        return False
 
     def take_lost(self) -> int:
         """How many copies have overflowed the buffer since the last call."""

@@ -1,6 +1,7 @@
 """Reading a DNS answer."""
 
 import re
+import struct
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from dns.rdatatype import AAAA, A
 from kernel.inet import Address, address_from
 
 MAX_ADDRESSES = 256
+_MAX_RECORDS = MAX_ADDRESSES + 32  # with room for a CNAME chain and its signatures
 
 # A label can hold any bytes, even a dot. Such a name could pass for another as text, so it is left out.
 _PLAIN_LABEL = re.compile(rb"[a-z0-9_-]+")
@@ -27,7 +29,9 @@ class Resolution(NamedTuple):
 
 def read_answer(data: bytes) -> Resolution | None:
     """The addresses at the end of the question's CNAME chain. Other records are ignored. It may raise anything."""
-    message = dns.message.from_wire(data, ignore_trailing=True)
+    # Parsing thousands of records would hold the agent up. So the header is made to count only the first answers.
+    counts = struct.pack("!H4x", min(int.from_bytes(data[6:8]), _MAX_RECORDS))
+    message = dns.message.from_wire(data[:6] + counts + data[12:], ignore_trailing=True)
     if not isinstance(message, dns.message.QueryMessage):
         return None
     [question] = message.question

@@ -34,7 +34,8 @@ from proxy.node_context import NodeContext
 from proxy.pod_tables.flows import list_flows
 from proxy.sandbox import Sandbox
 
-_PACKETS_PER_TURN, _PACKETS_TO_CATCH_UP = 16, 8192
+# For how long one pod's answers may keep the event loop from all else.
+_SECONDS_PER_TURN, _SECONDS_TO_CATCH_UP = 0.002, 0.2
 _TICK, _COLLECTION_INTERVAL, _LOSS_REPORTED_FOR = 0.5, 60.0, 300.0
 
 log = structlog.get_logger()
@@ -98,9 +99,13 @@ class NameLearner:
         self._keep_journal()
 
     def catch_up(self, pod: Ref) -> None:
-        """Learn every answer that a pod has had so far. Call it before deciding one of its packets."""
-        if watch := self.watches.get(pod):
-            self._learn(watch, _PACKETS_TO_CATCH_UP)
+        """Learn every answer that a pod has had so far. Call it before deciding one of its packets.
+
+        If that takes too long, the pod's watch `is_behind`, and it gets only its usual turns until it is not.
+        """
+        if (watch := self.watches.get(pod)) and not watch.is_behind:
+            watch.is_behind = True  # until the tap is found empty
+            self._learn(watch, _SECONDS_TO_CATCH_UP)
 
     async def run(self, task_status: trio.TaskStatus[None]) -> NoReturn:
         async with trio.open_nursery() as self._nursery:
@@ -141,7 +146,7 @@ class NameLearner:
         tap = watch.open_tap(ports, inside=inside)
         self.catch_up(watch.ref)  # from the earlier tap, so that nothing is missed in between
         watch.reading.cancel()
-        watch.tap, watch.is_inside, watch.reading = tap, inside, trio.CancelScope()
+        watch.tap, watch.is_inside, watch.is_behind, watch.reading = tap, inside, False, trio.CancelScope()
         self._nursery.start_soon(self._read, watch, tap, watch.reading)
 
     async def _read(self, watch: PodWatch, tap: PortTap, scope: trio.CancelScope) -> None:
@@ -149,7 +154,7 @@ class NameLearner:
             with scope:
                 while True:
                     await trio.lowlevel.wait_readable(tap)
-                    self._learn(watch, _PACKETS_PER_TURN)
+                    self._learn(watch, _SECONDS_PER_TURN)
         finally:
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(tap.close)
@@ -163,11 +168,11 @@ class NameLearner:
             return False
         return True
 
-    def _learn(self, watch: PodWatch, most_packets: int) -> None:
+    def _learn(self, watch: PodWatch, seconds: float) -> None:
         # Imported here, so that an agent with no pod to watch does not load the DNS library.
         from proxy.dns.answers import read_answer
 
-        for message in watch.answers(most_packets):
+        for message in watch.answers(seconds):
             try:
                 found = read_answer(message)
             except Exception:

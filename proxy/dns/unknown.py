@@ -50,7 +50,8 @@ class UnknownAddresses:
         if answer.allowed and len(self._allowed) < _MAX_WAITING and not self._has_come_back(packet):
             self._allowed.append((watch.sandbox, packet))
             self._has_packets.set()
-        elif not answer.allowed and is_refused(answer, flow, Direction.EGRESS):
+        # If answers are still unread, one may allow the packet. Its sender then tries again.
+        elif not (answer.allowed or watch.is_behind) and is_refused(answer, flow, Direction.EGRESS):
             _send(watch.sandbox, reset_for(packet.data), 0)
 
     async def run(self) -> NoReturn:

@@ -25,6 +25,7 @@ class PodWatch:
         self.key = key_of(sandbox)
         self.tap: PortTap | None = None
         self.is_inside = False
+        self.is_behind = False  # there was too much to catch up with, and the tap has not been empty since
         self.reading = trio.CancelScope()
         self._exchanges = Exchanges(is_trusted)
 
@@ -35,11 +36,15 @@ class PodWatch:
         with self.sandbox.namespace.entered(), closing(TcpSockets()) as sockets:
             return PortTap(socket.if_indextoname(sockets.interface_of(self.sandbox.addresses[0])), ports)
 
-    def answers(self, most: int) -> Iterator[bytes]:
-        """Read up to this many packets, and yield the answers that count."""
-        for packet, was_sent in self.tap.read(most) if self.tap else ():
+    def answers(self, seconds: float) -> Iterator[bytes]:
+        """Yield the answers that count, until none waits or the caller has used this much processor time."""
+        deadline = time.thread_time() + seconds
+        for packet, was_sent in self.tap.read() if self.tap else ():
             with suppress(ValueError, struct.error):
                 yield from self._exchanges.add(packet, time.monotonic(), from_pod=was_sent == self.is_inside)
+            if time.thread_time() > deadline and self.tap and not self.tap.is_empty():
+                return
+        self.is_behind = False
 
 
 def key_of(sandbox: Sandbox) -> str:

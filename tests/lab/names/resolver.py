@@ -21,6 +21,7 @@ class Resolver:
 
     def __init__(self, site, target, version=None, address=""):
         self.records = {}
+        self.canned = {}  # whole datagrams, by the question's
         datagrams = site.socket(target, version, socket.SOCK_DGRAM)
         datagrams.settimeout(None)
         datagrams.bind((address, 53))
@@ -41,7 +42,9 @@ class Resolver:
     def _serve_datagrams(self, sock):
         with suppress(OSError):
             while (received := sock.recvfrom(4096))[0]:
-                sock.sendto(self.answer(dns.message.from_wire(received[0])).to_wire(max_size=65535), received[1])
+                question, client = received
+                canned = self.canned.get(question)
+                sock.sendto(canned or self.answer(dns.message.from_wire(question)).to_wire(max_size=65535), client)
 
     def _serve_streams(self, listener):
         with suppress(OSError):

@@ -383,3 +383,28 @@ def test_a_looked_up_address_is_closed_once_the_node_has_it(world):
         eventually(lambda: site.dial(CLIENT, address, 8080) == "refused")
     finally:
         site.run("node-a", "ip", "address", "del", f"{address}/32", "dev", "lo")
+
+
+@every_platform
+def test_one_pods_long_answers_do_not_hold_up_another_pod(world):
+    site, name = world.site, "long.example.com"
+    world.apply(allow_names(NAME))
+    address, agent = world.host(), site.agent_pid("node-a")
+    query = dns.message.make_query(name, "A")
+    wire = world.resolver.answer(query).to_wire()
+    records = [struct.pack("!HHHIHI", 0xC00C, 1, 1, 300, 4, int(ip_address("198.19.0.0")) + n) for n in range(4000)]
+    long_answer = wire[:6] + len(records).to_bytes(2) + wire[8:] + b"".join(records)
+    world.resolver.canned[query.to_wire()] = long_answer
+    asker, resolver = udp(site, CLIENT, 5301), (str(site.address(DNS_POD, 4)), 53)
+    os.kill(agent, signal.SIGSTOP)
+    try:
+        for _ in range(40):
+            asker.sendto(query.to_wire(), resolver)
+            assert asker.recv(65535) == long_answer
+        asker.sendto(b"to be decided", (address, 8080))
+    finally:
+        os.kill(agent, signal.SIGCONT)
+    began = time.monotonic()
+    assert site.is_refused(TWIN, address)
+    assert time.monotonic() < began + 1.5
+    eventually(lambda: site.dial(CLIENT, address, 8080, SILENCE) == "refused")
