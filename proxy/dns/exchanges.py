@@ -67,6 +67,11 @@ class Exchanges:
             self._note_question(ends, message, now)
         return []
 
+    def forget_incomplete(self) -> None:
+        """Call it when packets are missing. Later ones could join a connection or a datagram that is not theirs."""
+        self._defragmenters = {True: Defragmenter(), False: Defragmenter()}
+        self._connections.clear()
+
     def _read_segment(self, ends: _Ends, segment: bytes, from_pod: bool) -> list[bytes]:
         sequence, header_words, flags = struct.unpack_from("!4xI4xBB", segment)
         if flags & _SYN and from_pod:

@@ -7,7 +7,6 @@ An agent watches from the moment that it has synced, even before it is in charge
 a hand-over: the journal has the earlier ones.
 """
 
-import math
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
@@ -36,7 +35,7 @@ from proxy.sandbox import Sandbox
 
 # For how long one pod's answers may keep the event loop from all else.
 _SECONDS_PER_TURN, _SECONDS_TO_CATCH_UP = 0.002, 0.2
-_TICK, _COLLECTION_INTERVAL, _LOSS_REPORTED_FOR = 0.5, 60.0, 300.0
+_TICK, _COLLECTION_INTERVAL = 0.5, 60.0
 
 log = structlog.get_logger()
 
@@ -56,7 +55,6 @@ class NameLearner:
         self._ports: set[int] = set()
         self._own_node = AddressSet()
         self._nursery: trio.Nursery | None = None
-        self._lost_at: dict[Ref, float] = {}
         self._contested: tuple[Address, Protocol, int] | None = None  # the last resolver that had an impostor
         self.watches: dict[Ref, PodWatch] = {}
         self.failures: dict[Ref, str] = {}  # the pods that cannot be watched, with the reason
@@ -67,7 +65,7 @@ class NameLearner:
         if self._contested and (impostor := self._settings.impostor(self._context.cluster, *self._contested)):
             reason = f"Service {impostor} has the resolver's address {self._contested[0]} as an external IP"
             return dict.fromkeys(self.watches, reason)
-        recent = (ref for ref, at in self._lost_at.items() if time.monotonic() < at + _LOSS_REPORTED_FOR)
+        recent = (ref for ref, watch in self.watches.items() if watch.has_recent_loss)
         return dict.fromkeys(recent, "it looks names up faster than the agent reads the answers") | self.failures
 
     def select(self, sandboxes: Collection[Sandbox], own_node: AddressSet, *, in_charge: bool) -> None:
@@ -76,7 +74,6 @@ class NameLearner:
         for ref, watch in list(self.watches.items()):
             if ref not in wanted or watch.key != key_of(wanted[ref]):
                 self.watches.pop(ref).reading.cancel()
-                self._lost_at.pop(ref, None)
                 self._names.forget(ref)
         ports, failures = self._settings.ports(self._context.cluster), {}
         for ref, sandbox in wanted.items():
@@ -103,7 +100,7 @@ class NameLearner:
 
         If that takes too long, the pod's watch `is_behind`, and it gets only its usual turns until it is not.
         """
-        if (watch := self.watches.get(pod)) and not watch.is_behind:
+        if (watch := self.watches.get(pod)) and watch.tap and not watch.is_behind:
             watch.is_behind = True  # until the tap is found empty
             self._learn(watch, _SECONDS_TO_CATCH_UP)
 
@@ -117,7 +114,6 @@ class NameLearner:
                     await self._drop_unused()
                     collect_at = trio.current_time() + _COLLECTION_INTERVAL
                 self._names.expire(time.time())
-                self._note_losses()
                 self._keep_journal()
                 if self._names.has_changes:
                     self._on_change()
@@ -145,6 +141,8 @@ class NameLearner:
             return
         tap = watch.open_tap(ports, inside=inside)
         self.catch_up(watch.ref)  # from the earlier tap, so that nothing is missed in between
+        if watch.is_behind:
+            watch.note_loss()
         watch.reading.cancel()
         watch.tap, watch.is_inside, watch.is_behind, watch.reading = tap, inside, False, trio.CancelScope()
         self._nursery.start_soon(self._read, watch, tap, watch.reading)
@@ -186,13 +184,6 @@ class NameLearner:
                 self._append(Entry(watch.key, found.names, list(map(text_of, addresses)), expiry))
         if self._names.has_changes:
             self._on_change()
-
-    def _note_losses(self) -> None:
-        for watch in self.watches.values():
-            if watch.tap and watch.tap.take_lost():
-                if self._lost_at.get(watch.ref, -math.inf) < time.monotonic() - _LOSS_REPORTED_FOR:
-                    log.warning("look-ups missed", pod=str(watch.ref))
-                self._lost_at[watch.ref] = time.monotonic()
 
     async def _drop_unused(self) -> None:
         """Forget the expired names of the addresses with which their pod has no flow."""

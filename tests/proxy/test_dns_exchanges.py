@@ -3,6 +3,7 @@ import struct
 import tracemalloc
 from contextlib import suppress
 from ipaddress import ip_address
+from types import SimpleNamespace
 
 import dns.message
 import dns.name
@@ -15,8 +16,11 @@ from kernel.reassembly import TcpStream
 from proxy.dns.answers import read_answer
 from proxy.dns.exchanges import Exchanges
 from proxy.dns.journal import Entry, Journal
+from proxy.dns.watch import PodWatch
+from proxy.sandbox import Sandbox
 
 POD, RESOLVER = (ip_address("fd00::1").packed, 40000), (ip_address("fd00::53").packed, 53)
+SYN, ACK = 0x02, 0x10
 
 
 def packet(source, destination, payload, protocol=socket.IPPROTO_UDP):
@@ -25,6 +29,12 @@ def packet(source, destination, payload, protocol=socket.IPPROTO_UDP):
 
 def datagram(source, destination, message):
     return struct.pack("!HHH2x", source[1], destination[1], 8 + len(message)) + message
+
+
+def segment(from_pod, sequence, flags, data=b""):
+    source, destination = (POD, RESOLVER) if from_pod else (RESOLVER, POD)
+    header = struct.pack("!HHI4xBB6x", source[1], destination[1], sequence, 5 << 4, flags)
+    return packet(source, destination, header + data, socket.IPPROTO_TCP)
 
 
 def exchange(name="a.example."):
@@ -116,14 +126,35 @@ def test_tiny_segments_after_a_gap_take_little_memory():
 @pytest.mark.parametrize("is_another_connection", [False, True])
 def test_a_connection_whose_syn_was_hidden_is_not_read_as_the_one_before(is_another_connection):
     def send(from_pod, sequence, flags, data=b""):
-        source, destination = (POD, RESOLVER) if from_pod else (RESOLVER, POD)
-        segment = struct.pack("!HHI4xBB6x", source[1], destination[1], sequence, 5 << 4, flags) + data
-        return exchanges.add(packet(source, destination, segment, socket.IPPROTO_TCP), 1, from_pod=from_pod)
+        return exchanges.add(segment(from_pod, sequence, flags, data), 1, from_pod=from_pod)
 
     query, response = exchange()
-    exchanges, syn, ack = ask(query), 0x02, 0x10
-    send(True, 0, syn)
-    send(False, 500, syn | ack)
-    send(True, 1, ack, query.to_wire(prepend_length=True))
-    send(False, 400 if is_another_connection else 500, syn | ack)
-    assert bool(send(False, 501, ack, response.to_wire(prepend_length=True))) is not is_another_connection
+    exchanges = ask(query)
+    send(True, 0, SYN)
+    send(False, 500, SYN | ACK)
+    send(True, 1, ACK, query.to_wire(prepend_length=True))
+    send(False, 400 if is_another_connection else 500, SYN | ACK)
+    assert bool(send(False, 501, ACK, response.to_wire(prepend_length=True))) is not is_another_connection
+
+
+@pytest.mark.parametrize("lost", [0, 2])
+def test_a_connection_is_not_read_on_after_the_tap_has_lost_packets(lost):
+    """Those may have been another connection's SYNs. The kernel counts them while earlier packets still wait."""
+
+    def answers(packets, lost):
+        counts = iter([lost])
+        watch.tap = SimpleNamespace(read=lambda: packets, take_lost=lambda: next(counts, 0), is_empty=lambda: False)
+        return list(watch.answers(60))
+
+    pod = SimpleNamespace(ref="shop/web", uid="1", service_account="web")
+    watch = PodWatch(Sandbox(SimpleNamespace(inode=1), (), pod), lambda *_: True)
+    query, response = exchange()
+    connection = [
+        (segment(True, 0, SYN), False),
+        (segment(False, 500, SYN | ACK), True),
+        (segment(True, 1, ACK, query.to_wire(prepend_length=True)), False),
+        (segment(False, 501, ACK, response.to_wire(prepend_length=True)), True),
+    ]
+    assert answers(connection, lost) == ([] if lost else [response.to_wire()])
+    assert watch.has_recent_loss is bool(lost)
+    assert answers(connection, 0) == [response.to_wire()]
