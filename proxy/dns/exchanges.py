@@ -30,12 +30,13 @@ class _Messages:
     def __init__(self, syn_sequence: int) -> None:
         self.syn_sequence = syn_sequence
         self._stream = TcpStream(syn_sequence)
-        self._unread = b""
+        self._unread = bytearray()
 
     def add(self, sequence: int, data: bytes) -> Iterator[bytes]:
         self._unread += self._stream.add(sequence, data)
         while len(self._unread) >= (end := 2 + int.from_bytes(self._unread[:2])):
-            message, self._unread = self._unread[2:end], self._unread[end:]
+            message = bytes(self._unread[2:end])
+            del self._unread[:end]  # unlike a slice, this does not copy the rest for each of many tiny messages
             yield message
 
 
