@@ -1,19 +1,21 @@
 """Reading a DNS answer."""
 
 import re
-import struct
 from itertools import islice
 from typing import NamedTuple
 
 import dns.message
 import dns.name
+import dns.rdata
+import dns.wire
 from dns.rdataclass import IN
-from dns.rdatatype import AAAA, A
+from dns.rdatatype import AAAA, CNAME, A
 
 from kernel.inet import Address, address_from
 
 MAX_ADDRESSES = 256
 _MAX_RECORDS = MAX_ADDRESSES + 32  # with room for a CNAME chain and its signatures
+_HEADER_BYTES, _MAX_TTL = 12, (1 << 31) - 1  # a longer TTL counts as zero
 
 # A label can hold any bytes, even a dot. Such a name could pass for another as text, so it is left out.
 _PLAIN_LABEL = re.compile(rb"[a-z0-9_-]+")
@@ -29,14 +31,13 @@ class Resolution(NamedTuple):
 
 def read_answer(data: bytes) -> Resolution | None:
     """The addresses at the end of the question's CNAME chain. Other records are ignored. It may raise anything."""
-    # Parsing thousands of records would hold the agent up. So the header is made to count only the first answers.
-    counts = struct.pack("!H4x", min(int.from_bytes(data[6:8]), _MAX_RECORDS))
-    message = dns.message.from_wire(data[:6] + counts + data[12:], ignore_trailing=True)
+    message = dns.message.from_wire(data, question_only=True)
     if not isinstance(message, dns.message.QueryMessage):
         return None
     [question] = message.question
     if question.rdclass != IN or question.rdtype not in (A, AAAA):
         return None
+    _add_records(message, data)
     chain = message.resolve_chaining()
     if chain.answer is None:
         return None
@@ -46,6 +47,26 @@ def read_answer(data: bytes) -> Resolution | None:
         names.append(names.pop(0))
     addresses = [address_from(record.address) for record in islice(chain.answer, MAX_ADDRESSES)]
     return Resolution(tuple(names), addresses, chain.minimum_ttl) if names else None
+
+
+def _add_records(message: dns.message.Message, data: bytes) -> None:
+    """Parse the addresses and aliases among the first answers, and skip every other record.
+
+    Thousands of records would hold the agent up. And for each unknown class and type, the library searches for a
+    module and then keeps an entry for ever.
+    """
+    parser = dns.wire.Parser(data, _HEADER_BYTES)
+    dns.name.from_wire_parser(parser)
+    parser.get_struct("!HH")  # the question's type and class
+    for _ in range(min(int.from_bytes(data[6:8]), _MAX_RECORDS)):
+        name, (kind, record_class, ttl, length) = dns.name.from_wire_parser(parser), parser.get_struct("!HHIH")
+        if record_class == IN and kind in (A, AAAA, CNAME):
+            with parser.restrict_to(length):
+                record = dns.rdata.from_wire_parser(IN, kind, parser)
+            records = message.find_rrset(message.answer, name, IN, record.rdtype, create=True)
+            records.add(record, ttl if ttl <= _MAX_TTL else 0)
+        else:
+            parser.get_bytes(length)
 
 
 def _text_of(name: dns.name.Name) -> str | None:

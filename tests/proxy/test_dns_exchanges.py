@@ -1,3 +1,4 @@
+import gc
 import socket
 import struct
 import tracemalloc
@@ -158,3 +159,33 @@ def test_a_connection_is_not_read_on_after_the_tap_has_lost_packets(lost):
     assert answers(connection, lost) == ([] if lost else [response.to_wire()])
     assert watch.has_recent_loss is bool(lost)
     assert answers(connection, 0) == [response.to_wire()]
+
+
+def answer_with(*records):
+    """Each record is for the name that was asked for, and has a type, a class, a TTL and its data."""
+    wire = dns.message.make_response(exchange()[0]).to_wire()
+    packed = (struct.pack("!HHHIH", 0xC00C, *fields, len(data)) + data for *fields, data in records)
+    return wire[:6] + len(records).to_bytes(2) + wire[8:] + b"".join(packed)
+
+
+def test_records_of_other_kinds_are_skipped_and_leave_nothing_behind():
+    address = ip_address("198.51.100.1")
+
+    def read(record_class):
+        unknown = [(kind, record_class, 30, b"") for kind in range(1000, 1200)]
+        return read_answer(answer_with(*unknown, (1, 1, 30, address.packed))).addresses
+
+    assert read(100) == [address]
+    tracemalloc.start()
+    try:
+        for record_class in range(101, 111):
+            read(record_class)
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 20_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("ttl", "counted"), [((1 << 31) - 1, (1 << 31) - 1), (1 << 31, 0)])
+def test_a_ttl_with_its_top_bit_set_counts_as_zero(ttl, counted):
+    assert read_answer(answer_with((1, 1, ttl, bytes([198, 51, 100, 1])))).ttl == counted
