@@ -12,6 +12,8 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Struct
 
+from policy.addresses import parse_address
+
 FILE_NAME = "learnt-names.jsonl"
 
 _MIN_REWRITE_BYTES = 1 << 20
@@ -46,16 +48,22 @@ class Journal:
         """A line that cannot be read, as when a crash has cut it short, is skipped. That opens nothing."""
         with suppress(FileNotFoundError), self._path.open("rb") as lines:
             for line in lines:
-                with suppress(ValueError, msgspec.DecodeError):
-                    yield msgspec.json.decode(line, type=Entry)
+                with suppress(ValueError, RecursionError, msgspec.DecodeError):
+                    entry = msgspec.json.decode(line, type=Entry)
+                    for address in entry.addresses:
+                        parse_address(address)  # one that nftables refuses would fail every write of the table
+                    yield entry
 
     def rewrite(self, entries: Iterable[Entry]) -> None:
         """Replace the file, and keep it open for `append`."""
         self.close()
         draft, text = self._path.with_suffix(".new"), msgspec.json.Encoder().encode_lines(entries)
-        draft.touch(0o600)
-        draft.write_bytes(text)
-        draft.replace(self._path)
+        try:
+            draft.touch(0o600)
+            draft.write_bytes(text)
+            draft.replace(self._path)
+        finally:  # or it would keep a full folder full
+            draft.unlink(missing_ok=True)
         self._file, self._rewritten_bytes = self._path.open("ab", buffering=0), len(text)
 
     def append(self, entry: Entry) -> None:

@@ -205,9 +205,8 @@ class NameLearner:
         pods, now = {watch.key: ref for ref, watch in self.watches.items()}, time.time()
         try:
             for entry in self._journal.read():
-                with suppress(ValueError):
-                    for address in map(address_from, entry.addresses if entry.pod in pods else ()):
-                        self._names.add(pods[entry.pod], address, entry.names, entry.expiry, now)
+                for address in map(address_from, entry.addresses if entry.pod in pods else ()):
+                    self._names.add(pods[entry.pod], address, entry.names, entry.expiry, now)
         except OSError as error:
             log.error("learnt names lost", reason=str(error))
 

@@ -112,6 +112,28 @@ def test_a_journal_that_a_crash_has_cut_short_keeps_its_whole_lines(tmp_path):
     assert list(journal.read()) == [entry]
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        pytest.param(b'["pod",["a.example"],["2001:db8::1%5"],9]', id="a zone"),
+        pytest.param(b'["pod",["a.example"],["198.51.100"],9]', id="no address"),
+        pytest.param(b'["pod",["a.example"],["198.51.100.1"],1e999]', id="no end"),
+        pytest.param(b'["pod",[],[],9,' + b"[" * 100_000, id="deep"),
+        pytest.param(b'["\xff\0', id="not text"),
+    ],
+)
+def test_a_damaged_line_of_the_journal_is_skipped(tmp_path, line):
+    (tmp_path / "names").write_bytes(line + b'\n["pod",["a.example"],["2001:db8::1:5"],9]\n')
+    assert list(Journal(tmp_path / "names").read()) == [Entry("pod", ("a.example",), ["2001:db8::1:5"], 9.0)]
+
+
+def test_a_journal_that_cannot_be_replaced_leaves_no_draft(tmp_path):
+    (tmp_path / "names").mkdir()
+    with pytest.raises(IsADirectoryError):
+        Journal(tmp_path / "names").rewrite([])
+    assert list(tmp_path.iterdir()) == [tmp_path / "names"]
+
+
 def test_tiny_segments_after_a_gap_take_little_memory():
     stream = TcpStream(0)
     tracemalloc.start()
