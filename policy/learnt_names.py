@@ -1,7 +1,7 @@
 """The names for which each of a node's pods has been given each address, by a trusted resolver.
 
 A name is *live* at an address until it expires, and only then admits new flows. An expired one is kept for as long as
-the pod has a flow with that address, since open flows are decided again whenever policy changes.
+the pod has a flow with that address, within a limit, since open flows are decided again whenever policy changes.
 
 The event loop changes this while worker threads read it. That is safe because each read is a single operation on a
 dict. A reader that misses a change gets its address from the next `take_changed`.
@@ -16,6 +16,7 @@ from policy.addresses import Address, AddressSet
 from policy.objects import Ref
 
 MAX_LIVE_PER_POD = 4096  # pairs of a name and an address. Beyond that, the one that was seen longest ago expires
+MAX_EXPIRED_PER_POD = 4096  # the pairs that are kept for open flows
 MAX_NAMES_PER_ADDRESS = 32
 
 _METADATA_SERVICES = (
@@ -35,6 +36,9 @@ class _PodNames:
         self.names: dict[Address, tuple[str, ...]] = {}  # expired or not, with the latest first
         self.live = OrderedDict[tuple[Address, str], float]()  # the expiry of each, with the latest seen last
         self.next_expiry = math.inf
+
+    def count_expired(self) -> int:
+        return sum(map(len, self.names.values())) - len(self.live)
 
 
 _NOTHING = _PodNames()
@@ -65,7 +69,8 @@ class LearntNames:
 
     def known_among(self, addresses: Iterable[Address]) -> set[Address]:
         """Those for which some pod has a name, expired or not."""
-        return {address for address in addresses for known in self._pods.values() if address in known.names}
+        wanted = set(addresses)  # there may be a whole cluster's, and an intersection walks only its smaller side
+        return {address for known in self._pods.values() for address in known.names.keys() & wanted}
 
     def known_within(self, networks: AddressSet) -> set[Address]:
         return {address for known in self._pods.values() for address in known.names if address in networks}
@@ -76,7 +81,8 @@ class LearntNames:
         return [at for at, names in known.names.items() if not all((at, name) in known.live for name in names)]
 
     def is_overgrown(self, pod: Ref) -> bool:
-        return len(self._pods.get(pod, _NOTHING).names) > 2 * MAX_LIVE_PER_POD
+        """Whether `drop_expired` is overdue. That leaves at most half as many, so it is not soon due again."""
+        return self._pods.get(pod, _NOTHING).count_expired() > 2 * MAX_EXPIRED_PER_POD
 
     def records(self, pod: Ref) -> Iterator[tuple[Address, str, float]]:
         """Each name with its address and expiry, in an order in which `add` restores them."""
@@ -109,13 +115,16 @@ class LearntNames:
                 known.next_expiry = min(known.live.values(), default=math.inf)
 
     def drop_expired(self, pod: Ref, addresses: Collection[Address]) -> None:
-        """Forget the expired names of these addresses, with which the pod has no flow."""
+        """Forget the expired names of these addresses, with which the pod has no flow.
+
+        If too many others remain, the newest addresses lose theirs too. That spares the longest connections.
+        """
         known = self._pods.get(pod, _NOTHING)
         for address in known.names.keys() & addresses:
-            if live := self.names(pod, address):
-                known.names[address] = live
-            else:
-                del known.names[address]
+            self._drop_expired_at(pod, address)
+        excess, newest_last = known.count_expired() - MAX_EXPIRED_PER_POD, list(known.names)
+        while excess > 0:
+            excess -= self._drop_expired_at(pod, newest_last.pop())
 
     def forget_within(self, networks: AddressSet) -> None:
         """Forget every pod's names for the addresses in these networks."""
@@ -126,6 +135,16 @@ class LearntNames:
 
     def forget(self, pod: Ref) -> None:
         self._changed.update(self._pods.pop(pod, _NOTHING).names)
+
+    def _drop_expired_at(self, pod: Ref, address: Address) -> int:
+        """Returns how many names the address has lost."""
+        names, live = self._pods[pod].names, self.names(pod, address)
+        dropped = len(names[address]) - len(live)
+        if live:
+            names[address] = live
+        else:
+            del names[address]
+        return dropped
 
     def _expire(self, known: _PodNames, address: Address, name: str) -> None:
         if known.live.pop((address, name), None):

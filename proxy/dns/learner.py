@@ -9,7 +9,7 @@ a hand-over: the journal has the earlier ones.
 
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import NoReturn
 
@@ -110,8 +110,11 @@ class NameLearner:
             collect_at = trio.current_time() + _COLLECTION_INTERVAL
             while True:
                 await trio.sleep(_TICK if self.watches else _TICK * 4)
-                if trio.current_time() > collect_at or any(map(self._names.is_overgrown, self.watches)):
-                    await self._drop_unused()
+                is_due = trio.current_time() > collect_at
+                for watch in list(self.watches.values()):
+                    if is_due or self._names.is_overgrown(watch.ref):
+                        await self._drop_unused(watch)
+                if is_due:
                     collect_at = trio.current_time() + _COLLECTION_INTERVAL
                 self._names.expire(time.time())
                 self._keep_journal()
@@ -185,12 +188,15 @@ class NameLearner:
         if self._names.has_changes:
             self._on_change()
 
-    async def _drop_unused(self) -> None:
-        """Forget the expired names of the addresses with which their pod has no flow."""
-        for watch in list(self.watches.values()):
-            with suppress(OSError):  # the pod has gone, or it is tried again later
-                if expired := set(self._names.expired_addresses(watch.ref)):
-                    self._names.drop_expired(watch.ref, expired - await self._peers_of(watch.sandbox))
+    async def _drop_unused(self, watch: PodWatch) -> None:
+        """Forget the expired names of the addresses with which the pod has no flow."""
+        await trio.lowlevel.checkpoint()
+        if expired := set(self._names.expired_addresses(watch.ref)):
+            try:
+                unused = expired - await self._peers_of(watch.sandbox)
+            except OSError:  # the pod has gone, or it is tried again later
+                unused = set()
+            self._names.drop_expired(watch.ref, unused)
 
     async def _peers_of(self, sandbox: Sandbox) -> set[Address]:
         def list_on_node() -> set[Address]:

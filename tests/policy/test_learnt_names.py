@@ -1,6 +1,8 @@
 from ipaddress import ip_address
 
-from policy.learnt_names import MAX_LIVE_PER_POD, MAX_NAMES_PER_ADDRESS, LearntNames
+import pytest
+
+from policy.learnt_names import MAX_EXPIRED_PER_POD, MAX_LIVE_PER_POD, MAX_NAMES_PER_ADDRESS, LearntNames
 from policy.objects import Ref
 from policy.ports import Protocol
 from policy.resolvers import DnsSettings
@@ -32,6 +34,21 @@ def test_the_oldest_names_make_way():
     for number in range(1, MAX_LIVE_PER_POD + 1):
         names.add(POD, ADDRESS + number, ["a.example"], expiry=9, now=0)
     assert (names.names(POD, ADDRESS), names.names(POD, ADDRESS + 1)) == ((), ("a.example",))
+
+
+@pytest.mark.parametrize("names_per_address", [1, MAX_NAMES_PER_ADDRESS])
+def test_expired_names_are_bounded_even_if_every_address_has_a_flow(names_per_address):
+    names, each = LearntNames(), [f"{number}.example" for number in range(names_per_address)]
+    for number in range(2 * MAX_EXPIRED_PER_POD // names_per_address + 1):
+        names.add(POD, ADDRESS + number, each, expiry=1, now=0)
+    names.expire(2)
+    names.add(POD, ADDRESS - 1, ["live.example"], expiry=9, now=2)
+    assert names.is_overgrown(POD)
+    names.drop_expired(POD, [])
+    assert not names.is_overgrown(POD)
+    assert len(list(names.records(POD))) == MAX_EXPIRED_PER_POD + 1
+    assert names.names(POD, ADDRESS, expired_too=True) == tuple(each)
+    assert names.names(POD, ADDRESS - 1) == ("live.example",)
 
 
 def test_records_restore_the_names_in_order_with_the_expired_ones():

@@ -291,7 +291,7 @@ def test_a_flood_of_answers_is_bounded_and_spares_an_open_connection(world):
     first = world.host(NAME)
     world.look_up()
     connection = site.connect(CLIENT, first)
-    for block in range(2 * MAX_LIVE_PER_POD // 250 + 2):
+    for block in range(3 * MAX_LIVE_PER_POD // 250 + 2):
         world.resolver.records[NAME] = [f"{NAME} 300 A 198.18.{block}.{number}" for number in range(250)]
         world.look_up(tcp=True)
     last = world.host(NAME)
