@@ -94,6 +94,7 @@ class PassRunner:
         # The changes that the table and the open flows have yet to follow. It starts with every policy, since anything
         # may have changed while no agent was running.
         self._backlog = Change(policies=True)
+        self._has_written = False
         self.stopwatch = Stopwatch()
 
     async def run(self, events: list[Event], *, cut_all_now: bool) -> PassResult:
@@ -152,7 +153,9 @@ class PassRunner:
         """Run only *index* and *review*, as an agent that is not in charge does. It may still carry connections."""
         self._review(self._index(events), with_local_pods=True)
         self._learner.select(self._local_pods.sandboxes().values(), self._local_pods.own_addresses(), in_charge=False)
-        self._backlog.looked_up |= self._context.cluster.learnt_names.take_changed()
+        looked_up = self._context.cluster.learnt_names.take_changed()
+        if self._has_written:  # a first write has every name anyway, and an agent may wait long for its turn
+            self._backlog.looked_up |= looked_up
 
     def note_table_damaged(self) -> None:
         """Make the next pass a full one that writes the whole table and decides every flow. Call it between passes."""
@@ -196,6 +199,7 @@ class PassRunner:
         )
 
     async def _write_tables(self, survey: NodeSurvey) -> None:
+        self._has_written = True
         self._backlog.looked_up |= self._context.cluster.learnt_names.take_changed()
         try:
             await trio.to_thread.run_sync(self._write_table)
