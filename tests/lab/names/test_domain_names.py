@@ -16,8 +16,10 @@ from policy.nftables.flow_log import FLOW_LOG_GROUP
 from proxy.dns.journal import FILE_NAME
 from tests import manifests as m
 from tests.lab.names.resolver import DNS_POD, DNS_SERVICE, Resolver, look_up
+from tests.lab.other_agents import agents_arguments, start_agent
 from tests.lab.site import CLIENT, SERVER, SILENCE, arrives, eventually, is_cut, sites, talks, udp
 from tests.platforms import every_platform
+from tests.release import checkout
 
 TWIN, NAME = "shop/twin", "api.example.com"
 OUTSIDE = [f"198.51.100.{number}" for number in range(1, 30)]
@@ -37,13 +39,13 @@ class World:
         self.resolver = Resolver(site, DNS_POD, 4)
         self._unused = iter(OUTSIDE)
 
-    def apply(self, *policies):
+    def apply(self, *policies, client_account="client"):
         self.site.apply(
             m.node("node-a", ["172.18.0.2", "fd00:18::2"], ["10.244.1.0/24", "fd00:244:1::/64"]),
             m.node("node-b", ["172.18.0.3", "fd00:18::3"], ["10.244.2.0/24", "fd00:244:2::/64"]),
             *(m.namespace("shop", self._mesh), m.namespace("kube-system")),
-            *(m.pod(CLIENT, "node-a"), m.pod(TWIN, "node-a", account="client"), m.pod(SERVER, "node-b")),
-            *(m.pod(DNS_POD, "node-b"), DNS_SERVICE),
+            *(m.pod(CLIENT, "node-a", account=client_account), m.pod(TWIN, "node-a", account="client")),
+            *(m.pod(SERVER, "node-b"), m.pod(DNS_POD, "node-b"), DNS_SERVICE),
             *policies,
         )
 
@@ -408,3 +410,53 @@ def test_one_pods_long_answers_do_not_hold_up_another_pod(world):
     assert site.is_refused(TWIN, address)
     assert time.monotonic() < began + 1.5
     eventually(lambda: site.dial(CLIENT, address, 8080, SILENCE) == "refused")
+
+
+@every_platform
+def test_removing_the_last_name_rule_cuts(world):
+    world.apply(allow_names(NAME))
+    address = world.host(NAME)
+    world.look_up()
+    client, server = world.site.connect(CLIENT, address)
+    assert talks(client, server)
+    world.apply(allow_names())
+    assert is_cut(client)
+    assert world.site.is_refused(CLIENT, address)
+
+
+@every_platform
+def test_a_pod_inherits_no_names_from_the_one_that_it_replaces_nor_from_the_journal(world):
+    site, journal = world.site, world.site.agent_directory("node-a") / FILE_NAME
+    world.apply(allow_names(NAME))
+    address, own_address = world.host(NAME), site.address(CLIENT, 4)
+    world.look_up()
+    assert site.works(CLIENT, address)
+    learnt = journal.read_bytes()
+    assert address.encode() in learnt
+    world.apply(allow_names(NAME), client_account="successor")
+    assert site.address(CLIENT, 4) == own_address
+    assert site.is_refused(CLIENT, address)
+    site.lab.stop_agent("node-a", signal.SIGKILL)
+    journal.write_bytes(learnt + b'["",[],[],9,' + b"[" * 100_000)
+    site.lab.start_agent("node-a")
+    assert site.is_refused(CLIENT, address)
+    world.look_up()
+    assert site.works(CLIENT, address)
+
+
+@every_platform
+@pytest.mark.parametrize("killed", [False, True], ids=["by a hand-over", "after a kill"])
+def test_the_release_closes_what_names_have_opened(new_site, killed):
+    site = new_site(datapath="routed")
+    world = World(site, None)
+    address = world.host(NAME)
+    world.look_up()
+    client, server = site.connect(CLIENT, address)
+    assert talks(client, server)
+    arguments = agents_arguments(site, "node-a")
+    if killed:
+        os.kill(site.agent_pid("node-a"), signal.SIGKILL)
+    start_agent(site, "node-a", checkout.python(), arguments)
+    assert is_cut(client)
+    assert world.look_up() == [address]
+    assert site.is_refused(CLIENT, address)
