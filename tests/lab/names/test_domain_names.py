@@ -18,11 +18,12 @@ from tests import manifests as m
 from tests.lab.names.resolver import DNS_POD, DNS_SERVICE, Resolver, look_up
 from tests.lab.other_agents import agents_arguments, start_agent
 from tests.lab.site import CLIENT, SERVER, SILENCE, arrives, eventually, is_cut, sites, talks, udp
+from tests.lab.wiring import condition
 from tests.platforms import every_platform
 from tests.release import checkout
 
 TWIN, NAME = "shop/twin", "api.example.com"
-OUTSIDE = [f"198.51.100.{number}" for number in range(1, 30)]
+OUTSIDE = [f"198.51.100.{number}" for number in range(1, 60)]
 OUTSIDE_6, ROGUE, METADATA = "2001:db8:9::1", "203.0.113.53", "100.100.100.200"
 TO_DNS = m.egress("Allow", m.ANYONE, ports=[{"protocol": protocol, "port": 53} for protocol in ("UDP", "TCP")])
 
@@ -366,7 +367,7 @@ def test_a_service_that_takes_a_resolvers_address_as_its_external_ip_is_not_trus
     Resolver(site, SERVER, 4).records = world.resolver.records
     assert world.look_up(server=resolver) == [address]
     assert site.is_refused(CLIENT, address)
-    eventually(lambda: "Service shop/posing" in str(site.status("node-a")))
+    eventually(lambda: "Service shop/posing" in str(condition(site, "node-a").warnings))
     world.apply(allow_names(NAME))
     assert world.look_up(server=resolver) == [address]
     assert site.works(CLIENT, address)
@@ -449,6 +450,8 @@ def test_a_pod_inherits_no_names_from_the_one_that_it_replaces_nor_from_the_jour
 def test_the_release_closes_what_names_have_opened(new_site, killed):
     site = new_site(datapath="routed")
     world = World(site, None)
+    # The release refuses a file whose identity policy has a name, so this is an admin policy.
+    world.apply(allow_names(), m.admin_policy("p", egress=[m.egress("Allow", {"domainNames": [NAME]})]))
     address = world.host(NAME)
     world.look_up()
     client, server = site.connect(CLIENT, address)
