@@ -52,6 +52,7 @@ class NameLearner:
         self._on_change = on_change
         self._journal = Journal(run_directory / FILE_NAME)
         self._is_in_charge = False
+        self._has_read_journal = False  # and has yet to drop the names in it that had been dropped before
         self._ports: set[int] = set()
         self._own_node = AddressSet()
         self._nursery: trio.Nursery | None = None
@@ -90,6 +91,7 @@ class NameLearner:
         takes_charge = in_charge and not self._is_in_charge
         if takes_charge:
             self._read_journal()
+            self._has_read_journal = True
         if takes_charge or own_node != self._own_node:  # the cluster does not know all of the node's addresses
             self._names.forget_within(own_node)
         self._is_in_charge, self._own_node = in_charge, own_node
@@ -110,12 +112,15 @@ class NameLearner:
             collect_at = trio.current_time() + _COLLECTION_INTERVAL
             while True:
                 await trio.sleep(_TICK if self.watches else _TICK * 4)
-                is_due = trio.current_time() > collect_at
+                has_read_journal, self._has_read_journal = self._has_read_journal, False
+                is_due = has_read_journal or trio.current_time() > collect_at
                 for watch in list(self.watches.values()):
                     if is_due or self._names.is_overgrown(watch.ref):
                         await self._drop_unused(watch)
                 if is_due:
                     collect_at = trio.current_time() + _COLLECTION_INTERVAL
+                if has_read_journal:
+                    self._journal.close()  # so that it is written anew. Otherwise it could grow with each agent
                 self._names.expire(time.time())
                 self._keep_journal()
                 if self._names.has_changes:

@@ -304,8 +304,10 @@ def test_a_flood_of_answers_is_bounded_and_spares_an_open_connection(world):
     site.lab.restart_agent("node-a")
     world.apply(allow_names(NAME, "another.example.com"))
     assert talks(*connection)
-    journal = (site.agent_directory("node-a") / FILE_NAME).read_text()
-    assert MAX_LIVE_PER_POD < journal.count("\n") <= 3 * MAX_LIVE_PER_POD
+    journal = site.agent_directory("node-a") / FILE_NAME
+    eventually(lambda: MAX_LIVE_PER_POD < journal.read_text().count("\n") <= 2 * MAX_LIVE_PER_POD)
+    world.apply(allow_names(NAME))
+    assert talks(*connection)
 
 
 @every_platform
