@@ -15,7 +15,7 @@ about policies, and change neither, so a *quick* pass reuses the last survey. A 
 the survey depends on, or if a survey is due. One is due:
 
     at once       after `enforce`, `survey_now` or `rewrite_table`, or for any pass after one that failed
-    within 1 s    after a pass that failed, or that left a pod uncaptured, undiscovered or draining
+    within 1 s    after a pass that failed, or that left a pod uncaptured, undiscovered, unwatched or draining
     within 10 s   after a quick pass, since a sandbox or a bridge can change with no event (30 s on a large node)
 
 A pass that fails sets `fault`, which makes the agent unready. The rules that were in force stay in force, and the next
@@ -221,7 +221,7 @@ class Reconciler:
                     fault = f"the node could not be brought up to date: {error}"
             self._set_fault(fault)
             this_pass_ended.set()
-            if fault or self._proxy.unsettled or self._local_pods.discovery.unsettled:
+            if fault or self._proxy.unsettled or self._local_pods.discovery.unsettled or self.learner.failures:
                 self._survey_within(_RETRY_INTERVAL)
             with trio.move_on_at(self._survey_due):
                 if had_events and self._events:

@@ -16,7 +16,7 @@ from policy.nftables.flow_log import FLOW_LOG_GROUP
 from proxy.dns.journal import FILE_NAME
 from tests import manifests as m
 from tests.lab.names.resolver import DNS_POD, DNS_SERVICE, Resolver, look_up
-from tests.lab.other_agents import agents_arguments, start_agent
+from tests.lab.other_agents import agents_arguments, start_agent, start_patched_agent
 from tests.lab.site import CLIENT, SERVER, SILENCE, arrives, eventually, is_cut, sites, talks, udp
 from tests.lab.wiring import condition
 from tests.platforms import every_platform
@@ -465,3 +465,26 @@ def test_the_release_closes_what_names_have_opened(new_site, killed):
     assert is_cut(client)
     assert world.look_up() == [address]
     assert site.is_refused(CLIENT, address)
+
+
+@every_platform
+def test_a_link_that_cannot_be_watched_is_reported_and_tried_again(new_site, tmp_path):
+    site, obstacle = new_site(datapath="routed"), tmp_path / "obstacle"
+    world = World(site, None)
+    site.expect_error("look-ups not watched")
+    patch = (
+        "import os, proxy.dns.watch as watch\n"
+        "def fail(*_): raise OSError(24, 'Too many open files')\n"
+        "real = watch.PortTap\n"
+        f"watch.PortTap = lambda *given: (fail if os.path.exists({str(obstacle)!r}) else real)(*given)"
+    )
+    obstacle.touch()
+    start_patched_agent(site, "node-a", patch)
+    eventually(lambda: "cannot be watched" in str(condition(site, "node-a").warnings))
+    address = world.host(NAME)
+    world.look_up()
+    assert site.is_refused(CLIENT, address)
+    obstacle.unlink()
+    eventually(lambda: "cannot be watched" not in str(condition(site, "node-a").warnings))
+    world.look_up()
+    assert site.works(CLIENT, address)
