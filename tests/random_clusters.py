@@ -186,9 +186,10 @@ class RandomCluster:
             )
 
         def rule(key, peer):
-            return {"action": self._pick(actions), key: self._some(peer)} | self._maybe(
-                0.8, ports_key, self._some(port)
-            )
+            action, peers = self._pick(actions), self._some(peer)
+            if action in ("Deny", "Pass"):  # only an Allow may have names
+                peers = [{"networks": ["203.0.113.0/24"]} if "domainNames" in each else each for each in peers]
+            return {"action": action, key: peers} | self._maybe(0.8, ports_key, self._some(port))
 
         ingress, egress = self._some(rule, "from", self._pods, least=0), self._some(rule, "to", destination, least=0)
         return {"subject": self._pods(), "ingress": ingress, "egress": egress}
@@ -288,6 +289,25 @@ class RandomMeshes(RandomCluster):
             return m.annotated(made)
         made["metadata"]["labels"] |= self._pick((m.NOT_AMBIENT, {}))
         return made
+
+
+class RandomNames(RandomCluster):
+    """Most egress Allow rules have DNS names."""
+
+    patterns = ("example.org", "*.example.org", "api.example.org", "*.cdn.example.org", "other.example")
+
+    def identity_rule(self, direction, action):
+        rule = super().identity_rule(direction, action)
+        if (direction, action) == ("egress", "Allow") and self._chance(0.8):
+            rule["to"] = [{"domainName": self._pick(self.patterns)}, *rule["to"][1:]]
+        return rule
+
+    def _admin_spec(self, actions, ports_key, port, domains=True):
+        spec = super()._admin_spec(actions, ports_key, port, domains)
+        for rule in spec["egress"]:
+            if domains and rule["action"] in ("Allow", "Accept") and self._chance(0.5):
+                rule["to"][0] = {"domainNames": self.random.sample(self.patterns, 2)}
+        return spec
 
 
 def _node_addresses(number):

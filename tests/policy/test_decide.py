@@ -157,16 +157,6 @@ def test_a_service_overrides_its_namespace_on_its_ports_and_open_wins():
     assert ingress(m.namespace("b", access="Open"), service("s", "Ajar")) == ("deny", "annotation", "b/s")
 
 
-@pytest.mark.parametrize(("action", "other_traffic"), [("Allow", "allow"), ("Deny", "deny"), ("Pass", "deny")])
-def test_domain_names_fail_closed(action, other_traffic):
-    ports = [{"portNumber": {"port": 443}}]
-    policy = m.admin_policy("p", egress=[m.egress(action, {"domainNames": ["a.example"]}, EVERY_POD, ports=ports)])
-    assert m.decision([*PODS, policy], "a/web", "203.0.113.9", 53, "UDP").egress.verdict == other_traffic
-    assert not m.decision(
-        [*PODS, policy, m.network_policy("a/p", policyTypes=["Egress"])], "a/web", "b/db", 443
-    ).allowed
-
-
 @pytest.mark.parametrize("action", ["Allow", "Deny"])
 def test_an_added_allow_never_blocks_and_an_added_deny_never_opens(action):
     changed = 0

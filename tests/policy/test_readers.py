@@ -122,7 +122,6 @@ def test_one_mistake_gives_one_error_that_says_what_to_write(document, field, ad
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        (anp(to=[{"domainNames": ["a.example"]}]), "denies all egress"),
         (m.network_policy("a/p", policyTypes=["Ingress"], egress=[{}]), "has no effect"),
         (m.namespace("a", access="Ajar"), "counts as Closed"),
         (m.namespace("a", **{"watchword.io/mesh": "enforce"}), "did you mean watchword.dev/mesh"),
