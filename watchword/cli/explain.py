@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from policy.addresses import Address
 from policy.cluster import Cluster
-from policy.decide import Answer, decide_both, is_refused
+from policy.decide import Answer, Step, decide_both, is_refused
 from policy.federation import HBONE_PORT
 from policy.flow import Direction, Endpoint
 from policy.objects import Ref
@@ -58,6 +58,7 @@ def explain(source: str, destination: str, port: str, origin: ClusterOptions, ou
       NODE                   a node, by its name
       ADDRESS                whatever has that IP address
       SPIFFE_ID[@ADDRESS]    the workloads with that identity, or just the one at that address
+      NAME[@ADDRESS]         for TO only: a DNS name or a *.wildcard, at a public address or at that one
 
     You may leave out NAMESPACE/ for the namespace of -n. PORT is a number or a name; for a Service, give the Service's
     port and not the target port. PROTOCOL is TCP, UDP or SCTP. The default is that of the named port or the Service's
@@ -71,6 +72,7 @@ def explain(source: str, destination: str, port: str, origin: ClusterOptions, ou
       watchword explain -n shop deploy/web svc/api 80
       watchword explain -f examples/shop shop/api shop/db 5432
       watchword explain -f examples/shop 203.0.113.9 shop/web 53/UDP -o json
+      watchword explain -f examples/shop shop/api api.example.com 443
       watchword explain -f examples/federation spiffe://partner.example/billing shop/svc/api 80
     """
     number, slash, protocol = port.partition("/")
@@ -107,6 +109,7 @@ def _as_json(cluster: Cluster, explanation: Explanation) -> dict[str, object]:
         "entry": _entry_as_json(explanation),
         "ambient": explanation.ambient,
         "allowedUnderMtls": _lacks_only_mtls(cluster, explanation),
+        "addressMadeUp": connection.made_up,
         "pairs": len(explanation.connections),
         "networks": [str(network) for network in networks_of(explanation.among)],
         "servers": [spell_identity(server) for server in explanation.servers],
@@ -171,6 +174,10 @@ def _print_all(cluster: Cluster, explanations: list[Explanation]) -> None:
 
 def _disagreement(explanations: list[Explanation]) -> str:
     """A headline that says why some of the connections are allowed and others are denied."""
+    if any(explanation.connections[0].domain_name for explanation in explanations):
+        by_verdict = {(each.connections[0].domain_name, each.decision.allowed) for each in explanations}
+        if len(by_verdict) == len(dict(by_verdict)):
+            return "It depends on the name."
     if any(explanation.servers for explanation in explanations):
         return "It depends on the identity that the server shows."
     if len({explanation.among for explanation in explanations}) > 1:
@@ -223,7 +230,7 @@ def _print(explanation: Explanation) -> None:
         (
             (
                 name,
-                end.address,
+                end.names[0] if end.names and connection.made_up else end.address,
                 end.identity and spell_identity(end.identity),
                 side_answer.verdict,
                 side_answer.step,
@@ -244,6 +251,7 @@ def _notes(cluster: Cluster, explanation: Explanation, *, one_of_many: bool) -> 
         ]
         yield f"Pods: {some_of(list(dict.fromkeys(pairs)))}"
     yield from _entry_notes(explanation)
+    yield from _name_notes(explanation)
     yield from _federation_notes(cluster, explanation)
     yield from ambient_notes(explanation.connections[0])
     yield f"Proof: {explanation.proof}"
@@ -281,6 +289,24 @@ def _entry_notes(explanation: Explanation) -> Iterator[str]:
         yield f"Entry: by {nodes}; ingress policy sees the client's own address"
     if entry.sent.source.pod and entry.sent.destination != explanation.flow.destination:
         yield f"Egress policy sees port {entry.sent.port} of {_owner(entry.sent.destination)}, and not the server"
+
+
+def _name_notes(explanation: Explanation) -> Iterator[str]:
+    connection, egress = explanation.connections[0], explanation.decision.egress
+    name = connection.domain_name
+    if name is None:
+        return
+    if not explanation.flow.destination.names:
+        yield "Name: it does not count, as no name opens an address of the cluster or a federated or reserved one"
+        return
+    yield "Name: it counts once the client has looked it up at a trusted resolver"
+    if connection.made_up:
+        yield f"Address: taken to be a public one that no rule singles out; for another, write {name}@ADDRESS"
+    if not egress.allowed and egress.step is Step.NETWORK_POLICY:
+        yield (
+            "NetworkPolicy: it cannot allow a name; isolate egress with an IdentityPolicy instead, or allow the name in"
+            " the Admin tier with domainNames"
+        )
 
 
 def _federation_notes(cluster: Cluster, explanation: Explanation) -> Iterator[str]:
@@ -327,6 +353,6 @@ def _named(policy: Ref) -> str:
 
 
 def _owner(end: Endpoint) -> str:
-    """The name of the pod or node that has the endpoint's address, or else the address."""
+    """The name of the pod or node that has the endpoint's address, or else its DNS name or the address."""
     owner = end.pod or end.node
-    return str(owner.ref if owner else end.address)
+    return str(owner.ref if owner else end.names[0] if end.names else end.address)

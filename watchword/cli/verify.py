@@ -193,7 +193,9 @@ def _client(expected: Expectation) -> str:
 
 
 def _end(written: str, end: Endpoint) -> str:
-    """An end as the row names it. If that stands for several, add the pod, address or identity that mismatched."""
+    """An end as the row names it. If that stands for several, add the pod, address or name that mismatched."""
+    if end.names and written.startswith("*.") and not written.lower().startswith(end.names[0]):
+        return f"{written} ({end.names[0]})"
     if end.federated and written.startswith("spiffe:"):
         return written if "@" in written else f"{written} ({end.address})"
     if end.federated and end.identity:

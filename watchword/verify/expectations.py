@@ -51,6 +51,8 @@ class Expectation(NamedTuple):
     def why_not_probed(self) -> str | None:
         if self.flow.mtls and (self.flow.source.federated or self.flow.destination.federated):
             return "a lab cannot play a foreign identity"  # It has no key of that trust domain.
+        if self.flow.destination.names:
+            return "a probe dials an address, and looks up no DNS name"
         if self.ambient and not (self.flow.source.enrolled and self.flow.destination.enrolled):
             return "a lab runs no ztunnel for an ambient pod"
         return "a probe dials the backend, so it cannot show a pod's way through a node" if self.sent else None
@@ -87,8 +89,8 @@ class _Row(NamedTuple):
         protocol, port = self._read("protocol", parse_protocol), self._read("port", parse_port)
         allowed = self._read("verdict", lambda text: _choose(text, _VERDICTS))
         mtls = self._read("mtls", lambda text: _choose(text, _MTLS))
-        for column in ("from", "to"):
-            self._read(column, ends.hosts)
+        self._read("from", ends.clients)
+        self._read("to", ends.hosts)
         if len(self.errors) > errors_before or protocol is None or port is None or allowed is None:
             return []
         source, destination = self.cells["from"], self.cells["to"]

@@ -5,7 +5,7 @@ its pods, a Service for its backends, and a foreign identity for an example addr
 `EndResolver.connections` gets from the one to the other in four stages:
 
 1. Find the hosts of each end. The text is tried as an IP address, a SPIFFE ID, a node, and then as a pod, a Service or
-   a workload.
+   a workload. If it is none of those, it may be a DNS name, which only a server can have.
 2. Find each server's own port. A Service's port maps to its target port, and a named port can differ from pod to pod.
 3. Pair each client with each server, on an IP version that both have. A federated address gives one connection for each
    identity that may answer there.
@@ -35,6 +35,8 @@ from policy.ports import NamedPort, Port, PortRange, Protocol, resolve
 from policy.readers.controllers import CONTROLLER_KINDS
 from policy.readers.field import closest, one_of, quote
 from watchword.analysis.ambient_paths import AmbientPath, ambient_path, as_decided, enforced_answer
+from watchword.analysis.domain_names import NameableAddresses, egress_rules_in
+from watchword.analysis.ends.dns_names import names_within, parse_name_end
 from watchword.analysis.ends.ports import service_port
 from watchword.analysis.ends.spiffe_ids import foreign_ranges, parse_spiffe_end
 from watchword.analysis.entry_nodes import EntryPath, EntryResolver, Frontend
@@ -57,6 +59,8 @@ class ResolvedEnd(NamedTuple):
     pod: Pod | None = None
     identity: SpiffeID | None = None  # set only for a foreign identity
     among: AddressSet | None = None  # for a foreign identity, the range of addresses that `addresses` is an example of
+    domain_name: str | None = None  # the DNS name or wildcard under which a client looks it up
+    made_up: bool = False  # only its DNS name was given, and `addresses` are examples
 
 
 class Connection(NamedTuple):
@@ -70,6 +74,8 @@ class Connection(NamedTuple):
     any_server: bool = False  # the user gave a federated address, and this is one identity that may answer there
     entry: EntryPath | None = None  # set if a node translates the connection, as at a node port
     ambient: AmbientPath | None = None  # set if Istio's ambient mesh bears on it
+    domain_name: str | None = None  # the DNS name that the user gave. The flow has it only if it can open the address
+    made_up: bool = False  # the server's address is an example, since the user gave only its DNS name
 
     @property
     def sent(self) -> Flow:
@@ -115,17 +121,33 @@ class EndResolver:
         found = self._find(end)
         return self._backends(found) if isinstance(found, Service) else found
 
+    def clients(self, end: str) -> list[ResolvedEnd]:
+        """Like `hosts`, for an end that opens connections."""
+        hosts = self.hosts(end)
+        if hosts[0].domain_name:
+            raise WatchwordError(
+                f"{quote(end)} is a DNS name, which only a server can have; write the client's address"
+            )
+        return hosts
+
+    def is_opened_by_name(self, host: ResolvedEnd) -> bool:
+        """Whether the host has a DNS name, at an address that a name can open."""
+        return host.domain_name is not None and bool(self._endpoint(host, host.addresses[0]).names)
+
     def addresses(self, end: str) -> tuple[Address, ...]:
         """The address itself if the end is written as one, and otherwise the addresses of its first host."""
         with suppress(ValueError):
             return (parse_address(end),)
-        return self.hosts(end)[0].addresses
+        host = self.hosts(end)[0]
+        if host.made_up:
+            raise WatchwordError(f"there is no workload, Service or node {quote(end)}, and a DNS name is not looked up")
+        return host.addresses
 
     def connections(
         self, source: str, destination: str, port: int | str, protocol: Protocol | None
     ) -> list[Connection]:
         """The connections from each host of one end to each of the other. No protocol means the port's own, or TCP."""
-        sources, found = self.hosts(source), self._find(destination)
+        sources, found = self.clients(source), self._find(destination)
 
         # If the client dials a frontend, such as a node port, go on with the Service or the pod behind it.
         frontend = self._frontend(sources[0], found, port, protocol)
@@ -155,6 +177,7 @@ class EndResolver:
             flow = self._flow(client, server, target)
             if flow:
                 connection = Connection(client.name, server.name, flow, service, client.among or server.among)
+                connection = connection._replace(domain_name=server.domain_name, made_up=server.made_up)
                 connections += self._for_each_server(connection)
         if not connections:
             versions = sources[0].addresses[0].version, targets[0][0].addresses[0].version
@@ -179,7 +202,7 @@ class EndResolver:
             end = self._cluster.endpoint(client.addresses[0])
             from_outside = not (end.pod or end.of_a_node or end.unowned or client.identity)
             return Frontend(found, port, protocol) if from_outside and found.ref in self._exposed_services else None
-        if len(found) > 1 or found[0].pod or found[0].identity:
+        if len(found) > 1 or found[0].pod or found[0].identity or found[0].made_up:
             return None
         return self._entries.frontend_at(found[0].addresses, port, protocol)
 
@@ -216,6 +239,8 @@ class EndResolver:
 
     def _endpoint(self, host: ResolvedEnd, address: Address) -> Endpoint:
         end = self._cluster.endpoint(address)
+        if host.domain_name:
+            return self._cluster.named(end, (host.domain_name,))
         return replace(end, identity=host.identity) if host.identity else end
 
     def _for_each_server(self, connection: Connection) -> list[Connection]:
@@ -241,7 +266,27 @@ class EndResolver:
                 return service
             if (workload := self._workloads.get(ref)) and (hosts := self._hosts_of(workload)):
                 return hosts
+        named = parse_name_end(self._cluster, end)
+        if named:
+            return self._with_name(*named)
         raise WatchwordError(f"there is no workload, Service or node {quote(end)}; {self._advice(end)}")
+
+    def _with_name(self, name: str, pinned: Address | None) -> list[ResolvedEnd] | Service:
+        """A host for each name that a DNS name or wildcard stands for, at the `pinned` address or at a public one."""
+        names = names_within(self._cluster, name)
+        if pinned is None:
+            return [ResolvedEnd(each, self._public_addresses, domain_name=each, made_up=True) for each in names]
+        found = self._at(pinned)
+        if isinstance(found, Service):
+            return found
+        return [found[0]._replace(name=f"{each}@{pinned}", domain_name=each) for each in names]
+
+    @cached_property
+    def _public_addresses(self) -> tuple[Address, ...]:
+        addresses = NameableAddresses(self._cluster).usual(egress_rules_in(self._cluster))
+        if not addresses:
+            raise WatchwordError("every public address is a pod's, a Service's or federated; write NAME@ADDRESS")
+        return addresses
 
     def _with_identity(self, identity: SpiffeID, pinned: Address | None) -> list[ResolvedEnd]:
         """The pods that have an identity, and then an example host in each range of its TrustDomain's networks."""
@@ -290,7 +335,10 @@ class EndResolver:
         meant = closest(end, namesakes, 0) or closest(end, names)
         if meant:
             return f"did you mean {meant}?"
-        return "write NAMESPACE/deploy/NAME, NAMESPACE/svc/NAME, NAMESPACE/POD, a node, an IP address or a SPIFFE ID"
+        return (
+            "write NAMESPACE/deploy/NAME, NAMESPACE/svc/NAME, NAMESPACE/POD, a node, an IP address or a SPIFFE ID,"
+            " or a DNS name for a server"
+        )
 
     def _at(self, address: Address) -> list[ResolvedEnd] | Service:
         """The pod or node that has this address, or the Service whose cluster IP it is, or an outside host."""

@@ -89,6 +89,8 @@ def _subject(connection: Connection, direction: Direction) -> Pod:
 def _identity_peers(connection: Connection, peer: Endpoint) -> list[Document]:
     if peer.federated and peer.identity:
         return [{"spiffeID": str(peer.identity)}]
+    if peer.names:
+        return [{"domainName": peer.names[0]}]
     if peer.pod is None:
         return [{"group": "Nodes"}] if peer.of_a_node else [{"cidr": cidr} for cidr in _cidrs(connection, peer)]
     if peer.pod.static:

@@ -8,7 +8,8 @@ direction that is denied:
    Both kinds are needed when both kinds isolate the pod.
 3. If it is denied even then, a Deny rule comes before any Allow that a namespace can write. That rule is an obstacle.
    The remedy then lists the obstacles and offers no policy, since none would be enough.
-   So is the TrustDomain, if the connection must be HBONE and cannot be.
+   So is the TrustDomain, if the connection must be HBONE and cannot be. So is a NetworkPolicy, if the server is known
+   only by a DNS name, which it cannot allow.
 
 The connections share one copy of the cluster, so a policy that is added for one replica serves the others too.
 
@@ -68,6 +69,8 @@ def remedy_for(snapshot: Snapshot, connections: Sequence[Connection]) -> Remedy:
     if opened.size and any(connection.among for connection in connections):
         # The user asked about a foreign identity, but a rule by address admits everyone who is there.
         others.append(f"anyone at {describe(opened)}")
+    if any(connection.flow.destination.names for connection in connections):
+        others.append("any other name at the same addresses")
     if any(_is_hidden_by_snat(snapshot, connection) for connection in connections):
         others.append("every node, and any client that enters by another node than the server's")
     if any(_is_blocked_at_hbone_port(snapshot, connection) for connection in connections):
@@ -98,7 +101,7 @@ class _Trial:
         """Add the policies that this direction needs, and return its answer with them in place."""
         seen = self._as_seen(connection, direction)
         answer = decide(self._cluster, seen.flow, direction)
-        if not answer.allowed and answer.step is Step.NETWORK_POLICY and answer.policy:
+        if not answer.allowed and answer.step is Step.NETWORK_POLICY and answer.policy and not connection.made_up:
             self._add(network_policy(seen, direction, self._policies[answer.policy]))
             answer = decide(self._cluster, seen.flow, direction)
         if not answer.allowed and Tier.IDENTITY in opened_by(answer.step, answer.rule):
