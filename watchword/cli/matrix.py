@@ -54,14 +54,14 @@ def matrix(
 
     Each row also says whether the connection is under mTLS, and whether enforcing audit mode would deny it. With -n,
     only connections with an end in that namespace are shown. A pod can always reach itself, and a node its own pods, so
-    those are not listed.
+    those are not listed. A DNS name is listed for the workloads that have a rule for it. To others it is outside.
 
     \b
     An END is anything that `watchword explain` takes, or one of:
       NAMESPACE/*          every workload in a namespace
       */*                  every workload
       nodes                every node, and so the hostNetwork pods
-      outside              every address that no pod or node has
+      outside              every address that no pod or node has, and every DNS name
       spiffe://DOMAIN/*    every identity of a federated trust domain
       foreign              every identity of all federated trust domains
 
@@ -79,7 +79,8 @@ def matrix(
     if not selected:
         raise WatchwordError(f"{f'namespace {namespace} has' if namespace else 'there is'} no workload to show")
     resolver = EndResolver(evaluator.cluster, evaluator.snapshot.workloads, origin.namespace)
-    sources, destinations = (select(ends, names, resolver) for names in (source_names, destination_names))
+    sources = select(ends, source_names, resolver, as_clients=True)
+    destinations = select(ends, destination_names, resolver)
     # The connections into the selected workloads, and then those from them to anything else.
     results = [
         *evaluate_pairs(sources, (end for end in destinations if end in selected), allowed),

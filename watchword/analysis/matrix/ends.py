@@ -1,10 +1,14 @@
-"""The rows and columns of a matrix: workloads, nodes, ranges of outside addresses, and foreign identities.
+"""The rows and columns of a matrix: workloads, nodes, ranges of outside addresses, foreign identities and DNS names.
 
 A matrix is about one state of the cluster, and a diff about two. Each state has an evaluator, and an end has its
 classes in each. A diff therefore has one list of ends for both states, in which an end may be missing from one.
 
 Policy treats all that one end stands for alike. So a workload becomes several ends if policy tells its replicas apart,
 as in `shop/sts/db[db-1,+2]`. A node or a foreign identity does too, if policy tells its addresses apart.
+
+Each DNS name or wildcard in a rule is an end too, but only as a server, and only for the workloads that have a rule
+which matches it. To any other it is one of the outside addresses. It may have any of those, so it becomes several ends
+if its verdicts depend on which.
 """
 
 from collections import defaultdict
@@ -17,9 +21,11 @@ from identity.spiffe import SpiffeID
 from policy.addresses import Address, AddressSet
 from policy.flow import Endpoint
 from policy.objects import Node, OtherMesh, Pod, Ref
+from policy.peers import DomainName
 from watchword.analysis.ambient_paths import has_ztunnel
+from watchword.analysis.domain_names import NameableAddresses, patterns_in
 from watchword.analysis.foreign_identities import identities_of, spell_identity
-from watchword.analysis.matrix.evaluator import EndpointClass, MatrixEvaluator
+from watchword.analysis.matrix.evaluator import EndpointClass, MatrixEvaluator, SubjectRules
 from watchword.analysis.matrix.outside import outside_ranges
 from watchword.analysis.ranges import describe, networks_of
 from watchword.analysis.workloads import Workload
@@ -36,6 +42,7 @@ class EndKind(StrEnum):
     NODE = "node"
     OUTSIDE = "outside"
     FOREIGN = "foreign"
+    NAME = "name"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +57,8 @@ class MatrixEnd:
     pods: tuple[str, ...] = ()
     replicated: bool = False  # if so, a connection from this end to itself is one between its replicas
     identity: SpiffeID | None = None  # a foreign identity. With no path, it is any that no rule names
+    domain_name: str | None = None  # a wildcard is for the names below it that have no end of their own
+    clients: frozenset["MatrixEnd"] = frozenset()  # for a DNS name, the workloads that have a rule for it
 
     @property
     def example(self) -> Endpoint:
@@ -63,6 +72,10 @@ class MatrixEnd:
             example = self.example
             fields |= {"namespace": self.namespace, "mesh": example.mesh.name.lower(), "pods": self.pods}
             return fields | {"otherMesh": OtherMesh.ISTIO_AMBIENT if has_ztunnel(example) else example.other_mesh}
+        if self.domain_name:
+            networks = [str(network) for network in networks_of(self.addresses)]
+            fields |= {"domainName": self.domain_name, "at": networks if "@" in self.name else None}
+            return fields | {"clients": sorted(client.name for client in self.clients)}
         if self.identity:
             fields["trustDomain"] = self.identity.trust_domain
             fields["identity"] = spell_identity(self.identity) if self.identity.path else None
@@ -83,7 +96,8 @@ def ends_of(*judges: MatrixEvaluator) -> list[MatrixEnd]:
     workloads = list(_workloads(judges))
     versions = sorted({version for end in workloads for classes in end.roles for version, _ in classes})
     ranges = [outside_range for version in versions for outside_range in outside_ranges(judges, version)]
-    return [*workloads, *_nodes(judges), *_outside(judges, ranges), *_foreign(judges, ranges)]
+    names = _domain_names(judges, workloads, versions)
+    return [*workloads, *_nodes(judges), *_outside(judges, ranges), *_foreign(judges, ranges), *names]
 
 
 def _workloads(evaluators: Sequence[MatrixEvaluator]) -> Iterator[MatrixEnd]:
@@ -179,6 +193,50 @@ def _ends_of_identity(
         name = spell_identity(identity) + ("" if whole else f"@{describe(addresses)}")
         classes = _outside_classes(evaluators, [example for _, example in group], identity)
         yield MatrixEnd(name, EndKind.FOREIGN, classes, addresses, identity=identity)
+
+
+def _domain_names(
+    evaluators: Sequence[MatrixEvaluator], workloads: Sequence[MatrixEnd], versions: Sequence[int]
+) -> Iterator[MatrixEnd]:
+    written_for = defaultdict[DomainName, set[MatrixEnd]](set)
+    for workload in workloads:
+        for pattern in patterns_in(rule for _, egress in _egress_of([workload]) for rule in egress.rules):
+            written_for[DomainName(pattern)].add(workload)
+    nameable = NameableAddresses(*(evaluator.cluster for evaluator in evaluators))
+    for pattern in sorted(peer.pattern for peer in written_for):
+        clients = frozenset(end for peer, ends in written_for.items() if peer.matches_name(pattern) for end in ends)
+        rules = [rule for _, egress in _egress_of(clients) for rule in egress.rules]
+        ranges = [(addresses, example) for addresses, example in nameable.ranges(rules) if example.version in versions]
+        yield from _ends_of_name(pattern, clients, ranges, evaluators)
+
+
+def _egress_of(ends: Iterable[MatrixEnd]) -> set[tuple[int, SubjectRules]]:
+    """The egress rules of these ends, each with the number of its state."""
+    return {(state, own.egress) for end in ends for state, classes in enumerate(end.roles) for _, own in classes}
+
+
+def _ends_of_name(
+    pattern: str, clients: frozenset[MatrixEnd], ranges: Sequence[_Range], evaluators: Sequence[MatrixEvaluator]
+) -> Iterator[MatrixEnd]:
+    """One end for a DNS name, or several if its clients' verdicts differ among its addresses of one IP version."""
+
+    def classes_at(examples: Sequence[Address]) -> tuple[EndpointClasses, ...]:
+        return tuple(_classes_of([Endpoint(at, names=(pattern,)) for at in examples], each) for each in evaluators)
+
+    senders = list(_egress_of(clients))
+    alike = defaultdict[object, list[_Range]](list)
+    for addresses, example in ranges:
+        in_state = [own for classes in classes_at([example]) for _, own in classes]
+        verdicts = (egress.toward(in_state[state]) for state, egress in senders)
+        alike[example.version, *(frozenset(each.parts) for each in verdicts)].append((addresses, example))
+    whole = len(alike) == len({example.version for _, example in ranges})
+    # A node may have the same name, and then a final dot tells them apart.
+    spelt = f"{pattern}." if any(each.cluster.get(Node, "", pattern) for each in evaluators) else pattern
+    for group in [ranges] if whole and ranges else list(alike.values()):
+        addresses = AddressSet.union(part for part, _ in group)
+        name = spelt if whole else f"{spelt}@{describe(addresses)}"
+        classes = classes_at([example for _, example in group])
+        yield MatrixEnd(name, EndKind.NAME, classes, addresses, domain_name=pattern, clients=clients)
 
 
 def _outside_classes(

@@ -127,9 +127,9 @@ class SubjectRules:
         # The steps `self` and `node` let a pod reach itself, and a node its own pods. Neither holds for a workload as a
         # whole, whose replicas are different pods on different nodes. So give the subject another UID, and no node.
         self._subject = replace(subject, pod=subject.pod and replace(subject.pod, uid="replica", node=""))
-        rules = [rule for policy in policies for rule in policy.rules(direction)]
-        self._rules = [(rule, judge.traits.needed_by(rule)) for rule in rules]
-        self.mask = judge.traits.mask(questions_of(rules))  # the peer bits that its verdicts depend on
+        self.rules = [rule for policy in policies for rule in policy.rules(direction)]
+        self._rules = [(rule, judge.traits.needed_by(rule)) for rule in self.rules]
+        self.mask = judge.traits.mask(questions_of(self.rules))  # the peer bits that its verdicts depend on
         self._verdicts: dict[int, PortVerdicts] = {}
         self.audits = not judge.enforce and is_audited(subject.mesh, policies)
 

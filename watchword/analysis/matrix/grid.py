@@ -6,7 +6,8 @@ each of its sources has the same value toward each of its destinations, so a few
 `evaluate_pairs` makes the blocks. It groups the ends whose EndpointClasses are the same, and tries one end of each
 group. For each group of receivers, the senders that get the same verdicts go into one block. The caller supplies the
 function that turns verdicts into a result: `connections.allowed` for one state of the cluster, or `changes.changed` for
-two. Pairs with an empty result are left out, and so are pairs of which neither end is a workload.
+two. Pairs with an empty result are left out, and so are pairs of which neither end is a workload. A DNS name is
+paired only with its `clients`.
 
 Output shows only a part of each result, such as its ports without the rules that allow them. `regroup` maps each result
 to what is shown, and merges the blocks that have become equal. A pair is in one block before that, but may be in
@@ -59,10 +60,12 @@ def evaluate_pairs(
 
     `link` computes the result. It gets the pair's BothDirections in each state of the cluster, one argument for each.
     """
-    result_of, senders = cache(link), _classes(sources)
+    result_of, senders = cache(link), _classes(end for end in sources if end.kind is not EndKind.NAME)
     for receiver, receivers in _classes(destinations):
         by_verdicts = defaultdict[tuple[BothDirections, ...], list[MatrixEnd]](list)
         for sender, ends in senders:
+            if receiver.kind is EndKind.NAME and sender not in receiver.clients:
+                continue
             if EndKind.WORKLOAD in (sender.kind, receiver.kind):
                 by_verdicts[tuple(map(_both_directions, sender.roles, receiver.roles))] += ends
         for verdicts, found in by_verdicts.items():

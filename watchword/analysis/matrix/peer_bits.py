@@ -4,7 +4,7 @@ A rule learns about a peer only by asking questions: does this selector match it
 it an endpoint of this Service, and which number does it give this named port? PeerBits collects the distinct questions
 of all the rules, and gives a bit to each possible answer:
 
-- A selector, an identity or a set of networks has one bit, which is set if it matches.
+- A selector, an identity, a DNS name or a set of networks has one bit, which is set if it matches.
 - A Service or a named port has a bit for each range of ports that it resolves to at any address.
 - A Group has no bit of its own. It follows from whether the peer is enrolled, anonymous or federated.
 - Two more bits say how the peer stands to Istio's ambient mesh, which sets how its TCP is carried.
@@ -26,13 +26,14 @@ from policy.addresses import Address
 from policy.cluster import Cluster
 from policy.flow import Endpoint
 from policy.objects import Pod
-from policy.peers import ByOwner, Group, LocalIdentities, Networks, Peer, Pods, ServiceEndpoints
+from policy.peers import ByOwner, DomainName, Group, LocalIdentities, Networks, Peer, Pods, ServiceEndpoints
 from policy.ports import NamedPort, PortRange, resolve
 from policy.rules import Rule
 from watchword.analysis.ambient_paths import has_ztunnel
 
 # Something that a rule asks about an end. A Service or a named port is answered with ports, and the rest yes or no.
 Question = Peer | NamedPort
+_Matcher = ByOwner | Networks | DomainName
 
 # These bits, with the one for each TrustDomain's networks, determine which proxies carry TCP and which Groups match.
 _ENROLLED, _ANONYMOUS, _AMBIENT, _ZTUNNEL = 1, 2, 4, 8
@@ -47,8 +48,8 @@ class PeerBits:
         self._bits: dict[tuple[Question, PortRange | None], int] = {}
         self._masks = defaultdict[Question, int](int)  # all the bits of each question
         self._ports_at = defaultdict[Address, int](int)  # each address's bits for Services and named ports
-        self._matchers: list[tuple[ByOwner | Networks, int]] = []  # the yes-or-no questions, each with its bit
-        self._matchers_in: dict[str, list[tuple[ByOwner | Networks, int]]] = {}  # those worth trying, by namespace
+        self._matchers: list[tuple[_Matcher, int]] = []  # the yes-or-no questions, each with its bit
+        self._matchers_in: dict[str, list[tuple[_Matcher, int]]] = {}  # those worth trying, by namespace
         self._federated = [Networks(domain.networks) for domain in cluster.federation.domains]
         for question in dict.fromkeys([*self._federated, *questions_of(rules)]):
             if isinstance(question, ServiceEndpoints | NamedPort):
@@ -84,7 +85,7 @@ class PeerBits:
         self._masks[question] |= bit
         return bit
 
-    def _candidates(self, end: Endpoint) -> list[tuple[ByOwner | Networks, int]]:
+    def _candidates(self, end: Endpoint) -> list[tuple[_Matcher, int]]:
         """The matchers worth trying on this end. Those about other namespaces are ruled out once per namespace."""
         namespace = end.pod.ref.namespace if end.pod else ""
         if namespace not in self._matchers_in:

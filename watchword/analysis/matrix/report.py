@@ -61,7 +61,7 @@ class MatrixReport:
         return sorted(blocks, key=lambda block: (min(map(index, block.destinations)), min(map(index, block.sources))))
 
     def _names(self, ends: frozenset[MatrixEnd]) -> list[str]:
-        workloads, nodes, outside, foreign = (ends & self._of_kind[kind] for kind in EndKind)
+        workloads, nodes, outside, foreign, domain_names = (ends & self._of_kind[kind] for kind in EndKind)
         names = self._workloads(workloads)
         names += _shortest_names(
             "nodes", nodes, self._of_kind[EndKind.NODE], lambda some: [end.name for end in self._sorted(some)]
@@ -70,7 +70,7 @@ class MatrixReport:
             names.append("outside")
         elif outside:
             names += describe(AddressSet.union(end.addresses for end in outside)).split(", ")
-        return names + self._foreign(foreign)
+        return names + self._foreign(foreign) + [end.name for end in self._sorted(domain_names)]
 
     def _foreign(self, ends: frozenset[MatrixEnd]) -> list[str]:
         names = []

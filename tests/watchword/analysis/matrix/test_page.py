@@ -55,6 +55,10 @@ def test_the_page_explains_edges_keeps_names_as_text_and_folds_an_open_cluster(w
     ]
     shop = [m.namespace("shop", "enforce"), m.pod("shop/api"), m.pod("shop/db"), replica]
     shop.append(m.identity_policy("shop/db", subject={"serviceAccounts": ["db"]}, ingress=[rule]))
+    to_names = m.egress(
+        "Allow", {"domainName": "api.example.com"}, {"domainName": "*.cdn.example"}, ports=[{"port": 443}]
+    )
+    by_name = [m.pod("shop/api"), m.identity_policy("shop/names", isolate=["Egress"], egress=[to_names])]
     wide_open = [m.pod(f"team-{team}/app-{app}") for team in range(20) for app in range(10)]
 
     with chromium() as browser:
@@ -77,6 +81,12 @@ def test_the_page_explains_edges_keeps_names_as_text_and_folds_an_open_cluster(w
         assert texts(browser, "#panel h2") == ["shop/api → shop/db"]
         press(browser, Keys.ESCAPE)
         assert "shop/api → Outside: all" in texts(browser, ".edge title")
+
+        browser.get(page_of(watchword, "names.html", by_name))
+        click_edge(browser, "shop/api → DNS names: 443/TCP")
+        assert texts(browser, ".port-result dd")[0] == "IdentityPolicy shop/namesstep identity, rule egress[0]"
+        press(browser, Keys.ESCAPE, "/", "cdn", Keys.ENTER)
+        assert texts(browser, "#panel h2") == ["*.cdn.example"]
 
         browser.get(page_of(watchword, "open.html", wide_open))
         assert texts(browser, ".row.end") == []

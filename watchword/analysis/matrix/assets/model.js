@@ -1,7 +1,7 @@
 // Turns the data that page.py embeds into the items and edges that are drawn.
 //
-// An end is a workload, a node, a range of outside addresses or a foreign identity. A block says that each of some ends
-// can reach each of some others, on certain ports.
+// An end is a workload, a node, a range of outside addresses, a foreign identity or a DNS name. A block says that each
+// of some ends can reach each of some others, on certain ports.
 //
 // An item is something that an arrow can start or stop at: a collapsed group, one end of an expanded group, or the hub.
 // An edge gathers all the allowed pairs from one item's ends to another's.
@@ -17,7 +17,7 @@ const FEW = 7;
 
 const workloads = ends.filter((end) => end.kind === "workload");
 
-const GROUP_NAMES = { node: "Nodes", outside: "Outside", foreign: "Foreign" };
+const GROUP_NAMES = { node: "Nodes", outside: "Outside", foreign: "Foreign", name: "DNS names" };
 
 /** A group for each namespace, and one for each other kind of end. */
 const groups = [...Map.groupBy(ends, (end) => `${end.kind} ${end.namespace}`).values()].map((members) => {
@@ -143,6 +143,7 @@ function namesOf(some) {
   }
   return [...Map.groupBy(own, (end) => end.group)].flatMap(([group, members]) => {
     if (members.length === 1 || members.length < group.members.length) return members.map((end) => end.name);
+    if (group.kind === "name") return group.name;
     return group.kind === "workload" ? `${group.name}/*` : group.name.toLowerCase();
   });
 }

@@ -46,6 +46,7 @@ function aboutItem(item) {
   if (!item.group) return counted(item.members.length, { outside: "range", foreign: "end" }[item.kind] ?? item.kind);
   if (item.otherMesh) return `Not enrolled, and left to ${item.otherMesh}`;
   if (item.kind === "workload") return item.mesh === "disabled" ? "Not enrolled" : `Enrolled, in ${item.mesh}`;
+  if (item.kind === "name") return "A DNS name, shown for the workloads that have a rule for it";
   if (item.kind === "foreign") return item.identity ? "A foreign identity" : "Any other identity of its trust domain";
   return item.kind === "node" ? "A node, and its hostNetwork pods" : "Addresses that no pod or node has";
 }
