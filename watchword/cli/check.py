@@ -2,9 +2,13 @@
 
 import sys
 from collections.abc import Iterator
+from ipaddress import ip_address
 
 import click
 
+from policy.addresses import Address
+from policy.objects import Ref
+from policy.resolvers import DnsSettings
 from watchword.analysis.lint.context import LintContext, LintWarning
 from watchword.analysis.lint.dead_rules import dead_rules
 from watchword.analysis.lint.dns import cut_off_dns
@@ -16,6 +20,7 @@ from watchword.analysis.lint.other_meshes import (
     servers_on_hbone_port,
     shared_trust_domain,
 )
+from watchword.analysis.lint.resolvers import unusable_resolvers
 from watchword.analysis.lint.snat import defeated_by_snat
 from watchword.analysis.snapshot import Snapshot
 from watchword.cli import options
@@ -23,9 +28,10 @@ from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
 from watchword.cli.output import count, print_findings, print_json
 from watchword.errors import printable
 from watchword.sources.files import FileFinding, Manifests
+from watchword.sources.installation import Installation
 
 _CHECKS = (
-    *(unresolved_names, dead_rules, cut_off_dns, defeated_by_snat, expired_roots),
+    *(unresolved_names, dead_rules, cut_off_dns, unusable_resolvers, defeated_by_snat, expired_roots),
     *(shared_trust_domain, namespaces_of_other_meshes, pods_of_two_meshes, servers_on_hbone_port, blocked_hbone_port),
 )
 
@@ -33,17 +39,41 @@ _CHECKS = (
 @click.command()
 @click.argument("paths", nargs=-1, type=options.PATH, metavar="[PATH]...")
 @with_cluster_options
+@click.option(
+    "--dns-service",
+    "dns_services",
+    type=options.service,
+    metavar="NAMESPACE/NAME",
+    multiple=True,
+    help="A Service whose DNS answers the agents trust, in place of their own setting or the default. May be repeated.",
+)
+@click.option(
+    "--dns-resolver",
+    "dns_resolvers",
+    type=ip_address,
+    metavar="IP",
+    multiple=True,
+    help="The address of a resolver that the agents trust, in place of their own setting or the default. May be"
+    " repeated.",
+)
 @options.output
-def check(paths: tuple[str, ...], origin: ClusterOptions, output: str) -> None:
+def check(
+    paths: tuple[str, ...],
+    origin: ClusterOptions,
+    output: str,
+    dns_services: tuple[Ref, ...] = (),
+    dns_resolvers: tuple[Address, ...] = (),
+) -> None:
     """Validate manifests, or the policies in a cluster.
 
     Each PATH is a manifest file, a folder of them, or - for standard input. With no PATH and no -f, the cluster is
     checked. Kinds of object that have no bearing on policy are skipped.
 
     Every error is reported with its file, line and field, and makes the exit status 2. Warnings leave it at 0. They are
-    given for names that match nothing, rules that can never take effect, egress isolation that cuts off DNS, address
-    rules that kube-proxy's SNAT defeats, and a TrustDomain's expired roots. Beside another mesh, they are also given
-    for policies that block port 15008 between Istio's ambient pods, and for pods that are not in the mesh you expect.
+    given for names that match nothing, rules that can never take effect, egress isolation that cuts off DNS, DNS names
+    that no trusted resolver can answer, address rules that kube-proxy's SNAT defeats, and a TrustDomain's expired
+    roots. Beside another mesh, they are also given for policies that block port 15008 between Istio's ambient pods, and
+    for pods that are not in the mesh you expect.
 
     \b
     Examples:
@@ -51,18 +81,23 @@ def check(paths: tuple[str, ...], origin: ClusterOptions, output: str) -> None:
       helm template ./chart | watchword check -n shop -
       watchword check --context staging
     """
+
+    def with_resolvers(installation: Installation) -> Installation:
+        stated = dns_services or dns_resolvers
+        return installation._replace(dns=DnsSettings(dns_services, dns_resolvers)) if stated else installation
+
     skipped: dict[str, int] = {}
     if paths or origin.files:
         manifests = Manifests([*paths, *origin.files], origin.namespace, origin.installation())
         findings, objects, files, skipped = manifests.findings, len(manifests), manifests.files, manifests.skipped
         # An object with an error is left out, and lint would then warn falsely that it does not exist.
         if not manifests.errors:
-            context = LintContext(Snapshot(manifests.checked(), origin.installation()))
+            context = LintContext(Snapshot(manifests.checked(), with_resolvers(origin.installation())))
             added = (manifests.warning_at(*warning) for warning in _lint(context))
             findings += sorted(added, key=lambda finding: (finding.file, finding.line))
     else:
         listing = origin.listing()
-        context = LintContext(Snapshot(listing.manifests, origin.installation(listing)), whole=True)
+        context = LintContext(Snapshot(listing.manifests, with_resolvers(origin.installation(listing))), whole=True)
         listing.add_refusals(context.cluster)
         findings = listing.findings + [listing.warning_at(*warning) for warning in _lint(context)]
         objects, files = len(listing.manifests), 0

@@ -7,6 +7,7 @@ from identity.spiffe import DEFAULT_TRUST_DOMAIN
 from policy.addresses import Network
 from policy.cluster import Cluster
 from policy.events import Object
+from policy.resolvers import DnsSettings
 
 
 class Installation(NamedTuple):
@@ -19,6 +20,7 @@ class Installation(NamedTuple):
     unenrolled_runtime_classes: tuple[str, ...] = ()
     node_networks: tuple[Network, ...] = ()
     shared_trust_domain: bool = True  # a TrustDomain may have the local name. In a cluster, only if the chart says so
+    dns: DnsSettings = DnsSettings()  # only which resolvers are trusted is read
 
     def cluster_of(self, objects: Iterable[Object]) -> Cluster:
-        return Cluster(objects, **self._asdict())
+        return Cluster(objects, **{name: value for name, value in self._asdict().items() if name != "dns"})

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from http import HTTPStatus
-from ipaddress import ip_network
+from ipaddress import ip_address, ip_network
 from itertools import pairwise
 
 import trio
@@ -11,6 +11,7 @@ from identity.spiffe import DEFAULT_TRUST_DOMAIN, check_trust_domain
 from policy.cluster import Cluster
 from policy.objects import Ref
 from policy.readers.field import Field, FieldPath, spell
+from policy.resolvers import DnsSettings
 from policy.rules import Policy
 from watchword.errors import WatchwordError
 from watchword.kube.api import Api, ApiError, Json
@@ -90,6 +91,8 @@ def _installation_of(arguments: list[str]) -> Installation:
     def values(flag: str) -> list[str]:
         return [value for name, value in pairwise(arguments) if name == flag]
 
+    services = tuple(Ref("Service", *text.partition("/")[::2]) for text in values("--dns-service"))
+    resolvers = tuple(map(ip_address, values("--dns-resolver")))
     return Installation(
         check_trust_domain([DEFAULT_TRUST_DOMAIN, *values("--trust-domain")][-1]),
         tuple(map(ip_network, values("--pod-network"))),
@@ -98,4 +101,5 @@ def _installation_of(arguments: list[str]) -> Installation:
         unenrolled_runtime_classes=tuple(values("--unenrolled-runtime-class")),
         node_networks=tuple(map(ip_network, values("--node-network"))),
         shared_trust_domain="--shared-trust-domain" in arguments,
+        dns=DnsSettings(services, resolvers) if services or resolvers else DnsSettings(),
     )

@@ -9,10 +9,11 @@ from collections.abc import Iterable
 
 from policy import spans
 from policy.objects import NAMESPACE_NAME_LABEL
-from policy.peers import Group, LocalIdentities, Networks, Nodes, Peer, Pods
+from policy.peers import DomainName, Group, LocalIdentities, Networks, Nodes, Peer, Pods
 from policy.ports import MAX_PORT, NamedPort, Port, PortRange, Protocol
 from policy.rules import Subject
 from policy.selectors import Operator, Requirement
+from watchword.analysis.domain_names import EVERY_ADDRESS
 
 Selection = Pods | LocalIdentities
 
@@ -49,9 +50,19 @@ def peer_covers(wide: Peer, narrow: Peer) -> bool:
             return block.anonymous_only <= part.anonymous_only and not (part.addresses - block.addresses).size
         case Nodes(selector, listed_only), Nodes(inner_selector, inner_listed_only):
             return listed_only <= inner_listed_only and _implies(inner_selector.requirements, selector.requirements)
-        case (Group.ANONYMOUS, Nodes() | Networks(anonymous_only=True)):
+        case DomainName() as pattern, DomainName(name):
+            return pattern.matches_name(name)
+        case Networks(addresses), DomainName():
+            return not (EVERY_ADDRESS - addresses).size
+        case (Group.ANONYMOUS, Nodes() | Networks(anonymous_only=True) | DomainName()):
             return True
     return wide == narrow
+
+
+def is_never_a_pod(peer: Peer) -> bool:
+    if isinstance(peer, Networks):
+        return peer.anonymous_only
+    return isinstance(peer, Nodes | DomainName) or peer is Group.ANONYMOUS
 
 
 def peers_are_apart(first: Peer, second: Peer) -> bool:

@@ -12,15 +12,17 @@ from collections.abc import Iterable, Iterator
 
 from policy.decide import Step, decide
 from policy.flow import Direction, Endpoint, Flow
-from policy.peers import Group, LocalIdentities, Networks, Nodes, Peer, Pods
+from policy.peers import DomainName, LocalIdentities, Peer, Pods
 from policy.ports import NamedPort, PortRange, Protocol, covers, resolve
 from policy.readers.field import Field
 from policy.readers.network_policy import PEERS_KEY
 from policy.rules import Action, Tier
 from policy.steps import FIRST_MATCH_TIERS, rules_before
+from watchword.analysis.domain_names import NameableAddresses, patterns_in
 from watchword.analysis.lint.context import LintContext, LintWarning, PlacedRule
 from watchword.analysis.lint.coverage import (
     Selection,
+    is_never_a_pod,
     namespace_of,
     peer_covers,
     peers_are_apart,
@@ -114,7 +116,8 @@ def _closed_by_network_policy(context: LintContext, own: PlacedRule, others: lis
     closing = set()
     if context.shares_identities:  # its peers may be in another cluster too, and an ipBlock may let those in
         return None
-    peers = _known_pods(context, own.rule.peers) or ()
+    pods = _known_pods(context, (peer for peer in own.rule.peers if not isinstance(peer, DomainName)))
+    peers = [] if pods is None else pods + _named_ends(context, own, others)
     for subject in context.subjects(own.policy):
         for peer in peers:
             if peer.has_owner_of(subject):
@@ -127,6 +130,16 @@ def _closed_by_network_policy(context: LintContext, own: PlacedRule, others: lis
                 closing.add(f"NetworkPolicy {answer.policy}")
     message = f"has no effect: {some_of(sorted(closing))} closes all that it allows, and must allow it too"
     return own.warning(message) if closing else None
+
+
+def _named_ends(context: LintContext, own: PlacedRule, others: list[PlacedRule]) -> list[Endpoint]:
+    """An end with the rule's DNS names, in each range of addresses that the rules tell apart."""
+    rules = [other.rule for other in others]
+    own_names = [peer for peer in own.rule.peers if isinstance(peer, DomainName)]
+    if not own_names:
+        return []
+    names = tuple(name for name in patterns_in([own.rule, *rules]) if any(n.matches_name(name) for n in own_names))
+    return [Endpoint(example, names=names) for _, example in NameableAddresses(context.cluster).ranges(rules)]
 
 
 def _ports_to_try(own: PlacedRule, others: list[PlacedRule], destination: Endpoint) -> set[tuple[Protocol, int]]:
@@ -146,7 +159,7 @@ def _undeclared_ports(context: LintContext, own: PlacedRule) -> Iterator[LintWar
         pods = _known_pods(context, own.policy.subject.any_of)
     else:
         pods = _known_pods(context, own.rule.peers)
-    never_pods = own.direction is Direction.EGRESS and all(map(_is_never_a_pod, own.rule.peers))
+    never_pods = own.direction is Direction.EGRESS and all(map(is_never_a_pod, own.rule.peers))
     field = Field(context.documents[own.policy.ref])["spec"][own.direction.value].items()[own.number]
     # Find each name in the manifest, for its line number. The policy APIs keep it under different keys.
     for entry in field["ports"].items() or field["protocols"].items():
@@ -161,10 +174,6 @@ def _undeclared_ports(context: LintContext, own: PlacedRule) -> Iterator[LintWar
                 yield LintWarning(
                     own.policy.ref, written.path, f"can never match: no destination pod declares a {port}"
                 )
-
-
-def _is_never_a_pod(peer: Peer) -> bool:
-    return isinstance(peer, Nodes) or peer is Group.ANONYMOUS or (isinstance(peer, Networks) and peer.anonymous_only)
 
 
 def _known_pods(context: LintContext, peers: Iterable[Peer]) -> list[Endpoint] | None:

@@ -5,15 +5,16 @@ policy that denies it gets a warning. Files often lack the DNS servers, and then
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ipaddress import IPv4Address
 
+from policy.cluster import Cluster
 from policy.decide import Answer, decide
 from policy.flow import Direction, Endpoint, Flow
 from policy.objects import Service
 from policy.peers import Pods
 from policy.ports import DeclaredPort, Protocol, covers, resolve
-from policy.rules import Action, Policy
+from policy.rules import Action, Policy, Rule
 from policy.steps import opened_by
 from watchword.analysis.lint.context import LintContext, LintWarning, path_of
 from watchword.analysis.lint.made_up_pods import made_up_pod
@@ -43,7 +44,7 @@ def cut_off_dns(survey: LintContext) -> Iterator[LintWarning]:
         if survey.whole
         else [policy for policy in survey.policies if _restricts(policy) and not survey.subjects(policy)]
     )
-    denials = [(end, servers.denial(end)) for policy in unknown for end in _made_up_subjects(survey, policy)]
+    denials = [(end, servers.denial(end)) for policy in unknown for end in made_up_subjects(survey, policy)]
     for _, denial in denials:
         if denial and denial.policy:
             policy = policies[denial.policy]
@@ -68,8 +69,7 @@ class _DnsServers:
         self._servers = list(_servers(context))
         self._assumed = not self._servers
         if self._assumed:
-            usual = [manifest for manifest in _usual_dns() if manifest.object.ref not in context.documents]
-            context = LintContext(context.snapshot.with_applied(usual))
+            context = with_usual_dns(context)
             self._cluster, self._servers = context.cluster, list(_servers(context))
 
     def denial(self, client: Endpoint) -> Answer | None:
@@ -81,21 +81,33 @@ class _DnsServers:
             answers = (decide(self._cluster, flow, Direction.EGRESS, audit=audit) for flow in flows)
             first = next(answers)
             if not (first.allowed or any(answer.allowed for answer in answers)):
-                return None if self._assumed and self._may_resolve_elsewhere(client, first) else first
+                return None if self._assumed and may_resolve_elsewhere(self._cluster, client, first) else first
         return None
 
-    def _may_resolve_elsewhere(self, client: Endpoint, denial: Answer) -> bool:
-        """Whether an Allow that could lift the denial names a DNS port.
 
-        The real servers are not known, so the author of such a rule is trusted to have pointed it at them.
-        """
-        tiers = self._cluster.policies_for(client)
-        opening_tiers = opened_by(denial.step, denial.rule)
-        rules = (rule for tier in opening_tiers for policy in tiers[tier] for rule in policy.egress)
-        allows = (rule for rule in rules if rule.action is Action.ALLOW)
-        ports = resolve((port for rule in allows for port in rule.ports or ()), _USUAL_PORTS)
-        single = [port for port in ports if port.first == port.last]
-        return not denial.rule and any(covers(single, Protocol.UDP, port.number) for port in _USUAL_PORTS)
+def may_resolve_elsewhere(
+    cluster: Cluster, client: Endpoint, denial: Answer, counts: Callable[[Rule], bool] = lambda _: True
+) -> bool:
+    """Whether an Allow that could lift the denial, and that `counts`, names a DNS port.
+
+    The real servers are not known, so the author of such a rule is trusted to have pointed it at them.
+    """
+    tiers = cluster.policies_for(client)
+    rules = (rule for tier in opened_by(denial.step, denial.rule) for policy in tiers[tier] for rule in policy.egress)
+    allows = (rule for rule in rules if rule.action is Action.ALLOW and counts(rule))
+    ports = resolve((port for rule in allows for port in rule.ports or ()), _USUAL_PORTS)
+    single = [port for port in ports if port.first == port.last]
+    return not denial.rule and any(covers(single, Protocol.UDP, port.number) for port in _USUAL_PORTS)
+
+
+def with_usual_dns(context: LintContext) -> LintContext:
+    """The same cluster, with whatever it lacks of the usual kube-dns."""
+    usual = [manifest for manifest in _usual_dns() if manifest.object.ref not in context.documents]
+    return LintContext(context.snapshot.with_applied(usual))
+
+
+def has_node_cache(context: LintContext) -> bool:
+    return any(workload.ref.name == "node-local-dns" for workload in context.snapshot.workloads)
 
 
 def _servers(context: LintContext) -> Iterator[tuple[Endpoint, int]]:
@@ -105,7 +117,7 @@ def _servers(context: LintContext) -> Iterator[tuple[Endpoint, int]]:
             targets = [port.target for port in service.ports if (port.number, port.protocol) == (_PORT, Protocol.UDP)]
             for end in context.pods(Pods(service.ref.namespace, pods=service.selector)) if targets else ():
                 yield from ((end, port.first) for port in resolve(targets, end.pod.ports if end.pod else ()))
-    if any(workload.ref.name == "node-local-dns" for workload in context.snapshot.workloads):
+    if has_node_cache(context):
         yield Endpoint(_NODE_CACHE), _PORT
 
 
@@ -127,7 +139,7 @@ def _restricts(policy: Policy) -> bool:
     return Direction.EGRESS in policy.isolates or bool(policy.egress)
 
 
-def _made_up_subjects(context: LintContext, policy: Policy) -> Iterator[Endpoint]:
+def made_up_subjects(context: LintContext, policy: Policy) -> Iterator[Endpoint]:
     """Made-up pods that the policy selects, in namespaces whose real pods are not known."""
     for selection in policy.subject.any_of:
         end = made_up_pod(context, selection)

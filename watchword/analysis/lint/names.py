@@ -50,7 +50,9 @@ def _named_in(policy: Policy, spec: Field) -> Iterator[tuple[FieldPath, Peer]]:
     yield from _with_paths(subject["exceptNamespaces"].items(), excepted)
     for _, direction, number, rule in rules_of(policy):
         field, key = spec[direction.value].items()[number], PEERS_KEY[direction]
-        yield from _with_paths(field[key].items(), rule.peers)
+        # One entry of an admin policy holds several DNS names, and each of those is a peer.
+        entries = [each for entry in field[key].items() for each in entry["domainNames"].items() or [entry]]
+        yield from _with_paths(entries, rule.peers)
         yield from _with_paths(field[f"except{key.title()}"].items(), rule.exceptions)
 
 
