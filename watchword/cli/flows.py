@@ -99,9 +99,9 @@ def flows(
     This reads the agents' logs through the API server, or from files with -f. The exit status is 1 if a node's log
     cannot be read.
 
-    An END is NAMESPACE, NAMESPACE/POD, NAMESPACE/sa/SERVICE_ACCOUNT, a SPIFFE ID, a node's name, an IP address or a
-    CIDR. In a name, * matches any text. A connection is shown if it passes every filter. A repeated filter matches any
-    of its values.
+    An END is NAMESPACE, NAMESPACE/POD, NAMESPACE/sa/SERVICE_ACCOUNT, a SPIFFE ID, a node's name, a DNS name, an IP
+    address or a CIDR. In a name, * matches any text. A connection is shown if it passes every filter. A repeated filter
+    matches any of its values.
 
     \b
     Examples:
@@ -164,7 +164,7 @@ class _Printer:
             print_table(
                 ("FROM", "TO", "PORT", "MTLS", "SIDE", "VERDICT", "WHY", "COUNT", "LAST SEEN"),
                 (
-                    (row.source, row.destination, *_cells(row), f"{count:,}", _age(latest))
+                    (row.source, self._summary.destination_of(row), *_cells(row), f"{count:,}", _age(latest))
                     for row, count, latest in self._summary.rows()
                 ),
             )
@@ -178,7 +178,7 @@ class _Printer:
                 _timestamp(record.time),
                 record.node,
                 record.source.name,
-                record.destination.name,
+                record.destination.label,
                 *_cells(Row.of(record)),
             )
 

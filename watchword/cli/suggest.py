@@ -26,7 +26,8 @@ from watchword.cli.output import count, warn
 @click.option(
     "--egress",
     is_flag=True,
-    help="Also write egress rules for what an Audit policy would deny, and allow DNS for every pod.",
+    help="Also write egress rules for what an Audit policy would deny, and allow DNS for every pod. A server is"
+    " allowed by its DNS name if the log has one.",
 )
 @click.option(
     "--include-denied",

@@ -1,8 +1,8 @@
 """Works out which Allow rules a flow log calls for. policy_writer.py turns them into YAML.
 
-A flow here is one principal (a ServiceAccount, a foreign identity, a node or an address) connecting to another on one
-port. The log is first reduced to the latest record of each flow between each pair of pods, in each direction, since
-policy may have changed while it was recorded. Each record then has one of three results:
+A flow here is one principal (a ServiceAccount, a foreign identity, a node, a DNS name or an address) connecting to
+another on one port. The log is first reduced to the latest record of each flow between each pair of pods, in each
+direction, since policy may have changed while it was recorded. Each record then has one of three results:
 
 - It needs no rule, because it is allowed with no policy's help, as most egress is.
 - It needs a rule, because it works today but would be denied for lack of an Allow once audit mode is enforced.
@@ -30,8 +30,10 @@ from policy.flow import Direction
 from policy.ports import Protocol
 from policy.rules import Tier
 from policy.steps import Step, opened_by
+from watchword.analysis.domain_names import parse_domain_name
 from watchword.analysis.flows import dns
 from watchword.analysis.flows.record import LoggedAccount, LoggedAnswer, LoggedEnd, LogRecord
+from watchword.wording import some_of
 
 _MOST_USUAL_PORTS = 10  # a peer that uses more of one ServiceAccount's ports may be scanning them
 _NODE_NETWORK_BITS = {4: 24, 6: 64}  # the default length of a node's podCIDR, by IP version
@@ -47,13 +49,14 @@ class SuggestOptions(NamedTuple):
 
 
 class PeerKind(IntEnum):
-    """The ways in which a suggested rule can name its peer. Rules are sorted by this, most trustworthy first."""
+    """The ways in which a suggested rule can name its peer. Rules are sorted by this, with identities first."""
 
     ACCOUNT = 0
     FOREIGN = 1
     NODES = 2
     ADDRESS = 3
     SERVICE = 4  # used only for the cluster's DNS, since a log does not name Services
+    DOMAIN_NAME = 5
 
 
 # A log does not say whether a flow came by a node port, so every rule for an anonymous client gets one of these.
@@ -82,7 +85,10 @@ class SuggestedPeer(NamedTuple):
             return cls(PeerKind.ACCOUNT, end.account)
         if end.identity:
             return cls(PeerKind.FOREIGN, end.identity)
-        return cls(PeerKind.NODES, "nodes") if end.node else cls(PeerKind.ADDRESS, end.address)
+        if end.node:
+            return cls(PeerKind.NODES, "nodes")
+        name = end.domain_name and parse_domain_name(end.domain_name)  # DNS has names that no rule can, such as `db`
+        return cls(PeerKind.DOMAIN_NAME, name) if name else cls(PeerKind.ADDRESS, end.address)
 
 
 class NeededRule(NamedTuple):
@@ -171,17 +177,22 @@ class _LogFacts:
         self._received: set[str] = set()  # the flows that a receiver logged
         self._federated: set[str] = set()  # the addresses that are not pods', but spoke mTLS
         self.pod_addresses: set[str] = set()  # the addresses that are probably in the pod networks
+        self.names_at = defaultdict[str, set[str]](set)  # the DNS names that any line gives an address
         for line in lines:
             # A connection from before its pods were enrolled will be under mTLS when it is made again.
             self._add(replace(line, mtls=True) if line.predates_enrolment else line)
+        self._drop_lines_named_later()
         self.pod_addresses -= self._federated
         self.pod_networks = set(map(_network_around, self.pod_addresses))
 
     def _add(self, line: LogRecord) -> None:
-        flow = _flow(line)
-        # The key includes the pods, since a policy that selects by label may treat one ServiceAccount's differently.
-        key = line.direction, line.source.name, line.destination.name, flow
+        if line.destination.domain_name and dns.is_dns(line):
+            # A resolver is allowed by its address, since a pod must reach it before it can look any name up.
+            line = replace(line, destination=replace(line.destination, domain_name=None))
+        flow, key = _flow(line), _key(line)
         self._latest[key] = max(self._latest.get(key, line), line, key=_recency)
+        if line.destination.domain_name:
+            self.names_at[line.destination.address].add(line.destination.domain_name)
         if line.went_through:
             self._worked.add((line.direction, flow))
         if line.direction is Direction.INGRESS:
@@ -196,6 +207,13 @@ class _LogFacts:
                 self._federated.add(end.address)
             elif end.pod or (by_proxy and not (end.node or end.federated)):
                 self.pod_addresses.add(end.address)
+
+    def _drop_lines_named_later(self) -> None:
+        """A look-up from before the audit began is not seen, so the first lines for an address may lack its name."""
+        for line in [line for line in self._latest.values() if line.destination.domain_name]:
+            key = _key(replace(line, destination=replace(line.destination, domain_name=None)))
+            if key in self._latest and self._latest[key].time <= line.time:
+                del self._latest[key]
 
     def latest_records(self) -> Iterable[tuple[LogRecord, bool]]:
         """Each flow's latest record, and whether it is inferred from the sender's, as the receiver's is lost."""
@@ -238,6 +256,11 @@ def _like_a_scan(needs: Collection[NeededRule]) -> list[NeededRule]:
 
 def _recency(line: LogRecord) -> tuple[object, ...]:
     return line.time, line.verdict, line.mtls, line.audit is None  # the rest breaks ties, whatever the lines' order
+
+
+def _key(line: LogRecord) -> tuple[object, ...]:
+    """It includes the pods, since a policy that selects by label may treat one ServiceAccount's differently."""
+    return line.direction, line.source.name, line.destination.label, _flow(line)
 
 
 def _flow(line: LogRecord) -> str:
@@ -307,6 +330,9 @@ def _doubts(line: LogRecord, need: NeededRule, log: _LogFacts, inferred: bool) -
         yield from _SNAT_DOUBTS[need.peer.kind]
     if need.peer.kind is PeerKind.ADDRESS:
         yield "anonymous: these addresses prove no identity, and may change hands"
+        if need.direction is Direction.EGRESS and line.peer.address in log.names_at:
+            names = some_of(sorted(log.names_at[line.peer.address]))
+            yield f"other lines show this as {names}. If the pod looked that up before the audit, allow the name"
         if _network_around(line.peer.address) in log.pod_networks:
             yield "pods have addresses nearby, so this may be a pod that was gone or not yet known"
 

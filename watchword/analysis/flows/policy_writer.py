@@ -159,6 +159,8 @@ def _peer(peer: SuggestedPeer) -> str:
         case (PeerKind.SERVICE, str(service)):
             namespace, name = service.split("/")
             return f"{{service: {{namespace: {_text(namespace)}, name: {_text(name)}}}}}"
+        case (PeerKind.DOMAIN_NAME, str(name)):
+            return f"{{domainName: {_text(name)}}}"
         case (PeerKind.ADDRESS, str(address)):
             return f"{{cidr: {_text(str(ip_network(address)))}}}"
         case _:

@@ -9,7 +9,7 @@ import re
 from datetime import datetime
 from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from identity.spiffe import SpiffeID
 from policy.addresses import parse_address
@@ -20,6 +20,7 @@ from policy.ports import MAX_PORT, Protocol
 
 _NAME = r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?"
 _ACCOUNT_PATH = re.compile(f"/ns/({_NAME})/sa/({_NAME})")
+_LOGGED_DOMAIN_NAME = re.compile(r"[a-z0-9_.-]{1,253}")  # never a wildcard
 
 # A log repeats a few addresses and identities many times.
 _address = functools.lru_cache(4096)(lambda text: str(parse_address(text)))
@@ -54,9 +55,12 @@ class LoggedEnd(Struct, omit_defaults=True):
     node: str | None = None  # the node that has this address, where that is known
     federated: bool = False
     ambient: bool = False  # a TrustDomain covers it as a pod of Istio's ambient mesh
+    domain_name: str | None = field(default=None, name="name")  # under which the source last looked the address up
 
     def __post_init__(self) -> None:
         self.address = _address(self.address)
+        if self.domain_name is not None and not _LOGGED_DOMAIN_NAME.fullmatch(self.domain_name):
+            raise ValueError("a name must be a DNS name")
         if self.pod is not None:
             if self.identity is None or not self.pod.startswith(f"{_account(self.identity).namespace}/"):
                 raise ValueError("a pod must have an identity of its own namespace")
@@ -74,8 +78,13 @@ class LoggedEnd(Struct, omit_defaults=True):
 
     @property
     def principal(self) -> str:
-        """The ServiceAccount or foreign identity if there is one, and otherwise the same as `name`."""
-        return str(self.account or self.identity or self.name)
+        """The ServiceAccount, foreign identity or DNS name if there is one, and otherwise the same as `name`."""
+        return str(self.account or self.identity or self.node or self.domain_name or self.name)
+
+    @property
+    def label(self) -> str:
+        """Like `name`, with the DNS name beside an address."""
+        return f"{self.domain_name} ({self.name})" if self.domain_name else self.name
 
 
 class LoggedAnswer(Struct, kw_only=True):
@@ -121,6 +130,8 @@ class LogRecord(LoggedAnswer, kw_only=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if self.subject.pod is None:
             raise ValueError(f"{self.direction} is decided only for a pod")
+        if self.source.domain_name:
+            raise ValueError("only a destination has a DNS name")
 
     @property
     def subject(self) -> LoggedEnd:

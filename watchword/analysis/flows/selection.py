@@ -19,7 +19,9 @@ def end_test(text: str) -> EndTest:
         return lambda end: ip_address(end.address) in network
     parts = text.split("/")
     if not text.startswith("spiffe://") and (not all(parts) or (len(parts) > 2 and parts[1:-1] != ["sa"])):
-        raise ValueError("write NAMESPACE, NAMESPACE/POD (with * for any text), NAMESPACE/sa/NAME, a node or a CIDR")
+        raise ValueError(
+            "write NAMESPACE, NAMESPACE/POD (with * for any text), NAMESPACE/sa/NAME, a node or a CIDR, or a DNS name"
+        )
 
     def name_to_match(end: LoggedEnd) -> str | None:
         match len(parts):
@@ -30,7 +32,16 @@ def end_test(text: str) -> EndTest:
             case _:
                 return end.identity if text.startswith("spiffe://") else end.account and str(end.account)
 
-    return lambda end: (name := name_to_match(end)) is not None and fnmatchcase(name, text)
+    # Only text with a dot is tried as a DNS name, so that `shop*` still means namespaces.
+    domain_pattern = text.lower().removesuffix(".") if "." in text else ""
+
+    def test(end: LoggedEnd) -> bool:
+        if end.domain_name and fnmatchcase(end.domain_name, domain_pattern):
+            return True
+        name = name_to_match(end)
+        return name is not None and fnmatchcase(name, text)
+
+    return test
 
 
 class Selection(NamedTuple):

@@ -1,6 +1,6 @@
 """Sums up log records into the rows of the table that `watchword flows` prints."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from datetime import datetime
 from typing import NamedTuple, Self
 
@@ -43,11 +43,24 @@ class Summary:
     def __init__(self) -> None:
         self._counts: Counter[Row] = Counter()
         self._latest: dict[Row, datetime] = {}
+        self._addresses = defaultdict[Row, set[str]](set)  # of the rows whose destination is a DNS name
+        self._latest_address: dict[Row, str] = {}
 
     def add(self, line: LogRecord) -> None:
         row = Row.of(line)
         self._counts[row] += 1
         self._latest[row] = max(line.time, self._latest.get(row, line.time))
+        if line.destination.domain_name:
+            self._addresses[row].add(line.destination.address)
+            if line.time == self._latest[row]:
+                self._latest_address[row] = line.destination.address
+
+    def destination_of(self, row: Row) -> str:
+        """A DNS name has one row for all its addresses. It is shown with the latest, and the number of the others."""
+        if row not in self._latest_address:
+            return row.destination
+        others = len(self._addresses[row]) - 1
+        return f"{row.destination} ({self._latest_address[row]}{f', +{others:,}' if others else ''})"
 
     def rows(self) -> list[tuple[Row, int, datetime]]:
         """Each row, with its count and its latest time.
