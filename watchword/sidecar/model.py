@@ -106,7 +106,10 @@ class SidecarModel:
                 account = "no ServiceAccount" if self.pod.service_account == NO_ACCOUNT else self.pod.service_account
                 place = f"in namespace {self.pod.ref.namespace}, with no labels"
                 yield _NAME_FIELD, f"does not select this sidecar, which runs as {account} {place}"
-            elif any(isinstance(peer, Pods | Nodes | ServiceEndpoints) for peer in peers):
+                return
+            if found.has_domain_names:
+                yield _NAME_FIELD, "allows DNS names, and a sidecar learns none, so they open nothing; name CIDRs"
+            if any(isinstance(peer, Pods | Nodes | ServiceEndpoints) for peer in peers):
                 yield _NAME_FIELD, "names pods, nodes or Services, and a sidecar knows none; name identities or CIDRs"
             elif any(isinstance(port, NamedPort) for rule in rules for port in rule.ports or ()):
                 yield _NAME_FIELD, "names a port, and a sidecar knows no port's name; give its number"

@@ -213,6 +213,13 @@ def test_which_policies_select_a_sidecar(authority, identity, namespace, name, a
     assert ["does not select" in warning for warning in warnings] == ([] if selected else [True])
 
 
+@pytest.mark.parametrize("peer", [{"domainName": "api.example.com"}, {"cidr": "203.0.113.0/24"}])
+def test_a_sidecar_warns_that_it_learns_no_dns_names(authority, peer):
+    policy = m.identity_policy("own", egress=[m.egress("Allow", peer)])
+    _, warnings = model_of(read(svid_files(authority, LEDGER)[1]), policy)
+    assert ["learns none" in warning for warning in warnings] == [True] * ("domainName" in peer)
+
+
 def test_local_peers_match_by_the_path_and_the_domain_of_a_certificate(authority):
     rule = m.ingress("Deny", {"namespace": "books"}, exceptFrom=[m.account("books/clerk")])
     by_label = m.network_policy("labels", policyTypes=["Egress"], egress=[{"to": [{"podSelector": {}}]}])
