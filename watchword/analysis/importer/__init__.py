@@ -9,6 +9,6 @@ writes rules that say so:
 3. `evaluation` runs the chains for each ServiceAccount. A rule may or may not match, as when it has an HTTP condition
    or selects only some of an account's pods. So there are two results: what is surely allowed, and what may be.
 4. `planner` chooses rules that allow no more than the first. `report` names the rules behind whatever is missing from
-   the second.
+   the second. `name_planner` adds the Allows of DNS names.
 5. `writer` writes the YAML.
 """

@@ -48,7 +48,8 @@ class Evaluator:
                     if rule.direction is direction:
                         self._rules[rule.namespace].append(((chain_number, tier_number, number), rule))
 
-    def evaluate(self, group: SubjectGroup) -> Evaluation:
+    def evaluate(self, group: SubjectGroup, supposed: ForeignRule | None = None) -> Evaluation:
+        """A rule with DNS names matches nothing, except that the `supposed` one matches all its peers."""
         chains = defaultdict[int, dict[int, list[AppliedRule]]](dict)
         candidates = self._rules[None] + (self._rules[group.namespace] if group.namespace else [])
         for (chain, tier, _), rule in sorted(candidates, key=lambda entry: entry[0]):
@@ -56,7 +57,9 @@ class Evaluator:
             if any(answers):
                 selects = max(min(answers), Truth.MAYBE)
                 matched = self._matched(rule, [pod for pod, answer in zip(group.pods, answers, strict=True) if answer])
-                if rule.doubt or selects is Truth.MAYBE:
+                if rule.names and rule is not supposed:
+                    matched = Bounds(NOTHING, NOTHING)
+                elif rule.doubt or selects is Truth.MAYBE or (rule.names and not rule.learns_names_of(group.pods)):
                     matched = Bounds(NOTHING, matched.possible)
                 applied = AppliedRule(rule, matched, selects, self._chains[chain].merges_native)
                 chains[chain].setdefault(tier, []).append(applied)

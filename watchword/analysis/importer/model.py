@@ -161,6 +161,12 @@ class ForeignRule(Struct, frozen=True, eq=False):
     # Why it may match less than the fields above say, as in "has the HTTP condition methods". It is always reported.
     doubt: str = ""
     native: bool = False  # it is from one of Kubernetes' own policies, which Watchword goes on enforcing
+    # If there are any, it matches only those of its peers that have one of these DNS names. See name_planner.py.
+    names: tuple[str, ...] = ()
+    learns_names: PodTest = always  # the pods whose look-ups the engine sees. For others, `names` may match nothing
+
+    def learns_names_of(self, pods: Iterable[Candidate]) -> bool:
+        return all(self.learns_names(pod) is _YES for pod in pods)
 
 
 class RuleChain(NamedTuple):

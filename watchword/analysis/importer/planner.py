@@ -93,6 +93,14 @@ class Planner:
             yield plan
             yield from (self._plan(*account, plan) for account in accounts)
 
+    def rules_with_names(self, group: SubjectGroup) -> list[ForeignRule]:
+        return [applied.rule for applied in self._engines.evaluate(group).rules if applied.rule.names]
+
+    def supposing(self, group: SubjectGroup, rule: ForeignRule) -> tuple[Evaluation, Bounds, ConnectionSet]:
+        """If a rule's DNS names were at every address: the evaluation, what may be opened, and what is overridden."""
+        evaluation = self._engines.evaluate(group, rule)
+        return evaluation, self._may_open(group, evaluation), self._overridden(group, evaluation)
+
     def _suits(self, cluster: Plan, group: SubjectGroup, evaluation: Evaluation) -> bool:
         allowed = evaluation.allowed.sure
         if cluster.denied & allowed or (cluster.isolated and not evaluation.having(RuleEffect.ISOLATE)):

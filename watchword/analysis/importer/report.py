@@ -20,6 +20,7 @@ _CONSEQUENCES = {
 # Each of these is completed with a list of names.
 _SOME_SUBJECTS = "selects only some of the pods of {}"
 _UNKNOWN_SUBJECTS = "may select pods that the input does not describe, in {}"
+_UNSEEN_LOOKUPS = "has DNS names, which open nothing until some policy has rules.dns for all the pods of {}"
 _SOME_PEERS = "matches only some of the pods of {}"
 _UNKNOWN_PEERS = "may or may not match {}"
 _UNKNOWN_PORTS = "names a port that may differ among the pods, for {}"
@@ -88,6 +89,9 @@ class ImportReport:
         if applied.selects is Truth.MAYBE:
             is_known = Truth.MAYBE not in map(rule.subject, group.pods)
             self._add(rule, _SOME_SUBJECTS if is_known else _UNKNOWN_SUBJECTS, str(group))
+            return
+        if not rule.learns_names_of(group.pods):
+            self._add(rule, _UNSEEN_LOOKUPS, str(group))
             return
         sure, _ = self._classes.masks(rule.peers)
         doubtful = 0

@@ -13,6 +13,7 @@ from watchword.analysis.importer.engines.istio import read_istio
 from watchword.analysis.importer.engines.kubernetes import NativePolicies
 from watchword.analysis.importer.engines.linkerd import read_linkerd
 from watchword.analysis.importer.inventory import Inventory
+from watchword.analysis.importer.name_planner import NamePlanner
 from watchword.analysis.importer.peer_classes import PeerClasses
 from watchword.analysis.importer.planner import Planner
 from watchword.analysis.importer.report import ImportReport
@@ -72,8 +73,13 @@ def translate(
 
     classes = PeerClasses(inventory)
     report = ImportReport(classes, rules)
-    planners = (Planner(chains, native_chains, classes, direction, report) for direction in Direction)
-    plans = [plan for planner in planners for plan in planner.plans(inventory.existing)]
+    plans = []
+    for direction in Direction:
+        planner = Planner(chains, native_chains, classes, direction, report)
+        own_plans = list(planner.plans(inventory.existing))
+        if any(rule.names and rule.direction is direction for rule in rules):
+            NamePlanner(planner, own_plans, classes, report).add_rules()
+        plans += own_plans
     policies = list(PolicyWriter(report, audit=options.audit).policies(plans))
     if report.without_icmp:
         names = some_of(list(report.without_icmp))

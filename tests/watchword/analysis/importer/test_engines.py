@@ -348,7 +348,7 @@ def test_calicos_conditions_that_have_no_equivalent(condition):
 @pytest.mark.parametrize(
     "rule",
     [
-        {"toFQDNs": [{"matchName": "example.org"}]},
+        {"toFQDNs": [{"matchPattern": "*.example.org"}]},
         {"toEntities": ["kube-apiserver"]},
         {"toCIDRSet": [{"cidrGroupRef": "partners"}]},
         {"toEntities": ["world"], "toPorts": [{"ports": [{"port": "80"}], "serverNames": ["example.org"]}]},

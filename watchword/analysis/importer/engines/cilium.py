@@ -14,12 +14,14 @@ from policy.readers.field import Field, quote
 from policy.readers.network_policy import PEERS_KEY
 from policy.readers.values import is_port_name, read_selector
 from policy.rules import Tier
+from watchword.analysis.importer.engines import cilium_names
 from watchword.analysis.importer.engines.cilium_peers import PEER_KINDS, CiliumPeerReader
 from watchword.analysis.importer.engines.fields import number_in, place_of, read_number, split_ports, unknown_keys
 from watchword.analysis.importer.engines.kubernetes import NativePolicies, is_outside
 from watchword.analysis.importer.inventory import Inventory
 from watchword.analysis.importer.model import (
     ForeignRule,
+    PodTest,
     Reading,
     RuleChain,
     RuleEffect,
@@ -45,6 +47,8 @@ def read_cilium(objects: Sequence[ForeignObject], inventory: Inventory, native: 
         return Reading([], [], [])
     rules: list[ForeignRule] = []
     left_out = []
+    remarks: dict[str, None] = {}
+    behind_dns_proxy: list[PodTest] = []
     for found in objects:
         specs = [spec for spec in (found.spec, *found.root["specs"].items()) if spec.present]
         if not specs:
@@ -57,15 +61,20 @@ def read_cilium(objects: Sequence[ForeignObject], inventory: Inventory, native: 
                 message = "selects one of Cilium's own endpoints and no workload, so the policy is left out"
                 left_out.append(found.finding(spec["endpointSelector"].path, message))
             else:
-                rules += _SpecReader(found, inventory).rules(spec)
+                own = list(_SpecReader(found, inventory, remarks).rules(spec))
+                rules += own
+                if own and cilium_names.uses_dns_proxy(spec):
+                    behind_dns_proxy.append(own[0].subject)
+    learns_names = any_of(behind_dns_proxy)
+    rules = [replace(rule, learns_names=learns_names) if rule.names else rule for rule in rules]
     rules += native.rules(Tier.NETWORK, blocks_match=is_outside)
     rules.sort(key=lambda rule: _ORDER.index(rule.effect))
-    return Reading([RuleChain([rules], merges_native=True)], left_out, [])
+    return Reading([RuleChain([rules], merges_native=True)], left_out, list(remarks))
 
 
 class _SpecReader:
-    def __init__(self, found: ForeignObject, inventory: Inventory) -> None:
-        self._found = found
+    def __init__(self, found: ForeignObject, inventory: Inventory, remarks: dict[str, None]) -> None:
+        self._found, self._remarks = found, remarks
         self._peers = CiliumPeerReader(inventory, found.ref.namespace)
 
     def rules(self, spec: Field) -> Iterator[ForeignRule]:
@@ -82,7 +91,7 @@ class _SpecReader:
                 for made in self._rule(rule, replace(isolation, place=place_of(self._found, rule), effect=effect)):
                     yield made
                     if made.effect is RuleEffect.ALLOW and made.doubt and not isolates and _checks_requests(rule):
-                        yield replace(made, effect=RuleEffect.ISOLATE)
+                        yield replace(made, effect=RuleEffect.ISOLATE, names=())
             if isolates:
                 doubt = "" if entries else f"has no {direction} rule, so that Cilium may not isolate the pods"
                 yield replace(isolation, doubt=doubt)
@@ -98,7 +107,9 @@ class _SpecReader:
 
         doubts = self._peers.doubts = []
         given = [key for key in keys if rule[key].present]
-        peers = any_of(self._peers.peers(keys[key], rule[key], bare.direction) for key in given)
+        by_name = given == ["toFQDNs"] and bare.effect is RuleEffect.ALLOW and bool(rule["toFQDNs"].value)
+        read = (self._peers.peers(keys[key], rule[key], bare.direction) for key in given)
+        peers = is_outside if by_name else any_of(read)
         has_ports = rule["toPorts"].value or rule["icmps"].value
         if unknown:
             doubts.append(f"has a condition that Watchword cannot check ({some_of(list(map(quote, unknown)))})")
@@ -113,16 +124,30 @@ class _SpecReader:
 
         if rule["icmps"].items():
             yield replace(matched, slots=PORTLESS, doubt="names ICMP, which Watchword's rules cannot")
-        for entry in rule["toPorts"].items():
-            yield self._on_ports(entry, matched)
-        if not has_ports:
-            yield matched
+        for part in self._by_name(rule["toFQDNs"], matched) if by_name else [matched]:
+            for entry in rule["toPorts"].items():
+                yield self._on_ports(entry, part)
+            if not has_ports:
+                yield part
+
+    def _by_name(self, field: Field, rule: ForeignRule) -> list[ForeignRule]:
+        """One rule for the names that are exact, and one for each that is not."""
+        if cilium_names.has_any_depth(field):
+            self._remarks[cilium_names.ANY_DEPTH_REMARK] = None
+        by_doubt = cilium_names.read_names(field)
+        return [replace(rule, names=names, doubt=rule.doubt or doubt) for doubt, names in by_doubt.items()]
 
     def _on_ports(self, entry: Field, rule: ForeignRule) -> ForeignRule:
-        conditions = [quote(key) for key in unknown_keys(entry, ["ports"]) if entry[key].value]
-        doubt = f"has a condition that Watchword cannot check ({some_of(conditions)})" if conditions else ""
+        conditions = _conditions(entry)
+        listed = some_of(list(map(quote, conditions)))
+        doubt = f"has a condition that Watchword cannot check ({listed})" if conditions else ""
+        if rule.effect is RuleEffect.ALLOW and cilium_names.has_only_dns_rules(entry):
+            if conditions == ["rules"]:
+                doubt = cilium_names.LIMITED_QUERIES
+            elif not conditions:
+                self._remarks[cilium_names.QUERIES_REMARK] = None
         ports = [_read_port(port) for port in entry["ports"].items()]
-        slots, named = split_ports(port for listed in ports for port in listed)
+        slots, named = split_ports(port for read in ports for port in read)
         if not ports:
             slots, doubt = ALL_SLOTS, doubt or "has an entry of toPorts with no ports"
         elif not all(ports):
@@ -140,9 +165,15 @@ class _SpecReader:
             yield replace(bare, effect=RuleEffect.DENY, peers=negation(required), doubt=doubt)
 
 
+def _conditions(entry: Field) -> list[str]:
+    """The keys of an entry of `toPorts` that let through less than its ports do."""
+    known = ["ports", "rules"] if cilium_names.allows_every_query(entry) else ["ports"]
+    return [key for key in unknown_keys(entry, known) if entry[key].value]
+
+
 def _checks_requests(rule: Field) -> bool:
     """Whether Cilium drops what fails a condition of this rule, as it does even with no default deny."""
-    on_ports = (entry[key].value for entry in rule["toPorts"].items() for key in unknown_keys(entry, ["ports"]))
+    on_ports = map(_conditions, rule["toPorts"].items())
     return any(on_ports) or rule["authentication"]["mode"].value not in (None, "disabled")
 
 

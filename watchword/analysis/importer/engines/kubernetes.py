@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from policy.access_annotations import access_policy
 from policy.flow import Direction
 from policy.objects import Mesh, Namespace, Ref, Service, ServiceAccount
-from policy.peers import Group, LocalIdentities, Networks, Nodes, Peer, Pods
+from policy.peers import DomainName, Group, LocalIdentities, Networks, Nodes, Peer, Pods
 from policy.readers.field import FieldPath
 from policy.rules import Action, Policy, Subject, Tier
 from watchword.analysis.importer.engines.fields import split_ports
@@ -134,6 +134,8 @@ class NativePolicies:
                 return lambda other: answer if other.node else Truth.NO
             case Networks(addresses):
                 return all_of([blocks_match, self._inventory.within(addresses)])
+            case DomainName():
+                return all_of([is_outside, perhaps])
         return always if peer is Group.ANYONE else perhaps
 
     def _select(self, pods: Pods | LocalIdentities) -> PodTest:
