@@ -9,7 +9,7 @@ import pytest
 from policy.cluster import Cluster
 from policy.events import Change, Deleted
 from policy.nftables.compiler import Compiler
-from policy.nftables.members import port_suffixes, suffixes
+from policy.nftables.members import LookedUp, port_suffixes, suffixes
 from policy.nftables.node_facts import NodeFacts
 from policy.peers import ServiceEndpoints
 from tests import manifests as m
@@ -44,6 +44,8 @@ def slowly(cluster, layout):
         for address in (each for each in cluster.addresses() if each.version == members.family.version):
             if isinstance(members.criterion, ServiceEndpoints):
                 endings = port_suffixes(cluster.service_ports(members.criterion.service, address))
+            elif isinstance(members.criterion, LookedUp):
+                endings = ()  # no pod has looked anything up
             else:
                 endings = suffixes(members.criterion, cluster.endpoint(address))
             for ending in endings:
