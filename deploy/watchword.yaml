@@ -174,8 +174,10 @@ spec:
                         x-kubernetes-validations:
                         - rule: >-
                             [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
-                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
-                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                            has(self.service), has(self.cidr), has(self.domainName), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr, domainName or group
+                        - rule: "!has(self.domainName)"
+                          message: domainName can only be a peer that an egress rule allows, since a pod can reach an address without looking its name up; deny the rest, and allow the names
                         - rule: "!has(self.service)"
                           message: service is a peer for egress rules only; name the callers by serviceAccount or namespace
                         properties:
@@ -234,6 +236,11 @@ spec:
                             x-kubernetes-validations:
                             - rule: isCIDR(self)
                               message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          domainName:
+                            description: >-
+                              Only in the `to` of an egress Allow rule: the addresses outside the cluster that the pod has looked up under
+                              this name. `*.` at its start stands for one or more whole labels.
+                            type: string
                           group:
                             description: >-
                               Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
@@ -252,8 +259,10 @@ spec:
                         x-kubernetes-validations:
                         - rule: >-
                             [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
-                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
-                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                            has(self.service), has(self.cidr), has(self.domainName), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr, domainName or group
+                        - rule: "!has(self.domainName)"
+                          message: domainName can only be a peer that an egress rule allows, since a pod can reach an address without looking its name up; deny the rest, and allow the names
                         - rule: "!has(self.service)"
                           message: service is a peer for egress rules only; name the callers by serviceAccount or namespace
                         properties:
@@ -312,6 +321,11 @@ spec:
                             x-kubernetes-validations:
                             - rule: isCIDR(self)
                               message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          domainName:
+                            description: >-
+                              Only in the `to` of an egress Allow rule: the addresses outside the cluster that the pod has looked up under
+                              this name. `*.` at its start stands for one or more whole labels.
+                            type: string
                           group:
                             description: >-
                               Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
@@ -375,6 +389,8 @@ spec:
                   x-kubernetes-validations:
                   - rule: "!has(self.allowPlaintext) || !self.allowPlaintext"
                     message: allowPlaintext goes only with an ingress Allow rule; remove it
+                  - rule: self.action == 'Allow' || self.to.all(peer, !has(peer.domainName))
+                    message: domainName can only be a peer that an egress rule allows, since a pod can reach an address without looking its name up; deny the rest, and allow the names
                   properties:
                     name:
                       description: Shown in logs, metrics and explanations.
@@ -395,8 +411,8 @@ spec:
                         x-kubernetes-validations:
                         - rule: >-
                             [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
-                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
-                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                            has(self.service), has(self.cidr), has(self.domainName), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr, domainName or group
                         properties:
                           serviceAccount:
                             description: That identity of the local trust domain.
@@ -453,6 +469,18 @@ spec:
                             x-kubernetes-validations:
                             - rule: isCIDR(self)
                               message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          domainName:
+                            description: >-
+                              Only in the `to` of an egress Allow rule: the addresses outside the cluster that the pod has looked up under
+                              this name. `*.` at its start stands for one or more whole labels.
+                            type: string
+                            maxLength: 254
+                            pattern: ^(\*\.)?([A-Za-z0-9_]([A-Za-z0-9_-]{0,61}[A-Za-z0-9])?\.)+[A-Za-z0-9_]([A-Za-z0-9_-]{0,61}[A-Za-z0-9])?\.?$
+                            x-kubernetes-validations:
+                            - rule: size(self) <= 253 || self.endsWith('.')
+                              message: a domainName has at most 253 characters, besides a final dot
+                            - rule: "!self.matches('[.][0-9]+[.]?$')"
+                              message: this domainName is an address; write it as a cidr
                           group:
                             description: >-
                               Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
@@ -471,8 +499,10 @@ spec:
                         x-kubernetes-validations:
                         - rule: >-
                             [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
-                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
-                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                            has(self.service), has(self.cidr), has(self.domainName), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr, domainName or group
+                        - rule: "!has(self.domainName)"
+                          message: domainName can only be a peer that an egress rule allows, since a pod can reach an address without looking its name up; deny the rest, and allow the names
                         properties:
                           serviceAccount:
                             description: That identity of the local trust domain.
@@ -529,6 +559,11 @@ spec:
                             x-kubernetes-validations:
                             - rule: isCIDR(self)
                               message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          domainName:
+                            description: >-
+                              Only in the `to` of an egress Allow rule: the addresses outside the cluster that the pod has looked up under
+                              this name. `*.` at its start stands for one or more whole labels.
+                            type: string
                           group:
                             description: >-
                               Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
@@ -739,8 +774,10 @@ spec:
                         x-kubernetes-validations:
                         - rule: >-
                             [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
-                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
-                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                            has(self.service), has(self.cidr), has(self.domainName), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr, domainName or group
+                        - rule: "!has(self.domainName)"
+                          message: domainName can only be a peer that an egress rule allows, since a pod can reach an address without looking its name up; deny the rest, and allow the names
                         - rule: "!has(self.service)"
                           message: service is a peer for egress rules only; name the callers by serviceAccount or namespace
                         properties:
@@ -799,6 +836,11 @@ spec:
                             x-kubernetes-validations:
                             - rule: isCIDR(self)
                               message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          domainName:
+                            description: >-
+                              Only in the `to` of an egress Allow rule: the addresses outside the cluster that the pod has looked up under
+                              this name. `*.` at its start stands for one or more whole labels.
+                            type: string
                           group:
                             description: >-
                               Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
@@ -817,8 +859,10 @@ spec:
                         x-kubernetes-validations:
                         - rule: >-
                             [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
-                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
-                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                            has(self.service), has(self.cidr), has(self.domainName), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr, domainName or group
+                        - rule: "!has(self.domainName)"
+                          message: domainName can only be a peer that an egress rule allows, since a pod can reach an address without looking its name up; deny the rest, and allow the names
                         - rule: "!has(self.service)"
                           message: service is a peer for egress rules only; name the callers by serviceAccount or namespace
                         properties:
@@ -877,6 +921,11 @@ spec:
                             x-kubernetes-validations:
                             - rule: isCIDR(self)
                               message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          domainName:
+                            description: >-
+                              Only in the `to` of an egress Allow rule: the addresses outside the cluster that the pod has looked up under
+                              this name. `*.` at its start stands for one or more whole labels.
+                            type: string
                           group:
                             description: >-
                               Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
@@ -940,6 +989,8 @@ spec:
                   x-kubernetes-validations:
                   - rule: "!has(self.allowPlaintext) || !self.allowPlaintext"
                     message: allowPlaintext goes only with an ingress Allow rule; remove it
+                  - rule: self.action == 'Allow' || self.to.all(peer, !has(peer.domainName))
+                    message: domainName can only be a peer that an egress rule allows, since a pod can reach an address without looking its name up; deny the rest, and allow the names
                   properties:
                     name:
                       description: Shown in logs, metrics and explanations.
@@ -960,8 +1011,8 @@ spec:
                         x-kubernetes-validations:
                         - rule: >-
                             [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
-                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
-                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                            has(self.service), has(self.cidr), has(self.domainName), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr, domainName or group
                         properties:
                           serviceAccount:
                             description: That identity of the local trust domain.
@@ -1018,6 +1069,18 @@ spec:
                             x-kubernetes-validations:
                             - rule: isCIDR(self)
                               message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          domainName:
+                            description: >-
+                              Only in the `to` of an egress Allow rule: the addresses outside the cluster that the pod has looked up under
+                              this name. `*.` at its start stands for one or more whole labels.
+                            type: string
+                            maxLength: 254
+                            pattern: ^(\*\.)?([A-Za-z0-9_]([A-Za-z0-9_-]{0,61}[A-Za-z0-9])?\.)+[A-Za-z0-9_]([A-Za-z0-9_-]{0,61}[A-Za-z0-9])?\.?$
+                            x-kubernetes-validations:
+                            - rule: size(self) <= 253 || self.endsWith('.')
+                              message: a domainName has at most 253 characters, besides a final dot
+                            - rule: "!self.matches('[.][0-9]+[.]?$')"
+                              message: this domainName is an address; write it as a cidr
                           group:
                             description: >-
                               Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
@@ -1036,8 +1099,10 @@ spec:
                         x-kubernetes-validations:
                         - rule: >-
                             [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
-                            has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
-                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
+                            has(self.service), has(self.cidr), has(self.domainName), has(self.group)].exists_one(given, given)
+                          message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr, domainName or group
+                        - rule: "!has(self.domainName)"
+                          message: domainName can only be a peer that an egress rule allows, since a pod can reach an address without looking its name up; deny the rest, and allow the names
                         properties:
                           serviceAccount:
                             description: That identity of the local trust domain.
@@ -1094,6 +1159,11 @@ spec:
                             x-kubernetes-validations:
                             - rule: isCIDR(self)
                               message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
+                          domainName:
+                            description: >-
+                              Only in the `to` of an egress Allow rule: the addresses outside the cluster that the pod has looked up under
+                              this name. `*.` at its start stands for one or more whole labels.
+                            type: string
                           group:
                             description: >-
                               Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
@@ -1608,6 +1678,10 @@ spec:
         - --max-connections=16384
         - --keepalive-seconds=60
         - --peer-timeout=30s
+        - "--dns-service=kube-system/kube-dns"
+        - "--dns-resolver=169.254.20.10"
+        - "--dns-ttl-floor=1m"
+        - "--dns-grace=1m"
         - --log-rate=500
         - --metrics-address=[$(NODE_IP)]:9755
         - --relay-name=$(POD_UID)
@@ -1900,9 +1974,9 @@ spec:
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, item1.map(key, !(key in ['action', 'allowPlaintext', 'exceptTo', 'name', 'ports', 'to']), ' ' + key).join('')).join(''))) + ' in spec.egress[]; write one of action, allowPlaintext, exceptTo, name, ports, to'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo != null)"
     message: "spec.egress[].exceptTo has no value; fill it in or leave it out"
-  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo == null || item1.exceptTo.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
-    message: "unknown field in spec.egress[].exceptTo[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
-    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.exceptTo) || item1.exceptTo == null ? '' : item1.exceptTo.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].exceptTo[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo == null || item1.exceptTo.all(item2, item2.all(key, key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.egress[].exceptTo[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.exceptTo) || item1.exceptTo == null ? '' : item1.exceptTo.map(item2, item2.map(key, !(key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].exceptTo[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo == null || item1.exceptTo.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
     message: "unknown field in spec.egress[].exceptTo[].service; write one of name, namespace"
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.exceptTo) || item1.exceptTo == null ? '' : item1.exceptTo.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.egress[].exceptTo[].service; write one of name, namespace'"
@@ -1918,9 +1992,9 @@ spec:
     message: "spec.egress[].ports[].except has no value; fill it in or leave it out"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, !has(item2.port) || item2.port != null))"
     message: "spec.egress[].ports[].port has no value; fill it in or leave it out"
-  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.to) || item1.to == null || item1.to.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
-    message: "unknown field in spec.egress[].to[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
-    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.to) || item1.to == null ? '' : item1.to.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].to[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.to) || item1.to == null || item1.to.all(item2, item2.all(key, key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.egress[].to[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.to) || item1.to == null ? '' : item1.to.map(item2, item2.map(key, !(key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].to[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.to) || item1.to == null || item1.to.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
     message: "unknown field in spec.egress[].to[].service; write one of name, namespace"
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.to) || item1.to == null ? '' : item1.to.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.egress[].to[].service; write one of name, namespace'"
@@ -1932,18 +2006,18 @@ spec:
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, item1.map(key, !(key in ['action', 'allowPlaintext', 'exceptFrom', 'from', 'name', 'ports']), ' ' + key).join('')).join(''))) + ' in spec.ingress[]; write one of action, allowPlaintext, exceptFrom, from, name, ports'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom != null)"
     message: "spec.ingress[].exceptFrom has no value; fill it in or leave it out"
-  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
-    message: "unknown field in spec.ingress[].exceptFrom[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
-    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, item2.all(key, key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.ingress[].exceptFrom[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, item2.map(key, !(key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
     message: "unknown field in spec.ingress[].exceptFrom[].service; write one of name, namespace"
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[].service; write one of name, namespace'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, !has(item2.serviceAccount) || item2.serviceAccount == null || item2.serviceAccount.all(key, key in ['name', 'namespace'])))"
     message: "unknown field in spec.ingress[].exceptFrom[].serviceAccount; write one of name, namespace"
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, (!has(item2.serviceAccount) || item2.serviceAccount == null ? '' : item2.serviceAccount.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[].serviceAccount; write one of name, namespace'"
-  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.from) || item1.from == null || item1.from.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
-    message: "unknown field in spec.ingress[].from[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
-    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.from) || item1.from == null ? '' : item1.from.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].from[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.from) || item1.from == null || item1.from.all(item2, item2.all(key, key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.ingress[].from[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.from) || item1.from == null ? '' : item1.from.map(item2, item2.map(key, !(key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].from[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.from) || item1.from == null || item1.from.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
     message: "unknown field in spec.ingress[].from[].service; write one of name, namespace"
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.from) || item1.from == null ? '' : item1.from.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].from[].service; write one of name, namespace'"
@@ -2022,9 +2096,9 @@ spec:
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, item1.map(key, !(key in ['action', 'allowPlaintext', 'exceptTo', 'name', 'ports', 'to']), ' ' + key).join('')).join(''))) + ' in spec.egress[]; write one of action, allowPlaintext, exceptTo, name, ports, to'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo != null)"
     message: "spec.egress[].exceptTo has no value; fill it in or leave it out"
-  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo == null || item1.exceptTo.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
-    message: "unknown field in spec.egress[].exceptTo[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
-    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.exceptTo) || item1.exceptTo == null ? '' : item1.exceptTo.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].exceptTo[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo == null || item1.exceptTo.all(item2, item2.all(key, key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.egress[].exceptTo[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.exceptTo) || item1.exceptTo == null ? '' : item1.exceptTo.map(item2, item2.map(key, !(key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].exceptTo[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.exceptTo) || item1.exceptTo == null || item1.exceptTo.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
     message: "unknown field in spec.egress[].exceptTo[].service; write one of name, namespace"
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.exceptTo) || item1.exceptTo == null ? '' : item1.exceptTo.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.egress[].exceptTo[].service; write one of name, namespace'"
@@ -2040,9 +2114,9 @@ spec:
     message: "spec.egress[].ports[].except has no value; fill it in or leave it out"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.ports) || item1.ports == null || item1.ports.all(item2, !has(item2.port) || item2.port != null))"
     message: "spec.egress[].ports[].port has no value; fill it in or leave it out"
-  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.to) || item1.to == null || item1.to.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
-    message: "unknown field in spec.egress[].to[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
-    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.to) || item1.to == null ? '' : item1.to.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].to[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.to) || item1.to == null || item1.to.all(item2, item2.all(key, key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.egress[].to[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.to) || item1.to == null ? '' : item1.to.map(item2, item2.map(key, !(key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.egress[].to[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.egress) || variables.policy.spec.egress == null || variables.policy.spec.egress.all(item1, !has(item1.to) || item1.to == null || item1.to.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
     message: "unknown field in spec.egress[].to[].service; write one of name, namespace"
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.egress) || variables.policy.spec.egress == null ? '' : variables.policy.spec.egress.map(item1, (!has(item1.to) || item1.to == null ? '' : item1.to.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.egress[].to[].service; write one of name, namespace'"
@@ -2054,18 +2128,18 @@ spec:
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, item1.map(key, !(key in ['action', 'allowPlaintext', 'exceptFrom', 'from', 'name', 'ports']), ' ' + key).join('')).join(''))) + ' in spec.ingress[]; write one of action, allowPlaintext, exceptFrom, from, name, ports'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom != null)"
     message: "spec.ingress[].exceptFrom has no value; fill it in or leave it out"
-  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
-    message: "unknown field in spec.ingress[].exceptFrom[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
-    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, item2.all(key, key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.ingress[].exceptFrom[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, item2.map(key, !(key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
     message: "unknown field in spec.ingress[].exceptFrom[].service; write one of name, namespace"
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[].service; write one of name, namespace'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.exceptFrom) || item1.exceptFrom == null || item1.exceptFrom.all(item2, !has(item2.serviceAccount) || item2.serviceAccount == null || item2.serviceAccount.all(key, key in ['name', 'namespace'])))"
     message: "unknown field in spec.ingress[].exceptFrom[].serviceAccount; write one of name, namespace"
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.exceptFrom) || item1.exceptFrom == null ? '' : item1.exceptFrom.map(item2, (!has(item2.serviceAccount) || item2.serviceAccount == null ? '' : item2.serviceAccount.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].exceptFrom[].serviceAccount; write one of name, namespace'"
-  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.from) || item1.from == null || item1.from.all(item2, item2.all(key, key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
-    message: "unknown field in spec.ingress[].from[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain"
-    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.from) || item1.from == null ? '' : item1.from.map(item2, item2.map(key, !(key in ['cidr', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].from[]; write one of cidr, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
+  - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.from) || item1.from == null || item1.from.all(item2, item2.all(key, key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain'])))"
+    message: "unknown field in spec.ingress[].from[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain"
+    messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.from) || item1.from == null ? '' : item1.from.map(item2, item2.map(key, !(key in ['cidr', 'domainName', 'group', 'namespace', 'service', 'serviceAccount', 'spiffeID', 'trustDomain']), ' ' + key).join('')).join(''))).join(''))) + ' in spec.ingress[].from[]; write one of cidr, domainName, group, namespace, service, serviceAccount, spiffeID, trustDomain'"
   - expression: "!has(variables.policy.spec) || variables.policy.spec == null || !has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null || variables.policy.spec.ingress.all(item1, !has(item1.from) || item1.from == null || item1.from.all(item2, !has(item2.service) || item2.service == null || item2.service.all(key, key in ['name', 'namespace'])))"
     message: "unknown field in spec.ingress[].from[].service; write one of name, namespace"
     messageExpression: "'unknown field' + (!has(variables.policy.spec) || variables.policy.spec == null ? '' : (!has(variables.policy.spec.ingress) || variables.policy.spec.ingress == null ? '' : variables.policy.spec.ingress.map(item1, (!has(item1.from) || item1.from == null ? '' : item1.from.map(item2, (!has(item2.service) || item2.service == null ? '' : item2.service.map(key, !(key in ['name', 'namespace']), ' ' + key).join(''))).join(''))).join(''))) + ' in spec.ingress[].from[].service; write one of name, namespace'"

@@ -47,6 +47,14 @@ peerTimeout: 30s
 # Lines a second, for each event, source and verdict. 0 is no limit.
 logRate: 500
 
+# For rules that allow egress by DNS name. Only the answers of these Services and addresses open anything.
+dns:
+  # services: [kube-system/kube-dns]  # by default, the Service that defaultDeny.dns names
+  # resolvers: [169.254.20.10]  # such as a cache on each node
+  # A pod may dial an address for its TTL, or for ttlFloor if that is longer, and then for grace.
+  ttlFloor: 1m
+  grace: 1m
+
 # Deny every pod, in both directions, what no policy allows, but for DNS. Try mode Audit first.
 defaultDeny:
   enabled: false

@@ -8,6 +8,7 @@ import shutil
 import socket
 import ssl
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -15,6 +16,7 @@ from identity.authority import CertificateAuthority
 from identity.bundle_text import to_key_set, to_pem
 from policy.readers.document import read_document
 from policy.readers.field import Field
+from policy.readers.values import ONLY_FOR_EGRESS_ALLOW
 from tests import manifests as m
 from tests.cluster.harness.cluster import CONTROL_PLANE, Cluster
 from tests.cluster.harness.tools import require_cluster
@@ -38,6 +40,10 @@ MOST = 100  # rules in a direction, and peers, ports and exceptions in a list
 
 def port(**fields):
     return ip(ports=[{key.rstrip("_"): value for key, value in fields.items()}])
+
+
+def to_name(name, action="Allow", **rule):
+    return m.identity_policy("a/p", egress=[m.egress(action, m.ANYONE, {"domainName": name}, **rule)])
 
 
 def domain(**spec):
@@ -161,6 +167,15 @@ def test_what_the_reader_accepts_is_accepted(api):
         (peer(cidr="FD00::1/64"), peer(cidr="010.0.0.0/8")),
         (peer(spiffeID="spiffe://a/.../.b"), peer(spiffeID="spiffe://a/../b")),
         (peer(spiffeID="spiffe://a/B_"), peer(spiffeID="spiffe://a/b/")),
+        (to_name("API.Example.com."), to_name("api.example.com..")),
+        (to_name("*.example.com"), to_name("api.*.example.com")),
+        (to_name("_sip.example.com"), to_name("*example.com")),
+        (to_name("a.b"), to_name("localhost")),
+        (to_name("*.co.uk"), to_name("*.com")),
+        (to_name("xn--bcher-kva.example"), to_name("bücher.example")),
+        (to_name("192.0.2.1.example"), to_name("192.0.2.1")),
+        (to_name("a" * 63 + ".example"), to_name("a" * 64 + ".example")),
+        (to_name("a." * 127), to_name("a." * 126 + "aa")),
         (port(), port(port=None)),
         (port(port=65535), port(port=65536)),
         (port(port=1), port(port=0)),
@@ -188,6 +203,21 @@ def test_both_draw_the_line_in_the_same_place(api, good, bad):
     assert (read_document(good).problems, api.refusal(good)) == ([], None)
     assert read_document(bad).problems
     assert api.refusal(bad)
+
+
+def test_a_domain_name_is_refused_with_the_reason_wherever_no_egress_rule_allows_it(api):
+    name = {"domainName": "api.example.com"}
+    for make in (partial(m.identity_policy, "a/p"), partial(m.cluster_identity_policy, "p")):
+        assert api.refusal(make(egress=[m.egress("Allow", name)])) is None
+        for rules in (
+            {"egress": [m.egress("Deny", m.ANYONE, name)]},
+            {"egress": [m.egress("Allow", m.ANYONE, exceptTo=[name])]},
+            {"egress": [m.egress("Deny", m.ANYONE, exceptTo=[name])]},
+            {"ingress": [m.ingress("Allow", name)]},
+            {"ingress": [m.ingress("Deny", m.ANYONE, exceptFrom=[name])]},
+        ):
+            assert f"domainName {ONLY_FOR_EGRESS_ALLOW}" in api.refusal(make(**rules))
+    assert "exactly one of" in api.refusal(m.identity_policy("a/p", egress=[m.egress("Allow", name | m.ANYONE)]))
 
 
 def test_the_local_trust_domain_is_refused_and_so_is_a_key_which_is_not_repeated(api):
@@ -227,6 +257,8 @@ def test_the_longest_lists_fit_the_api_servers_budget(api):
     long_lists = ip(ports=[{"port": 1, "endPort": 1000, "except": list(range(1, MOST + 1))}] * MOST)
     assert api.refusal(m.identity_policy("a/p", ingress=[many_rules] * MOST)) is None
     assert api.refusal(long_lists) is None
+    many_names = m.egress("Allow", *[{"domainName": "*.bucket.s3.eu-central-1.example.com"}] * MOST, ports=ports)
+    assert api.refusal(m.identity_policy("a/p", egress=[many_names] * MOST)) is None
     assert "at most 100" in api.refusal(m.identity_policy("a/p", ingress=ip()["spec"]["ingress"] * (MOST + 1)))
 
 

@@ -39,6 +39,10 @@ VALUES = [
     ("issuer.probes.liveness.timeoutSeconds", "30", "30s"),
     ("netnsDir", "/run/netns", ""),
     ("platform", "talos", "GKE"),
+    ("dns.services", "{dns/one,dns/two}", "{kube-dns}"),
+    ("dns.resolvers", "{169.254.25.10,fd00::a}", "{169.254.25.10/32}"),
+    ("dns.ttlFloor", "0s", "30"),
+    ("dns.grace", "1h", "400d"),
     ("agent.seLinuxType", "spc_t", "spc t"),
 ]
 
@@ -48,6 +52,10 @@ def test_a_bad_value_is_refused(key, value):
     result = render("--set", f"{key}={value}")
     assert (result.returncode, result.stdout) == (1, "")
     assert key.rpartition(".")[2] in result.stderr
+
+
+def dns_flags(agent):
+    return [each.removeprefix("--dns-") for each in agent["containers"][0]["args"] if each.startswith("--dns-")]
 
 
 def test_good_values_reach_the_pods():
@@ -60,6 +68,10 @@ def test_good_values_reach_the_pods():
         *("--trust-domain=example.org", "--node-table=observe", "--netns-dir=/run/netns", "--drain-timeout=1h2m3s"),
     }
     assert {"--node-network=100.64.0.0/16", "--peer-timeout=1m"} < set(agent["containers"][0]["args"])
+    assert dns_flags(agent) == [
+        *("service=dns/one", "service=dns/two", "resolver=169.254.25.10", "resolver=fd00::a"),
+        *("ttl-floor=0s", "grace=1h"),
+    ]
     assert agent["containers"][1]["resources"]["limits"] == {"memory": "1Gi"}
     assert "ippools" not in result.stdout  # which are not read, since podNetworks is set
     assert agent["terminationGracePeriodSeconds"] == 3723 + 30
@@ -173,6 +185,26 @@ def test_default_deny_lets_the_platforms_own_dns_through():
     assert dns("platform=openshift") == ("openshift-dns", "dns-default", 5353, openshift)
     given = (f"defaultDeny.dns.{each}" for each in ("port=54", "podLabels.k8s-app=null", "podLabels.app=dns"))
     assert dns("platform=rke2", *given) == ("kube-system", "rke2-coredns-rke2-coredns", 54, {"app": "dns"})
+
+
+@pytest.mark.parametrize(
+    ("value", "service"),
+    [
+        ("dns=null", "kube-system/kube-dns"),  # as after --reuse-values
+        ("platform=openshift", "openshift-dns/dns-default"),
+        ("platform=rke2", "kube-system/rke2-coredns-rke2-coredns"),
+        ("defaultDeny.dns.service=coredns", "kube-system/coredns"),
+    ],
+)
+def test_the_agent_trusts_the_platforms_own_dns(value, service):
+    flags = dns_flags(pod_of(rendered(value), "DaemonSet", "agent"))
+    assert flags == [f"service={service}", "resolver=169.254.20.10", "ttl-floor=1m", "grace=1m"]
+
+
+def test_an_empty_list_of_resolvers_does_not_bring_the_defaults_back():
+    manifest = render("--set-json=dns.resolvers=[]").stdout
+    assert ("--dns-service" in manifest, "--dns-resolver" in manifest) == (True, False)
+    assert "both empty" in render("--set-json=dns.resolvers=[],dns.services=[]").stderr
 
 
 @pytest.mark.parametrize("traffic", ["all", "kubelet"])

@@ -217,19 +217,19 @@ async def test_a_role_that_predates_claims_and_pools_still_serves(kubernetes, tm
     assert [finding.file for finding in listing.unlisted] == ["addressclaims"]
 
 
-def test_a_policy_that_fails_closed_on_an_unsupported_field_is_not_accepted(kubernetes, issuer):
+def test_an_admin_policy_may_allow_domain_names_and_fails_closed_if_it_denies_them(kubernetes, issuer):
     def accepted():
         return condition(kubernetes, "watchword.dev/Accepted", "adminnetworkpolicy", "names")
 
-    def allow(peer):
-        kubernetes.apply(m.admin_policy("names", egress=[m.egress("Allow", peer)]))
+    def apply(action):
+        kubernetes.apply(m.admin_policy("names", egress=[m.egress(action, {"domainNames": ["example.org"]})]))
 
     definition = m.shared("crds") / "policy.networking.k8s.io_adminnetworkpolicies.yaml"
     kubernetes.kubectl("apply", "--server-side", "-f", definition)
     kubernetes.kubectl("wait", "--for=condition=Established", "crd", "--all")
-    allow({"domainNames": ["example.org"]})
+    apply("Deny")
     assert eventually(accepted) == ("False", "FailedClosed")
-    allow({"networks": ["192.0.2.0/24"]})
+    apply("Allow")
     eventually(lambda: accepted() == ("True", "Valid"))
 
 

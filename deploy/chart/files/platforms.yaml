@@ -7,6 +7,7 @@ generic:
   agent.seLinuxType: ""
   criticalPodQuota: false
   securityContextConstraints: false
+  dns.resolvers: [169.254.20.10]
   defaultDeny.dns.namespace: kube-system
   defaultDeny.dns.service: kube-dns
   defaultDeny.dns.port: 53

@@ -58,7 +58,23 @@ type: array
 items: {type: string, enum: [Ingress, Egress]}
 {{- end }}
 
-{{/* Given "ingress" or "egress". */}}
+{{- define "watchword.schema.domainName" -}}
+{{- $label := "[A-Za-z0-9_]([A-Za-z0-9_-]{0,61}[A-Za-z0-9])?" -}}
+type: string
+maxLength: 254
+pattern: ^(\*\.)?({{ $label }}\.)+{{ $label }}\.?$
+x-kubernetes-validations:
+- rule: size(self) <= 253 || self.endsWith('.')
+  message: a domainName has at most 253 characters, besides a final dot
+- rule: "!self.matches('[.][0-9]+[.]?$')"
+  message: this domainName is an address; write it as a cidr
+{{- end }}
+
+{{- define "watchword.schema.onlyForEgressAllow" -}}
+domainName can only be a peer that an egress rule allows, since a pod can reach an address without looking its name up; deny the rest, and allow the names
+{{- end }}
+
+{{/* Given the list's key: "from", "to", "exceptFrom" or "exceptTo". */}}
 {{- define "watchword.schema.peers" -}}
 type: array
 minItems: 1
@@ -68,9 +84,13 @@ items:
   x-kubernetes-validations:
   - rule: >-
       [has(self.serviceAccount), has(self.__namespace__), has(self.spiffeID), has(self.trustDomain),
-      has(self.service), has(self.cidr), has(self.group)].exists_one(given, given)
-    message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr or group
-  {{- if eq . "ingress" }}
+      has(self.service), has(self.cidr), has(self.domainName), has(self.group)].exists_one(given, given)
+    message: write exactly one of serviceAccount, namespace, spiffeID, trustDomain, service, cidr, domainName or group
+  {{- if ne . "to" }}
+  - rule: "!has(self.domainName)"
+    message: {{ include "watchword.schema.onlyForEgressAllow" . }}
+  {{- end }}
+  {{- if has . (list "from" "exceptFrom") }}
   - rule: "!has(self.service)"
     message: service is a peer for egress rules only; name the callers by serviceAccount or namespace
   {{- end }}
@@ -96,6 +116,15 @@ items:
     cidr:
       description: A peer with no identity at such an address; never a pod.
       {{- include "watchword.schema.cidr" . | nindent 6 }}
+    domainName:
+      description: >-
+        Only in the `to` of an egress Allow rule: the addresses outside the cluster that the pod has looked up under
+        this name. `*.` at its start stands for one or more whole labels.
+      {{- if eq . "to" }}
+      {{- include "watchword.schema.domainName" . | nindent 6 }}
+      {{- else }}
+      type: string
+      {{- end }}
     group:
       description: >-
         Nodes is a node's address, and so hostNetwork pods. Anonymous is any peer with no identity. Plaintext is a TCP
@@ -151,6 +180,10 @@ items:
   x-kubernetes-validations:
   - rule: "!has(self.allowPlaintext) || !self.allowPlaintext{{ if eq . "ingress" }} || self.action == 'Allow'{{ end }}"
     message: allowPlaintext goes only with an ingress Allow rule; remove it
+  {{- if eq . "egress" }}
+  - rule: self.action == 'Allow' || self.to.all(peer, !has(peer.domainName))
+    message: {{ include "watchword.schema.onlyForEgressAllow" . }}
+  {{- end }}
   properties:
     name:
       description: Shown in logs, metrics and explanations.
@@ -162,11 +195,11 @@ items:
       enum: [Allow, Deny]
     {{ $peers }}:
       description: The peers, any of which may match. Each has exactly one field.
-      {{- include "watchword.schema.peers" . | nindent 6 }}
+      {{- include "watchword.schema.peers" $peers | nindent 6 }}
     except{{ title $peers }}:
       description: Peers that are left out of this rule only.
       nullable: true
-      {{- include "watchword.schema.peers" . | nindent 6 }}
+      {{- include "watchword.schema.peers" (print "except" (title $peers)) | nindent 6 }}
     ports:
       description: The destination's ports. Left out, every port of every protocol.
       type: array

@@ -65,6 +65,9 @@ spec:
         - --max-connections={{ int .Values.limits.connections }}
         - --keepalive-seconds={{ int .Values.keepaliveSeconds }}
         - --peer-timeout={{ .Values.peerTimeout | default "30s" }}
+        {{- range include "watchword.dnsFlags" . | fromJsonArray }}
+        - {{ quote . }}
+        {{- end }}
         - --log-rate={{ int .Values.logRate }}
         {{- if .Values.metrics.enabled }}
         - --metrics-address=[$(NODE_IP)]:{{ int .Values.metrics.port }}
