@@ -16,7 +16,7 @@ from watchword.analysis.placement import manifest_of, with_namespace
 from watchword.cli import options
 from watchword.cli.output import print_findings, print_json, print_table
 from watchword.errors import printable
-from watchword.lab.client import Lab
+from watchword.lab.client import DnsNames, Lab
 from watchword.lab.protocol import Datapath, LabOptions
 from watchword.sources.files import Manifests, objects_of
 from watchword.sources.installation import Installation
@@ -34,6 +34,29 @@ _lab = click.option(
     metavar="NAME",
     callback=_chosen_lab,
     help="The lab's name, so that several can be up at once. The default is `default`.",
+)
+
+
+def _name_and_target(text: str) -> tuple[str, str]:
+    name, _, target = text.partition("=")
+    if not (name and target):
+        raise ValueError("write NAME=ADDRESS, such as api.example.com=203.0.113.10")
+    return name, target
+
+
+_dns = click.option(
+    "--dns",
+    is_flag=True,
+    help="Give the lab DNS, at the Service kube-system/kube-dns, so that pods can look up Services.",
+)
+_dns_name = click.option(
+    "--dns-name",
+    "dns_names",
+    type=_name_and_target,
+    metavar="NAME=ADDRESS",
+    multiple=True,
+    help="A name outside the cluster, for the lab's DNS. Repeat it for each name and address. NAME may start with `*.`,"
+    " and ADDRESS may be another name, for a CNAME. It implies --dns.",
 )
 
 
@@ -74,6 +97,8 @@ def lab(context: click.Context, name: str | None) -> None:
     " IPv6. Give it at most once for each IP family.",
 )
 @options.node_table
+@_dns
+@_dns_name
 @options.output
 def up(
     chosen: Lab,
@@ -86,6 +111,8 @@ def up(
     node_table: str,
     output: str,
     datapath: str | None = None,
+    dns: bool = False,
+    dns_names: tuple[tuple[str, str], ...] = (),
 ) -> None:
     """Start a lab from manifests.
 
@@ -93,8 +120,9 @@ def up(
     `watchword lab exec`.
 
     \b
-    Example:
+    Examples:
       watchword lab up -f examples/shop
+      watchword lab up -f examples/dns-names --dns-name api.example.com=203.0.113.10
     """
     seconds = int(certificate_lifetime.total_seconds())
     if len({network.version for network in pod_networks}) < len(pod_networks):
@@ -104,7 +132,8 @@ def up(
     observing, networks = node_table == "observe", tuple(map(str, pod_networks))
     documents = _read(files, namespace, trust_domain)
     layout = Datapath(datapath or Datapath.ROUTED)
-    chosen.up(LabOptions(trust_domain, seconds, bridge, observing, pod_networks=networks, datapath=layout), documents)
+    settings = LabOptions(trust_domain, seconds, bridge, observing, pod_networks=networks, datapath=layout)
+    chosen.up(settings, documents, _declared(dns, dns_names))
     _show(chosen, output)
 
 
@@ -112,18 +141,29 @@ def up(
 @_lab
 @options.files()
 @options.namespace
+@_dns
+@_dns_name
 @options.output
-def apply(chosen: Lab, files: tuple[str, ...], namespace: str, output: str) -> None:
+def apply(
+    chosen: Lab,
+    files: tuple[str, ...],
+    namespace: str,
+    output: str,
+    dns: bool = False,
+    dns_names: tuple[tuple[str, str], ...] = (),
+) -> None:
     """Replace all of a lab's manifests.
 
     Objects that the new manifests leave out are deleted. The command returns once the new state is enforced. If a
     manifest has an error, nothing changes.
 
+    The lab keeps its DNS names, unless you give --dns or --dns-name. Those replace them all.
+
     \b
     Example:
       watchword lab apply -f examples/shop/workloads.yaml
     """
-    chosen.apply(_read(files, namespace, chosen.describe().trust_domain))
+    chosen.apply(_read(files, namespace, chosen.describe().trust_domain), _declared(dns, dns_names))
     _show(chosen, output)
 
 
@@ -153,8 +193,8 @@ def link(first: str, second: str) -> None:
 def execute(chosen: Lab, target: str, command: tuple[str, ...]) -> None:
     """Run a command in a lab's pod, node or outside host.
 
-    TARGET is NAMESPACE/POD, a workload such as NAMESPACE/deploy/NAME, a node's name, or an IP address. For an address
-    outside the cluster, a host is made on demand.
+    TARGET is NAMESPACE/POD, a workload such as NAMESPACE/deploy/NAME, a node's name, an IP address, or a name from
+    --dns-name. For an address outside the cluster, a host is made on demand.
 
     COMMAND is one of this machine's programs, and sees this machine's files. Write -- before it. Its input, output and
     exit status are passed through.
@@ -215,6 +255,14 @@ def down(chosen: Lab) -> None:
       watchword lab down --name east
     """
     click.echo(f"lab {chosen.name} {'is down' if chosen.down() else 'was not up'}")
+
+
+def _declared(dns: bool, pairs: tuple[tuple[str, str], ...]) -> DnsNames | None:
+    """What each name leads to. None if neither --dns nor --dns-name was given."""
+    names: dict[str, list[str]] = {}
+    for name, target in pairs:
+        names.setdefault(name, []).append(target)
+    return names if dns or names else None
 
 
 def _read(files: tuple[str, ...], namespace: str, trust_domain: str) -> list[dict[str, Any]]:

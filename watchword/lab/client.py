@@ -7,7 +7,7 @@ import signal
 import socket
 import stat
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +19,8 @@ from watchword.lab import protocol
 from watchword.lab.protocol import Description, LabOptions, LabReply
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,49}")
+
+DnsNames = Mapping[str, Sequence[str]]  # each name outside the cluster, with its IP addresses or one other name
 
 
 class NotUpError(WatchwordError):
@@ -60,23 +62,27 @@ class Lab:
         with lab._start(options, tied=True):
             yield lab
 
-    def up(self, options: LabOptions, documents: Sequence[dict[str, Any]]) -> None:
+    def up(self, options: LabOptions, documents: Sequence[dict[str, Any]], dns_names: DnsNames | None = None) -> None:
         """Start the lab, and apply these Kubernetes objects. It outlives this process, and runs until `down`."""
         self._start(options, tied=False)
         try:
-            self.apply(documents)
+            self.apply(documents, dns_names)
         except BaseException:
             with suppress(WatchwordError):
                 self.down()
             raise
 
-    def apply(self, documents: Sequence[dict[str, Any]]) -> None:
+    def apply(self, documents: Sequence[dict[str, Any]], dns_names: DnsNames | None = None) -> None:
         """Make these Kubernetes objects the lab's whole state, and return once the agents enforce it.
 
         Objects that are left out are deleted. The lab makes up what a control plane would add, such as nodes,
         addresses and EndpointSlices. If the objects are refused, the previous state stays in force.
+
+        `dns_names`, even if empty, gives the lab DNS from then on. A resolver behind the Service kube-system/kube-dns
+        answers for the Services, and for these outside names, which replace those of any earlier call.
         """
-        self._call(protocol.Apply(list(documents)))
+        names = None if dns_names is None else {name: list(values) for name, values in dns_names.items()}
+        self._call(protocol.Apply(list(documents), names))
 
     def describe(self) -> Description:
         """What the lab is running. Its `documents` include what the lab made up, such as each pod's address."""
@@ -94,9 +100,13 @@ class Lab:
         return Path(directories[node], LOG_NAME)
 
     def enter(self, target: str) -> None:
-        """Move this process, which must have one thread, into a pod, a node or an outside host."""
+        """Move this process, which must have one thread, into a pod, a node or an outside host.
+
+        In a pod of a lab that has DNS, it also gets a mount namespace, with that pod's /etc/resolv.conf.
+        """
         from kernel import libc  # Linux only, and this module must load on macOS
         from kernel.netns import NetworkNamespace
+        from watchword.lab.dns.mounts import use_resolv_conf
 
         location = self._call(protocol.Locate(target))[0].location
         assert location is not None
@@ -106,6 +116,8 @@ class Lab:
                 libc.setns(user_namespace.fileno(), libc.CLONE_NEWUSER)
         network.join()
         network.close()
+        if location.resolv_conf:
+            use_resolv_conf(location.resolv_conf)
 
     def stop_agent(self, node: str, number: int = signal.SIGTERM) -> None:
         """Send a node's agent this signal, and wait for it to exit. `start_agent` or `apply` starts it again."""

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from ipaddress import ip_network
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +22,9 @@ from watchword.analysis.workloads import workloads_of
 from watchword.errors import WatchwordError
 from watchword.lab.agent_process import AgentProcess
 from watchword.lab.claims import LabClaims
+from watchword.lab.dns.records import Records, follow, outside_records, service_records
+from watchword.lab.dns.server_process import DnsServerProcess
+from watchword.lab.dns.service import dns_endpoints, resolv_conf, with_dns_service
 from watchword.lab.isolation import end_processes_in
 from watchword.lab.kube_proxy import balancer_routes, service_rules
 from watchword.lab.links import LabLinks
@@ -68,6 +71,8 @@ class LabCluster:
         self._sandboxes: dict[Ref, _Sandbox] = {}
         self._outside: dict[Address, LabHost] = {}
         self._service_rules: dict[NetworkNamespace, str] = {}
+        self._outside_names: Records | None = None  # None: the lab has no DNS
+        self._dns_server = DnsServerProcess(directory)
         self.nodes: dict[str, _Node] = {}
         self.manifests: list[Manifest] = []
         # In memory, so that the CA's key never touches a disk and goes when the lab does.
@@ -82,12 +87,16 @@ class LabCluster:
             *options.agent_arguments,
         ]
 
-    def apply(self, manifests: Sequence[Manifest]) -> None:
+    def apply(self, manifests: Sequence[Manifest], dns_names: Mapping[str, Sequence[str]] | None = None) -> None:
         """Make these manifests the whole state, and wait until it is enforced. If they are refused, nothing changes."""
+        outside_names = self._outside_names if dns_names is None else outside_records(dns_names)
+        if outside_names is not None:
+            manifests = with_dns_service(manifests)
         completed = complete_services(place(manifests, self.manifests, self._pod_networks), self.manifests)
         placed = self._claims.added_to(completed)
         cluster = Cluster(objects_of(placed))
         pods = _pods_to_run(cluster)
+        resolvers = set() if outside_names is None else dns_endpoints(cluster)
         if self.datapath is Datapath.OVERLAY:
             _check_overlay_addresses(cluster)
         self.links.check({address for pod in pods.values() for address in pod.addresses})
@@ -107,7 +116,7 @@ class LabCluster:
             self._publish(self.manifests)
             self._call_agents((sandbox.pod.node, self._add_requests[sandbox.pod.ref]) for sandbox in served)
             raise
-        self.manifests, self._cluster = placed, cluster
+        self.manifests, self._cluster, self._outside_names = placed, cluster, outside_names
         self._ends = EndResolver(cluster, workloads_of(placed))
 
         # Remove before adding, since a new host may take over the address of an old one.
@@ -123,6 +132,9 @@ class LabCluster:
             if node.overlay:
                 node.overlay.update(cluster)
         self._add_pods([pod for ref, pod in pods.items() if ref not in self._sandboxes], nodes)
+        if outside_names is not None:
+            namespaces = {endpoint: self._host_at(endpoint.address).namespace for endpoint in resolvers}
+            self._dns_server.serve(service_records(placed, cluster) | outside_names, namespaces)
         self._translate_services(nodes)
         self.links.announce(self._linked_addresses())
         self._claims.collect(self._call_agents((name, protocol.Status()) for name in self.nodes))
@@ -132,24 +144,18 @@ class LabCluster:
             self.manifests, self._cluster = claimed, Cluster(objects_of(claimed))
 
     def locate(self, target: str) -> LabHost:
-        """The host of a pod, a node or an address. For an address that no host has, an outside host is created."""
-        address = self._ends.addresses(target)[0]
-        end = self._cluster.endpoint(address)
-        if end.pod and end.pod.ref in self._sandboxes:
-            return self._sandboxes[end.pod.ref].host
-        if end.node and end.node.ref.name in self.nodes:
-            return self.nodes[end.node.ref.name].host
-        for node in self.nodes.values():
-            if node.overlay and address in node.overlay.addresses:
-                return node.host
-        if end.pod or end.node:
-            raise WatchwordError(f"{target} is not running: apply the manifests again")
-        if address not in self._outside:
-            check_usable(address)
-            self.links.check([address])
-            self._outside[address] = self._fabric.add_host((address,), is_node=False)
-            self.links.announce(self._linked_addresses())
-        return self._outside[address]
+        """The host of a pod, a node or an address, or that of a declared name's first address."""
+        is_name = "/" not in target and target not in self.nodes
+        declared = follow(self._outside_names or {}, target)[1] if is_name else None
+        return self._host_at((declared or self._ends.addresses(target))[0])
+
+    def resolv_conf(self, host: LabHost) -> str | None:
+        """The text of the host's /etc/resolv.conf, if it is a pod and the lab has DNS."""
+        if self._outside_names is not None:
+            for sandbox in self._sandboxes.values():
+                if sandbox.host is host:
+                    return resolv_conf(self._cluster, sandbox.pod.ref.namespace, host.versions)
+        return None
 
     def agent(self, node: str) -> AgentProcess:
         return self._node(node).agent
@@ -174,10 +180,30 @@ class LabCluster:
     def end(self) -> None:
         """Kill the agents and every other process in the lab. The last namespaces go when this process exits."""
         self.links.cut()
+        self._dns_server.stop()
         for node in self.nodes.values():
             node.agent.stop(signal.SIGKILL)
         hosts = [node.host for node in self.nodes.values()] + [sandbox.host for sandbox in self._sandboxes.values()]
         self._release([*hosts, *self._outside.values()])
+
+    def _host_at(self, address: Address) -> LabHost:
+        """For an address that no host has, an outside host is created."""
+        end = self._cluster.endpoint(address)
+        if end.pod and end.pod.ref in self._sandboxes:
+            return self._sandboxes[end.pod.ref].host
+        if end.node and end.node.ref.name in self.nodes:
+            return self.nodes[end.node.ref.name].host
+        for node in self.nodes.values():
+            if node.overlay and address in node.overlay.addresses:
+                return node.host
+        if end.pod or end.node:
+            raise WatchwordError(f"{end.pod.ref if end.pod else address} is not running: apply the manifests again")
+        if address not in self._outside:
+            check_usable(address)
+            self.links.check([address])
+            self._outside[address] = self._fabric.add_host((address,), is_node=False)
+            self.links.announce(self._linked_addresses())
+        return self._outside[address]
 
     def _node(self, name: str) -> _Node:
         if name not in self.nodes:

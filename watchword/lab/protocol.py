@@ -52,6 +52,7 @@ class Apply(_Request, frozen=True, tag="Apply"):
     """Make these Kubernetes objects the lab's whole state."""
 
     documents: list[dict[str, Any]]
+    dns_names: dict[str, list[str]] | None = None  # turns DNS on, with these outside names. None: DNS stays as it is
 
 
 class Describe(_Request, frozen=True, tag="Describe"):
@@ -148,6 +149,7 @@ class Location(Struct, frozen=True):
 
     network_namespace: str
     user_namespace: str | None
+    resolv_conf: str | None = None  # the text of that file, for a pod of a lab that has DNS
 
 
 class LabReply(Struct, frozen=True, omit_defaults=True):

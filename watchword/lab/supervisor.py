@@ -90,8 +90,8 @@ class Supervisor:
     def _answer(self, request: protocol.Request) -> LabReply | socket.socket:
         cluster = self._cluster
         match request:
-            case protocol.Apply(documents):
-                cluster.apply([manifest_of(document) for document in documents])
+            case protocol.Apply(documents, dns_names):
+                cluster.apply([manifest_of(document) for document in documents], dns_names)
             case protocol.Describe():
                 directories = {name: str(node.agent.directory) for name, node in cluster.nodes.items()}
                 documents = [manifest.document for manifest in cluster.manifests]
@@ -100,7 +100,8 @@ class Supervisor:
                 )
                 return LabReply(description=description)
             case protocol.Locate(target):
-                return LabReply(location=Location(cluster.locate(target).namespace.path, self._user_namespace))
+                host = cluster.locate(target)
+                return LabReply(location=Location(host.namespace.path, self._user_namespace, cluster.resolv_conf(host)))
             case protocol.OpenSocket(target, family, kind, number):
                 return cluster.locate(target).namespace.socket(family, kind, number)
             case protocol.StopAgent(node, number):
