@@ -9,8 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from tests import manifests as m
 from tests.cluster.harness.cluster import BUSYBOX
 from tests.cluster.mesh import SLOW
+from tests.cluster.operation.outside_world import outside_world, use_the_resolver
 from tests.cluster.operation.steps import allow, pair
 from tests.lab.site import eventually, talks, udp
+from tests.platforms import ALL_PLATFORMS
 
 
 class Guide:
@@ -47,8 +49,10 @@ class Guide:
 
 
 def steady(output):
-    """Without what differs from run to run: counts, times, a Service's address, and so the columns' widths."""
-    return " ".join(re.sub(r"\d+ +\d+[sm]\b|\d+(?= ok)|10\.96\.[\d.]+|─+", "", output).split())
+    """Without what differs from run to run: counts, times, addresses, and so the columns' widths."""
+    return " ".join(
+        re.sub(r"\d+ +\d+[sm]\b|\d+(?= ok)|10\.96\.[\d.]+|203\.0\.113\.\d+(, \+\d+)?|─+", "", output).split()
+    )
 
 
 def test_the_guide_reaches_enforce_with_no_failed_request_and_the_intruder_is_refused(mesh, tmp_path):
@@ -99,8 +103,51 @@ def test_the_guide_reaches_enforce_with_no_failed_request_and_the_intruder_is_re
     guide.follow_through("watchword explain")
     guide.follow_through("logs deployment/shopper")
     assert set(requests()) == {"ok"}
-    assert guide.remaining == []
+    assert "egress.yaml" in guide.remaining[0][0]
+    if ALL_PLATFORMS:
+        close_egress(mesh, guide)
+        shopper_goes_on()
+        assert set(requests()) == {"ok"}
+        assert guide.remaining == []
     mesh.kubectl("delete", "namespace", "store", "--wait=false")
+
+
+def close_egress(mesh, guide):
+    """The rest of the guide, while example.com gets a new address every second."""
+
+    def payments():
+        return mesh.kubectl("logs", "-n", "store", "deployment/checkout").stdout.split()
+
+    def checkout_goes_on():
+        before = len(payments())
+        eventually(lambda: len(payments()) > before + 2, SLOW)
+
+    def sent():
+        return [
+            each for each in mesh.logs("connection", direction="egress") if each["source"]["pod"].startswith("store/")
+        ]
+
+    with outside_world(mesh, "example.com", "kubernetes.io"):
+        guide.follow_through("egress.yaml")
+        eventually(sent, SLOW)
+        guide.follow_through("checkout.yaml")
+        use_the_resolver(mesh, "store", "deployment/checkout")
+        checkout_goes_on()
+        eventually(lambda: any(each["destination"]["port"] == 5514 for each in sent()), SLOW)
+        guide.follow_through("watchword flows")
+
+        guide.follow_through("kubectl apply")
+        checkout_goes_on()
+        stray = next(command for command, _ in guide.remaining if "kubernetes.io" in command)
+        assert guide.type(stray).stdout == "paid\n"
+
+        guide.follow_through("Enforce")
+        eventually(lambda: guide.type(stray).returncode, SLOW)
+        checkout_goes_on()
+        guide.follow_through("logs deployment/checkout")
+        assert set(payments()) == {"ok"}
+        enforced = [each for each in sent() if each["destination"].get("name") == "example.com"][-3:]
+        assert len({each["destination"]["address"] for each in enforced}) == 3
 
 
 def test_deleting_an_agents_pod_loses_no_connection_and_following_goes_on_with_no_repeat(mesh, tmp_path):
