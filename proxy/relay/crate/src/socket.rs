@@ -63,8 +63,8 @@ impl Socket {
 
     /// Give the receive buffer a size, which the kernel doubles for its own overhead and then never changes.
     pub fn fix_receive_buffer(&self, bytes: usize) {
+        // If that fails, the old size works too.
         let _ = net::sockopt::set_socket_recv_buffer_size(&self.descriptor, bytes);
-        // the old size works too
     }
 
     /// Undo `fix_receive_buffer`. It fails on kernels before 5.14.

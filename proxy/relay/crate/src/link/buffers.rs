@@ -48,9 +48,12 @@ impl Buffers {
         }
     }
 
-    /// Call it when the peer is given credit. The kernel takes more of a fast stream, which saves the relay a copy.
+    /// Call it when credit is given or held back. The kernel takes more of a fast stream, which saves the relay a copy.
     pub fn fit_sending(&mut self, socket: &Socket, window_growth: u32) {
-        let limit = window_growth.saturating_sub(FAST_WINDOW).max(SMALL_UNSENT_BYTES);
+        let limit = match window_growth {
+            0 => 1, // the socket is then writable only once it has sent everything
+            _ => window_growth.saturating_sub(FAST_WINDOW).max(SMALL_UNSENT_BYTES),
+        };
         if std::mem::replace(&mut self.unsent_limit, limit) != limit {
             socket.limit_unsent(limit);
         }

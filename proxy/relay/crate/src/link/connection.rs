@@ -63,6 +63,9 @@ pub struct Connection {
     pub(super) waiting: bool,
     /// The last read filled its buffer, so the next gets a large one.
     pub(super) is_bulk: bool,
+    /// The socket has been reported writable since the last write.
+    #[serde(skip)]
+    pub(super) is_writable: bool,
 }
 
 /// What is left to do for a connection.
@@ -94,6 +97,7 @@ impl Connection {
             application_gone: false,
             waiting: false,
             is_bulk: false,
+            is_writable: false,
         }
     }
 
@@ -112,6 +116,15 @@ impl Connection {
     /// Whether the application may still have bytes for the peer.
     pub(super) fn is_sending(&self) -> bool {
         self.is_open() && !self.sent_end && !self.closed
+    }
+
+    /// Whether the application has yet to take what the peer has sent. The peer gets no credit meanwhile.
+    ///
+    /// Until the window has grown, what waits in the relay's own socket counts too. Crediting that would let in one more
+    /// window for a reader that has stalled, and the sending application's buffer grows by five times what is let in.
+    pub(super) fn is_behind(&self) -> bool {
+        let may_be_unsent = self.window.growth() == 0 && self.window.is_credit_due() && !self.is_writable;
+        !self.backlog.is_empty() || (may_be_unsent && self.socket.as_ref().is_some_and(Socket::has_unsent))
     }
 
     /// Write the peer's data to the application, and keep what it does not take. Returns how much it took.
@@ -173,7 +186,7 @@ impl Connection {
     fn write(&mut self, pieces: &[IoSlice]) -> usize {
         let (Some(socket), Stage::Open, false) = (&self.socket, &self.stage, self.application_gone) else { return 0 };
         let result = if self.received_end { socket.send_last(pieces) } else { socket.send(pieces) };
-        self.application_gone = result.is_err();
+        (self.application_gone, self.is_writable) = (result.is_err(), false);
         let written = result.unwrap_or(0);
         self.window.consume(written as u32);
         written

@@ -249,6 +249,7 @@ impl Link {
             self.check_dial(stream, context.now);
             return Ok(());
         }
+        connection.is_writable |= flags.contains(EventFlags::OUT);
         let delivered = connection.deliver_backlog();
         if delivered > 0 {
             connection.since = context.now;
@@ -345,25 +346,28 @@ impl Link {
             self.watched.insert(stream);
         }
 
+        let is_behind = connection.is_behind();
         if !connection.received_end && !connection.closed {
             let (before, window) = (connection.window.growth(), &mut connection.window);
             let credit = if self.lifetime.is_peer_leaving {
                 window.take_parting_credit(budget)
-            } else if connection.backlog.is_empty() {
-                window.take_credit(context.now, self.session.round_trip(), budget)
-            } else {
+            } else if is_behind {
                 0
+            } else {
+                window.take_credit(context.now, self.session.round_trip(), budget)
             };
             let growth = window.growth();
             self.growth += growth - before;
             if credit > 0 {
                 self.session.send_credit(stream, credit);
+            }
+            if credit > 0 || is_behind {
                 connection.socket.iter().for_each(|socket| connection.buffers.fit_sending(socket, growth));
             }
         }
 
         let readable = connection.is_sending() && connection.send_window > 0 && !connection.waiting;
-        let writable = !connection.backlog.is_empty() || matches!(connection.stage, Stage::Dialling);
+        let writable = is_behind || matches!(connection.stage, Stage::Dialling);
         if let Some(socket) = &mut connection.socket {
             socket.set_interest(context.epoll, token(self.id, stream), readable, writable)?;
         }

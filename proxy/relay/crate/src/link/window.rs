@@ -58,11 +58,15 @@ impl Window {
         self.consumed += bytes;
     }
 
+    pub fn is_credit_due(&self) -> bool {
+        self.consumed >= self.size / 2
+    }
+
     /// The credit to send now, which is usually zero. `budget` is how much the window may grow.
     ///
     /// Call it only when the application has taken everything so far. A slow one has no use for more.
     pub fn take_credit(&mut self, now: Time, round_trip: Duration, budget: u32) -> u32 {
-        if self.consumed < self.size / 2 {
+        if !self.is_credit_due() {
             return 0;
         }
         self.total = self.total.saturating_add(self.consumed);
