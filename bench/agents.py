@@ -26,11 +26,11 @@ def agents(testbed: Testbed, *, cold: bool) -> Iterator[Proxies]:
     statuses = [Call(directory, Status()).wait() for directory in directories]
     if not all(status.captured for status in statuses):
         raise BenchError("an agent has not captured its pod")
-    pids = tuple(map(_pid, directories))
+    pids = tuple(map(agent_pid, directories))
     _require_all_counted(testbed, pids)
     yield Proxies(testbed, testbed.host, pids, testbed.tunnels_accepted, _facts(statuses[0]))
     for node, lab in labs.items():
-        _require_no_error(lab.log_path(node))
+        require_no_error(lab.log_path(node))
     for node in NODES:
         testbed.clear_node(node)
 
@@ -40,7 +40,7 @@ def _facts(status: Reply) -> dict[str, str]:
     return {"relay": str(status.relay)}
 
 
-def _pid(directory: Path) -> int:
+def agent_pid(directory: Path) -> int:
     with socket.socket(socket.AF_UNIX) as sock:
         sock.connect(str(directory / SOCKET_NAME))
         return peer_of(sock).pid
@@ -53,7 +53,7 @@ def _require_all_counted(testbed: Testbed, agent_pids: tuple[int, ...]) -> None:
         raise BenchError(f"the processes {sorted(strays)} run on the nodes, but descend from no agent")
 
 
-def _require_no_error(log: Path) -> None:
+def require_no_error(log: Path) -> None:
     for line in log.read_text().split("\n")[:-1]:
         if not line.startswith("{") or json.loads(line)["level"] == "error":
             raise BenchError(f"an agent logged an error: {line}")

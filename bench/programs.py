@@ -8,6 +8,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from bench.errors import BenchError
@@ -23,13 +25,25 @@ _DEBIAN, _CONDA = _CACHE / "debian", _CACHE / "conda"
 
 
 def fetch_missing() -> None:
-    _CACHE.mkdir(parents=True, exist_ok=True)
-    with (_CACHE / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _cache_locked():
         if missing := [name for name in _VERSION_OPTIONS if not shutil.which(name, path=environment()["PATH"])]:
             _unpack_from_debian(missing)
         if not (_CONDA / "lib/libssl.so.3").exists():
             asyncio.run(_install_openssl())
+
+
+def debian_file(package: str, pattern: str) -> Path:
+    """A file of a package, by a glob from the root. The package is fetched if the machine lacks it."""
+
+    def find() -> Path | None:
+        return next((path for root in (_DEBIAN, Path("/")) for path in root.glob(pattern)), None)
+
+    with _cache_locked():
+        if not find():
+            _unpack_from_debian([package])
+    if not (path := find()):
+        raise BenchError(f"Debian's {package} has no {pattern}")
+    return path
 
 
 def environment() -> dict[str, str]:
@@ -53,6 +67,14 @@ def versions() -> dict[str, str]:
     return found | {"haproxy_openssl": openssl}
 
 
+@contextmanager
+def _cache_locked() -> Iterator[None]:
+    _CACHE.mkdir(parents=True, exist_ok=True)
+    with (_CACHE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def _find(pattern: str, *command: str) -> str:
     # The exit status is of no use: wrk's is 1 after it has printed its version.
     said = subprocess.run(command, env=environment(), text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -64,8 +86,16 @@ def _find(pattern: str, *command: str) -> str:
 def _unpack_from_debian(packages: list[str]) -> None:
     if not shutil.which("apt-get"):
         raise BenchError(f"install these programs: {', '.join(packages)}")
-    if os.geteuid() == 0:
+    try:
+        _download_and_unpack(packages)
+    except BenchError:  # apt's lists may be missing or out of date
+        if os.geteuid() != 0:
+            raise
         _apt("update")
+        _download_and_unpack(packages)
+
+
+def _download_and_unpack(packages: list[str]) -> None:
     plan = _apt("install", "--simulate", "--no-install-recommends", *packages)
     with tempfile.TemporaryDirectory() as downloads:
         _apt("download", *re.findall(r"^Inst (\S+)", plan, re.MULTILINE), directory=downloads)

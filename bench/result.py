@@ -34,6 +34,7 @@ class Result(Struct):
     paired_ratios: dict[str, dict[str, dict[str, Ratio]]] = {}  # by contender, rival and figure
     ztunnel_targets: dict[str, Verdict] = {}  # by the title of the row
     disruption: dict[str, float] | None = None
+    dns: dict[str, dict[str, float]] | None = None  # by where the policy is enforced
     scale: dict[str, Any] | None = None
     pod_tables: dict[str, Any] | None = None
 
