@@ -30,12 +30,13 @@ class _Messages:
     def __init__(self, syn_sequence: int) -> None:
         self.syn_sequence = syn_sequence
         self._stream = TcpStream(syn_sequence)
-        self._unread = b""
+        self._unread = bytearray()
 
     def add(self, sequence: int, data: bytes) -> Iterator[bytes]:
         self._unread += self._stream.add(sequence, data)
         while len(self._unread) >= (end := 2 + int.from_bytes(self._unread[:2])):
-            message, self._unread = self._unread[2:end], self._unread[end:]
+            message = bytes(self._unread[2:end])
+            del self._unread[:end]  # unlike a slice, this does not copy the rest for each of many tiny messages
             yield message
 
 
@@ -66,6 +67,11 @@ class Exchanges:
         for message in messages:
             self._note_question(ends, message, now)
         return []
+
+    def forget_incomplete(self) -> None:
+        """Call it when packets are missing. Later ones could join a connection or a datagram that is not theirs."""
+        self._defragmenters = {True: Defragmenter(), False: Defragmenter()}
+        self._connections.clear()
 
     def _read_segment(self, ends: _Ends, segment: bytes, from_pod: bool) -> list[bytes]:
         sequence, header_words, flags = struct.unpack_from("!4xI4xBB", segment)
