@@ -12,13 +12,13 @@ RELAY := --manifest-path proxy/relay/crate/Cargo.toml
 FUZZ := proxy/relay/crate/fuzz
 FUZZ_SECONDS ?= 60
 
-.PHONY: demo test platforms vm-test bench soak image release manifest lint cases fuzz lock setup browser
+.PHONY: demo test platforms vm-test bench soak image release manifest lint cases fuzz lock setup test-setup
 
 demo: setup  ## Start the example shop in a lab, and show what happens on real packets
 	@$(BIN)/python examples/demo.py
 
 # The lab's tests mostly wait, so they run side by side. So do two real clusters, but no more.
-test: browser  ## The tests, with a sample of the cases on real packets and of the real clusters
+test: test-setup  ## The tests, with a sample of the cases on real packets and of the real clusters
 	$(CARGO) test --quiet --locked $(PLUGIN)
 	$(CARGO) test --quiet --locked --tests --release $(RELAY)
 	$(BIN)/pytest --ignore tests/cluster --numprocesses 3 --dist worksteal
@@ -85,5 +85,5 @@ lock:  ## Pin the dependencies again; needs uv
 setup:
 	@scripts/setup $(VENV)
 
-browser:
-	@scripts/setup $(VENV) chromium:chromium chromedriver:chromium-driver
+test-setup:
+	@scripts/setup $(VENV) chromium:chromium chromedriver:chromium-driver dnsmasq:dnsmasq-base musl-gcc:musl-tools

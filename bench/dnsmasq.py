@@ -10,4 +10,4 @@ _OPTIONS = (
 
 
 def command(*options: str) -> list[str]:
-    return [str(programs.debian_file("dnsmasq-base", "usr/sbin/dnsmasq")), *_OPTIONS, *options]
+    return [programs.debian_program("dnsmasq", "dnsmasq-base"), *_OPTIONS, *options]

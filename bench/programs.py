@@ -32,17 +32,13 @@ def fetch_missing() -> None:
             asyncio.run(_install_openssl())
 
 
-def debian_file(package: str, pattern: str) -> Path:
-    """A file of a package, by a glob from the root. The package is fetched if the machine lacks it."""
-
-    def find() -> Path | None:
-        return next((path for root in (_DEBIAN, Path("/")) for path in root.glob(pattern)), None)
-
+def debian_program(name: str, package: str) -> str:
+    """The path of a program. Its package is fetched if the machine lacks it."""
     with _cache_locked():
-        if not find():
+        if not shutil.which(name, path=environment()["PATH"]):
             _unpack_from_debian([package])
-    if not (path := find()):
-        raise BenchError(f"Debian's {package} has no {pattern}")
+    if not (path := shutil.which(name, path=environment()["PATH"])):
+        raise BenchError(f"Debian's {package} has no {name}")
     return path
 
 

@@ -1,13 +1,15 @@
 """Clients with real resolvers: glibc's, musl's and Go's. fetch.c says what they do."""
 
+import atexit
 import fcntl
+import functools
 import os
+import shutil
 import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench.programs import debian_file
 from tests.lab.federation.go import _BUILD, _compiler
 from tests.lab.site import PROGRAMS
 
@@ -41,11 +43,10 @@ class Client:
 def client(in_pod, library, resolver, *options):
     """`in_pod` is the start of a command that runs there. The resolv.conf is the kubelet's, with these options."""
     with tempfile.TemporaryDirectory() as directory:
-        etc, program = Path(directory), Path(directory, "fetch")
+        etc, program = Path(directory), _program(library)
         (etc / "nsswitch.conf").write_text("hosts: dns\n")
         lines = f"search {' '.join(SEARCH_PATH)}", f"nameserver {resolver}", " ".join(["options ndots:5", *options])
         (etc / "resolv.conf").write_text("".join(f"{line}\n" for line in lines))
-        {"glibc": _build_with_glibc, "musl": _build_with_musl, "Go": _build_with_go}[library](program)
         command = [*in_pod, "unshare", "--mount", "--propagation=private", "sh", "-c", _WITH_OWN_ETC, etc, program]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=PROGRAMS) as run:
             started = Client(run)
@@ -53,16 +54,17 @@ def client(in_pod, library, resolver, *options):
             yield started
 
 
-def _build_with_glibc(program):
-    subprocess.run(["cc", "-o", program, _HERE / "fetch.c"], check=True)
-
-
-def _build_with_musl(program):
-    library = debian_file("musl-dev", "usr/lib/*-linux-musl/libc.a")
-    headers = debian_file("musl-dev", "usr/include/*-linux-musl")
-    start, prologue, epilogue = (library.with_name(f"crt{part}.o") for part in "1in")
-    options = "-static", "-nostdinc", "-nostdlib", "-isystem", headers, "-o", program
-    subprocess.run(["cc", *options, start, prologue, _HERE / "fetch.c", library, "-lgcc", epilogue], check=True)
+@functools.cache
+def _program(library):
+    directory = tempfile.mkdtemp(prefix="watchword-fetch-")
+    atexit.register(shutil.rmtree, directory)
+    program = Path(directory, "fetch")
+    if library == "Go":
+        _build_with_go(program)
+    else:
+        compiler = {"glibc": ["cc"], "musl": ["musl-gcc", "-static"]}[library]
+        subprocess.run([*compiler, "-o", program, _HERE / "fetch.c"], check=True)
+    return program
 
 
 def _build_with_go(program):

@@ -39,3 +39,9 @@ def requests_while_records_change(clients, name, move):
         yield wait_for_new_address
     assert failures == []
     assert [client.retransmitted_syns() for client in clients] == retransmitted
+
+
+def outside_peers(policies):
+    """The names and networks in these IdentityPolicies' egress rules."""
+    peers = (peer for policy in policies for rule in policy["spec"].get("egress", ()) for peer in rule["to"])
+    return [peer for peer in peers if peer.keys() & {"domainName", "cidr"}]

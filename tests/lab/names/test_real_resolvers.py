@@ -3,19 +3,23 @@
 from contextlib import ExitStack
 
 import pytest
+import yaml
+from click.testing import CliRunner
 
 from bench import outside
 from tests import manifests as m
 from tests.lab.names import clients, servers
 from tests.lab.names.clients import LIBRARIES, SEARCH_PATH
-from tests.lab.names.moving import requests_while_records_change
+from tests.lab.names.moving import outside_peers, requests_while_records_change
 from tests.lab.names.resolver import DNS_ADDRESS, DNS_POD, DNS_SERVICE
 from tests.lab.site import CLIENT, eventually, sites
 from tests.lab.test_dns_cache import CACHE, UNTRACKED
 from tests.platforms import every_platform
+from watchword.cli.main import main
 
 NAME, OTHER = "api.example.com", "other.example.com"
 ALIAS, EDGE = "www.example.com", "edge.cdn.example.net"  # the first is a CNAME for the second
+FIRST_ADDRESS = str(next(outside.NETWORK.hosts()))  # the first that the resolver gives out
 KUBE_DNS = {"service": {"namespace": "kube-system", "name": "kube-dns"}}
 DEFAULT_DENY = {"subject": {"namespaces": ["shop"]}, "defaultDeny": ["Egress"]}
 LAYOUTS = {
@@ -24,6 +28,11 @@ LAYOUTS = {
     "pod tables": ("redirect", None),
     "pod tables, enrolled": ("redirect", "enforce"),
 }
+
+
+def layouts(usual):
+    """`make test` has time for one."""
+    return [pytest.param(name, marks=() if name == usual else every_platform) for name in LAYOUTS]
 
 
 def allow(*names, resolvers=(KUBE_DNS,)):
@@ -59,7 +68,7 @@ class Shop:
         return clients.client(self.site.command(CLIENT), library, resolver, *options)
 
 
-@pytest.fixture(scope="module", params=[pytest.param(name, marks=every_platform) for name in LAYOUTS])
+@pytest.fixture(scope="module", params=layouts("pod tables"))
 def shop(request):
     datapath, mesh = LAYOUTS[request.param]
     with sites() as start:
@@ -70,31 +79,27 @@ def all_are(outcome, addresses):
     return dict.fromkeys(addresses, outcome)
 
 
-@pytest.mark.parametrize(
-    ("layout", "libraries"),
-    [
-        pytest.param("node table, enrolled", ["glibc"], id="briefly"),
-        *(pytest.param(layout, LIBRARIES, id=layout, marks=every_platform) for layout in LAYOUTS),
-    ],
-)
-def test_a_namespace_goes_from_audit_to_a_default_deny_by_name_with_no_failed_request(new_site, layout, libraries):
+@pytest.mark.parametrize("layout", layouts("node table, enrolled"))
+def test_a_namespace_goes_from_audit_to_a_default_deny_by_name_with_no_failed_request(new_site, layout):
     datapath, mesh = LAYOUTS[layout]
     site = new_site(datapath=datapath, arguments=["--dns-ttl-floor=0", "--dns-grace=1s"])
     shop = Shop(site, mesh, default_deny(mode="Audit"))
-    running = [site.resources.enter_context(shop.client(library)) for library in libraries]
-
-    def names_that_would_be_denied():
-        return {line["destination"].get("name") for line in site.logs("connection") if "audit" in line} - {None}
+    running = [site.resources.enter_context(shop.client(library)) for library in LIBRARIES]
 
     with requests_while_records_change(running, ALIAS, lambda: shop.dns.move(EDGE)) as wait_for_new_address:
-        names = eventually(names_that_would_be_denied)
-        assert names == {ALIAS}
-        shop.apply(default_deny(mode="Audit"), allow(*names))
+        wait_for_new_address()
+        eventually(lambda: any(line["destination"].get("name") for line in site.logs("connection")))
+        result = CliRunner().invoke(main, ["suggest", "--egress", "-n", "shop", str(site.lab.log_path("node-a"))])
+        suggested = list(yaml.safe_load_all(result.stdout))
+        assert outside_peers(suggested) == [{"domainName": ALIAS}], result.output
+
+        shop.apply(default_deny(mode="Audit"), *suggested)
         wait_for_new_address()
         assert site.works(CLIENT, "203.0.113.9")
-        shop.apply(default_deny(), allow(*names))
-        for _ in range(1 if len(libraries) == 1 else 5):  # five are enough for the first addresses to expire
+        shop.apply(default_deny(), *suggested)
+        for _ in range(3):  # by then, the addresses from before the default deny have expired
             wait_for_new_address()
+    assert running[0].fetch(FIRST_ADDRESS) == {FIRST_ADDRESS: "refused"}
     assert site.is_refused(CLIENT, "203.0.113.9")
     other = shop.dns.move(OTHER)
     assert all(client.fetch(OTHER) == all_are("refused", other) for client in running)
@@ -130,6 +135,8 @@ def test_a_name_that_the_search_path_completes_is_another_name(shop, library):
         pytest.param("glibc", ["use-vc"], 150, ["TCP"], id="glibc, TCP alone"),
         pytest.param("Go", [], 60, ["UDP"], id="Go, with EDNS"),
         pytest.param("Go", [], 150, ["UDP", "TCP"], id="Go, too long for EDNS"),
+        pytest.param("Go", ["use-vc"], 150, ["TCP"], id="Go, TCP alone"),
+        pytest.param("musl", [], 25, ["UDP"], id="musl, as much as fits a plain datagram"),
     ],
 )
 def test_every_address_of_a_long_answer_is_open(shop, library, options, count, protocols):
@@ -138,7 +145,8 @@ def test_every_address_of_a_long_answer_is_open(shop, library, options, count, p
         assert client.fetch(addresses[-1]) == {addresses[-1]: "refused"}
         with shop.dns.questions() as asked:
             assert client.fetch(NAME) == all_are("ok", addresses)
-        assert [protocol for name, protocol in asked if name == NAME] == protocols
+        # glibc repeats the whole look-up each time that it has to enlarge its buffer for the result.
+        assert list(dict.fromkeys(protocol for name, protocol in asked if name == NAME)) == protocols
         assert client.retransmitted_syns() == 0
 
 
