@@ -7,16 +7,24 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import dropwhile
 
 import pytest
+import yaml
 
 from tests import manifests as m
+from tests.cluster import dns_names
 from tests.cluster.mesh import RELEASE, SLOW, VALUES, pod
+from tests.lab.names.moving import first_outcomes, outside_peers, requests_while_records_change
+from tests.lab.names.resolver import DNS_ADDRESS
 from tests.lab.site import eventually, leaked, talks
-from tests.platforms import ALL_PLATFORMS
+from tests.lab.test_dns_cache import CACHE
+from tests.platforms import ALL_PLATFORMS, every_platform
 
 CLIENT, NEAR, FAR = "shop/client", "shop/near", "shop/far"
 PORTS = [{"name": "http", "containerPort": 8080}]
+NAME, OTHER_NAME = "api.example.com", "other.example.com"
 EVERY_POD = {"namespaces": {}}
 # The other clusters of `make test` are nftables-ptp, so with the first of these it has each mode and each CNI.
 PLATFORMS = ["iptables-bridge", "nftables-ptp", "nftables-bridge", "iptables-ptp"]
@@ -136,6 +144,74 @@ def test_each_kind_of_policy_takes_effect_within_a_second(mesh):
         mesh.kubectl("delete", "-f", "-", stdin=json.dumps(policy))
         for server in (NEAR, FAR):
             eventually(lambda server=server: mesh.is_open(CLIENT, server, 8081))
+
+
+def test_a_namespace_goes_from_audit_to_a_default_deny_by_name_with_no_failed_request(mesh):
+    dns, running = dns_names.start_resolver(mesh), dns_names.start_clients(mesh)
+    [other] = dns.move(OTHER_NAME)
+    assert running[0].fetch(OTHER_NAME) == {other: "ok"}
+
+    def default_deny(**spec):
+        subject = {"namespaces": [dns_names.NAMESPACE]}
+        return m.cluster_identity_policy("egress", subject=subject, defaultDeny=["Egress"], **spec)
+
+    def lines_with_the_name():
+        return [line for line in mesh.logs("connection") if line["destination"].get("name") == NAME]
+
+    with requests_while_records_change(running, NAME, lambda: dns.move(NAME)) as wait_for_new_address:
+        mesh.resources.enter_context(dns_names.applied(mesh, default_deny(mode="Audit")))
+        eventually(lines_with_the_name)
+        wait_for_new_address()
+        # A request that was under way as the audit began may have no name. It comes before any that has one.
+        flows = mesh.watchword("flows", "-n", dns_names.NAMESPACE, "-o", "json").stdout.splitlines(keepends=True)
+        log = "".join(dropwhile(lambda line: NAME not in line, flows))
+        suggested = list(yaml.safe_load_all(mesh.watchword("suggest", "--egress", "-", stdin=log).stdout))
+        assert outside_peers(suggested) == [{"domainName": NAME}]
+
+        mesh.resources.enter_context(dns_names.applied(mesh, *suggested))
+        eventually(lambda: "audit" not in lines_with_the_name()[-1])
+        assert dns_names.outcome_without_a_name(mesh) == "connected"
+        mesh.kubernetes.apply(default_deny(mode="Enforce"))
+        eventually(lambda: dns_names.outcome_without_a_name(mesh) == "refused")
+        wait_for_new_address()
+    assert all(client.fetch(OTHER_NAME) == {other: "refused"} for client in running)
+
+
+@every_platform
+@pytest.mark.parametrize(
+    ("kind", "resolver", "is_cached"),
+    [
+        pytest.param("AdminNetworkPolicy", DNS_ADDRESS, False, id="AdminNetworkPolicy"),
+        pytest.param("ClusterNetworkPolicy", DNS_ADDRESS, False, id="ClusterNetworkPolicy"),
+        pytest.param("ClusterNetworkPolicy", DNS_ADDRESS, True, id="a cache at the Service's address"),
+        pytest.param("ClusterNetworkPolicy", CACHE, True, id="a cache at its own address"),
+    ],
+)
+def test_an_upstream_policy_allows_a_name_whose_address_changes(mesh, kind, resolver, is_cached):
+    dns = dns_names.start_resolver(mesh)
+    asked_first = dns_names.start_node_cache(mesh) if is_cached else dns
+    running = dns_names.start_clients(mesh, resolver)
+    [other] = dns.move(OTHER_NAME)
+    assert running[0].fetch(OTHER_NAME) == {other: "ok"}
+
+    def namespace(name):
+        return {"namespaces": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
+
+    allowed = [namespace("kube-system"), {"domainNames": [NAME]}]
+    allowed += [{"networks": [f"{resolver}/32"]}] if is_cached else []
+    action = "Allow" if kind == "AdminNetworkPolicy" else "Accept"
+    rules = [*(m.egress(action, peer) for peer in allowed), m.egress("Deny", {"networks": ["0.0.0.0/0"]})]
+    make = m.admin_policy if kind == "AdminNetworkPolicy" else partial(m.cluster_network_policy, tier="Admin")
+    with dns_names.applied(mesh, make("by-name", subject=namespace(dns_names.NAMESPACE), egress=rules)):
+        eventually(lambda: dns_names.outcome_without_a_name(mesh) == "silent")
+        with requests_while_records_change(running, NAME, lambda: dns.move(NAME)) as wait_for_new_address:
+            for _ in range(3):
+                wait_for_new_address()
+        many = dns.move(NAME, 150)
+        with asked_first.questions() as asked:
+            assert first_outcomes(running[0], NAME, many) == dict.fromkeys(many, "ok")
+        assert (NAME, "TCP") in asked
+        assert running[0].fetch(OTHER_NAME) == {other: "failed"}
 
 
 def test_only_the_kubelet_walks_past_policy_and_probes_never_break(mesh):

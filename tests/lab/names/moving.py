@@ -45,3 +45,8 @@ def outside_peers(policies):
     """The names and networks in these IdentityPolicies' egress rules."""
     peers = (peer for policy in policies for rule in policy["spec"].get("egress", ()) for peer in rule["to"])
     return [peer for peer in peers if peer.keys() & {"domainName", "cidr"}]
+
+
+def first_outcomes(client, name, addresses):
+    """Those of the first fetch that is given these addresses. A cache may give earlier ones for a while."""
+    return eventually(lambda: (outcomes := client.fetch(name)).keys() == set(addresses) and outcomes)

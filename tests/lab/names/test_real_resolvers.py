@@ -10,7 +10,7 @@ from bench import outside
 from tests import manifests as m
 from tests.lab.names import clients, servers
 from tests.lab.names.clients import LIBRARIES, SEARCH_PATH
-from tests.lab.names.moving import outside_peers, requests_while_records_change
+from tests.lab.names.moving import first_outcomes, outside_peers, requests_while_records_change
 from tests.lab.names.resolver import DNS_ADDRESS, DNS_POD, DNS_SERVICE
 from tests.lab.site import CLIENT, eventually, sites
 from tests.lab.test_dns_cache import CACHE, UNTRACKED
@@ -171,9 +171,8 @@ def test_answers_from_a_cache_on_the_node_count(new_site, pod_tables, address):
 
         many = shop.dns.move(NAME, 150)
         with cache.questions() as asked:
-            eventually(lambda: running[0].fetch(NAME).keys() == set(many))  # once the cache's last answer has expired
+            assert first_outcomes(running[0], NAME, many) == dict.fromkeys(many, "ok")
         assert (NAME, "TCP") in asked
-        assert all(running[0].fetch(each) == {each: "ok"} for each in many)
 
 
 @every_platform
