@@ -16,13 +16,14 @@ from policy.nftables.flow_log import FLOW_LOG_GROUP
 from proxy.dns.journal import FILE_NAME
 from tests import manifests as m
 from tests.lab.names.resolver import DNS_POD, DNS_SERVICE, Resolver, look_up
-from tests.lab.other_agents import agents_arguments, start_agent
+from tests.lab.other_agents import agents_arguments, start_agent, start_patched_agent
 from tests.lab.site import CLIENT, SERVER, SILENCE, arrives, eventually, is_cut, sites, talks, udp
+from tests.lab.wiring import condition
 from tests.platforms import every_platform
 from tests.release import checkout
 
 TWIN, NAME = "shop/twin", "api.example.com"
-OUTSIDE = [f"198.51.100.{number}" for number in range(1, 30)]
+OUTSIDE = [f"198.51.100.{number}" for number in range(1, 60)]
 OUTSIDE_6, ROGUE, METADATA = "2001:db8:9::1", "203.0.113.53", "100.100.100.200"
 TO_DNS = m.egress("Allow", m.ANYONE, ports=[{"protocol": protocol, "port": 53} for protocol in ("UDP", "TCP")])
 
@@ -303,8 +304,10 @@ def test_a_flood_of_answers_is_bounded_and_spares_an_open_connection(world):
     site.lab.restart_agent("node-a")
     world.apply(allow_names(NAME, "another.example.com"))
     assert talks(*connection)
-    journal = (site.agent_directory("node-a") / FILE_NAME).read_text()
-    assert MAX_LIVE_PER_POD < journal.count("\n") <= 3 * MAX_LIVE_PER_POD
+    journal = site.agent_directory("node-a") / FILE_NAME
+    eventually(lambda: MAX_LIVE_PER_POD < journal.read_text().count("\n") <= 2 * MAX_LIVE_PER_POD)
+    world.apply(allow_names(NAME))
+    assert talks(*connection)
 
 
 @every_platform
@@ -366,7 +369,7 @@ def test_a_service_that_takes_a_resolvers_address_as_its_external_ip_is_not_trus
     Resolver(site, SERVER, 4).records = world.resolver.records
     assert world.look_up(server=resolver) == [address]
     assert site.is_refused(CLIENT, address)
-    eventually(lambda: "Service shop/posing" in str(site.status("node-a")))
+    eventually(lambda: "Service shop/posing" in str(condition(site, "node-a").warnings))
     world.apply(allow_names(NAME))
     assert world.look_up(server=resolver) == [address]
     assert site.works(CLIENT, address)
@@ -449,6 +452,8 @@ def test_a_pod_inherits_no_names_from_the_one_that_it_replaces_nor_from_the_jour
 def test_the_release_closes_what_names_have_opened(new_site, killed):
     site = new_site(datapath="routed")
     world = World(site, None)
+    # The release refuses a file whose identity policy has a name, so this is an admin policy.
+    world.apply(allow_names(), m.admin_policy("p", egress=[m.egress("Allow", {"domainNames": [NAME]})]))
     address = world.host(NAME)
     world.look_up()
     client, server = site.connect(CLIENT, address)
@@ -460,3 +465,26 @@ def test_the_release_closes_what_names_have_opened(new_site, killed):
     assert is_cut(client)
     assert world.look_up() == [address]
     assert site.is_refused(CLIENT, address)
+
+
+@every_platform
+def test_a_link_that_cannot_be_watched_is_reported_and_tried_again(new_site, tmp_path):
+    site, obstacle = new_site(datapath="routed"), tmp_path / "obstacle"
+    world = World(site, None)
+    site.expect_error("look-ups not watched")
+    patch = (
+        "import os, proxy.dns.watch as watch\n"
+        "def fail(*_): raise OSError(24, 'Too many open files')\n"
+        "real = watch.PortTap\n"
+        f"watch.PortTap = lambda *given: (fail if os.path.exists({str(obstacle)!r}) else real)(*given)"
+    )
+    obstacle.touch()
+    start_patched_agent(site, "node-a", patch)
+    eventually(lambda: "cannot be watched" in str(condition(site, "node-a").warnings))
+    address = world.host(NAME)
+    world.look_up()
+    assert site.is_refused(CLIENT, address)
+    obstacle.unlink()
+    eventually(lambda: "cannot be watched" not in str(condition(site, "node-a").warnings))
+    world.look_up()
+    assert site.works(CLIENT, address)
