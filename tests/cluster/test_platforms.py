@@ -158,6 +158,11 @@ def test_a_namespace_goes_from_audit_to_a_default_deny_by_name_with_no_failed_re
     def lines_with_the_name():
         return [line for line in mesh.logs("connection") if line["destination"].get("name") == NAME]
 
+    def is_allowed_with_no_finding(wait_for_new_address):
+        findings = lines_with_the_name()
+        wait_for_new_address()
+        return lines_with_the_name() == findings
+
     with requests_while_records_change(running, NAME, lambda: dns.move(NAME)) as wait_for_new_address:
         mesh.resources.enter_context(dns_names.applied(mesh, default_deny(mode="Audit")))
         eventually(lines_with_the_name)
@@ -169,7 +174,7 @@ def test_a_namespace_goes_from_audit_to_a_default_deny_by_name_with_no_failed_re
         assert outside_peers(suggested) == [{"domainName": NAME}]
 
         mesh.resources.enter_context(dns_names.applied(mesh, *suggested))
-        eventually(lambda: "audit" not in lines_with_the_name()[-1])
+        eventually(lambda: is_allowed_with_no_finding(wait_for_new_address))
         assert dns_names.outcome_without_a_name(mesh) == "connected"
         mesh.kubernetes.apply(default_deny(mode="Enforce"))
         eventually(lambda: dns_names.outcome_without_a_name(mesh) == "refused")
