@@ -37,8 +37,8 @@ def requests_while_records_change(clients, name, move):
 
     with meanwhile(change_records, request):
         yield wait_for_new_address
-    assert failures == []
-    assert [client.retransmitted_syns() for client in clients] == retransmitted
+    assert not failures, f"{len(failures)} requests failed, beginning with {failures[0]}"
+    assert [client.retransmitted_syns() for client in clients] == retransmitted, "a SYN was sent twice"
 
 
 def outside_peers(policies):
