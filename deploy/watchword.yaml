@@ -1358,6 +1358,301 @@ spec:
                   - rule: isCIDR(self)
                     message: write a CIDR, such as 10.0.0.0/8 or fd00::/64
 ---
+# Source: watchword/templates/flow-records.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: flowrecords.watchword.dev
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+  annotations:
+    helm.sh/resource-policy: keep  # so that neither a rollback nor an uninstall erases the record
+spec:
+  group: watchword.dev
+  scope: Namespaced
+  names: {kind: FlowRecord, singular: flowrecord, plural: flowrecords}
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - {name: Workload, type: string, jsonPath: .spec.workload}
+    - {name: Flows, type: integer, jsonPath: .status.flows}
+    - {name: Allowed, type: integer, jsonPath: .status.allowed}
+    - {name: Denied, type: integer, jsonPath: .status.denied}
+    - {name: Left-Out, type: integer, jsonPath: .status.leftOut}
+    - {name: Last-Seen, type: date, jsonPath: .status.lastSeen}
+    schema:
+      openAPIV3Schema:
+        description: Whom one workload has talked to, and who has talked to it. Only Watchword's issuer writes this.
+        type: object
+        required: [spec]
+        properties:
+          spec:
+            type: object
+            required: [namespace, workload]
+            properties:
+              namespace: {type: string, maxLength: 63}
+              workload: {type: string, maxLength: 320}
+              flows:
+                type: array
+                maxItems: 1000
+                items:
+                  type: object
+                  required: [key, firstSeen, lastSeen, count]
+                  properties:
+                    key:
+                      description: What these connections have in common, as one side saw them.
+                      type: object
+                      required: [direction, subject, peer, answer, outcome]
+                      properties:
+                        direction: {type: string, enum: [ingress, egress]}
+                        subject:
+                          description: The workload for which this was decided, which is the client on egress and the server on ingress.
+                          type: object
+                          properties:
+                            namespace: {type: string, maxLength: 63}
+                            workload: {type: string, maxLength: 320}
+                            serviceAccount: {type: string, maxLength: 253}
+                            identity: {type: string, maxLength: 2048}
+                            node: {type: string, maxLength: 253}
+                            domainName: {type: string, maxLength: 255}
+                            address: {type: string, maxLength: 49}
+                            ambient: {type: boolean}
+                        peer:
+                          description: The other end. It is empty if this namespace may not know it, or if there were too many.
+                          type: object
+                          properties:
+                            namespace: {type: string, maxLength: 63}
+                            workload: {type: string, maxLength: 320}
+                            serviceAccount: {type: string, maxLength: 253}
+                            identity: {type: string, maxLength: 2048}
+                            node: {type: string, maxLength: 253}
+                            domainName: {type: string, maxLength: 255}
+                            address: {type: string, maxLength: 49}
+                            ambient: {type: boolean}
+                        protocol: {type: string, enum: [TCP, UDP, SCTP]}
+                        port: {type: integer, minimum: 0, maximum: 65535}
+                        mtls: {type: boolean}
+                        answer:
+                          type: object
+                          required: [verdict, step]
+                          properties:
+                            verdict: {type: string, enum: [allow, deny]}
+                            step: {type: string, maxLength: 32}
+                            kind: {type: string, maxLength: 63}
+                            policy: {type: string, maxLength: 320}
+                            rule: {type: string, maxLength: 320}
+                        audit:
+                          description: What enforcing the audited policies would answer, if its verdict differs.
+                          type: object
+                          required: [verdict, step]
+                          properties:
+                            verdict: {type: string, enum: [allow, deny]}
+                            step: {type: string, maxLength: 32}
+                            kind: {type: string, maxLength: 63}
+                            policy: {type: string, maxLength: 320}
+                            rule: {type: string, maxLength: 320}
+                        outcome: {type: string, maxLength: 63}
+                        dialled: {type: string, maxLength: 320, description: "On egress, the Service or address that the client asked for."}
+                        deniedByDestination: {type: boolean}
+                    firstSeen: {type: string, format: date-time, maxLength: 40}
+                    lastSeen: {type: string, format: date-time, maxLength: 40}
+                    count: {type: integer, format: int64, minimum: 0}
+                    sampled: {type: boolean, description: "Not every connection was counted, so there were at least `count`."}
+                    pod: {type: string, maxLength: 253}
+              leftOut: {type: integer, format: int64, description: The connections for which there was no room.}
+              lastLeftOut: {type: string, format: date-time}
+          status:
+            type: object
+            properties:
+              flows: {type: integer}
+              allowed: {type: integer, format: int64, description: The connections that were allowed.}
+              denied: {type: integer, format: int64, description: The connections that were denied.}
+              leftOut: {type: integer, format: int64}
+              lastSeen: {type: string, format: date-time}
+              merged:
+                description: The last batch of each FlowReport that is counted here. It keeps a new leader from counting one twice.
+                type: object
+                x-kubernetes-map-type: atomic
+                maxProperties: 10000
+                additionalProperties: {type: integer, format: int64}
+---
+# Source: watchword/templates/flow-reports.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: flowreports.watchword.dev
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  group: watchword.dev
+  scope: Cluster
+  names: {kind: FlowReport, singular: flowreport, plural: flowreports}
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - {name: Reported, type: date, jsonPath: ".spec.batches[-1:].until"}
+    - {name: Sequence, type: integer, jsonPath: ".spec.batches[-1:].sequence"}
+    - {name: Recorded, type: integer, jsonPath: .status.recorded}
+    - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+    schema:
+      openAPIV3Schema:
+        description: >-
+          The flows that one node has seen lately. The node's agent writes this, and names it for the Node. The issuer
+          adds the flows to the FlowRecords.
+        type: object
+        required: [spec]
+        properties:
+          spec:
+            type: object
+            x-kubernetes-validations:
+            - rule: "!has(self.batches) || self.batches.map(b, has(b.flows) ? size(b.flows) : 0).sum() <= 2000"
+              message: a report may hold at most 2000 flows
+            properties:
+              batches:
+                type: array
+                maxItems: 64
+                items:
+                  type: object
+                  required: [sequence, since, until]
+                  properties:
+                    sequence: {type: integer, format: int64, minimum: 1}
+                    since: {type: string, format: date-time, maxLength: 40}
+                    until: {type: string, format: date-time, maxLength: 40}
+                    flows:
+                      type: array
+                      maxItems: 2000
+                      items:
+                        type: object
+                        required: [key, firstSeen, lastSeen, count]
+                        properties:
+                          key:
+                            description: What these connections have in common, as one side saw them.
+                            type: object
+                            required: [direction, subject, peer, answer, outcome]
+                            properties:
+                              direction: {type: string, enum: [ingress, egress]}
+                              subject:
+                                description: The workload for which this was decided, which is the client on egress and the server on ingress.
+                                type: object
+                                properties:
+                                  namespace: {type: string, maxLength: 63}
+                                  workload: {type: string, maxLength: 320}
+                                  serviceAccount: {type: string, maxLength: 253}
+                                  identity: {type: string, maxLength: 2048}
+                                  node: {type: string, maxLength: 253}
+                                  domainName: {type: string, maxLength: 255}
+                                  address: {type: string, maxLength: 49}
+                                  ambient: {type: boolean}
+                              peer:
+                                description: The other end. It is empty if this namespace may not know it, or if there were too many.
+                                type: object
+                                properties:
+                                  namespace: {type: string, maxLength: 63}
+                                  workload: {type: string, maxLength: 320}
+                                  serviceAccount: {type: string, maxLength: 253}
+                                  identity: {type: string, maxLength: 2048}
+                                  node: {type: string, maxLength: 253}
+                                  domainName: {type: string, maxLength: 255}
+                                  address: {type: string, maxLength: 49}
+                                  ambient: {type: boolean}
+                              protocol: {type: string, enum: [TCP, UDP, SCTP]}
+                              port: {type: integer, minimum: 0, maximum: 65535}
+                              mtls: {type: boolean}
+                              answer:
+                                type: object
+                                required: [verdict, step]
+                                properties:
+                                  verdict: {type: string, enum: [allow, deny]}
+                                  step: {type: string, maxLength: 32}
+                                  kind: {type: string, maxLength: 63}
+                                  policy: {type: string, maxLength: 320}
+                                  rule: {type: string, maxLength: 320}
+                              audit:
+                                description: What enforcing the audited policies would answer, if its verdict differs.
+                                type: object
+                                required: [verdict, step]
+                                properties:
+                                  verdict: {type: string, enum: [allow, deny]}
+                                  step: {type: string, maxLength: 32}
+                                  kind: {type: string, maxLength: 63}
+                                  policy: {type: string, maxLength: 320}
+                                  rule: {type: string, maxLength: 320}
+                              outcome: {type: string, maxLength: 63}
+                              dialled: {type: string, maxLength: 320, description: "On egress, the Service or address that the client asked for."}
+                              deniedByDestination: {type: boolean}
+                          firstSeen: {type: string, format: date-time, maxLength: 40}
+                          lastSeen: {type: string, format: date-time, maxLength: 40}
+                          count: {type: integer, format: int64, minimum: 0}
+                          sampled: {type: boolean, description: "Not every connection was counted, so there were at least `count`."}
+                          pod: {type: string, maxLength: 253}
+                    leftOut:
+                      description: By namespace, the connections for which there was no room.
+                      type: object
+                      maxProperties: 1000
+                      additionalProperties: {type: integer, format: int64, minimum: 0}
+          status:
+            type: object
+            properties:
+              recorded:
+                description: The batches up to this sequence are in the FlowRecords, so the agent may drop them.
+                type: integer
+                format: int64
+              workloads:
+                description: Those that the node had lately, so that a new leader accepts the flows of pods that have gone.
+                type: array
+                maxItems: 512
+                items: {type: string, maxLength: 640}
+---
+# Source: watchword/templates/namespace-reports.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: namespacereports.watchword.dev
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  group: watchword.dev
+  scope: Namespaced
+  names: {kind: NamespaceReport, singular: namespacereport, plural: namespacereports}
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - {name: Recording-For, type: date, jsonPath: .spec.coverage.since}
+    - {name: Retention-Days, type: integer, jsonPath: .spec.coverage.retentionDays}
+    - {name: Left-Out, type: integer, jsonPath: .spec.coverage.leftOut}
+    schema:
+      openAPIV3Schema:
+        description: What Watchword tells those who may read only this namespace. Only its issuer writes this.
+        type: object
+        properties:
+          spec:
+            type: object
+            properties:
+              coverage:
+                description: The period for which this namespace's FlowRecords speak. It is absent while nothing is recorded.
+                type: object
+                required: [since, retentionDays]
+                properties:
+                  since: {type: string, format: date-time}
+                  retentionDays: {type: integer}
+                  leftOut: {type: integer, format: int64, description: The connections that are in no record.}
+                  refused: {type: integer, format: int64, description: Those of leftOut whose report the issuer did not believe.}
+                  lastLeftOut: {type: string, format: date-time}
+          status:
+            type: object
+            properties:
+              merged:
+                description: The last batch of each FlowReport that is counted here. It keeps a new leader from counting one twice.
+                type: object
+                x-kubernetes-map-type: atomic
+                maxProperties: 10000
+                additionalProperties: {type: integer, format: int64}
+---
 # Source: watchword/templates/agent-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -1384,6 +1679,10 @@ rules:
 - apiGroups: [watchword.dev]
   resources: [addressclaims]
   verbs: [list, watch, create, patch]
+# Another does the same for these.
+- apiGroups: [watchword.dev]
+  resources: [flowreports]
+  verbs: [get, create, update, patch]
 - apiGroups: [crd.projectcalico.org]
   resources: [ippools]
   verbs: [list, watch]
@@ -1408,6 +1707,8 @@ rules:
   - identitypolicies.watchword.dev
   - trustdomains.watchword.dev
   - addressclaims.watchword.dev
+  - flowreports.watchword.dev
+  - namespacereports.watchword.dev
   verbs: [list, watch]
 - apiGroups: [certificates.k8s.io]
   resources: [certificatesigningrequests]
@@ -1438,10 +1739,10 @@ rules:
   verbs: [approve, sign]
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list]
+  verbs: [list, watch]
 - apiGroups: [""]
   resources: [namespaces]
-  verbs: [get]
+  verbs: [get, list, watch]
 - apiGroups: [""]
   resources: [nodes, serviceaccounts]
   verbs: [get, list, watch]
@@ -1466,6 +1767,21 @@ rules:
 - apiGroups: [watchword.dev]
   resources: [identitypolicies/status, clusteridentitypolicies/status, trustdomains/status]
   verbs: [patch]
+- apiGroups: [watchword.dev]
+  resources: [flowreports]
+  verbs: [list, watch]
+- apiGroups: [watchword.dev]
+  resources: [flowreports/status]
+  verbs: [patch]
+- apiGroups: [watchword.dev]
+  resources: [flowrecords]
+  verbs: [get, list, create, update, delete]
+- apiGroups: [watchword.dev]
+  resources: [namespacereports]
+  verbs: [get, list, watch, create, patch]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create, patch]
 - apiGroups: [crd.projectcalico.org]
   resources: [ippools]
   verbs: [list, watch]
@@ -1490,6 +1806,8 @@ rules:
   - identitypolicies.watchword.dev
   - trustdomains.watchword.dev
   - addressclaims.watchword.dev
+  - flowreports.watchword.dev
+  - namespacereports.watchword.dev
   verbs: [list, watch]
 ---
 # Source: watchword/templates/metrics.yaml
@@ -1529,7 +1847,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
 - apiGroups: [watchword.dev]
-  resources: [identitypolicies, clusteridentitypolicies, trustdomains, addressclaims]
+  resources: [identitypolicies, clusteridentitypolicies, trustdomains, addressclaims, flowrecords, namespacereports]
   verbs: [get, list, watch]
 ---
 # Source: watchword/templates/agent-rbac.yaml
@@ -1909,6 +2227,28 @@ spec:
   - expression: dyn(object).?status.?fetched == dyn(oldObject).?status.?fetched
     message: only the issuer writes status.fetched; to replace it, edit spec.bundle
 ---
+# Source: watchword/templates/flow-reports.yaml
+# RBAC cannot tie an agent to one FlowReport. Without this, a node could report flows for another's pods.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: watchword-flow-report
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups: [watchword.dev]
+      apiVersions: ["*"]
+      resources: [flowreports]
+      operations: [CREATE, UPDATE]
+  matchConditions:
+  - name: from-an-agent
+    expression: request.userInfo.username == 'system:serviceaccount:watchword:watchword-agent'
+  validations:
+  - expression: object.metadata.name in request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+    message: an agent may write only the FlowReport of the node that its token names
+---
 # Source: watchword/templates/label-admission.yaml
 # The agent takes a value that it does not know to mean enforce, so a slip would cut a namespace off.
 apiVersion: admissionregistration.k8s.io/v1
@@ -2280,6 +2620,16 @@ metadata:
   labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
 spec:
   policyName: watchword-fetched-bundle
+  validationActions: [Deny]
+---
+# Source: watchword/templates/flow-reports.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: watchword-flow-report
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+spec:
+  policyName: watchword-flow-report
   validationActions: [Deny]
 ---
 # Source: watchword/templates/label-admission.yaml

@@ -47,6 +47,13 @@ peerTimeout: 30s
 # Lines a second, for each event, source and verdict. 0 is no limit.
 logRate: 500
 
+# The lasting record of who has talked to whom, which `watchword flows` and `watchword suggest` read.
+flowRecord:
+  enabled: true
+  retentionDays: 30  # a flow is forgotten once it has not been seen for this long
+  maxMebibytes: 64  # of all records together, in etcd. One namespace may use a quarter
+  events: true  # a Kubernetes Event for each denial, merged and limited
+
 # For rules that allow egress by DNS name. Only the answers of these Services and addresses open anything.
 dns:
   # services: [kube-system/kube-dns]  # by default, the Service that defaultDeny.dns names

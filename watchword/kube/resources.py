@@ -63,6 +63,9 @@ TRUST_DOMAINS = Resource("watchword.dev/v1alpha1", "TrustDomain", "trustdomains"
 ADDRESS_CLAIMS = Resource(
     "watchword.dev/v1alpha1", "AddressClaim", "addressclaims", optional=True, numerous=True, dispensable=True
 )
+FLOW_REPORTS = Resource("watchword.dev/v1alpha1", "FlowReport", "flowreports", optional=True, numerous=True)
+FLOW_RECORDS = Resource("watchword.dev/v1alpha1", "FlowRecord", "flowrecords", optional=True, numerous=True)
+NAMESPACE_REPORTS = Resource("watchword.dev/v1alpha1", "NamespaceReport", "namespacereports", optional=True)
 # Where some CNIs say that pods live. These are read only if no pod network is configured.
 POD_POOLS = (
     Resource("crd.projectcalico.org/v1", "IPPool", "ippools", optional=True, dispensable=True),

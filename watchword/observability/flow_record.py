@@ -102,4 +102,5 @@ class Coverage(Struct, omit_defaults=True, kw_only=True, rename="camel"):
     since: datetime  # when recording began. Flows that were last seen over `retention_days` ago have gone
     retention_days: int
     left_out: int = 0  # the namespace's connections that are in no record, for lack of room on a node or in the cluster
+    refused: int = 0  # those of `left_out` that are there because the leader did not believe a node's report
     last_left_out: datetime | None = None

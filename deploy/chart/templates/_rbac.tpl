@@ -37,6 +37,8 @@ subjects:
 - identitypolicies.watchword.dev
 - trustdomains.watchword.dev
 - addressclaims.watchword.dev
+- flowreports.watchword.dev
+- namespacereports.watchword.dev
 {{- end }}
 
 {{/* The rules for reading where a CNI's pods live. Those objects are not read if podNetworks says so already. */}}

@@ -25,6 +25,12 @@ rules:
 - apiGroups: [watchword.dev]
   resources: [addressclaims]
   verbs: [list, watch, create, patch]
+{{- if (include "watchword.flowRecord" . | fromJson).enabled }}
+# Another does the same for these.
+- apiGroups: [watchword.dev]
+  resources: [flowreports]
+  verbs: [get, create, update, patch]
+{{- end }}
 {{- include "watchword.podPoolRules" . }}
 # To learn at once when one of these is installed.
 - apiGroups: [apiextensions.k8s.io]

@@ -18,18 +18,15 @@ rules:
   verbs: [approve, sign]
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list]
+  verbs: [list, watch]
 - apiGroups: [""]
   resources: [namespaces]
-  verbs: [get]
+  verbs: [get, list, watch]
 {{- if .Values.sharedTrustDomain }}
 # For Istio's tunnel label. An admission policy keeps the patches to that.
 - apiGroups: [""]
   resources: [pods]
-  verbs: [watch, patch]
-- apiGroups: [""]
-  resources: [namespaces]
-  verbs: [list, watch]
+  verbs: [patch]
 {{- end }}
 - apiGroups: [""]
   resources: [nodes, serviceaccounts]
@@ -55,6 +52,25 @@ rules:
 - apiGroups: [watchword.dev]
   resources: [identitypolicies/status, clusteridentitypolicies/status, trustdomains/status]
   verbs: [patch]
+- apiGroups: [watchword.dev]
+  resources: [flowreports]
+  verbs: [list, watch]
+- apiGroups: [watchword.dev]
+  resources: [flowreports/status]
+  verbs: [patch]
+- apiGroups: [watchword.dev]
+  resources: [flowrecords]
+  verbs: [get, list, create, update, delete]
+- apiGroups: [watchword.dev]
+  resources: [namespacereports]
+  verbs: [get, list, watch, create, patch]
+{{- with include "watchword.flowRecord" . | fromJson }}
+{{- if and .enabled .events }}
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create, patch]
+{{- end }}
+{{- end }}
 {{- include "watchword.podPoolRules" . }}
 # To learn at once when one of these is installed.
 - apiGroups: [apiextensions.k8s.io]

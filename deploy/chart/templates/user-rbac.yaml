@@ -21,5 +21,5 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
 - apiGroups: [watchword.dev]
-  resources: [identitypolicies, clusteridentitypolicies, trustdomains, addressclaims]
+  resources: [identitypolicies, clusteridentitypolicies, trustdomains, addressclaims, flowrecords, namespacereports]
   verbs: [get, list, watch]
