@@ -136,6 +136,7 @@ class Pod(Struct, frozen=True, gc=False):
     capabilities: tuple[str, ...] = ()  # of NET_ADMIN and NET_RAW, those that one of its running containers may have
     multi_homed: bool = False  # it asks Multus for further networks
     istio_redirected: bool = False  # it has the annotation by which Istio marks an ambient pod. Tenants can set that
+    workload: str = ""  # its name within the namespace, such as deploy/web. See workload_names.py
 
     @property
     def static(self) -> bool:

@@ -34,6 +34,7 @@ from policy.readers.values import (
     read_protocol,
 )
 from policy.selectors import Labels
+from policy.workload_names import workload_name
 
 _MESH = {mesh.name.lower(): mesh for mesh in Mesh}
 # A static pod's object is only a mirror. The runtime knows the pod by the UID in this annotation.
@@ -124,7 +125,29 @@ def read_pod(ref: Ref, document: Field) -> Pod:
         capabilities=network_capabilities(container["securityContext"].value for container in containers),
         multi_homed=metadata["annotations"][NETWORKS_ANNOTATION].present,
         istio_redirected=metadata["annotations"][AMBIENT_ANNOTATION].value == "enabled",
+        workload=workload_name(
+            ref.name, _text(metadata.value, "generateName"), labels, *controller_of(metadata["ownerReferences"].value)
+        ),
     )
+
+
+def controller_of(owner_references: object) -> tuple[str, str]:
+    """The kind and name of the owner that is marked as the controller, or else of one that does not say.
+
+    Both are empty if there is none. They decide nothing, so a malformed list just counts as empty.
+    """
+    found = "", ""
+    for owner in owner_references if isinstance(owner_references, list) else ():
+        if isinstance(owner, dict) and owner.get("controller") is not False:
+            found = _text(owner, "kind"), _text(owner, "name")
+            if owner.get("controller"):
+                break
+    return found
+
+
+def _text(mapping: object, key: str) -> str:
+    value = mapping.get(key) if isinstance(mapping, dict) else None
+    return value if isinstance(value, str) else ""
 
 
 def network_capabilities(security_contexts: Iterable[Any]) -> tuple[str, ...]:

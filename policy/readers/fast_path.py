@@ -21,11 +21,13 @@ from policy.readers.core import (
     FINISHED_PHASES,
     MIRROR_ANNOTATION,
     NETWORKS_ANNOTATION,
+    controller_of,
     network_capabilities,
 )
 from policy.readers.services import SERVICE_NAME_LABEL
 from policy.readers.values import PROTOCOLS, is_usable_name
 from policy.selectors import Labels
+from policy.workload_names import workload_name
 
 _Json = dict[str, Any]
 
@@ -50,10 +52,11 @@ def _read_pod(ref: Ref, metadata: _Json, document: _Json) -> Pod | None:
     ports = [port for container in containers for port in container.get("ports") or ()]
     if MIRROR_ANNOTATION in annotations or [port for port in ports if "hostPort" in port]:
         return None
+    labels, owner = _labels(*metadata.get("labels", {}).items()), controller_of(metadata.get("ownerReferences"))
     return Pod(
         ref=ref,
         uid=metadata["uid"],
-        labels=_labels(*metadata.get("labels", {}).items()),
+        labels=labels,
         service_account=_shared_name(spec["serviceAccountName"]),
         node=_shared_name(spec["nodeName"]) if "nodeName" in spec else "",
         addresses=_addresses([entry["ip"] for entry in status.get("podIPs") or ()]),
@@ -66,6 +69,7 @@ def _read_pod(ref: Ref, metadata: _Json, document: _Json) -> Pod | None:
         capabilities=network_capabilities([container.get("securityContext") for container in containers]),
         multi_homed=NETWORKS_ANNOTATION in annotations,
         istio_redirected=annotations.get(AMBIENT_ANNOTATION) == "enabled",
+        workload=workload_name(ref.name, metadata.get("generateName", ""), labels, *owner),
     )
 
 

@@ -14,7 +14,9 @@ HTTP = {"name": "http", "containerPort": 80, "protocol": "TCP"}
 POD = {
     "apiVersion": "v1",
     "kind": "Pod",
-    "metadata": METADATA | {"labels": {"app": "web"}, "annotations": {"a": "b"}, "deletionTimestamp": "2026"},
+    "metadata": METADATA
+    | {"labels": {"app": "web"}, "annotations": {"a": "b"}, "deletionTimestamp": "2026"}
+    | {"generateName": "web-", "ownerReferences": [{"kind": "StatefulSet", "name": "web", "controller": True}]},
     "spec": {
         "serviceAccountName": "web",
         "nodeName": "node-a",

@@ -13,7 +13,7 @@ class Resource(NamedTuple):
     api_version: str
     kind: str
     plural: str
-    shape: type[shapes.MetadataShape] = shapes.FullShape  # the fields that a watch decodes
+    shape: type[shapes.MetadataShape | shapes.PodShape] = shapes.FullShape  # the fields that a watch decodes
     optional: bool = False  # the server may not have the kind, and may gain or lose it at any time
     numerous: bool = False  # a large cluster has so many that listing them again is worth avoiding
     dispensable: bool = False  # a reader that may not list it goes on without it, as under an older chart's roles

@@ -56,9 +56,21 @@ class _PodStatus(TypedDict, total=False):
     podIPs: Any
 
 
-class PodShape(MetadataShape, total=False):
-    """The parts of a Pod that give its identity, node, addresses and named ports."""
+class _Owner(TypedDict, total=False):
+    kind: str
+    name: str
+    controller: bool | None
 
+
+class _PodMetadata(Metadata, total=False):
+    generateName: str
+    ownerReferences: list[_Owner] | None
+
+
+class PodShape(TypedDict, total=False):
+    """The parts of a Pod that give its identity, workload, node, addresses and named ports."""
+
+    metadata: _PodMetadata
     spec: _PodSpec
     status: _PodStatus
 
