@@ -2144,6 +2144,8 @@ spec:
         - --trust-domain=cluster.local
         - --certificate-lifetime=24h
         - --health-dir=/health
+        - --flow-retention-days=30
+        - --flow-record-mebibytes=64
         securityContext:
           runAsNonRoot: true
           runAsUser: 65532

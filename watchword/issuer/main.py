@@ -14,6 +14,8 @@ from watchword.issuer.bundle_poller import BundlePoller
 from watchword.issuer.ca_controller import CaController
 from watchword.issuer.pending_partners import PendingPartners
 from watchword.issuer.policy_status import StatusWriter
+from watchword.issuer.recording.service import RecordingService
+from watchword.issuer.recording.settings import RecordSettings
 from watchword.issuer.signing import SigningController
 from watchword.issuer.staleness import Staleness
 from watchword.issuer.store import CaStore
@@ -38,6 +40,7 @@ class IssuerSettings(NamedTuple):
     health_directory: Path | None
     bundle_server: Profile | None = None  # that of the cluster's bundle server, or None if it has none
     bundle_refresh_hint: timedelta = timedelta(seconds=DEFAULT_REFRESH_HINT)
+    flow_record: RecordSettings = RecordSettings()
 
 
 def run_issuer(settings: IssuerSettings) -> None:
@@ -63,6 +66,7 @@ async def _serve(settings: IssuerSettings, api: Api, replica: str) -> None:
         installation.unenrolled_runtime_classes,
         with_bundle_server=settings.bundle_server is Profile.SPIFFE,
     )
+    recording = RecordingService(api, namespace, installation.trust_domain, settings.flow_record)
     lease = Lease(api, namespace, names.ISSUER_LEASE, replica)
 
     async def work_as_leader() -> None:
@@ -71,6 +75,7 @@ async def _serve(settings: IssuerSettings, api: Api, replica: str) -> None:
             work.start_soon(signing.answer_requests)
             work.start_soon(StatusWriter(api, installation, staleness).run)
             work.start_soon(BundlePoller(api, namespace, installation.trust_domain, staleness).run)
+            work.start_soon(recording.lead)
             if installation.shared_trust_domain:
                 work.start_soon(TunnelLabeller(api, installation, staleness).run)
 
@@ -83,6 +88,7 @@ async def _serve(settings: IssuerSettings, api: Api, replica: str) -> None:
                 nursery.start_soon(report_health, settings.health_directory, is_ready)
             nursery.start_soon(staleness.run)
             nursery.start_soon(ca_controller.check_health)
+            nursery.start_soon(recording.follow_pods)
             nursery.start_soon(lease.lead, work_as_leader)
             await anext(signals)
             nursery.cancel_scope.cancel()

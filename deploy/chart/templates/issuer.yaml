@@ -63,6 +63,16 @@ spec:
         - --bundle-refresh-hint={{ .refreshHint }}
         {{- end }}
         {{- end }}
+        {{- with include "watchword.flowRecord" . | fromJson }}
+        - --flow-retention-days={{ int .retentionDays }}
+        - --flow-record-mebibytes={{ int .maxMebibytes }}
+        {{- if not .enabled }}
+        - --no-flow-record
+        {{- end }}
+        {{- if not .events }}
+        - --no-denial-events
+        {{- end }}
+        {{- end }}
         securityContext:
           {{- include "watchword.unprivileged" . | nindent 10 }}
         resources: {{ .Values.issuer.resources | default dict | toJson }}

@@ -1,0 +1,131 @@
+"""Adding flows to a record, and keeping the record small. This does no I/O.
+
+A record is kept small in two ways. First, flows that are much alike are folded into one that leaves out what they
+differ in, as the ports of a scan are. That loses detail but no count. If the record is still too large, flows are left
+out, always from the largest group. So one namespace's scan pushes out nothing but its own denials.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from datetime import datetime
+
+import msgspec
+from msgspec.structs import replace
+
+from watchword.issuer.recording.privacy import MANY, UNNAMED, is_redacted, is_service
+from watchword.issuer.recording.quota import Usage
+from watchword.observability.flow_record import FlowKey, FlowRecord, RecordedFlow
+
+MAX_COUNT = 2**53  # JSON's readers keep a number exact up to here
+# Allowances for what is not a key: a record's metadata, and a flow's times and count. They are fixed, so that a full
+# record does not have to drop a flow whenever a count gains a digit.
+_RECORD_OVERHEAD, _FLOW_OVERHEAD = 1024, 128
+
+
+def is_denied(key: FlowKey) -> bool:
+    return key.answer.verdict == "deny" or key.denied_by_destination
+
+
+def total(counts: Iterable[int]) -> int:
+    return min(sum(counts), MAX_COUNT)
+
+
+def usage_of(flows: list[RecordedFlow]) -> Usage:
+    """The room that a record with these flows takes."""
+    return Usage(1, len(flows), _RECORD_OVERHEAD + sum(map(_size, flows)))
+
+
+def combine(flows: Iterable[RecordedFlow]) -> list[RecordedFlow]:
+    """Make one flow of those that have the same key."""
+    by_key: dict[FlowKey, RecordedFlow] = {}
+    for flow in flows:
+        known = by_key.get(flow.key)
+        if known is None:
+            by_key[flow.key] = flow
+            continue
+        by_key[flow.key] = replace(
+            flow if flow.last_seen >= known.last_seen else known,
+            first_seen=min(known.first_seen, flow.first_seen),
+            count=total((known.count, flow.count)),
+            sampled=known.sampled or flow.sampled,
+        )
+    return list(by_key.values())
+
+
+def _without_dialled_address(key: FlowKey) -> FlowKey:
+    return key if is_service(key.dialled) else replace(key, dialled=MANY if is_redacted(key) else "")
+
+
+def _without_port(key: FlowKey) -> FlowKey:
+    if not is_redacted(key):
+        return replace(key, port=0, dialled="")
+    return replace(key, dialled=f"{key.dialled.rpartition(':')[0]}:0") if is_service(key.dialled) else key
+
+
+def _without_outside_peer(key: FlowKey) -> FlowKey:
+    return replace(key, peer=UNNAMED, dialled="") if key.peer.address or key.peer.domain_name else key
+
+
+# Each way to leave something out of a key, with the number of flows that may differ in only that.
+_FOLDS: tuple[tuple[Callable[[FlowKey], FlowKey], int], ...] = (
+    (_without_dialled_address, 16),
+    (_without_port, 32),
+    (_without_outside_peer, 128),
+)
+
+
+def fold(flows: list[RecordedFlow]) -> list[RecordedFlow]:
+    """Where too many flows differ in only a port or an address, keep some and count the rest together."""
+    for coarsen, limit in _FOLDS:
+        if len(flows) <= limit:
+            break
+        alike: defaultdict[FlowKey, list[RecordedFlow]] = defaultdict(list)
+        for flow in flows:
+            alike[coarsen(flow.key)].append(flow)
+        folded = []
+        for coarse_key, group in alike.items():
+            distinct = sorted((flow for flow in group if flow.key != coarse_key), key=_importance, reverse=True)
+            surplus = [flow for flow in group if flow.key == coarse_key] + distinct[limit:]
+            folded += distinct[:limit] + combine(replace(flow, key=coarse_key) for flow in surplus)
+        flows = folded
+    return flows
+
+
+def trim(record: FlowRecord, room: Usage, now: datetime) -> FlowRecord:
+    """Leave out flows until the record fits, and count their connections."""
+    _, count, size = usage_of(record.flows)
+    if count <= room.flows and size <= room.size:
+        return record
+    groups: defaultdict[tuple[str, bool, str], list[RecordedFlow]] = defaultdict(list)
+    for flow in sorted(record.flows, key=_importance, reverse=True):
+        groups[flow.key.direction, is_denied(flow.key), flow.key.peer.namespace].append(flow)
+    # Of groups that are equally large, one of denials gives way first.
+    largest = [(-len(group), not name[1], name) for name, group in groups.items()]
+    heapq.heapify(largest)
+    left_out = record.left_out
+    while count and (count > room.flows or size > room.size):
+        negated_length, is_allowed, name = largest[0]
+        flow = groups[name].pop()
+        heapq.heapreplace(largest, (negated_length + 1, is_allowed, name))
+        count, size, left_out = count - 1, size - _size(flow), total((left_out, max(flow.count, 1)))
+    kept = [flow for group in groups.values() for flow in group]
+    return replace(record, flows=kept, left_out=left_out, last_left_out=now)
+
+
+def expire(record: FlowRecord, cutoff: datetime) -> FlowRecord:
+    """Forget what was last seen, or last left out, before the cutoff."""
+    if record.last_left_out and record.last_left_out < cutoff:
+        record = replace(record, left_out=0, last_left_out=None)
+    return replace(record, flows=[flow for flow in record.flows if flow.last_seen >= cutoff])
+
+
+def _importance(flow: RecordedFlow) -> tuple[float, ...]:
+    """Of denials, the latest matter most, since someone may be trying to mend them. Of the rest, the most used do."""
+    if is_denied(flow.key):
+        return flow.last_seen.timestamp(), flow.count
+    return flow.count, -flow.first_seen.timestamp()
+
+
+def _size(flow: RecordedFlow) -> int:
+    return len(msgspec.json.encode(flow.key)) + len(flow.pod) + _FLOW_OVERHEAD

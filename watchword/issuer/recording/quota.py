@@ -1,0 +1,52 @@
+"""How much room a record may take, within the caps for itself, for its namespace and for the cluster.
+
+A namespace may use up to a quarter of the cluster's room. The cluster's last quarter is a reserve, which is divided
+equally between the namespaces: only one that has less than its part of that may draw on it. So a few busy namespaces
+cannot leave the others with nothing.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+
+class Usage(NamedTuple):
+    """An amount of room."""
+
+    records: int = 0
+    flows: int = 0
+    size: int = 0  # in bytes
+
+    def plus(self, other: "Usage", times: int = 1) -> "Usage":
+        return Usage(*(own + times * more for own, more in zip(self, other, strict=True)))
+
+
+# A record is rewritten whole for every change, and etcd takes no object above 1.5 MiB.
+RECORD_CAP = Usage(1, 1000, 512 << 10)
+_CAP_PER_MEBIBYTE = Usage(192, 3072, 1 << 20)
+
+
+class Quota:
+    """Adds up the room that each namespace's workloads take, wherever their records are stored."""
+
+    def __init__(self, max_mebibytes: int) -> None:
+        self._cap = Usage().plus(_CAP_PER_MEBIBYTE, max_mebibytes)
+        self._cluster = Usage()
+        self._namespaces: defaultdict[str, Usage] = defaultdict(Usage)
+
+    def charge(self, namespace: str, usage: Usage, times: int = 1) -> None:
+        """With `times` of -1, this gives the room back."""
+        self._cluster = self._cluster.plus(usage, times)
+        self._namespaces[namespace] = self._namespaces[namespace].plus(usage, times)
+
+    def room(self, namespace: str, current: Usage, namespaces: int) -> Usage:
+        """The most that a record which now takes `current` may take, in a cluster with that many namespaces."""
+        limits = []
+        for record_cap, record_used, cap, cluster_used, namespace_used in zip(
+            RECORD_CAP, current, self._cap, self._cluster, self._namespaces[namespace], strict=True
+        ):
+            quarter = cap // 4
+            in_common = 3 * quarter - cluster_used
+            in_reserve = max(quarter // max(namespaces, 1), 1) - namespace_used
+            free = min(max(in_common, in_reserve), quarter - namespace_used, cap - cluster_used)
+            limits.append(min(record_used + max(free, 0), record_cap))
+        return Usage(*limits)
