@@ -44,6 +44,7 @@ class DenialEvents:
         self._queues: dict[str, dict[tuple[str, str], _Waiting]] = {}  # by source, then by namespace and message
         self._rested_at: dict[str, float] = {}  # by source, when it will have its whole burst again
         self._dropped: Counter[str] = Counter()  # by source
+        self._has_work = trio.Event()
         self._repeats = RepeatFilter()
 
     def note_merge(self, record_id: RecordId, before: list[RecordedFlow], after: list[RecordedFlow]) -> None:
@@ -58,6 +59,9 @@ class DenialEvents:
     async def run(self) -> NoReturn:
         log_at = 0.0
         while True:
+            if not self._queues:
+                self._has_work = trio.Event()
+                await self._has_work.wait()
             await trio.sleep(CLUSTER_INTERVAL)
             if denial := self._take_next():
                 await self._write(denial)
@@ -71,6 +75,7 @@ class DenialEvents:
         if len(queue) > MAX_WAITING:
             del queue[min(queue, key=lambda waiting: queue[waiting].is_new)]  # the oldest repeat, or else the oldest
             self._dropped[denial.source] += 1
+        self._has_work.set()
 
     def _take_next(self) -> Denial | None:
         now = trio.current_time()

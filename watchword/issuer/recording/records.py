@@ -153,13 +153,16 @@ class RecordStore:
             document = self._unpack(record_id)
             record, merged = expire(document.spec, cutoff), self._inbox.advance(document.status.merged, ())
             if record.flows or record.left_out or merged:
-                return await self._write(ref, _Document(document.metadata, record, _status_of(record, merged)))
+                await self._write(ref, _Document(document.metadata, record, _status_of(record, merged)))
+                return
             await self._writer.wait_for_turn(0)
             options = {"preconditions": {"resourceVersion": document.metadata["resourceVersion"]}}
             await self._api.call("DELETE", FLOW_RECORDS.path(ref.namespace, ref.name), options)
             self._forget(ref)
 
-        await self._writer.attempt(ref, write, partial(self._refresh, ref))
+        outcome = await self._writer.attempt(ref, write, partial(self._refresh, ref))
+        if outcome is Outcome.GIVEN_UP and ref in self._copies:  # it is tried again after the next `load`
+            self._copies[ref] = self._copies[ref]._replace(oldest=_NEVER)
 
     def _unpack(self, record_id: RecordId) -> _Document:
         ref = record_id.ref
@@ -193,7 +196,8 @@ class RecordStore:
         with suppress(msgspec.DecodeError):
             document = decode(data, _Document)
             if _id_of(document).ref == ref:
-                return self._remember(ref, document)
+                self._remember(ref, document)
+                return
         self._forget(ref)
         self._unreadable.add(ref)
         log.warning("flow record cannot be read", record=str(ref), effect="it is neither updated nor expired")
