@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernel import netlink
-from kernel.inet import Address, FourTuple
+from kernel.inet import FAMILIES, Address, FourTuple
 
 # From linux/netfilter/nfnetlink_conntrack.h.
 _UPDATE, _GET, _DELETE, _GET_STATISTICS = 0x100, 0x101, 0x102, 0x105
@@ -113,6 +113,13 @@ class Conntrack:
             for message in self._list(request):
                 if search is None or search.finds_any_in(message):
                     yield _parse(message)
+
+    def find(self, protocol: int, ends: FourTuple) -> ConntrackEntry | None:
+        """The entry that has these ends in either direction, in the default zone. This needs no walk."""
+        fields = FAMILIES[ends.source.version].value, protocol, ends.source, ends.destination
+        request = _lookup_request(*map(str, (*fields, ends.source_port, ends.destination_port)))
+        message = self._netlink.look_up(_GET, request)
+        return _parse(message) if message else None
 
     def read_again(self, entries: Iterable[ConntrackEntry]) -> Iterator[ConntrackEntry]:
         """Yield the present state of those flows that are still tracked. This needs no walk."""

@@ -163,6 +163,9 @@ class Cluster:
     def slices_of(self, service: Ref) -> Collection[EndpointSlice]:
         return self._slices_of[service]
 
+    def slices_at(self, address: Address) -> Collection[EndpointSlice]:
+        return self._slices_at[address]
+
     def node_addresses(self) -> frozenset[Address]:
         if self._node_addresses is None:
             self._node_addresses = frozenset(self._nodes_at.keys())

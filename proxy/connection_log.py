@@ -2,13 +2,12 @@
 
 import structlog
 
-from policy.decide import Answer
+from policy.decide import Answer, decide, is_silent
 from policy.federated_egress import decide_before_handshake
 from policy.flow import Direction, Flow
+from proxy.flow_counter import OPENED_OUTCOMES, FlowCounter, destination_denial
 from proxy.meter import TrafficCounter, pair_labels, verdict_labels
 from proxy.node_context import NodeContext
-
-_OPENED_OUTCOMES = ("connected", "direct")
 
 log = structlog.get_logger()
 
@@ -22,6 +21,7 @@ class LoggedDecision:
     __slots__ = (
         *("_counters", "_direction", "_line", "_seen", "_source", "_unenforced_denial"),
         *("answer", "far_end", "flow", "pair"),
+        *("_audit", "_context", "_flow_counters", "_is_dropped", "maybe_translated"),
     )
 
     def __init__(
@@ -45,6 +45,10 @@ class LoggedDecision:
         self._source = flow.source.fields()
         self._line = {**_describe(self._seen, 0, direction), **answer.fields(), "by": by}
         meter = view.meter
+        self._context = view
+        self._flow_counters: dict[tuple[str, object], FlowCounter] = {}  # for the flow record, by outcome and Service
+        self._is_dropped: bool | None = None
+        self.maybe_translated = False  # the client may have dialled another address, though no Service is known
 
         # The node table reports only some of what it allows, so its connections go to a counter that nobody reads.
         self.pair = meter.pairs[pair_labels(flow, direction)] if answer.allowed and by == "proxy" else TrafficCounter()
@@ -54,7 +58,8 @@ class LoggedDecision:
 
         # Would the answer differ if everything in audit mode were enforced?
         audited = decide_before_handshake(view.cluster, flow, direction, audit=True, observe=view.observing)
-        if audited.allowed != answer.allowed:
+        self._audit = None if audited.allowed == answer.allowed else audited
+        if self._audit:
             finding = f"would be {'allowed' if audited.allowed else 'denied'}"
             self._line["audit"] = {"finding": finding, **audited.fields()}
             self._counters.append(meter.findings[verdict_labels(flow, direction, audited)])
@@ -71,12 +76,52 @@ class LoggedDecision:
     def has_audit_finding(self) -> bool:
         return "audit" in self._line
 
+    def record(self, outcome: str, service: object = None) -> None:
+        """Count one connection for the flow record alone."""
+        queue = self._context.counted
+        if queue is None:
+            return
+        counter = self._flow_counters.get((outcome, service))
+        if counter is None:
+            counter = self._flow_counters[outcome, service] = self._new_flow_counter(outcome, str(service or ""))
+        counter.count += 1
+        if counter.count == 1:
+            queue.append(counter)
+
+    def is_dropped_at_destination(self) -> bool:
+        """Whether the server's side denies this flow in silence."""
+        if self._is_dropped is None:
+            denial = destination_denial(self._context.cluster, self.flow, observing=self._context.observing)
+            self._is_dropped = denial is not None and is_silent(denial, self.flow, Direction.INGRESS)
+        return self._is_dropped
+
+    def _new_flow_counter(self, outcome: str, service: str) -> FlowCounter:
+        context, direction, answer, audit = self._context, self._direction, self.answer, self._audit
+        # A node reports only on its own pods. So a denial that it gave for an ambient peer is told from this side.
+        if not answer.allowed and self.flow.via_ztunnel and not context.is_local(self.flow.subject(direction)):
+            direction, audit = direction.opposite, None
+            answer = decide(context.cluster, self.flow, direction, observe=context.observing)
+        may_be_denied = direction is Direction.EGRESS and answer.allowed and outcome not in ("connected", "open")
+        denial = destination_denial(context.cluster, self.flow, observing=context.observing) if may_be_denied else None
+        return FlowCounter(
+            flow=self._seen,
+            direction=direction,
+            answer=answer,
+            outcome=outcome,
+            audit=audit or self._unenforced_denial,
+            service=service,
+            maybe_translated=self.maybe_translated or outcome in ("open", "cut"),
+            denied_by_destination=denial is not None,
+            sampled=self._line["by"] == "table" and outcome != "cut",
+        )
+
     def log(self, source_port: int, outcome: str, **more: object) -> None:
         """Log and count what became of one connection. `more` has further fields for its line."""
-        if outcome in _OPENED_OUTCOMES:
+        if outcome in OPENED_OUTCOMES:
             self.pair.count += 1
         for counter in self._counters:
             counter.count += 1
+        self.record(outcome, more.get("service"))
         if self._unenforced_denial:
             log_observation(self._seen, source_port, self._direction, self._unenforced_denial)
         log.info(

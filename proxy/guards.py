@@ -71,6 +71,11 @@ class ConnectionGuard:
             self.release()
         return bool(scope.__exit__(kind, error, traceback))
 
+    @property
+    def is_carrying(self) -> bool:
+        """Whether an application's connection is open under this guard."""
+        return self.established
+
     def start_dialling(self) -> None:
         """Note that the sender is waiting for a tunnel. Meanwhile, un-enrolling either pod also revokes the guard."""
         self.dialling = True

@@ -1,5 +1,6 @@
 """What every part of one node's proxy shares."""
 
+from collections import deque
 from collections.abc import Callable
 
 import trio
@@ -11,6 +12,7 @@ from policy.cluster import Cluster
 from policy.flow import Endpoint, Flow
 from policy.objects import Ref
 from proxy import limits
+from proxy.flow_counter import FlowCounter
 from proxy.meter import Meter
 from proxy.strangers import Strangers
 
@@ -32,6 +34,7 @@ class NodeContext:
         self.read_look_ups: Callable[[Ref], None] = lambda _pod: None
         self.answer_unknown_address: Callable[[Flow, LoggedPacket], None] = lambda _flow, _packet: None
         self.meter = Meter()
+        self.counted: deque[FlowCounter] | None = None  # see flow_counter.py. None while no flows are recorded
         self.strangers = Strangers()
         self._changed = trio.Event()
 

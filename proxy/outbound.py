@@ -34,6 +34,8 @@ from identity.tls import HandshakeFailure
 from kernel.inet import Address
 from policy.ambient import is_link
 from policy.flow import Direction, Flow
+from policy.frontend_decision import Dialled
+from policy.ports import Protocol
 from proxy import limits
 from proxy.authorizer import Authorizer
 from proxy.balancer import Balancer
@@ -52,6 +54,7 @@ from proxy.relay.plaintext import PlaintextRelay
 from proxy.tunnels.handshake import LINK_ALPN, HandshakeError, new_session, secure
 from proxy.tunnels.pool import TunnelPool
 from proxy.tunnels.tunnel import ClientTunnel, Tunnels
+from proxy.unproxied.routes import route_via
 
 _TRANSIENT_CAUSES = (HandshakeFailure.NO_OWN_CERTIFICATE, HandshakeFailure.CLOSED, HandshakeFailure.TIMEOUT)
 # How a SYN is released to report each failure. For SILENT it is not released at all.
@@ -156,6 +159,8 @@ class Outbound:
             elif flow.destination.federated or flow.via_ztunnel:
                 await self._hbone.connect(syn, decision)
             elif not self._open_on_link(syn, decision, accept_busy=last is not None):
+                if last is None:
+                    self._record_if_dropped(syn, decision)
                 return await self._via_tunnel(syn, decision)
             if picked and self._links and syn.left_to_relay:
                 self._links.offer_route(syn.cluster_ends, self._balancer.random_choices(syn.cluster_ends))
@@ -164,6 +169,12 @@ class Outbound:
         except TunnelError as error:
             return self._fail_or_retry(syn, decision, error, refuse_after)
         return None
+
+    def _record_if_dropped(self, syn: HeldSyn, decision: LoggedDecision) -> None:
+        """A tunnel's dial that the server's policy drops never has an outcome, so the flow record is told now."""
+        if self._context.counted is not None and decision.is_dropped_at_destination():
+            dialled = Dialled(syn.cluster_ends.destination, Protocol.TCP, syn.cluster_ends.destination_port)
+            decision.record("silent", route_via(self._context.cluster, dialled).service)
 
     async def _via_plaintext(self, syn: HeldSyn, decision: LoggedDecision) -> None:
         """Relay to the endpoint that the balancer picked, with no tunnel.

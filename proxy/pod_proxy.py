@@ -23,7 +23,7 @@ import trio
 
 from identity.keyring import Keyring
 from policy.events import Change
-from policy.flow import Direction
+from policy.flow import Direction, Flow
 from policy.objects import Pod
 from proxy.authorizer import Authorizer
 from proxy.balancer import Balancer
@@ -161,6 +161,11 @@ class PodProxy:
                 self.relayed.review_trust()
         for authorizer in self._authorizers.values():
             authorizer.review(change)
+
+    def carried_flows(self) -> list[tuple[Flow, Direction]]:
+        """The flows that have a connection open in a tunnel or on a link. One may come more than once."""
+        guards = ((guard, direction) for direction, each in self._authorizers.items() for guard in each.guards.active())
+        return [(guard.flow, direction) for guard, direction in guards if guard.is_carrying]
 
     async def stop(self) -> None:
         """Reset what is still open, and close the proxy's sockets in the pod. The pod's capture rules stay."""

@@ -76,4 +76,5 @@ class ChainCache:
             reachable=facts.reachable_from(cluster, end),
             edits_packets=facts.kernel.edits_packets,
             covers_ambient=cluster.federation.ambient is not None,
+            recording=facts.recording,
         )

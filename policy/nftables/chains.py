@@ -35,7 +35,7 @@ from policy.federation import HBONE_PORT
 from policy.flow import Direction, Endpoint
 from policy.learnt_names import NEVER_NAMED
 from policy.nftables import syntax
-from policy.nftables.flow_log import LogReason, ask_agent, log_statement
+from policy.nftables.flow_log import LogReason, ask_agent, log_statement, record_and_accept
 from policy.nftables.ipvs import TRANSLATED, UNTRANSLATED
 from policy.nftables.layout import Layout
 from policy.nftables.matches import Matcher, OwnNodeMatcher
@@ -60,6 +60,7 @@ class ChainInputs(NamedTuple):
     reachable: AddressSet  # the federated addresses at which egress policy may allow the subject some server and port
     edits_packets: bool = False  # a rule may undo the translation of a packet that it refuses
     covers_ambient: bool = False  # a TrustDomain covers the cluster's ambient pods
+    recording: bool = False  # copy allowed flows to the agent, for the flow record
 
 
 class ChainBuilder:
@@ -78,6 +79,8 @@ class ChainBuilder:
         self._edits_packets = inputs.edits_packets
         self._covers_ambient = inputs.covers_ambient
         self._match = Matcher(layout, inputs.subject, direction)
+        if inputs.recording:
+            self._allow = record_and_accept(layout, direction, self._match.family)
         self._held = syntax.addresses(inputs.held, self._match.family)
         self._federated = syntax.addresses(inputs.federated, self._match.family)
         self._reachable = syntax.addresses(inputs.reachable, self._match.family)
@@ -292,7 +295,7 @@ class NodeChainBuilder(ChainBuilder):
         super().__init__(layout, situation._replace(captured=False, held=AddressSet()), Direction.INGRESS)
         self._chain_name = "node"
         self._match = OwnNodeMatcher(layout, situation.subject, node)
-        self._network_allows = self._any_match(Tier.NETWORK, Action.ALLOW, ACCEPT)
+        self._network_allows = self._any_match(Tier.NETWORK, Action.ALLOW, self._allow)
         self._tiers |= {Tier.NETWORK: [], Tier.BASELINE: []}
 
     def verdict(self) -> str:

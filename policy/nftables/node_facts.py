@@ -48,6 +48,7 @@ class NodeFacts(Struct, frozen=True):
     observing: bool = False  # log what policy denies, and let it pass
     federated: AddressSet = AddressSet()  # the networks of foreign trust domains, whose SYNs are held too
     kernel: KernelFacts = KernelFacts()
+    recording: bool = False  # copy allowed flows to the agent, for the flow record
 
     def reachable_from(self, cluster: Cluster, pod: Endpoint | None) -> AddressSet:
         """The federated addresses to which a table lets a local pod's proxy connect. `pod` is None if it is unknown."""

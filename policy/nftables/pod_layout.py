@@ -38,7 +38,7 @@ from policy.flow import Direction, Endpoint
 from policy.frontends import Region
 from policy.nftables import syntax
 from policy.nftables.chains import ACCEPT, DROP, ChainBuilder, ChainInputs
-from policy.nftables.flow_log import FLOW_LOG_GROUP
+from policy.nftables.flow_log import FLOW_LOG_GROUP, record_in_pod
 from policy.nftables.hooks import CUT_LABEL
 from policy.nftables.layout import Layout
 from policy.nftables.members import LookedUp
@@ -98,6 +98,7 @@ class PodTableInputs(NamedTuple):
     frontends: tuple[Region, ...]  # these cover every frontend that the node translates
     capture_mark: int  # capture routes the packets with this mark to its listener, so they never leave the pod
     covers_ambient: bool = False  # a TrustDomain covers the cluster's ambient pods
+    recording: bool = False  # copy allowed flows to the agent, for the flow record
 
 
 class _Verdicts(NamedTuple):
@@ -130,8 +131,8 @@ def lay_out_pod(inputs: PodTableInputs) -> Layout:
     discarded_before = f"ct mark {DISCARD_MARK} ct state & related == 0"  # an ICMP error about a flow does not open it
     admit = f"goto {layout.fixed_chain('admit', [f'{discarded_before} ct mark set {REVERSED_MARK}', ACCEPT])}"
     verdicts = {
-        Direction.INGRESS: _Verdicts(allow=admit, silence=DROP),
-        Direction.EGRESS: _Verdicts(allow=ACCEPT, silence=discard),
+        Direction.INGRESS: _Verdicts(allow=_recorded(layout, inputs, Direction.INGRESS, admit), silence=DROP),
+        Direction.EGRESS: _Verdicts(allow=_recorded(layout, inputs, Direction.EGRESS, ACCEPT), silence=discard),
     }
     builders = _chain_builders(layout, inputs, verdicts)
     ingress = _decide(layout, inputs, Direction.INGRESS, verdicts[Direction.INGRESS], builders)
@@ -162,6 +163,18 @@ def lay_out_pod(inputs: PodTableInputs) -> Layout:
     layout.fixed_chain("forwarded", [f"meta oifkind {_INTERNAL_KINDS} accept", egress], "forward priority 0")
     layout.fixed_chain("leaving", leaving, "postrouting priority 301")
     return layout.in_use()
+
+
+def _recorded(layout: Layout, inputs: PodTableInputs, direction: Direction, allow: str) -> str:
+    """The verdict for an allowed packet. What the pod's own node sends it, and the self-test's probes, are no flows."""
+    if not inputs.recording:
+        return allow
+    families = [FAMILIES[version] for version in sorted({address.version for address in inputs.addresses})]
+    unless = [IS_PROBE]
+    for family in families if direction is Direction.INGRESS else ():
+        if own_node := syntax.addresses(inputs.own_node, family):
+            unless.append(f"{family.header} saddr {own_node}")
+    return record_in_pod(layout, direction, families, unless, allow)
 
 
 def _accept_most(inputs: PodTableInputs, on_loopback: str) -> list[str]:
@@ -320,7 +333,7 @@ class _PodChainBuilder(ChainBuilder):
         final = copy.copy(self)
         final._never_named = None  # no DNS name stands for a frontend
         return {
-            FrontendVerdict.ALLOWED: self._goto("frontend", [*self._log_if_audited(), ACCEPT]),
+            FrontendVerdict.ALLOWED: self._goto("frontend", [*self._log_if_audited(), self._allow]),
             FrontendVerdict.REFUSED: final._refuse(),
             FrontendVerdict.DROPPED: final._drop(),
             FrontendVerdict.PLAIN: "return",

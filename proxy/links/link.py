@@ -71,6 +71,11 @@ class LinkGuard(ConnectionGuard):
         self._link = link
         self.granted = False
 
+    @property
+    def is_carrying(self) -> bool:
+        """The agent does not know which of a link's ports its connections are on, so any of them counts."""
+        return self._link.connections > 0
+
     def note_review(self) -> None:
         self._link.withdraw(self)
 

@@ -272,6 +272,7 @@ class PodTables:
             frontends=frontends,
             capture_mark=Mark.OUTBOUND,
             covers_ambient=cluster.federation.ambient is not None,
+            recording=facts.recording,
         )
 
     def _start_tasks(self, managed: _Managed) -> None:

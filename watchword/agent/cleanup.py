@@ -20,6 +20,7 @@ from proxy.pod_tables.table import remove_table
 from watchword.agent.attachments import FILE_NAME, Attachments
 from watchword.agent.discovery import namespace_paths
 from watchword.agent.install_trial import PROVEN_FILE_NAME, TRIAL_FILE_NAME
+from watchword.agent.recording import state_file
 from watchword.cni.installer import CniInstaller
 from watchword.errors import WatchwordError
 
@@ -40,6 +41,8 @@ def clean_node(run_directory: Path, netns_directory: Path | None, installer: Cni
     _in_every_pod(run_directory, netns_directory, remove_own_rules)
     for name in (FILE_NAME, TRIAL_FILE_NAME, PROVEN_FILE_NAME, journal.FILE_NAME):
         (run_directory / name).unlink(missing_ok=True)
+    for path in run_directory.glob(state_file.FILE_PATTERN):
+        path.unlink(missing_ok=True)
 
 
 def remove_unmaintained_tables(run_directory: Path, netns_directory: Path | None, maintained: Collection[str]) -> None:

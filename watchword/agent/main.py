@@ -53,6 +53,7 @@ def _access_to_files(settings: FromFiles, agent: AgentSettings) -> ClusterAccess
 
 
 def _access_to_kubernetes(settings: FromKubernetes, node: str, *, with_pod_pools: bool) -> ClusterAccess:
+    from watchword.agent.recording.kubernetes import KubernetesDestination
     from watchword.agent.reporter import Reporter
     from watchword.agent.signer import KubernetesSigner
     from watchword.kube import names
@@ -85,4 +86,5 @@ def _access_to_kubernetes(settings: FromKubernetes, node: str, *, with_pod_pools
         review_token=partial(review_token, api),
         is_bundle_stale=lambda: signer.stale,
         publish_claim=partial(write_claim, api, node),
+        flow_reports=KubernetesDestination(api, node),
     )

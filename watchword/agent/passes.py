@@ -196,6 +196,7 @@ class PassRunner:
             context.observing,
             survey.federated,
             kernel=kernel_facts(survey.addresses),
+            recording=context.counted is not None,
         )
 
     async def _write_tables(self, survey: NodeSurvey) -> None:

@@ -40,7 +40,7 @@ from proxy.half_closed import keep_half_closed
 from proxy.node import NodeProxy
 from proxy.node_context import NodeContext
 from proxy.relay.choice import choose_relay, choose_service
-from proxy.unproxied.table_log import log_table_flows
+from proxy.unproxied.table_log import count_table_flows, log_table_flows
 from watchword.agent.attachments import FILE_NAME, Attachments
 from watchword.agent.capture_monitor import CaptureMonitor
 from watchword.agent.claimer import AddressClaimer, Publish
@@ -55,6 +55,9 @@ from watchword.agent.node_lock import NodeLock
 from watchword.agent.ownership import NodeOwnership, OwnerTask
 from watchword.agent.protocol import SOCKET_NAME
 from watchword.agent.reconciler import Reconciler
+from watchword.agent.recording.destinations import Destination, FileDestination
+from watchword.agent.recording.open_flows import list_open_flows
+from watchword.agent.recording.recorder import FlowRecorder
 from watchword.agent.repairer import Repairer
 from watchword.agent.selftest.runner import SelfTest
 from watchword.agent.server import ControlServer
@@ -82,6 +85,7 @@ class ClusterAccess(NamedTuple):
     review_token: Review | None = None  # checks the bearer token of a request for metrics
     is_bundle_stale: Callable[[], bool] = lambda: False
     publish_claim: Publish | None = None
+    flow_reports: Destination | None = None  # by default, a file in the run folder
 
 
 class Agent:
@@ -152,7 +156,7 @@ class Agent:
             note_add=trial.note_add,
         )
 
-        # These put rules or the CNI plugin back, or test them, so an agent that is leaving stops them first.
+        # These put rules, files or the CNI plugin back, or test them, so an agent that is leaving stops them first.
         self._upkeep_tasks = [
             OwnerTask(self._cni_monitor.run),
             OwnerTask(Repairer(self._reconciler, self._proxy).run),
@@ -160,6 +164,10 @@ class Agent:
             OwnerTask(self._reconciler.pod_tables.run),
             OwnerTask(CaptureMonitor(self._context, self._proxy, self._reconciler.survey_now).run),
         ]
+        self._recorder = self._new_recorder()
+        if self._recorder:
+            self._health.checks.append(self._recorder.concern)
+            self._upkeep_tasks += OwnerTask(partial(count_table_flows, self._context)), OwnerTask(self._recorder.report)
         reporting_tasks = [OwnerTask(partial(server.serve, settings.run_directory / SOCKET_NAME))]
         if access.report:
             reporting_tasks.append(OwnerTask(partial(access.report, self._keyring, self._health.recent_condition)))
@@ -217,6 +225,8 @@ class Agent:
                 await nursery.start(self._proxy.run)
                 nursery.start_soon(self._keyring.keep_fresh)
                 nursery.start_soon(self._reconciler.run)
+                if self._recorder:
+                    nursery.start_soon(self._recorder.collect)
                 task_status.started()
 
     async def _follow(self, task_status: trio.TaskStatus[None]) -> None:
@@ -230,6 +240,19 @@ class Agent:
     def _has_local_end(self, entry: ConntrackEntry) -> bool:
         ends = map(self._context.cluster.endpoint, (entry.original.source, entry.reply.source))
         return any(map(self._context.is_local, ends))
+
+    def _new_recorder(self) -> FlowRecorder | None:
+        settings, context, pod_tables = self._settings, self._context, self._reconciler.pod_tables
+        if settings.flow_report_interval is None:
+            return None
+        return FlowRecorder(
+            context,
+            settings.run_directory,
+            self._access.flow_reports or FileDestination(settings.run_directory),
+            settings.flow_report_interval,
+            lambda: list_open_flows(context, self._proxy.workloads.values(), pod_tables.tables()),
+            is_leaving=lambda: self._ownership.leaving,
+        )
 
     def _metrics_task(self, address: Address, port: int) -> OwnerTask:
         # Imported here, so that an agent that serves no metrics does not load the library.

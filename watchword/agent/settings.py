@@ -9,6 +9,7 @@ from policy.resolvers import DnsSettings
 from proxy.fairness import Quotas
 from proxy.limits import KEEPALIVE_IDLE, PEER_TIMEOUT
 from proxy.pod_tables.node import PodTableMode
+from watchword.agent.recording.schedule import INTERVAL
 from watchword.cni.installer import CniInstaller
 from watchword.observability.json_log import LINES_PER_SECOND
 
@@ -57,3 +58,4 @@ class AgentSettings(NamedTuple):
     peer_timeout: timedelta = timedelta(seconds=PEER_TIMEOUT)
     shared_trust_domain: bool = False  # a TrustDomain may have the local domain's name
     dns: DnsSettings = DnsSettings()
+    flow_report_interval: timedelta | None = INTERVAL  # None: no flows are recorded

@@ -15,12 +15,14 @@ from proxy.limits import KEEPALIVE_IDLE, PEER_TIMEOUT
 from proxy.pod_tables.node import PodTableMode
 from watchword.agent.main import run_agent
 from watchword.agent.protocol import SOCKET_NAME
+from watchword.agent.recording.schedule import INTERVAL as REPORT_INTERVAL
 from watchword.agent.settings import AgentSettings, FromFiles, FromKubernetes
 from watchword.cli import options
 from watchword.cni.installer import CniInstaller
 from watchword.observability.json_log import LINES_PER_SECOND
 
 _MIN_PEER_TIMEOUT = timedelta(seconds=5)  # the relay looks at the time only twice a second
+_MAX_REPORT_INTERVAL = timedelta(minutes=10)  # open connections are then still reported twice a day
 _DNS = DnsSettings()
 
 
@@ -98,6 +100,20 @@ def _number(
     minimum=0,
 )
 @click.option(
+    "--flow-record/--no-flow-record",
+    default=True,
+    show_default=True,
+    help="Count this node's flows for the flow record. With -f, the reports go to a file in --run-dir.",
+)
+@click.option(
+    "--flow-report-interval",
+    type=options.duration,
+    metavar="DURATION",
+    default=f"{REPORT_INTERVAL.total_seconds():g}s",
+    show_default=True,
+    help="The least time between two reports of this node's flows. With no new flow, it is 15 to 30 times as long.",
+)
+@click.option(
     "--drain-timeout",
     type=options.duration,
     metavar="DURATION",
@@ -165,6 +181,8 @@ def agent(
     dns_resolvers: tuple[Address, ...] = (),
     dns_ttl_floor: timedelta = _DNS.ttl_floor,
     dns_grace: timedelta = _DNS.grace,
+    flow_record: bool = True,
+    flow_report_interval: timedelta = REPORT_INTERVAL,
 ) -> None:
     """Enforce policy and run the proxy on this node.
 
@@ -186,6 +204,8 @@ def agent(
         raise click.UsageError("Give both --cni-bin-dir and --cni-conf-dir to install the CNI plugin, or neither.")
     if peer_timeout < _MIN_PEER_TIMEOUT:
         raise click.BadParameter("It must be at least 5s.", param_hint="--peer-timeout")
+    if not timedelta(0) < flow_report_interval <= _MAX_REPORT_INTERVAL:
+        raise click.BadParameter("It must be from 1s to 10m.", param_hint="--flow-report-interval")
     socket = run_dir / SOCKET_NAME
     trusted = (dns_services, dns_resolvers) if dns_services or dns_resolvers else (_DNS.services, _DNS.resolvers)
     run_agent(
@@ -210,6 +230,7 @@ def agent(
             quotas=Quotas(max_held_syns, max_handshakes, max_connections),
             keepalive=keepalive_seconds,
             log_rate=log_rate,
+            flow_report_interval=flow_report_interval if flow_record else None,
             metrics_address=metrics_address,
             drain_timeout=drain_timeout,
             run_directory=run_dir,

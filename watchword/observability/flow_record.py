@@ -12,6 +12,8 @@ from policy.flow import Direction
 from policy.ports import Protocol
 from policy.steps import Step
 
+ANY = "*"  # in `dialled`, alone or in place of the address: it is not known, or there were too many
+
 
 class RecordedEnd(Struct, frozen=True, omit_defaults=True, rename="camel"):
     """One end of a flow: a workload, a foreign identity, a node, a DNS name or an address.
@@ -52,7 +54,7 @@ class FlowKey(Struct, frozen=True, omit_defaults=True, kw_only=True, rename="cam
     answer: RecordedAnswer
     audit: RecordedAnswer | None = None  # what enforcing the audited policies would answer, if its verdict differs
     outcome: str  # as in the log
-    dialled: str = ""  # on egress, what the client asked for: NAMESPACE/svc/SERVICE:PORT, or ADDRESS:PORT
+    dialled: str = ""  # on egress, what the client asked for: NAMESPACE/svc/SERVICE:PORT, ADDRESS:PORT or NAME:PORT
     denied_by_destination: bool = False  # on egress, this side allows it and the server's side does not
 
 
@@ -62,7 +64,7 @@ class RecordedFlow(Struct, omit_defaults=True, kw_only=True, rename="camel"):
     key: FlowKey
     first_seen: datetime
     last_seen: datetime
-    count: int
+    count: int  # zero if connections have only stayed open
     sampled: bool = False  # not every connection was counted, so `count` is the least that there were
     pod: str = ""  # the name of the subject's pod that had the latest
 

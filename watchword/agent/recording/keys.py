@@ -1,0 +1,60 @@
+"""Turning a counter of the proxy's, which names pods and addresses, into a flow of the record, which names workloads."""
+
+from datetime import datetime
+
+from kernel.inet import host_and_port
+from policy.decide import Answer
+from policy.flow import Direction, Endpoint
+from proxy.flow_counter import FlowCounter
+from watchword.observability.flow_record import ANY, FlowKey, RecordedAnswer, RecordedEnd, RecordedFlow
+
+_MAX_TEXT_LENGTH = 253  # within the CRD's limits. Only a rule's name is likely to be longer
+
+
+def recorded_flow(counter: FlowCounter, count: int, now: datetime) -> RecordedFlow:
+    flow, direction = counter.flow, counter.direction
+    subject = flow.subject(direction)
+    key = FlowKey(
+        direction=direction,
+        subject=_end(subject),
+        peer=_end(flow.peer(direction)),
+        protocol=flow.protocol,
+        port=flow.port,
+        mtls=flow.mtls,
+        answer=_answer(counter.answer),
+        audit=_answer(counter.audit) if counter.audit else None,
+        outcome=counter.outcome,
+        dialled=_dialled(counter) if direction is Direction.EGRESS else "",
+        denied_by_destination=counter.denied_by_destination,
+    )
+    pod = subject.pod.ref.name if subject.pod else ""
+    return RecordedFlow(key=key, first_seen=now, last_seen=now, count=count, sampled=counter.sampled, pod=pod)
+
+
+def _end(end: Endpoint) -> RecordedEnd:
+    if pod := end.pod:
+        workload = pod.workload or pod.ref.name
+        return RecordedEnd(pod.ref.namespace, workload, pod.service_account, ambient=end.ambient)
+    if end.identity:
+        return RecordedEnd(identity=str(end.identity))
+    if node := end.node.ref.name if end.node else end.claimed_by:
+        return RecordedEnd(node=node)
+    if end.names:
+        return RecordedEnd(domain_name=end.names[0][:_MAX_TEXT_LENGTH])
+    return RecordedEnd(address=str(end.address))
+
+
+def _answer(answer: Answer) -> RecordedAnswer:
+    kind, policy = (answer.policy.kind, str(answer.policy)) if answer.policy else ("", "")
+    rule = (answer.rule or "")[:_MAX_TEXT_LENGTH]
+    return RecordedAnswer("allow" if answer.allowed else "deny", answer.step, kind, policy, rule)
+
+
+def _dialled(counter: FlowCounter) -> str:
+    """A tenant reads this even where the peer is withheld, so it is never an address that the client may not know."""
+    server, port = counter.flow.destination, counter.flow.port
+    if counter.service:
+        return counter.service
+    if server.names:  # a name's addresses change all the time
+        return f"{server.names[0][:_MAX_TEXT_LENGTH]}:{port}"
+    return ANY if counter.maybe_translated else host_and_port(server.address, port)

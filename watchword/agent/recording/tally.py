@@ -1,0 +1,174 @@
+"""The flows that a node has counted and has yet to report, within limits that a scan cannot use up for others.
+
+The tally remembers each key for a while after it was last seen, and so knows which flows are new. A key takes one unit
+of each of these quotas for as long as it is remembered:
+
+    quota       shared by the keys with the same                  what it stops
+    pair        subject and peer                                  a scan of ports
+    addresses   subject, whose peers are addresses or DNS names   a scan of addresses, or the internet's clients
+    client      client's workload                                 a scan of many pods, from crowding out their clients
+    namespace   client's namespace                                the same, from many workloads
+    subject     subject                                           a server with very many clients
+    node        node                                              the agent's memory from growing
+
+The first two are kept apart for connections that have opened and for those that have not. So a scan, which mostly
+fails, leaves room even for the scanner's own real flows.
+
+A flow that does not fit is folded: it loses the address that was dialled, then its port or its peer, and then both.
+Each fold may go further beyond the quotas, so there is still room for it. What fits in no way is counted in `left_out`.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from datetime import datetime
+from itertools import islice
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from policy.flow import Direction
+from proxy.flow_counter import OPENED_OUTCOMES
+from watchword.observability.flow_record import ANY, FlowKey, RecordedEnd, RecordedFlow
+
+QUOTAS = {"pair": 16, "addresses": 32, "client": 256, "namespace": 1024, "subject": 512, "node": 4096}
+_MAX_NAMESPACES_AT_ONCE = 500  # of `left_out`, in one batch
+
+_Share = tuple[str, Hashable]  # a quota's name, and whose it is
+
+
+class _Entry(Struct, gc=False):
+    shares: tuple[_Share, ...]
+    last_seen: datetime
+    unreported: RecordedFlow | None = None
+    is_new: bool = True  # no batch has had it yet
+
+
+class FlowTally:
+    """Adds flows up by their keys, until they are taken for a batch."""
+
+    def __init__(self) -> None:
+        self._entries: dict[FlowKey, _Entry] = {}
+        self._unreported: dict[FlowKey, _Entry] = {}  # in the order in which they began to wait
+        self._used = Counter[_Share]()
+        self.left_out = Counter[str]()  # connections, by their subject's namespace
+        self.has_new_flows = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._unreported or self.left_out)
+
+    def add(self, flow: RecordedFlow) -> None:
+        """Count a flow, folded if need be. The tally may keep the object, and change it."""
+        if entry := self._entries.get(flow.key):
+            self._merge(flow.key, entry, flow)
+            return
+        own_shares = _shares_of_ends(flow.key)
+        for key, allowance in _folds(flow.key):
+            entry = self._entries.get(key)
+            if entry is None:
+                shares = (*_shares_of_detail(key), *own_shares)
+                if any(self._used[share] >= QUOTAS[share[0]] * allowance for share in shares):
+                    continue
+                entry = self._admit(key, shares, flow.last_seen)
+            self._merge(key, entry, flow)
+            return
+        self.leave_out(flow)
+
+    def restore(self, flow: RecordedFlow) -> None:
+        """Count a flow that an earlier agent's tally had room for, just as it is."""
+        key = flow.key
+        shares = (*_shares_of_detail(key), *_shares_of_ends(key))
+        self._merge(key, self._entries.get(key) or self._admit(key, shares, flow.last_seen), flow)
+
+    def refresh(self, open_flows: Iterable[RecordedFlow]) -> None:
+        """Note that these flows have connections open. Where the key under which they began is known, it is used."""
+        began_as = {_without_history(key): key for key in self._entries if key.outcome in OPENED_OUTCOMES}
+        for flow in open_flows:
+            self.add(replace(flow, key=began_as.get(_without_history(flow.key), flow.key)))
+
+    def leave_out(self, flow: RecordedFlow) -> None:
+        if flow.count:
+            self.left_out[flow.key.subject.namespace] += flow.count
+
+    def unreported(self) -> list[RecordedFlow]:
+        return [entry.unreported for entry in self._unreported.values() if entry.unreported]
+
+    def take(self, max_flows: int, max_bytes: int) -> tuple[list[RecordedFlow], dict[str, int]]:
+        """Remove as many flows as fit, and the counts of what was left out. New denials go first, then other news."""
+        left_out = {name: self.left_out.pop(name) for name in list(islice(self.left_out, _MAX_NAMESPACES_AT_ONCE))}
+        max_bytes -= len(msgspec.json.encode(left_out))
+        taken = []
+        waiting = sorted(self._unreported.items(), key=lambda item: (not item[1].is_new, not _is_denial(item[0])))
+        for key, entry in waiting[:max_flows]:
+            assert entry.unreported is not None
+            max_bytes -= len(msgspec.json.encode(entry.unreported)) + 1
+            if max_bytes < 0:
+                break
+            taken.append(entry.unreported)
+            entry.unreported, entry.is_new = None, False
+            del self._unreported[key]
+        self.has_new_flows = any(entry.is_new for entry in self._unreported.values())
+        return taken, left_out
+
+    def forget(self, before: datetime) -> None:
+        """Free the quotas of the reported keys that were last seen before this time."""
+        for key, entry in list(self._entries.items()):
+            if entry.unreported is None and entry.last_seen < before:
+                del self._entries[key]
+                self._used.subtract(entry.shares)
+        self._used = +self._used
+
+    def _admit(self, key: FlowKey, shares: tuple[_Share, ...], now: datetime) -> _Entry:
+        self._used.update(shares)
+        self.has_new_flows = True
+        entry = self._entries[key] = _Entry(shares, now)
+        return entry
+
+    def _merge(self, key: FlowKey, entry: _Entry, flow: RecordedFlow) -> None:
+        entry.last_seen = max(entry.last_seen, flow.last_seen)
+        total = entry.unreported
+        if total is None:
+            flow.key, entry.unreported = key, flow
+            self._unreported[key] = entry
+            return
+        total.count += flow.count
+        total.sampled |= flow.sampled
+        total.first_seen = min(total.first_seen, flow.first_seen)
+        if flow.last_seen >= total.last_seen:
+            total.last_seen, total.pod = flow.last_seen, flow.pod
+
+
+def _folds(key: FlowKey) -> Iterator[tuple[FlowKey, float]]:
+    """The key with less and less detail, each with the multiple of a quota up to which it may be admitted."""
+    yield key, 1
+    if key.dialled and "/svc/" not in key.dialled and key.dialled != ANY:
+        yield replace(key, dialled=f"{ANY}:{key.port}"), 1.25
+    # A key with no peer must have no `dialled`, or it would look like one whose peer is withheld from a tenant.
+    without_peer = replace(key, peer=RecordedEnd(), dialled="")
+    yield replace(key, port=0, dialled=key.dialled and ANY), 1.5
+    yield without_peer, 1.5
+    yield replace(without_peer, port=0), 2
+
+
+def _shares_of_detail(key: FlowKey) -> Iterator[_Share]:
+    side = key.direction, key.subject, key.outcome in (*OPENED_OUTCOMES, "open") and not key.denied_by_destination
+    if key.port or key.protocol is None:  # with its ports folded, a pair has only as many keys as it has answers
+        yield "pair", (*side, key.peer)
+    if key.peer.address or key.peer.domain_name:
+        yield "addresses", (*side, key.port == 0)
+
+
+def _shares_of_ends(key: FlowKey) -> tuple[_Share, ...]:
+    """A client that is no workload uses its server's quotas."""
+    client = key.peer if key.direction is Direction.INGRESS and key.peer.workload else key.subject
+    return ("client", client), ("namespace", client.namespace), ("subject", key.subject), ("node", None)
+
+
+def _is_denial(key: FlowKey) -> bool:
+    return key.answer.verdict == "deny" or key.denied_by_destination
+
+
+def _without_history(key: FlowKey) -> FlowKey:
+    """What can still be told of a connection long after it has opened."""
+    return replace(key, outcome="", dialled="")
