@@ -20,6 +20,10 @@ class StoredReport(NamedTuple):
     recorded: int = 0
 
 
+class ReportForbiddenError(WatchwordError):
+    """The cluster lacks the report's kind, or this agent lacks the permission."""
+
+
 class ReportRejectedError(WatchwordError):
     """The destination would refuse this content however often it was sent."""
 

@@ -1,4 +1,4 @@
-"""Turning a counter of the proxy's, which names pods and addresses, into a flow of the record, which names workloads."""
+"""Turning the proxy's counters, which name pods and addresses, into the record's flows, which name workloads."""
 
 from datetime import datetime
 

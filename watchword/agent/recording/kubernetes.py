@@ -4,13 +4,25 @@ from http import HTTPStatus
 
 import msgspec
 
-from watchword.agent.recording.destinations import ReportChangedError, ReportRejectedError, StoredReport
+from watchword.agent.recording.destinations import (
+    ReportChangedError,
+    ReportForbiddenError,
+    ReportRejectedError,
+    StoredReport,
+)
+from watchword.errors import WatchwordError
 from watchword.kube.api import Api, ApiError, Json
 from watchword.kube.node_objects import owner_references
 from watchword.kube.resources import FLOW_REPORTS
 from watchword.observability.flow_record import FlowReport
 
-_REJECTIONS = (HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
+_ERRORS: dict[int, type[WatchwordError]] = {
+    HTTPStatus.FORBIDDEN: ReportForbiddenError,
+    HTTPStatus.NOT_FOUND: ReportChangedError,  # it has been deleted since it was read
+    HTTPStatus.CONFLICT: ReportChangedError,
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: ReportRejectedError,
+    HTTPStatus.UNPROCESSABLE_ENTITY: ReportRejectedError,
+}
 
 
 class KubernetesDestination:
@@ -22,7 +34,10 @@ class KubernetesDestination:
         self._metadata: Json | None = None  # as last read
 
     async def read(self) -> StoredReport:
-        found = await self._api.find(FLOW_REPORTS.path(name=self._node))
+        try:
+            found = await self._api.find(FLOW_REPORTS.path(name=self._node))
+        except ApiError as error:
+            raise _classified(error) from None
         self._metadata = found["metadata"] if found else None
         if found is None:
             return StoredReport(None)
@@ -41,10 +56,10 @@ class KubernetesDestination:
         try:
             await self._api.call(method, FLOW_REPORTS.path(name=name), body | {"spec": msgspec.to_builtins(report)})
         except ApiError as error:
-            if error.is_conflict:
-                raise ReportChangedError(str(error)) from None
-            if error.status in _REJECTIONS:
-                raise ReportRejectedError(str(error)) from None
             if error.status == HTTPStatus.NOT_FOUND and method == "POST":
-                raise ApiError(f"the cluster has no CRD {FLOW_REPORTS.plural}.{FLOW_REPORTS.group}") from None
-            raise
+                raise ReportForbiddenError(f"the cluster has no CRD {FLOW_REPORTS.plural}.watchword.dev") from None
+            raise _classified(error) from None
+
+
+def _classified(error: ApiError) -> WatchwordError:
+    return _ERRORS[error.status](str(error)) if error.status in _ERRORS else error

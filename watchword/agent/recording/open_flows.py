@@ -1,4 +1,4 @@
-"""Listing the flows that have a connection open. A database pool may open none for weeks, and is in use all the same."""
+"""Listing the flows that have a connection open. A database pool may open none for weeks, and still be in use."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, suppress

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,7 +17,12 @@ import trio
 
 from proxy.flow_counter import FlowCounter
 from proxy.node_context import NodeContext
-from watchword.agent.recording.destinations import Destination, ReportChangedError, ReportRejectedError
+from watchword.agent.recording.destinations import (
+    Destination,
+    ReportChangedError,
+    ReportForbiddenError,
+    ReportRejectedError,
+)
 from watchword.agent.recording.keys import recorded_flow
 from watchword.agent.recording.schedule import FlowSchedule
 from watchword.agent.recording.state_file import StateFiles
@@ -28,6 +34,7 @@ _COLLECT_INTERVAL, _SAVE_INTERVAL = 1.0, 2.0
 _COUNTERS_PER_TURN = 50
 _OPEN_FLOW_INTERVALS = 60  # the open flows are listed once in this many of the report's intervals
 _WRITE_ATTEMPTS = 3
+_FAILURES_TO_REPORT = 3  # a short outage of the API server loses nothing, and shows in `status` anyway
 
 log = structlog.get_logger()
 
@@ -53,15 +60,16 @@ class FlowRecorder:
         self._is_leaving = is_leaving
         self._schedule = FlowSchedule(_now(), interval)
         self._is_in_charge = self._has_restored = self._is_saved = False
-        self._write_error: str | None = None
+        self._failed_rounds = 0  # in a row
+        self._write_error: Exception | None = None
         self._save_error: str | None = None
 
     def concern(self) -> HealthIssue | None:
-        if self._write_error:
-            return HealthIssue(
-                f"this node's flows are not being recorded: {self._write_error}",
-                "upgrade the chart, which has the FlowReport's CRD and roles, or set flowRecord.enabled to false",
-            )
+        if isinstance(self._write_error, ReportForbiddenError):
+            cure = "upgrade the chart, which has the FlowReport's CRD and roles, or set flowRecord.enabled to false"
+            return HealthIssue(f"this node's flows are not being recorded: {self._write_error}", cure)
+        if self._failed_rounds >= _FAILURES_TO_REPORT:
+            return HealthIssue(f"this node's flows are not being recorded: {self._write_error}")
         if self._save_error:
             return HealthIssue(
                 f"the next agent will not get the flows that are yet to be reported: {self._save_error}",
@@ -138,11 +146,11 @@ class FlowRecorder:
                 try:
                     await self._write_report()
                     self._schedule.finish_round()
-                    self._write_error = None
+                    self._failed_rounds, self._write_error = 0, None
                 except (WatchwordError, OSError) as error:
                     if self._write_error is None:
                         log.warning("flow report not written", reason=str(error), outcome="trying again")
-                    self._write_error = str(error)
+                    self._failed_rounds, self._write_error = self._failed_rounds + 1, error.with_traceback(None)
 
     async def _write_report(self) -> None:
         for attempts_left in reversed(range(_WRITE_ATTEMPTS)):
@@ -167,8 +175,10 @@ class FlowRecorder:
         while True:
             with suppress(OSError):  # the agent may be out of descriptors
                 counters, now = await self._list_open_flows(), _now()
-                self._schedule.tally.refresh(recorded_flow(counter, 0, now) for counter in counters)
-                self._is_saved = False
+                flows = self._schedule.tally.as_begun(recorded_flow(counter, 0, now) for counter in counters)
+                while some := list(islice(flows, _COUNTERS_PER_TURN)):
+                    self._add(some)
+                    await trio.lowlevel.checkpoint()
             await trio.sleep(_OPEN_FLOW_INTERVALS * seconds)
 
 

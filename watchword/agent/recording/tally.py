@@ -81,11 +81,10 @@ class FlowTally:
         shares = (*_shares_of_detail(key), *_shares_of_ends(key))
         self._merge(key, self._entries.get(key) or self._admit(key, shares, flow.last_seen), flow)
 
-    def refresh(self, open_flows: Iterable[RecordedFlow]) -> None:
-        """Note that these flows have connections open. Where the key under which they began is known, it is used."""
+    def as_begun(self, open_flows: Iterable[RecordedFlow]) -> Iterator[RecordedFlow]:
+        """Give each flow that is still open the key under which its connections began, where that is remembered."""
         began_as = {_without_history(key): key for key in self._entries if key.outcome in OPENED_OUTCOMES}
-        for flow in open_flows:
-            self.add(replace(flow, key=began_as.get(_without_history(flow.key), flow.key)))
+        return (replace(flow, key=began_as.get(_without_history(flow.key), flow.key)) for flow in open_flows)
 
     def leave_out(self, flow: RecordedFlow) -> None:
         if flow.count:
