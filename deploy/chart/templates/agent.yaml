@@ -69,6 +69,9 @@ spec:
         - {{ quote . }}
         {{- end }}
         - --log-rate={{ int .Values.logRate }}
+        {{- if not (include "watchword.flowRecord" . | fromJson).enabled }}
+        - --no-flow-record
+        {{- end }}
         {{- if .Values.metrics.enabled }}
         - --metrics-address=[$(NODE_IP)]:{{ int .Values.metrics.port }}
         {{- end }}

@@ -1,5 +1,6 @@
 """Turning the proxy's counters, which name pods and addresses, into the record's flows, which name workloads."""
 
+import re
 from datetime import datetime
 
 from kernel.inet import host_and_port
@@ -9,6 +10,7 @@ from proxy.flow_counter import FlowCounter
 from watchword.observability.flow_record import ANY, FlowKey, RecordedAnswer, RecordedEnd, RecordedFlow
 
 _MAX_TEXT_LENGTH = 253  # within the CRD's limits. Only a rule's name is likely to be longer
+_HOST_NAME = re.compile(r"[a-z0-9.-]{1,253}")  # the leader refuses a flow whose `dialled` has other characters
 
 
 def recorded_flow(counter: FlowCounter, count: int, now: datetime) -> RecordedFlow:
@@ -55,6 +57,6 @@ def _dialled(counter: FlowCounter) -> str:
     server, port = counter.flow.destination, counter.flow.port
     if counter.service:
         return counter.service
-    if server.names:  # a name's addresses change all the time
-        return f"{server.names[0][:_MAX_TEXT_LENGTH]}:{port}"
+    if server.names and _HOST_NAME.fullmatch(server.names[0]):  # a name's addresses change all the time
+        return f"{server.names[0]}:{port}"
     return ANY if counter.maybe_translated else host_and_port(server.address, port)

@@ -1,0 +1,129 @@
+"""The recorder's tasks, with real files: a hand-over, a crash, and a destination that fails."""
+
+import shutil
+from datetime import timedelta
+
+import pytest
+import trio
+from structlog.testing import capture_logs
+
+from policy.decide import decide
+from policy.flow import Direction
+from policy.ports import Protocol
+from proxy.connection_log import LoggedDecision
+from proxy.node_context import NodeContext
+from tests import manifests as m
+from tests.watchword.agent.recording.flows import START
+from watchword.agent.ownership import OwnerTask
+from watchword.agent.recording import recorder
+from watchword.agent.recording.destinations import (
+    BATCHES_FILE_NAME,
+    FileDestination,
+    ReportForbiddenError,
+    read_batches,
+)
+from watchword.agent.recording.state_file import STATE_FILE_NAME
+from watchword.analysis.ends.resolver import flow_between
+from watchword.errors import WatchwordError
+
+UNTIL_REPORTED = 31 * 60  # more than the longest time between two reports
+
+
+@pytest.fixture(autouse=True)
+def _wall_clock_follows_trios(monkeypatch):
+    monkeypatch.setattr(recorder, "_now", lambda: START + timedelta(seconds=trio.current_time()))
+
+
+class Agent:
+    def __init__(self, directory, nursery, destination=None):
+        cluster = m.cluster_of(m.node("a"), m.pod("shop/web", "a"), m.pod("shop/db", "a"))
+        context = NodeContext(cluster, "a", observing=False, is_stale=lambda: False)
+        destination = destination or FileDestination(directory)
+        self.recorder = recorder.FlowRecorder(
+            context, directory, destination, timedelta(minutes=1), self._no_open_flows, is_leaving=lambda: False
+        )
+        flow = flow_between(cluster, "shop/web", "shop/db", Protocol.TCP, 5432)
+        self._decision = LoggedDecision(context, flow, Direction.EGRESS, decide(cluster, flow, Direction.EGRESS))
+        self.process, self.in_charge = OwnerTask(self.recorder.collect), OwnerTask(self.recorder.report)
+        self.process.start(nursery)
+
+    async def connect(self, times):
+        for _ in range(times):
+            self._decision.record("connected")
+            await trio.sleep(0.3)
+
+    async def _no_open_flows(self):
+        return []
+
+
+def reported(directory):
+    return sum(flow.count for batch in read_batches(directory / BATCHES_FILE_NAME) for flow in batch.flows)
+
+
+async def test_two_agents_that_overlap_report_each_connection_once(tmp_path, nursery, autojump_clock):
+    old, new = Agent(tmp_path, nursery), Agent(tmp_path, nursery)
+    old.in_charge.start(nursery)
+    await old.connect(300)
+    await old.in_charge.stop()  # a hand-over that fails
+    await old.connect(10)
+    old.in_charge.start(nursery)
+    await old.connect(10)
+    await old.in_charge.stop()
+    await old.connect(10)
+    await new.connect(10)
+    new.in_charge.start(nursery)
+    await new.connect(10)
+    await old.connect(10)
+    await old.process.stop()
+    await trio.sleep(UNTIL_REPORTED)
+    assert reported(tmp_path) == 360
+    assert {path.name for path in tmp_path.iterdir()} == {BATCHES_FILE_NAME, STATE_FILE_NAME}
+
+
+async def test_a_crash_loses_at_most_three_seconds(tmp_path, nursery, autojump_clock):
+    before, after = tmp_path / "before", tmp_path / "after"
+    before.mkdir()
+    crashing = Agent(before, nursery)
+    crashing.in_charge.start(nursery)
+    await crashing.connect(500)
+    shutil.copytree(before, after)
+    assert reported(after) < 300
+    Agent(after, nursery).in_charge.start(nursery)
+    await trio.sleep(UNTIL_REPORTED)
+    assert 490 <= reported(after) <= 500
+
+
+async def test_a_damaged_state_file_is_reported_and_replaced(tmp_path, nursery, autojump_clock):
+    (tmp_path / STATE_FILE_NAME).write_text('{"sequence": ')
+    with capture_logs() as lines:
+        agent = Agent(tmp_path, nursery)
+        agent.in_charge.start(nursery)
+        await agent.connect(5)
+        await trio.sleep(UNTIL_REPORTED)
+    assert ([line["event"] for line in lines], reported(tmp_path)) == (["flows lost"], 5)
+
+
+@pytest.mark.parametrize(("error", "is_shown_at_once"), [(ReportForbiddenError, True), (WatchwordError, False)])
+async def test_a_failing_destination_is_logged_once_and_gets_everything_later(
+    tmp_path, nursery, autojump_clock, error, is_shown_at_once
+):
+    class Failing(FileDestination):
+        is_failing = True
+
+        async def write(self, report):
+            if self.is_failing:
+                raise error("no")
+            await super().write(report)
+
+    destination = Failing(tmp_path)
+    with capture_logs() as lines:
+        agent = Agent(tmp_path, nursery, destination)
+        agent.in_charge.start(nursery)
+        await agent.connect(400)
+        assert bool(agent.recorder.concern()) == is_shown_at_once
+        await trio.sleep(UNTIL_REPORTED)
+    assert [line["event"] for line in lines] == ["flow report not written"]
+    assert "not being recorded: no" in agent.recorder.concern().problem
+    destination.is_failing = False
+    await trio.sleep(UNTIL_REPORTED)
+    assert (agent.recorder.concern(), reported(tmp_path)) == (None, 400)
