@@ -21,6 +21,7 @@ from identity.spiffe import SpiffeID
 from identity.svid import CertificateError
 from policy.claims import MAX_CLAIMED
 from policy.cluster import Cluster as PolicyCluster
+from policy.steps import Step
 from tests import manifests as m
 from tests.cluster.harness.cluster import CONTROL_PLANE, Cluster
 from tests.cluster.harness.cpu_limit import cpu_limit
@@ -29,10 +30,14 @@ from tests.cluster.harness.tools import require_cluster
 from tests.cluster.mesh import RELEASE, SLOW, pod
 from tests.identity.intermediate import company_ca
 from tests.lab.site import eventually
+from tests.watchword.agent.recording.flows import START, flow
+from watchword.agent.recording.destinations import ReportChangedError, ReportForbiddenError, ReportRejectedError
+from watchword.agent.recording.kubernetes import KubernetesDestination
 from watchword.agent.signer import KubernetesSigner
 from watchword.kube.api import Api, ApiError
 from watchword.kube.node_objects import write_claim
 from watchword.kube.resources import CLUSTER_VIEW, CONTROLLERS, DEFINITIONS, POD_POOLS
+from watchword.observability.flow_record import FlowBatch, FlowReport, RecordedAnswer
 from watchword.sources.kubernetes import KubernetesSource
 from watchword.sources.listing import Listing
 
@@ -199,6 +204,33 @@ async def test_an_agent_writes_only_its_own_claim_and_learns_of_claims_and_pools
     kubernetes.apply(m.document(calico.api_version, calico.kind, "default", spec={"cidr": str(pool)}))
     await until(lambda: view.endpoint(tunnel).unowned and not source.stale_kinds)
     kubernetes.kubectl("delete", "crd", f"ippools.{calico.group}")
+
+
+async def test_an_agent_writes_its_flow_report_and_tells_why_it_cannot(kubernetes, tmp_path, nursery):
+    binding = "--bound-object-kind=Pod", "--bound-object-name=watchword-agent"
+    destination = KubernetesDestination(await api_as(kubernetes, tmp_path, nursery, "watchword-agent", *binding), "a")
+    answer = RecordedAnswer("deny", Step.IDENTITY, "IdentityPolicy", "shop/p", 'a"\n\x7f\U0001f600')
+    report = FlowReport([FlowBatch(sequence=7, since=START, until=START, flows=[flow(answer=answer)])])
+    assert await destination.read() == (None, 0)
+    await destination.write(report)
+    assert await destination.read() == (report, 0)
+    [owner] = kubernetes.get("flowreport", "a")["metadata"]["ownerReferences"]
+    assert owner["uid"] == kubernetes.get("node", "a")["metadata"]["uid"]
+
+    kubernetes.kubectl("patch", "flowreport/a", "--subresource=status", "--type=merge", '-p={"status":{"recorded":7}}')
+    with pytest.raises(ReportChangedError):
+        await destination.write(FlowReport())
+    assert await destination.read() == (report, 7)
+    with pytest.raises(ReportRejectedError):
+        await destination.write(FlowReport([FlowBatch(sequence=0, since=START, until=START)]))
+    await destination.write(FlowReport())
+    assert await destination.read() == (FlowReport(), 7)
+    kubernetes.kubectl("delete", "flowreport/a")
+
+    (tmp_path / "other").mkdir()
+    without_role = await api_as(kubernetes, tmp_path / "other", nursery, "watchword-issuer")
+    with pytest.raises(ReportForbiddenError, match="permission is lacking"):
+        await KubernetesDestination(without_role, "a").read()
 
 
 async def test_a_role_that_predates_claims_and_pools_still_serves(kubernetes, tmp_path, nursery):
