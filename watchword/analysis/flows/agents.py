@@ -106,6 +106,8 @@ class AgentLogs:
         self._node_at: dict[str, str] = {}
         self._limiter = trio.CapacityLimiter(_MAX_CONCURRENT_READS)
         self.complete = True
+        self.begins: dict[str, datetime] = {}  # by node, the time of the first line that can still be read
+        self.reports_rotation = True  # whether to warn of lines that were rotated away
 
     def run(self, *, follow: bool) -> None:
         try:
@@ -213,13 +215,21 @@ class AgentLogs:
                 raise
 
     async def _check_for_rotation(self, agent: _Agent) -> None:
-        """Warn if wanted lines are lost because the kubelet serves only the newest file of a rotated log."""
-        start = await self._api.read(self._path(agent), container=_CONTAINER, timestamps="true", limitBytes="64")
-        begins = _timestamp(start.decode(errors="replace"))
-        if agent.started and begins:
-            rotated = begins > agent.started + _FIRST_LINE_WITHIN
-            if rotated and (self._since is None or self._since < begins):
+        """Note where the log begins, and warn if wanted lines are lost: the kubelet serves only its newest file."""
+        begins = await self._first_time(agent)
+        if not begins:
+            return
+        if agent.started and begins > agent.started + _FIRST_LINE_WITHIN:
+            if self.reports_rotation and (self._since is None or self._since < begins):
                 self._gaps.say(f"node {agent.node} has rotated away its log from before {begins:%Y-%m-%d %H:%M:%S %Z}")
+        elif agent.restarts:
+            with suppress(ApiError):  # `_read_previous` has reported it
+                begins = await self._first_time(agent, previous="true") or begins
+        self.begins[agent.node] = min(begins, self.begins.get(agent.node, begins))  # a node has two during a hand-over
+
+    async def _first_time(self, agent: _Agent, **query: str) -> datetime | None:
+        query |= {"container": _CONTAINER, "timestamps": "true", "limitBytes": "64"}
+        return _timestamp((await self._api.read(self._path(agent), **query)).decode(errors="replace"))
 
     def _report_failure(self, agent: _Agent, error: ApiError, part: str = "") -> None:
         """Warn that a log cannot be read. A lack of permission would affect every log, so it raises instead."""

@@ -27,6 +27,9 @@ def is_cluster_dns(line: LogRecord) -> bool:
     server = line.destination
     if line.protocol not in PROTOCOLS or server.federated:
         return False
+    if server.withheld:
+        return server.port == PORT and (server.service or "").partition("/")[0] in _PORT_IN
     if server.account:
         return server.port == _PORT_IN.get(server.account.namespace)
-    return server.port == PORT and (server.node is not None or ip_address(server.address).is_link_local)
+    link_local = bool(server.address) and ip_address(server.address).is_link_local
+    return server.port == PORT and (server.node is not None or link_local)

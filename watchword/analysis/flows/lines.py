@@ -6,7 +6,9 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from datetime import UTC, datetime
+from itertools import chain, repeat
 from pathlib import Path
 from typing import IO, Annotated
 
@@ -25,9 +27,14 @@ _MAX_REASON_LENGTH = 160
 # a container runtime's stream and flag. The flag P marks a partial line, which the next one continues.
 _WRAPPING = re.compile(r"(?:\[\S+\] )?(?:\d{4}-\d\d-\d\dT\S+ )?(?:std(?:out|err) (?:F|(?P<part>P))(?: |$))?")
 
+# How a saved copy of the lasting record begins, in YAML or JSON, and a log's line never does.
+_MANIFEST_START = re.compile(r'''\s*(?:---|#|[{\[]\s*$|[{\[\s]*["']?(?:apiVersion|items|kind|metadata)["']?\s*:)''')
+_MAX_RECORD_LENGTH = 1 << 28
+
 
 class _Line(Struct):
     event: str | None = None
+    time: object = None
     log: str | None = None  # Docker's files, and most collectors, put the line here
 
 
@@ -52,6 +59,11 @@ class LogGaps:
         self.say = say
         self.damaged: Counter[str] = Counter()
         self.left_out: Counter[str] = Counter()
+        self.period: tuple[datetime, datetime] | None = None  # the times of the earliest line and the latest
+
+    def note_time(self, time: datetime) -> None:
+        first, last = self.period or (time, time)
+        self.period = min(first, time), max(last, time)
 
     def note_damage(self, log: str, number: int, reason: str) -> None:
         self.damaged[log] += 1
@@ -116,6 +128,8 @@ class LineReader:
             line = msgspec.json.decode(text, type=_Line)
         if line.event is None:
             raise msgspec.ValidationError("it names no event")
+        with suppress(TypeError, ValueError, OverflowError):
+            self._gaps.note_time(datetime.fromisoformat(line.time).astimezone(UTC))  # type: ignore[arg-type]
         if line.event == "lines left out":
             left_out = msgspec.json.decode(text, type=_LeftOut)
             if left_out.like.event == "connection":
@@ -123,18 +137,31 @@ class LineReader:
         return msgspec.json.decode(text, type=LogRecord) if line.event == "connection" else None
 
 
-def read_files(paths: Iterable[str], gaps: LogGaps) -> Iterator[LogRecord]:
-    """Yield each record as it is read, so that this can follow a pipe, and read a log of any size."""
+def read_files(
+    paths: Iterable[str], gaps: LogGaps, take_manifests: Callable[[str, str], None] | None = None
+) -> Iterator[LogRecord]:
+    """Yield each record as it is read, so that this can follow a pipe, and read a log of any size.
+
+    If a file holds manifests instead, `take_manifests` is called with its name and its text.
+    """
     for path in dict.fromkeys(paths):
-        yield from _read_file(path, gaps)
+        yield from _read_file(path, gaps, take_manifests)
 
 
-def _read_file(path: str, gaps: LogGaps) -> Iterator[LogRecord]:
+def _read_file(path: str, gaps: LogGaps, take_manifests: Callable[[str, str], None] | None) -> Iterator[LogRecord]:
     name = display_name(path)
     reader = LineReader(name, gaps)
     try:
         with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else Path(path).open("rb") as file:
-            yield from filter(None, map(reader.read, _lines_of(file)))
+            text = _as_text(file)
+            blank, first = _first_line(text)
+            if take_manifests and _MANIFEST_START.match(first) and '"event"' not in first:
+                rest = text.read(_MAX_RECORD_LENGTH + 1)
+                if len(rest) > _MAX_RECORD_LENGTH:
+                    raise WatchwordError(f"{name} is larger than {_MAX_RECORD_LENGTH >> 20} MiB; save each namespace apart")
+                take_manifests(name, "\n" * blank + first + rest)
+                return
+            yield from filter(None, map(reader.read, chain(repeat("", blank), _lines_of(text, first))))
     except OSError as error:
         raise WatchwordError(f"{name} cannot be read: {error.strerror}") from None
     reader.finish()
@@ -142,13 +169,25 @@ def _read_file(path: str, gaps: LogGaps) -> Iterator[LogRecord]:
         raise WatchwordError(f"{name} is not a flow log; give what `watchword flows -o json` prints, or an agent's log")
 
 
-def _lines_of(file: IO[bytes]) -> Iterator[str]:
-    """The file's lines. One that is too long is cut to just over the limit, so that LineReader still rejects it."""
+def _as_text(file: IO[bytes]) -> IO[str]:
     buffered = file if isinstance(file, io.BufferedReader) else io.BufferedReader(file)  # type: ignore[type-var]
     is_utf16 = buffered.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = io.TextIOWrapper(buffered, "utf-16" if is_utf16 else "utf-8", errors="replace")
-    while line := text.readline(MAX_LINE_LENGTH + 1):
+    return io.TextIOWrapper(buffered, "utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+
+
+def _first_line(text: IO[str]) -> tuple[int, str]:
+    """The number of blank lines at the start, and the line after them."""
+    blank = 0
+    while (line := text.readline(MAX_LINE_LENGTH + 1)).isspace() and line.endswith("\n"):
+        blank += 1
+    return blank, line
+
+
+def _lines_of(text: IO[str], line: str) -> Iterator[str]:
+    """That line and the rest. One that is too long is cut to just over the limit, so that LineReader rejects it."""
+    while line:
         rest = line
         while rest and not rest.endswith("\n"):
             rest = text.readline(MAX_LINE_LENGTH)
         yield line.removesuffix("\n")
+        line = text.readline(MAX_LINE_LENGTH + 1)

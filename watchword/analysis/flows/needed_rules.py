@@ -15,12 +15,15 @@ address instead of a certificate, or that admits more than the log showed.
 Two things are added that the log does not show. If a receiver's line is lost, but the sender logged that its tunnel
 connected, the ingress record is inferred from the sender's. And with `egress`, every pod is allowed the cluster's DNS,
 for the reasons in dns.py.
+
+A flow of the lasting record is read as a log line is, with its workloads in place of pods. A tenant's record does not
+name a server in another namespace, so an egress rule names the Service that was dialled.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from enum import IntEnum
-from ipaddress import ip_network
+from ipaddress import ip_address, ip_network
 from typing import NamedTuple, Self
 
 from msgspec.structs import replace
@@ -33,6 +36,7 @@ from policy.steps import Step, opened_by
 from watchword.analysis.domain_names import parse_domain_name
 from watchword.analysis.flows import dns
 from watchword.analysis.flows.record import LoggedAccount, LoggedAnswer, LoggedEnd, LogRecord
+from watchword.analysis.flows.recorded import STATIC_ACCOUNT, SummedLine
 from watchword.wording import some_of
 
 _MOST_USUAL_PORTS = 10  # a peer that uses more of one ServiceAccount's ports may be scanning them
@@ -46,6 +50,7 @@ class SuggestOptions(NamedTuple):
     egress: bool = False
     include_denied: bool = False
     include_allowed: bool = False
+    denied_egress: bool = False  # `include_denied` covers egress too, even without `egress`
 
 
 class PeerKind(IntEnum):
@@ -55,7 +60,7 @@ class PeerKind(IntEnum):
     FOREIGN = 1
     NODES = 2
     ADDRESS = 3
-    SERVICE = 4  # used only for the cluster's DNS, since a log does not name Services
+    SERVICE = 4  # the cluster's DNS, or a server that a tenant's record does not name
     DOMAIN_NAME = 5
 
 
@@ -83,6 +88,8 @@ class SuggestedPeer(NamedTuple):
         """The narrowest peer that will keep matching this end: its identity if it has one."""
         if end.account:
             return cls(PeerKind.ACCOUNT, end.account)
+        if end.service:
+            return cls(PeerKind.SERVICE, end.service)
         if end.identity:
             return cls(PeerKind.FOREIGN, end.identity)
         if end.node:
@@ -98,7 +105,7 @@ class NeededRule(NamedTuple):
     direction: Direction
     peer: SuggestedPeer
     protocol: Protocol
-    port: int
+    port: int  # zero for a Service's target ports, whichever they are
     plaintext: bool  # the rule must say allowPlaintext
 
 
@@ -135,10 +142,9 @@ def find_needed_rules(lines: Iterable[LogRecord], wishes: SuggestOptions) -> Nee
             assert line.protocol
             peer, ingress = SuggestedPeer.of(line.peer), line.direction is Direction.INGRESS
             # An ambient client shows a certificate to every enrolled pod, and no other pod demands one.
-            plaintext = ingress and line.plaintext and line.peer.identity is not None and not line.peer.ambient
-            need = NeededRule(
-                line.subject.account, line.direction, peer, line.protocol, line.destination.port, plaintext
-            )
+            plaintext = ingress and line.plaintext and _has_identity(line.peer) and not line.peer.ambient
+            port = 0 if line.peer.service else line.destination.port
+            need = NeededRule(line.subject.account, line.direction, peer, line.protocol, port, plaintext)
             needs = [need]
             if not ingress and dns.is_dns(line):
                 # `_dns_needs` allows the cluster's own servers to the whole namespace. Any other gets both protocols.
@@ -191,7 +197,7 @@ class _LogFacts:
             line = replace(line, destination=replace(line.destination, domain_name=None))
         flow, key = _flow(line), _key(line)
         self._latest[key] = max(self._latest.get(key, line), line, key=_recency)
-        if line.destination.domain_name:
+        if line.destination.domain_name and line.destination.address:
             self.names_at[line.destination.address].add(line.destination.domain_name)
         if line.went_through:
             self._worked.add((line.direction, flow))
@@ -199,6 +205,8 @@ class _LogFacts:
             self._received.add(flow)
         elif line.mtls and line.went_through and line.destination.pod:
             self._sent[flow] = line
+        if isinstance(line, SummedLine):  # the record has no pod's address, and does not say what decided
+            return
         # The proxy decides on an incoming connection only if it comes from the pod networks or from a federated one. So
         # an address that the proxy logged, and that is neither a node's nor federated, is in the pod networks.
         by_proxy = line.direction is Direction.INGRESS and line.by != "table"
@@ -231,13 +239,13 @@ def _dns_needs(log: _LogFacts, options: SuggestOptions) -> dict[NeededRule, set[
     sent = (line for line in lines if line.direction is Direction.EGRESS)
     queries = [line for line in sent if line.verdict == "allow" and dns.is_cluster_dns(line)]
     servers: dict[tuple[SuggestedPeer, int], set[str]] = {
-        (SuggestedPeer.of(line.peer), line.peer.port): set()
-        if line.peer.account
+        (SuggestedPeer.of(line.peer), 0 if line.peer.service else line.peer.port): set()
+        if line.peer.account or line.peer.service
         else {"anonymous: a DNS cache on the node"}
         for line in queries
-        if line.peer.account or line.peer.address not in log.pod_addresses
+        if line.peer.service != dns.USUAL_SERVICE and (line.peer.account or line.peer.address not in log.pod_addresses)
     }
-    if not any(line.peer.account and line.peer.account.namespace == dns.OPENSHIFT for line in queries):
+    if not any(line.peer.principal.startswith(f"{dns.OPENSHIFT}/") for line in queries):
         guess = f"no pod was seen to use the cluster's DNS, so check that its Service is {dns.USUAL_SERVICE}"
         servers[SuggestedPeer(PeerKind.SERVICE, dns.USUAL_SERVICE), dns.PORT] = set() if queries else {guess}
     namespaces = options.namespaces or {line.subject.account.namespace for line in lines if line.subject.account}
@@ -269,6 +277,9 @@ def _flow(line: LogRecord) -> str:
 
 def _needs_no_rule(line: LogRecord, inferred: bool) -> bool:
     """Whether it is allowed with no policy's help, as most egress is, and a node's traffic to its own pods."""
+    if line.denied_by_destination and not _denial(line):
+        # If the server is named, its own side of the flow says what is needed.
+        return not line.peer.withheld
     if line.direction is Direction.EGRESS and line.step is Step.DEFAULT:
         return line.verdict == "allow" and line.audit is None
     return not inferred and line.step in (Step.SELF, Step.NODE)
@@ -277,6 +288,8 @@ def _needs_no_rule(line: LogRecord, inferred: bool) -> bool:
 def _reason_to_omit(line: LogRecord, log: _LogFacts, options: SuggestOptions, inferred: bool) -> str | None:
     """Why this record gets no rule, in words for the user. None if it gets one."""
     denial = _denial(line)
+    if line.denied_by_destination and not denial:
+        return "denied by the destination; only the owners of its namespace can allow it"
     if line.verdict == "deny" and not options.include_denied:
         return "denied today; see --include-denied"
     if denial and Tier.IDENTITY not in opened_by(denial.step, denial.rule):
@@ -289,13 +302,15 @@ def _reason_to_omit(line: LogRecord, log: _LogFacts, options: SuggestOptions, in
         return "already allowed; see --include-allowed"
     if line.on_hbone_port and line.mtls and (line.source.ambient or line.destination.ambient):
         return "it is an HBONE link, whose true ports were never seen; allow the ports that the server has"
-    if line.direction is Direction.EGRESS and not options.egress:
+    if line.direction is Direction.EGRESS and not (options.egress or (options.denied_egress and line.verdict == "deny")):
         return "the sender's egress needs a rule; see --egress"
+    if reason := _what_the_record_lacks(line):
+        return reason
     if line.protocol is None or line.destination.port == 0:
         return "it has no port, as with ICMP, so only a rule for every port would allow it"
     if line.verdict == "allow" and not (inferred or log.ever_worked(line)):
         return "it never connected, so the port is probably closed"
-    if line.mtls and line.peer.identity is None:
+    if line.mtls and not (_has_identity(line.peer) or line.peer.service):
         return "the federated server never showed its identity, and no cidr matches one; allow it by spiffeID"
     if SuggestedPeer.of(line.peer).kind is PeerKind.ADDRESS and line.peer.address in log.pod_addresses:
         return (
@@ -303,6 +318,27 @@ def _reason_to_omit(line: LogRecord, log: _LogFacts, options: SuggestOptions, in
             " or in a TrustDomain's, with no certificate"
         )
     return None
+
+
+def _what_the_record_lacks(line: LogRecord) -> str | None:
+    """Why a flow of the lasting record says too little for a rule. None if it says enough, as a log line does."""
+    if not isinstance(line, SummedLine):
+        return None
+    if line.peer.withheld and not line.peer.service:
+        return "it was dialled by address, and is a pod of another namespace; ask its owners for its ServiceAccount"
+    if line.peer.unnamed:
+        return "there were too many peers for the record to name them all"
+    if line.protocol and not line.destination.port:
+        return "there were too many ports for the record to keep them apart, as in a scan"
+    if any(end.account and end.account.name == STATIC_ACCOUNT for end in (line.source, line.destination)):
+        return "a static pod has no ServiceAccount that a rule could name"
+    if SuggestedPeer.of(line.peer) == (PeerKind.ADDRESS, ""):
+        return "no rule can have that DNS name, and the record lacks its address"
+    return None
+
+
+def _has_identity(end: LoggedEnd) -> bool:
+    return bool(end.account or end.identity)
 
 
 def _denial(line: LogRecord) -> LoggedAnswer | None:
@@ -316,6 +352,8 @@ def _doubts(line: LogRecord, need: NeededRule, log: _LogFacts, inferred: bool) -
         yield "this is denied today"
     if inferred:
         yield "only the sender logged this, so another policy may allow it already"
+    if line.peer.service:
+        yield "this covers the Service's endpoints on all its target ports. Their own policies must allow it too"
     if need.plaintext:
         yield "plaintext: the peer is known only by its address. Enrol it, then remove allowPlaintext"
     if line.on_hbone_port and line.plaintext:
@@ -335,6 +373,8 @@ def _doubts(line: LogRecord, need: NeededRule, log: _LogFacts, inferred: bool) -
             yield f"other lines show this as {names}. If the pod looked that up before the audit, allow the name"
         if _network_around(line.peer.address) in log.pod_networks:
             yield "pods have addresses nearby, so this may be a pod that was gone or not yet known"
+        elif isinstance(line, SummedLine) and not ip_address(line.peer.address).is_global:
+            yield "the address is a private one, so this may be a pod that was gone or not yet known"
 
 
 def _network_around(address: str) -> Network:

@@ -47,7 +47,8 @@ class DraftRule(NamedTuple):
         yield f"  - name: {_text(name[:_MAX_RULE_NAME_LENGTH])}"
         yield "    action: Allow"
         yield from _list(key, [_peer(peer) for peer in self.peers])
-        yield from _list("ports", [_port(port) for port in self.ports])
+        if self.ports[0].first:  # a Service needs none, since it stands for its target ports
+            yield from _list("ports", [_port(port) for port in self.ports])
         if self.plaintext:
             yield "    allowPlaintext: true"
 

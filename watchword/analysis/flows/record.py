@@ -18,9 +18,9 @@ from policy.federation import HBONE_PORT
 from policy.flow import Direction
 from policy.ports import MAX_PORT, Protocol
 
-_NAME = r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?"
-_ACCOUNT_PATH = re.compile(f"/ns/({_NAME})/sa/({_NAME})")
-_LOGGED_DOMAIN_NAME = re.compile(r"[a-z0-9_.-]{1,253}")  # never a wildcard
+NAME = r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?"
+_ACCOUNT_PATH = re.compile(f"/ns/({NAME})/sa/({NAME})")
+LOGGED_DOMAIN_NAME = re.compile(r"[a-z0-9_.-]{1,253}")  # never a wildcard
 
 # A log repeats a few addresses and identities many times.
 _address = functools.lru_cache(4096)(lambda text: str(parse_address(text)))
@@ -59,7 +59,7 @@ class LoggedEnd(Struct, omit_defaults=True):
 
     def __post_init__(self) -> None:
         self.address = _address(self.address)
-        if self.domain_name is not None and not _LOGGED_DOMAIN_NAME.fullmatch(self.domain_name):
+        if self.domain_name is not None and not LOGGED_DOMAIN_NAME.fullmatch(self.domain_name):
             raise ValueError("a name must be a DNS name")
         if self.pod is not None:
             if self.identity is None or not self.pod.startswith(f"{_account(self.identity).namespace}/"):
@@ -70,6 +70,21 @@ class LoggedEnd(Struct, omit_defaults=True):
     @property
     def account(self) -> LoggedAccount | None:
         return _account(self.identity) if self.pod and self.identity else None
+
+    @property
+    def withheld(self) -> bool:
+        """Whether it is a server of another namespace, which a tenant's record knows only as what was dialled."""
+        return False
+
+    @property
+    def service(self) -> str | None:
+        """For a withheld server, the Service that was dialled, as NAMESPACE/NAME."""
+        return None
+
+    @property
+    def unnamed(self) -> bool:
+        """Whether it stands for the peers that a record has counted together, because they were too many."""
+        return not (self.address or self.pod or self.identity or self.node or self.domain_name or self.withheld)
 
     @property
     def name(self) -> str:
@@ -134,6 +149,16 @@ class LogRecord(LoggedAnswer, kw_only=True, omit_defaults=True):
             raise ValueError("only a destination has a DNS name")
 
     @property
+    def count(self) -> int:
+        """How many connections it stands for. A flow of the lasting record has many."""
+        return 1
+
+    @property
+    def denied_by_destination(self) -> bool:
+        """Whether this side allowed it, and is known to have been denied by the other. Only the record knows that."""
+        return False
+
+    @property
     def subject(self) -> LoggedEnd:
         return self.destination if self.direction is Direction.INGRESS else self.source
 
@@ -159,4 +184,4 @@ class LogRecord(LoggedAnswer, kw_only=True, omit_defaults=True):
     @property
     def went_through(self) -> bool:
         """Whether it connected, as far as this agent knows. It does not learn the fate of one that is not proxied."""
-        return self.outcome in ("connected", "direct", "open")
+        return self.outcome in ("connected", "direct", "open") and not self.denied_by_destination
