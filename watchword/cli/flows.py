@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -10,17 +10,23 @@ import click
 import msgspec
 
 from policy.ports import MAX_PORT, Protocol
-from watchword.analysis.flows.lines import LogGaps, read_files
+from watchword.analysis.flows.period import Remark, timestamp
 from watchword.analysis.flows.record import LogRecord
 from watchword.analysis.flows.selection import Selection, end_test
 from watchword.analysis.flows.summary import Row, Summary
 from watchword.cli import options
-from watchword.cli.output import print_table, rough_duration, warn
+from watchword.cli.flow_input import FlowInput, print_remarks
+from watchword.cli.output import print_json, print_table, rough_duration
 from watchword.errors import printable
 from watchword.sources.text import STANDARD_INPUT
 
 # The wide format prints each row as it arrives, so its columns have fixed widths.
 _WIDTHS = {"TIME": 20, "NODE": 12, "FROM": 32, "TO": 32, "PORT": 9, "MTLS": 4, "SIDE": 7, "VERDICT": 15, "WHY": 0}
+_MARKS = {
+    ">=": "marks a count that was sampled, so there were at least that many",
+    "<=": "marks a count that includes connections from before --since, since the record keeps only totals",
+    "~": "marks a count that was sampled, and includes connections from before --since",
+}
 
 
 def _filter(*names: str, help: str, **settings: Any) -> Callable[[options.Command], options.Command]:
@@ -34,7 +40,7 @@ def _filter(*names: str, help: str, **settings: Any) -> Callable[[options.Comman
     "files",
     metavar="LOG",
     multiple=True,
-    help="Read this log file, or - for standard input, instead of the cluster. May be repeated.",
+    help="Read this log or saved record, or - for standard input, instead of the cluster. May be repeated.",
 )
 @click.option(
     "--follow",
@@ -45,14 +51,14 @@ def _filter(*names: str, help: str, **settings: Any) -> Callable[[options.Comman
     "--since",
     type=options.duration,
     metavar="DURATION",
-    help="Show only this much recent time, such as 10m, 24h or 7d. The default is the whole log.",
+    help="Show only this much recent time, such as 10m, 24h or 7d. The default is all that is kept.",
 )
 @_filter(
     "-n",
     "--namespace",
     "namespaces",
     type=options.name,
-    help="Show only connections with an end in this namespace. The default is all namespaces.",
+    help="Show only connections with an end in this namespace. The default is all that you may read.",
 )
 @_filter("--from", "sources", type=end_test, metavar="END", help="Show only connections from this client.")
 @_filter("--to", "destinations", type=end_test, metavar="END", help="Show only connections to this server.")
@@ -81,8 +87,9 @@ def _filter(*names: str, help: str, **settings: Any) -> Callable[[options.Comman
     "table",
     "wide",
     "json",
-    help_text="table sums up by ServiceAccount. wide and json give a line to each side of each connection. With"
-    " --follow, table means wide.",
+    "record",
+    help_text="table sums up by ServiceAccount. wide and json give a log line to each side of each connection. record"
+    " saves the lasting record, for -f. With --follow, table means wide.",
 )
 def flows(
     files: tuple[str, ...],
@@ -96,8 +103,12 @@ def flows(
 ) -> None:
     """Show the connections that were allowed and denied.
 
-    This reads the agents' logs through the API server, or from files with -f. The exit status is 1 if a node's log
-    cannot be read.
+    The table comes from the cluster's lasting record, and from the agents' logs for what is too new to be in it. With
+    access to only one namespace, you get its record alone. --follow, --node, -o wide and -o json read only the logs.
+    With -f, logs or saved records are read from files.
+
+    Standard error says what period is covered, and what is missing. The exit status is 1 if a node's log cannot be
+    read.
 
     An END is NAMESPACE, NAMESPACE/POD, NAMESPACE/sa/SERVICE_ACCOUNT, a SPIFFE ID, a node's name, a DNS name, an IP
     address or a CIDR. In a name, * matches any text. A connection is shown if it passes every filter. A repeated filter
@@ -108,39 +119,42 @@ def flows(
       watchword flows -n shop --audit --since 1h
       watchword flows --follow --verdict deny --to 'shop/db-*'
       watchword flows -n shop -o json | watchword suggest -n shop -
+      watchword flows -o record > october.json
       watchword lab logs node-a | watchword flows -f -
     """
     if follow and set(files) - {STANDARD_INPUT}:
         raise click.UsageError("To follow a file, pipe it in: tail -F FILE | watchword flows --follow -f -")
     selection = Selection(since=datetime.now(UTC) - since if since is not None else None, **filters)
-    printer = _Printer("wide" if follow and output == "table" else output, sort=not (follow or files))
-    gaps, complete = LogGaps(warn), True
-
-    def take(record: LogRecord) -> None:
-        if selection.admits(record):
-            printer.take(record)
-
+    source = FlowInput(selection, system_namespace)
+    if output == "record":
+        if files or follow or selection != Selection(selection.namespaces):
+            raise click.UsageError("-o record saves the cluster's record as it is, so only -n can narrow it.")
+        source.fetch_record(kubeconfig, context)
+        print_json(source.record.as_list(selection.namespaces))
+        print_remarks(source.remarks())
+        return
+    # Only a log has a line for each connection, and says which node's agent saw it.
+    logs_only = "--follow" if follow else "--node" if selection.nodes else "" if output == "table" else f"-o {output}"
+    printer = _Printer("wide" if follow and output == "table" else output, selection.since, sort=not (follow or files))
     if files:
-        for record in read_files(files, gaps):
-            take(record)
+        for record in source.read_files(files, logs_only=logs_only):
+            printer.take(record)
+    elif logs_only:
+        source.read_logs(kubeconfig, context, printer.take, follow=follow)
     else:
-        from watchword.analysis.flows.agents import AgentLogs
-        from watchword.kube.api import Api
-
-        logs = AgentLogs(Api(kubeconfig, context), system_namespace, selection.nodes, selection.since, take, gaps)
-        logs.run(follow=follow)
-        complete = logs.complete
+        source.read_cluster(kubeconfig, context, printer.take)
     printer.finish()
-    gaps.sum_up()
-    sys.exit(0 if complete else 1)
+    print_remarks([*source.remarks(), *printer.remarks()])
+    source.gaps.sum_up()
+    sys.exit(0 if source.complete else 1)
 
 
 class _Printer:
     """Prints records in one format. A table waits for them all, and so do the others if they are to be sorted."""
 
-    def __init__(self, output: str, *, sort: bool) -> None:
+    def __init__(self, output: str, since: datetime | None, *, sort: bool) -> None:
         self._output = output
-        self._summary = Summary()
+        self._summary = Summary(since)
         self._to_sort: list[LogRecord] | None = [] if sort else None
         self._seen_any = False
 
@@ -164,10 +178,23 @@ class _Printer:
             print_table(
                 ("FROM", "TO", "PORT", "MTLS", "SIDE", "VERDICT", "WHY", "COUNT", "LAST SEEN"),
                 (
-                    (row.source, self._summary.destination_of(row), *_cells(row), f"{count:,}", _age(latest))
+                    (row.source, self._summary.destination_of(row), *_cells(row), self._count(row, count), _age(latest))
                     for row, count, latest in self._summary.rows()
                 ),
             )
+
+    def remarks(self) -> Iterator[Remark]:
+        """What the marks in the table's counts mean."""
+        shown = {self._mark(row) for row, _, _ in self._summary.rows()}
+        yield from (Remark(f"{mark} {meaning}") for mark, meaning in _MARKS.items() if mark in shown)
+
+    def _count(self, row: Row, count: int) -> str:
+        return f"{self._mark(row)}{count:,}"
+
+    def _mark(self, row: Row) -> str:
+        if row in self._summary.began_earlier:
+            return "~" if row in self._summary.sampled else "<="
+        return ">=" if row in self._summary.sampled else ""
 
     def _print(self, record: LogRecord) -> None:
         if self._output == "json":
@@ -175,7 +202,7 @@ class _Printer:
             click.echo(json.dumps({"time": fields["time"], "event": record.event} | fields, separators=(",", ":")))
         else:
             _print_columns(
-                _timestamp(record.time),
+                timestamp(record.time),
                 record.node,
                 record.source.name,
                 record.destination.label,
@@ -194,7 +221,3 @@ def _print_columns(*cells: str) -> None:
 
 def _age(time: datetime) -> str:
     return rough_duration(max(0, int((datetime.now(UTC) - time).total_seconds())))
-
-
-def _timestamp(time: datetime) -> str:
-    return time.isoformat(timespec="seconds").replace("+00:00", "Z")

@@ -3,10 +3,11 @@
 import click
 
 from policy.flow import Direction
-from watchword.analysis.flows.lines import LogGaps, read_files
-from watchword.analysis.flows.needed_rules import SuggestOptions, find_needed_rules
+from watchword.analysis.flows.needed_rules import LogFacts, SuggestOptions, rules_needed_by
 from watchword.analysis.flows.policy_writer import as_comments, draft
+from watchword.analysis.flows.selection import Selection
 from watchword.cli import options
+from watchword.cli.flow_input import FlowInput, print_remarks
 from watchword.cli.output import count, warn
 
 
@@ -21,7 +22,7 @@ from watchword.cli.output import count, warn
     "namespaces",
     type=options.name,
     multiple=True,
-    help="Write policies only for this namespace. The default is all namespaces. May be repeated.",
+    help="Write policies only for this namespace. The default is all that you may read. May be repeated.",
 )
 @click.option(
     "--egress",
@@ -37,34 +38,58 @@ from watchword.cli.output import count, warn
 @click.option(
     "--include-allowed", is_flag=True, help="Also write rules for connections that other policies already allow."
 )
-def suggest(paths: tuple[str, ...], files: tuple[str, ...], namespaces: tuple[str, ...], **flags: bool) -> None:
-    """Write least-privilege IdentityPolicies from a flow log.
+@options.kubeconfig
+@options.context
+@options.system_namespace
+def suggest(
+    paths: tuple[str, ...],
+    files: tuple[str, ...],
+    namespaces: tuple[str, ...],
+    kubeconfig: str | None = None,
+    context: str | None = None,
+    system_namespace: str = "watchword",
+    **flags: bool,
+) -> None:
+    """Write least-privilege IdentityPolicies from the flows that were seen.
 
-    LOG is a file, or - for standard input. It holds the output of `watchword flows -o json`, or agents' own logs.
+    With no LOG, this reads the cluster's lasting record, as the table of `watchword flows` does. A LOG is a file, or -
+    for standard input. It holds what `watchword flows` prints with -o json or -o record, or agents' own logs.
 
     The policies allow each connection that works today but would be denied once audit mode is enforced. They allow
     nothing else, apart from DNS with --egress. A comment that starts with REVIEW marks each rule that needs a closer
     look, and other comments list the connections that got no rule.
 
-    A log cannot tell a legitimate client from an intruder, so read the policies before you apply them.
+    Flows cannot tell a legitimate client from an intruder, so read the policies before you apply them.
 
     \b
     Examples:
-      watchword flows -n shop -o json | watchword suggest -n shop - > policies.yaml
+      watchword suggest -n shop > policies.yaml
+      watchword flows -n shop --since 1h -o json | watchword suggest -n shop -
       watchword suggest --egress monday.jsonl tuesday.jsonl
     """
-    if not (paths or files):
-        raise click.UsageError("Name a flow log, or - for standard input.")
-    settings, gaps = SuggestOptions(namespaces, **flags), LogGaps(warn)
-    needed = find_needed_rules(read_files((*paths, *files), gaps), settings)
+    # Other namespaces' flows are read too, since they show where the DNS servers and the pod networks are.
+    source, facts = FlowInput(Selection(), system_namespace, namespaces), LogFacts()
+    if paths or files:
+        for line in source.read_files((*paths, *files)):
+            facts.add(line)
+    else:
+        source.read_cluster(kubeconfig, context, facts.add)
+    record, gaps = source.record, source.gaps
+    settings = SuggestOptions(namespaces or record.only, denied_egress=bool(record), **flags)
+    needed = rules_needed_by(facts, settings)
+    print_remarks(source.remarks())
     gaps.sum_up()
     drafts = draft(needed.doubts)
 
     missing = gaps.damaged.total() + gaps.left_out.total()
     if missing:
         click.echo(f"# REVIEW: the log lacks {count(missing, 'line')}, damaged or left out, so rules may be missing.")
-    for line in as_comments(needed.omissions):
-        click.echo(line)
+    if record.damaged or any(not namespaces or namespace in namespaces for namespace, _ in record.left_out()):
+        click.echo("# REVIEW: parts of the record are damaged or were left out, so rules may be missing.")
+    if not source.complete:
+        click.echo("# REVIEW: a node's log could not be read, so rules may be missing.")
+    for comment in as_comments(needed.omissions):
+        click.echo(comment)
     for policy in drafts:
         click.echo(f"---\n{policy.yaml()}")
 

@@ -28,7 +28,7 @@ _MAX_REASON_LENGTH = 160
 _WRAPPING = re.compile(r"(?:\[\S+\] )?(?:\d{4}-\d\d-\d\dT\S+ )?(?:std(?:out|err) (?:F|(?P<part>P))(?: |$))?")
 
 # How a saved copy of the lasting record begins, in YAML or JSON, and a log's line never does.
-_MANIFEST_START = re.compile(r'''\s*(?:---|#|[{\[]\s*$|[{\[\s]*["']?(?:apiVersion|items|kind|metadata)["']?\s*:)''')
+_MANIFEST_START = re.compile(r"""\s*(?:---|[{\[]\s*$|[{\[\s]*["']?(?:apiVersion|items|kind|metadata)["']?\s*:)""")
 _MAX_RECORD_LENGTH = 1 << 28
 
 
@@ -148,6 +148,19 @@ def read_files(
         yield from _read_file(path, gaps, take_manifests)
 
 
+def is_saved_record(path: str) -> bool:
+    """Whether `read_files` will find manifests in it. It is False for a pipe, which can be read only once."""
+    with suppress(OSError):
+        if path != STANDARD_INPUT and Path(path).is_file():
+            with Path(path).open("rb") as file:
+                return _starts_manifests(_first_line(_as_text(file))[1])
+    return False
+
+
+def _starts_manifests(line: str) -> bool:
+    return bool(_MANIFEST_START.match(line)) and '"event"' not in line
+
+
 def _read_file(path: str, gaps: LogGaps, take_manifests: Callable[[str, str], None] | None) -> Iterator[LogRecord]:
     name = display_name(path)
     reader = LineReader(name, gaps)
@@ -155,10 +168,12 @@ def _read_file(path: str, gaps: LogGaps, take_manifests: Callable[[str, str], No
         with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else Path(path).open("rb") as file:
             text = _as_text(file)
             blank, first = _first_line(text)
-            if take_manifests and _MANIFEST_START.match(first) and '"event"' not in first:
+            if take_manifests and _starts_manifests(first):
                 rest = text.read(_MAX_RECORD_LENGTH + 1)
                 if len(rest) > _MAX_RECORD_LENGTH:
-                    raise WatchwordError(f"{name} is larger than {_MAX_RECORD_LENGTH >> 20} MiB; save each namespace apart")
+                    raise WatchwordError(
+                        f"{name} is larger than {_MAX_RECORD_LENGTH >> 20} MiB; save each namespace apart"
+                    )
                 take_manifests(name, "\n" * blank + first + rest)
                 return
             yield from filter(None, map(reader.read, chain(repeat("", blank), _lines_of(text, first))))
@@ -176,9 +191,9 @@ def _as_text(file: IO[bytes]) -> IO[str]:
 
 
 def _first_line(text: IO[str]) -> tuple[int, str]:
-    """The number of blank lines at the start, and the line after them."""
+    """The number of blank lines and comments at the start, and the line after them."""
     blank = 0
-    while (line := text.readline(MAX_LINE_LENGTH + 1)).isspace() and line.endswith("\n"):
+    while (line := text.readline(MAX_LINE_LENGTH + 1)).lstrip()[:1] in ("", "#") and line.endswith("\n"):
         blank += 1
     return blank, line
 

@@ -125,7 +125,15 @@ class NeededRules(NamedTuple):
 
 def find_needed_rules(lines: Iterable[LogRecord], wishes: SuggestOptions) -> NeededRules:
     """Sort a log's flows into needed rules and omissions. `wishes` holds the command's flags."""
-    log = _LogFacts(lines)
+    log = LogFacts()
+    for line in lines:
+        log.add(line)
+    return rules_needed_by(log, wishes)
+
+
+def rules_needed_by(log: "LogFacts", wishes: SuggestOptions) -> NeededRules:
+    """The same as `find_needed_rules`, for lines that have all been added to `log`."""
+    log.finish()
     doubts: dict[NeededRule, set[str]] = defaultdict(set)
     granted: dict[tuple[Direction, str], set[NeededRule]] = defaultdict(set)
     omitted: list[tuple[LogRecord, str]] = []
@@ -173,10 +181,10 @@ def find_needed_rules(lines: Iterable[LogRecord], wishes: SuggestOptions) -> Nee
     return NeededRules(dict(doubts), sorted(omissions))
 
 
-class _LogFacts:
+class LogFacts:
     """What a log shows. Its memory grows with the number of different flows, and not with the log's length."""
 
-    def __init__(self, lines: Iterable[LogRecord]) -> None:
+    def __init__(self) -> None:
         self._latest: dict[tuple[object, ...], LogRecord] = {}  # by direction, pair of ends and flow
         self._worked: set[tuple[Direction, str]] = set()  # the flows that connected at least once
         self._sent: dict[str, LogRecord] = {}  # the flows that a sender logged as connected to a pod under mTLS
@@ -184,14 +192,17 @@ class _LogFacts:
         self._federated: set[str] = set()  # the addresses that are not pods', but spoke mTLS
         self.pod_addresses: set[str] = set()  # the addresses that are probably in the pod networks
         self.names_at = defaultdict[str, set[str]](set)  # the DNS names that any line gives an address
-        for line in lines:
-            # A connection from before its pods were enrolled will be under mTLS when it is made again.
-            self._add(replace(line, mtls=True) if line.predates_enrolment else line)
+        self.pod_networks: set[Network] = set()
+
+    def finish(self) -> None:
+        """Draw the conclusions that need every line."""
         self._drop_lines_named_later()
         self.pod_addresses -= self._federated
         self.pod_networks = set(map(_network_around, self.pod_addresses))
 
-    def _add(self, line: LogRecord) -> None:
+    def add(self, line: LogRecord) -> None:
+        if line.predates_enrolment:  # it will be under mTLS when it is made again
+            line = replace(line, mtls=True)
         if line.destination.domain_name and dns.is_dns(line):
             # A resolver is allowed by its address, since a pod must reach it before it can look any name up.
             line = replace(line, destination=replace(line.destination, domain_name=None))
@@ -233,7 +244,7 @@ class _LogFacts:
         return (line.direction, _flow(line)) in self._worked
 
 
-def _dns_needs(log: _LogFacts, options: SuggestOptions) -> dict[NeededRule, set[str]]:
+def _dns_needs(log: LogFacts, options: SuggestOptions) -> dict[NeededRule, set[str]]:
     """Rules that let every pod use the usual DNS Service, and each cluster DNS server that any pod was seen to."""
     lines = [line for line, inferred in log.latest_records() if not inferred]
     sent = (line for line in lines if line.direction is Direction.EGRESS)
@@ -285,7 +296,7 @@ def _needs_no_rule(line: LogRecord, inferred: bool) -> bool:
     return not inferred and line.step in (Step.SELF, Step.NODE)
 
 
-def _reason_to_omit(line: LogRecord, log: _LogFacts, options: SuggestOptions, inferred: bool) -> str | None:
+def _reason_to_omit(line: LogRecord, log: LogFacts, options: SuggestOptions, inferred: bool) -> str | None:
     """Why this record gets no rule, in words for the user. None if it gets one."""
     denial = _denial(line)
     if line.denied_by_destination and not denial:
@@ -302,7 +313,9 @@ def _reason_to_omit(line: LogRecord, log: _LogFacts, options: SuggestOptions, in
         return "already allowed; see --include-allowed"
     if line.on_hbone_port and line.mtls and (line.source.ambient or line.destination.ambient):
         return "it is an HBONE link, whose true ports were never seen; allow the ports that the server has"
-    if line.direction is Direction.EGRESS and not (options.egress or (options.denied_egress and line.verdict == "deny")):
+    if line.direction is Direction.EGRESS and not (
+        options.egress or (options.denied_egress and line.verdict == "deny")
+    ):
         return "the sender's egress needs a rule; see --egress"
     if reason := _what_the_record_lacks(line):
         return reason
@@ -346,7 +359,7 @@ def _denial(line: LogRecord) -> LoggedAnswer | None:
     return next((answer for answer in (line.audit, line) if answer and answer.verdict == "deny"), None)
 
 
-def _doubts(line: LogRecord, need: NeededRule, log: _LogFacts, inferred: bool) -> Iterable[str]:
+def _doubts(line: LogRecord, need: NeededRule, log: LogFacts, inferred: bool) -> Iterable[str]:
     """What a person should check before applying the rule for this record."""
     if line.verdict == "deny":
         yield "this is denied today"

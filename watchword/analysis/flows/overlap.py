@@ -29,6 +29,8 @@ class Overlap:
             self._flows[*_decision(flow), _recorded_peer(flow.peer), port].append(flow)
 
     def has(self, line: LogRecord) -> bool:
+        if not self._flows:
+            return False
         decision = _decision(line)
         return any(
             flow.first_seen - _SLACK <= line.time <= flow.time + _SLACK

@@ -59,7 +59,7 @@ def end_test(text: str) -> EndTest:
         name = name_to_match(end)
         return name is not None and fnmatchcase(name, text)
 
-    return _Test(text, test, text.startswith("spiffe://") or (len(parts) == 2 and not text.endswith("*")))
+    return _Test(text, test, text.startswith("spiffe://") or (len(parts) == 2 and not text.endswith(("-*", "/*"))))
 
 
 class Selection(NamedTuple):
@@ -79,7 +79,9 @@ class Selection(NamedTuple):
     @property
     def ends_that_need_pods(self) -> list[str]:
         """The ENDs that the lasting record cannot match to its workloads."""
-        return [test.text for test in (*self.sources, *self.destinations) if isinstance(test, _Test) and test.needs_pods]
+        return [
+            test.text for test in (*self.sources, *self.destinations) if isinstance(test, _Test) and test.needs_pods
+        ]
 
     def admits(self, line: LogRecord) -> bool:
         accounts = (line.source.account, line.destination.account)
