@@ -100,13 +100,15 @@ class FlowInput:
                 " `watchword suggest` with no LOG do not"
             ) from None
 
-    def fetch_record(self, kubeconfig: str | None, context: str | None, api: "Api | None" = None) -> None:
-        """Set `record`. One who may not read it all gets the namespaces asked about, or else the context's."""
+    def fetch_record(
+        self, kubeconfig: str | None, context: str | None, api: "Api | None" = None, namespace: str = ""
+    ) -> None:
+        """Set `record`. One who may not read it all gets the namespaces asked about, `namespace` or the context's."""
         from watchword.analysis.flows.record_client import fetch_record
         from watchword.kube.api import Api
         from watchword.kube.contexts import namespace_of
 
-        namespaces = list(self._namespaces) or [namespace_of(kubeconfig, context)]
+        namespaces = list(self._namespaces) or [namespace or namespace_of(kubeconfig, context)]
         self.record = fetch_record(api or Api(kubeconfig, context), self._system_namespace, namespaces, warn)
 
     def remarks(self) -> list[Remark]:

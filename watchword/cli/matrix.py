@@ -20,6 +20,7 @@ from watchword.analysis.matrix.selection import select
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
 from watchword.cli.output import count, print_json, print_table
+from watchword.cli.usage_input import check_standard_input, flows_option, read_use
 from watchword.errors import WatchwordError
 
 _BY_ISTIO = "Istio"  # in the column MTLS
@@ -42,13 +43,20 @@ _BY_ISTIO = "Istio"  # in the column MTLS
     help="Show only connections to this server. May be repeated.",
 )
 @click.option("--enforce", is_flag=True, help="Treat namespaces and policies in audit mode as enforced.")
-@options.formats("table", "json", "html", help_text="html is one interactive page that needs no network.")
+@flows_option
+@options.formats(
+    "table",
+    "json",
+    "html",
+    help_text="html is one interactive page that needs no network. It also shows what was used.",
+)
 def matrix(
     origin: ClusterOptions,
     source_names: tuple[str, ...],
     destination_names: tuple[str, ...],
     enforce: bool,
     output: str,
+    flow_files: tuple[str, ...] = (),
 ) -> None:
     """Show who can reach whom, and on which ports.
 
@@ -71,7 +79,11 @@ def matrix(
       watchword matrix -n shop --enforce
       watchword matrix --from outside --to 'shop/*' -o json
       watchword matrix -o html >matrix.html
+      watchword matrix -f manifests --flows october.json -o html >matrix.html
     """
+    if flow_files and output != "html":
+        raise click.UsageError("Only the page shows what was used; add -o html.")
+    check_standard_input(flow_files, *origin.files)
     evaluator = MatrixEvaluator(origin.snapshot(), enforce=enforce)
     ends = ends_of(evaluator)
     namespace = origin.namespace if "namespace" in origin.stated else None
@@ -95,7 +107,9 @@ def matrix(
             "only to": ", ".join(destination_names),
         }
         notes = [f"{words} {names}" for words, names in limits.items() if names]
-        click.echo(render_page(ends, results, [*notes, "as if audit were enforced"] if enforce else notes))
+        notes += ["as if audit were enforced"] if enforce else []
+        usage, remarks = read_use(origin, flow_files, ends)
+        click.echo(render_page(ends, results, notes, usage, [remark.text for remark in remarks]))
     elif output == "json":
         print_json(
             {"ends": [end.fields() for end in ends], "connections": MatrixReport(ends).entries(regroup(results, iter))}

@@ -1,33 +1,30 @@
-// Draws the graph. Each group is a card, and the cards stand in two columns. The edges run through the space between
-// the columns, so that none passes behind a name.
+// Draws the graph, at the places that layout.js gives.
 
 // Sizes are in pixels.
-const ROW = 26;
-const GAP = 10;
-const MAX_GAP = 44;
-const MARGIN = 24;
-const CARD = 236;
-const HUB = 156;
-const HUB_TOP = 5; // the hub sits above every row, so that no edge passes behind it
 const ARROW = 8;
-const EDGE_OFFSET = 4; // arrows leave a row this far above its middle, and arrive as far below
+const MAX_LABEL = 30; // characters
+const MIN_SCALE = 0.7; // a graph shrinks this far to fit the window, and beyond that it scrolls
 const CROWD = 80; // with more edges than this, all are drawn fainter
 const MAX_EDGES = 500; // with more edges than this, only those of the name under the pointer are drawn
 
-const heightOf = (group) => ROW * (1 + (group.expanded ? group.members.length : 0));
-const stacked = (some) => some.reduce((total, group) => total + heightOf(group) + GAP, 0);
+const ruler = document.createElement("canvas").getContext("2d");
 
-function balancedColumns() {
-  const ordered = [...groups.filter((group) => group.kind !== "workload"), ...namespaces];
-  const half = stacked(ordered) / 2;
-  const split = ordered.findIndex((group, at) => stacked(ordered.slice(0, at)) + heightOf(group) / 2 >= half);
-  return [ordered.slice(0, split), ordered.slice(split)];
+/** What follows a group's name: its mesh modes and its size. */
+function noteOf(group) {
+  const modes = new Set(group.members.map((end) => end.mesh).filter((mesh) => mesh && mesh !== "disabled"));
+  return [...modes, group.members.length].join(" · ");
+}
+
+function widthOf(item) {
+  const measured = (text, font) => Object.assign(ruler, { font: `${font} system-ui, sans-serif` }).measureText(text).width;
+  if (item.group) return measured(shortened(item.label, MAX_LABEL), "13px") + 2 * GAP;
+  const name = measured(shortened(item.name, MAX_LABEL), "600 13px");
+  return item === hub ? name + 2 * GAP : 24 + name + measured(noteOf(item), "11px") + 2 * GAP;
 }
 
 class Graph {
-  #columns; // chosen once, so that a card does not change sides when another expands
-  #places = new Map(); // by item: its box, and in which direction its edges leave
-  #rows = new Map();
+  #routes = new Map(); // by edge
+  #rows = new Map(); // by item, in the order of the keys: its elements. Some items have several places
   #edges = [];
   #edgeElements = new Map();
 
@@ -37,28 +34,32 @@ class Graph {
   }
 
   draw(edges, focus) {
-    const cards = this.#layOut(edges.some((edge) => edge.from === hub || edge.to === hub));
+    const room = byId("graph").parentNode.clientWidth;
+    const { boxes, cards, routes, width, height } = layOut(edges, widthOf, room);
+    const scale = Math.max(MIN_SCALE, room / width);
+    filled(byId("graph"), { viewBox: `0 0 ${width} ${height}`, width: width * scale, height: height * scale }, []);
+    [this.#edges, this.#routes] = [edges, routes];
+
+    const boxesOf = Map.groupBy(boxes, (box) => box.item);
+    const items = [hub, ...groups.flatMap((group) => [group, ...group.members])].filter((item) => boxesOf.has(item));
+    this.#rows = new Map(items.map((item) => [item, boxesOf.get(item).map((box) => this.#row(box))]));
     const linked = new Set(edges.flatMap(({ from, to }) => [from, to, from.group, to.group]));
-    this.#rows = new Map([...this.#places.keys()].map((item) => [item, this.#row(item)]));
-    this.#edges = edges;
-    for (const [item, row] of this.#rows) {
-      row.classList.toggle("chosen", item === focus);
-      row.classList.toggle("dim", Boolean(focus) && item !== focus && !linked.has(item));
-    }
-    (this.#rows.get(focus) ?? this.#rows.get(groups[0])).tabIndex = 0;
-    byId("cards").replaceChildren(...cards);
-    byId("rows").replaceChildren(...this.#rows.values());
+    this.#mark("chosen", (item) => item === focus);
+    this.#mark("dim", (item) => Boolean(focus) && item !== focus && !linked.has(item));
+    (this.#rows.get(focus) ?? this.#rows.get(groups[0]))[0].tabIndex = 0;
+    byId("cards").replaceChildren(...cards.map((card) => svg("rect", { class: "card", rx: 6, ...card })));
+    byId("rows").replaceChildren(...[...this.#rows.values()].flat());
     this.#drawEdges(edges.length > MAX_EDGES ? [] : edges);
     byId("edges").setAttribute("class", edges.length > CROWD ? "crowded" : "");
   }
 
   moveTo(item) {
-    this.#rows.get(item)?.focus();
+    this.#rows.get(item)?.[0].focus();
   }
 
   markFound(found) {
     const items = new Set(found.map((match) => (match.group ? itemOf(match) : match)));
-    for (const [item, row] of this.#rows) row.classList.toggle("found", items.has(item));
+    this.#mark("found", (item) => items.has(item));
   }
 
   markChosen(chosen) {
@@ -77,42 +78,18 @@ class Graph {
     byId("edges").replaceChildren(...this.#edgeElements.values());
   }
 
-  /** Works out every item's place, and returns the cards' elements. */
-  #layOut(withHub) {
-    const width = byId("graph").clientWidth;
-    const columns = (this.#columns ??= balancedColumns());
-    const view = byId("graph").parentNode.clientHeight;
-    const height = Math.max(view, ...columns.map((column) => stacked(column) - GAP + 2 * MARGIN));
-    byId("graph").setAttribute("height", height);
-
-    this.#places = new Map();
-    const cards = columns.flatMap((column, right) => {
-      const x = right ? width - MARGIN - CARD : MARGIN;
-      const slack = height - 2 * MARGIN - stacked(column) + GAP;
-      const extra = Math.min(slack / column.length, MAX_GAP);
-      let y = MARGIN + (slack - extra * (column.length - 1)) / 2;
-      return column.map((group) => {
-        const top = y;
-        for (const item of [group, ...(group.expanded ? group.members : [])]) {
-          this.#places.set(item, { x, y, width: CARD, facing: right ? -1 : 1 });
-          y += ROW;
-        }
-        y += GAP + extra;
-        return svg("rect", { class: "card", x, y: top, width: CARD, height: heightOf(group), rx: 6 });
-      });
-    });
-    if (withHub) this.#places.set(hub, { x: (width - HUB) / 2, y: HUB_TOP, width: HUB });
-    return cards;
+  #mark(name, test) {
+    for (const [item, rows] of this.#rows) for (const row of rows) row.classList.toggle(name, test(item));
   }
 
-  #row(item) {
-    const { x, y, width } = this.#places.get(item);
+  #row({ item, x, y, width, framed }) {
     const isGroup = groups.includes(item);
+    const indent = item === hub ? width / 2 : framed ? GAP : 24;
     const touches = (edge) => [edge.from, edge.to].some((other) => other === item || other.group === item);
     return svg(
       "g",
       {
-        class: `row ${item === hub ? "hub" : isGroup ? "group" : "end"}`,
+        class: `row ${item === hub ? "hub" : isGroup ? "group" : "end"}${framed ? " framed" : ""}`,
         transform: `translate(${x} ${y})`,
         role: "button",
         tabindex: -1,
@@ -125,13 +102,12 @@ class Graph {
       },
       svg("title", {}, item.name),
       svg("rect", { width, height: ROW, rx: item === hub ? ROW / 2 : 6 }),
-      isGroup ? this.#heading(item) : label(item === hub ? width / 2 : 24, item.label ?? item.name, 30),
+      isGroup ? this.#heading(item, width) : label(indent, item.label ?? item.name, MAX_LABEL),
     );
   }
 
-  #heading(group) {
-    const modes = new Set(group.members.map((end) => end.mesh).filter((mesh) => mesh && mesh !== "disabled"));
-    const note = [...modes, group.members.length].join(" · ");
+  #heading(group, width) {
+    const note = noteOf(group);
     const fold = (event) => {
       event.stopPropagation();
       this.on.expand(group, !group.expanded);
@@ -143,8 +119,8 @@ class Graph {
         svg("rect", { width: 22, height: ROW, rx: 6 }),
         svg("path", { d: group.expanded ? "M7 10h10l-5 7z" : "M9 8v10l7 -5z" }),
       ),
-      label(24, group.name, 27 - Math.ceil(note.length * 0.7)),
-      svg("text", { class: "note", x: CARD - 9, y: ROW / 2 }, note),
+      label(24, group.name, width < widthOf(group) ? 27 - Math.ceil(note.length * 0.7) : MAX_LABEL),
+      svg("text", { class: "note", x: width - 9, y: ROW / 2 }, note),
     ];
   }
 
@@ -165,35 +141,38 @@ class Graph {
   }
 
   #edgeElement(edge) {
-    const start = this.#anchor(edge.from, edge.to, -EDGE_OFFSET);
-    const tip = this.#anchor(edge.to, edge.from, EDGE_OFFSET);
-    const end = tip.x + tip.facing * ARROW;
-    const room = byId("graph").clientWidth / 2 - MARGIN - CARD;
-    const rise = Math.abs(tip.y - start.y);
-    // An edge within one column is an arc. A longer one bulges further, so that the arcs nest instead of crossing.
-    const pull = start.facing === tip.facing ? 20 + (room * rise) / (rise + 250) : Math.abs(end - start.x) / 2;
-    const bends = `${start.x + start.facing * pull} ${start.y} ${end + tip.facing * pull} ${tip.y}`;
-    const d = `M${start.x} ${start.y}C${bends} ${end} ${tip.y}`;
+    const [start, ...rest] = this.#routes.get(edge);
+    const tip = rest.pop();
+    const end = { x: tip.x + tip.facing * ARROW, y: tip.y };
+    let d = `M${start.x} ${start.y}`;
+    if (start.facing === tip.facing) {
+      // An edge within one column is an arc. A longer one bulges further, so that the arcs nest instead of crossing.
+      const rise = Math.abs(tip.y - start.y);
+      const pull = 16 + (100 * rise) / (rise + 250);
+      d += `C${start.x + pull} ${start.y} ${end.x + pull} ${end.y} ${end.x} ${end.y}`;
+    } else {
+      let last = start;
+      for (const point of [...rest, end]) {
+        const middle = (last.x + point.x) / 2;
+        d += `C${middle} ${last.y} ${middle} ${point.y} ${point.x} ${point.y}`;
+        last = point;
+      }
+    }
     return svg(
       "g",
       { class: `edge ${edge.cssClass}`, click: () => this.on.explain(edge) },
       svg("title", {}, `${edge.from.name} → ${edge.to.name}: ${edge.ports.join("; ")}`),
       svg("path", { class: "reach", d }),
       svg("path", { class: "wire", d }),
-      svg("path", { class: "head", d: `M${tip.x} ${tip.y}L${end} ${tip.y - 4}v8z` }),
+      svg("path", { class: "head", d: `M${tip.x} ${tip.y}L${end.x} ${tip.y - 4}v8z` }),
     );
   }
-
-  /** The point where an edge meets an item. The hub has no fixed side, and uses the one that faces the other item. */
-  #anchor(item, other, offset) {
-    const { x, y, width, facing = -this.#places.get(other).facing } = this.#places.get(item);
-    return { x: facing > 0 ? x + width : x, y: y + ROW / 2 + offset, facing };
-  }
 }
 
-/** A name's text element. A long name is shortened in the middle, since names tend to differ at their ends. */
-function label(x, text, maxLength) {
+/** A long name is shortened in the middle, since names tend to differ at their ends. */
+function shortened(text, maxLength) {
   const kept = Math.floor((maxLength - 1) / 2);
-  const short = text.length > maxLength ? `${text.slice(0, kept)}…${text.slice(-kept)}` : text;
-  return svg("text", { class: "name", x, y: ROW / 2 }, short);
+  return text.length > maxLength ? `${text.slice(0, kept)}…${text.slice(-kept)}` : text;
 }
+
+const label = (x, text, maxLength) => svg("text", { class: "name", x, y: ROW / 2 }, shortened(text, maxLength));

@@ -32,6 +32,7 @@ const on = {
 const graph = new Graph(on);
 
 function redraw() {
+  document.body.dataset.colour = byId("colour").value;
   edges = edgesFor(SHOWN[byId("show").value], focus);
   graph.draw(edges, focus);
   if (focus) showItem(focus, edges, on);
@@ -59,17 +60,21 @@ function search() {
 }
 
 function summarize() {
-  let [all, withMtls, audited] = [0, 0, 0];
+  let [all, withMtls, audited, used, unused] = [0, 0, 0, 0, 0];
   forEachPair(SHOWN.all, (source, destination, block) => {
     all += 1;
     withMtls += block.mtls;
     audited += block.audited;
+    used += SHOWN.used(source, destination, block);
+    unused += SHOWN.unused(source, destination, block);
   });
   const facts = [
     counted(workloads.length, "workload"),
     `${counted(all, "pair")} can connect`,
     `${withMtls.toLocaleString("en")} with mTLS`,
     audited && `${audited.toLocaleString("en")} with audit findings`,
+    hasUse && `${used.toLocaleString("en")} used`,
+    unused && `${unused.toLocaleString("en")} not seen`,
     ...notes,
   ];
   byId("summary").textContent = facts.filter(Boolean).join(" · ");
@@ -82,7 +87,8 @@ byId("search").addEventListener("keydown", ({ key, target }) => {
 byId("expand").addEventListener("click", () => expandAll(groups, true));
 byId("collapse").addEventListener("click", () => expandAll(groups, false));
 byId("show").addEventListener("change", redraw);
-byId("graph").addEventListener("click", ({ target }) => target === byId("graph") && reset());
+byId("colour").addEventListener("change", redraw);
+byId("graph").parentNode.addEventListener("click", ({ target }) => target.matches("main, #graph") && reset());
 addEventListener("resize", () => graph.draw(edges, focus));
 addEventListener("keydown", (event) => {
   if (event.key === "Escape") {
@@ -95,5 +101,9 @@ addEventListener("keydown", (event) => {
   }
 });
 
+if (hasUse) byId("colour").value = "use";
+for (const root of [document, byId("help").content]) {
+  for (const element of root.querySelectorAll(".needs-use")) element.hidden = !hasUse;
+}
 summarize();
 expandAll(namespaces, workloads.length <= MAX_EXPANDED);

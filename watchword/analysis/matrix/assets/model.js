@@ -7,9 +7,10 @@
 // An edge gathers all the allowed pairs from one item's ends to another's.
 //
 // The hub stands for most of the cluster. If most workloads reach one end on the same ports, as they do with DNS, those
-// pairs are drawn as one arrow from the hub. The same goes for one end that reaches most workloads.
+// pairs are drawn as one arrow from the hub. The same goes for one end that reaches most workloads. A pair
+// that was really used keeps its own arrow, unless most of the cluster used that end.
 
-const { ends, portResults, blocks, notes } = JSON.parse(byId("data").textContent);
+const { ends, portResults, blocks, notes, useNotes } = JSON.parse(byId("data").textContent);
 
 // This share of the workloads, or of the namespaces, counts as most of the cluster, if there are more than FEW in all.
 const COMMON_SHARE = 2 / 3;
@@ -19,12 +20,15 @@ const workloads = ends.filter((end) => end.kind === "workload");
 
 const GROUP_NAMES = { node: "Nodes", outside: "Outside", foreign: "Foreign", name: "DNS names" };
 
+/** An end's name within its group. Most workloads are Deployments, so that kind goes without saying. */
+const shortName = ({ name, namespace }) => (namespace ? name.slice(namespace.length + 1).replace(/^deploy\//, "") : name);
+
 /** A group for each namespace, and one for each other kind of end. */
 const groups = [...Map.groupBy(ends, (end) => `${end.kind} ${end.namespace}`).values()].map((members) => {
   const { kind, namespace } = members[0];
   const group = { name: namespace ?? GROUP_NAMES[kind], kind, members, expanded: false };
   for (const end of members) {
-    Object.assign(end, { group, members: [end], label: end.name.slice(namespace ? namespace.length + 1 : 0) });
+    Object.assign(end, { group, members: [end], label: shortName(end) });
   }
   return group;
 });
@@ -41,6 +45,22 @@ for (const block of blocks) {
   block.portResults = block.portResults.map((index) => portResults[index]);
   block.mtls = block.portResults.some((result) => result.mtls);
   block.audited = block.portResults.some((result) => result.audit);
+  block.uses = new Map(); // by source and then destination
+  for (const use of block.used ?? []) {
+    Object.assign(use, { from: ends[use.from], to: ends[use.to], portResult: portResults[use.portResult] });
+    getOrAdd(getOrAdd(block.uses, use.from, () => new Map()), use.to, () => []).push(use);
+  }
+}
+
+/** Whether the page was given any flows. */
+const hasUse = blocks.some((block) => block.used);
+
+const usesOf = (source, destination, block) => block.uses.get(source)?.get(destination) ?? [];
+
+/** Whether the record would have had a connection between them. It follows `Usage.state` in usage.py. */
+function isRecorded(source, destination) {
+  const named = source.namesAllServers || !destination.namespace || destination.namespace === source.namespace;
+  return Boolean(destination.ingressRecorded || (source.egressRecorded && named));
 }
 
 /** The filters of the "Show" menu. */
@@ -49,6 +69,8 @@ const SHOWN = {
   inside: (source, destination) => source.kind === "workload" && destination.kind === "workload",
   plain: (source, destination, block) => !block.mtls,
   audited: (source, destination, block) => block.audited,
+  used: (source, destination, block) => usesOf(source, destination, block).length > 0,
+  unused: (source, destination, block) => !SHOWN.used(source, destination, block) && isRecorded(source, destination),
 };
 
 function forEachPair(shown, visit) {
@@ -68,36 +90,44 @@ function getOrAdd(map, key, make) {
 }
 
 /** For each end, the ports on which most of the cluster reaches it ("in"), or is reached by it ("out"). */
-function commonPorts(direction) {
+function commonPorts(direction, some = blocks) {
   const peers = new Map();
-  for (const block of blocks) {
+  for (const block of some) {
     const [own, others] = direction === "in" ? [block.to, block.from] : [block.from, block.to];
     const inside = others.filter((end) => end.kind === "workload");
     for (const end of own) getOrAdd(getOrAdd(peers, end, () => new Map()), block.ports, () => []).push(inside);
   }
-  const isMost = (some, all) => all.length > FEW && some >= all.length * COMMON_SHARE;
-  const isCommon = (some) =>
-    isMost(some.length, workloads) || isMost(new Set(some.map((end) => end.group)).size, namespaces);
+  const isMost = (number, all) => all.length > FEW && number >= all.length * COMMON_SHARE;
+  const isCommon = (others) =>
+    isMost(new Set(others).size, workloads) || isMost(new Set(others.map((end) => end.group)).size, namespaces);
   const portsOf = (end) => [...(peers.get(end) ?? [])].filter(([, lists]) => isCommon(lists.flat()));
   return new Map(ends.map((end) => [end, new Set(portsOf(end).map(([ports]) => ports))]));
 }
 
 const [commonIn, commonOut] = [commonPorts("in"), commonPorts("out")];
+const usedPairs = blocks.flatMap(({ used = [], ports }) => used.map(({ from, to }) => ({ from: [from], to: [to], ports })));
+const [usedIn, usedOut] = [commonPorts("in", usedPairs), commonPorts("out", usedPairs)];
 
 /** All the allowed pairs from the ends of one item to those of another. */
 class Edge {
   parts = new Map(); // by block: its sources and destinations that are in this edge
   pairs = 0;
+  hasUnused = false; // it allows a port that the record would have shown in use, and does not
+  hasUnknown = false; // it has a pair whose use is not known
 
   constructor(from, to) {
     Object.assign(this, { from, to });
   }
 
   add(source, destination, block) {
-    const part = getOrAdd(this.parts, block, () => ({ sources: new Set(), destinations: new Set() }));
+    const part = getOrAdd(this.parts, block, () => ({ sources: new Set(), destinations: new Set(), uses: [] }));
     part.sources.add(source);
     part.destinations.add(destination);
     this.pairs += 1;
+    const uses = usesOf(source, destination, block);
+    part.uses.push(...uses);
+    if (isRecorded(source, destination)) this.hasUnused ||= uses.length < block.portCount;
+    else this.hasUnknown = part.hasUnknown = true;
   }
 
   /** A name for its "sources" or its "destinations": the end's if there is only one, and otherwise the item's. */
@@ -110,11 +140,17 @@ class Edge {
     return [...new Set([...this.parts.keys()].map((block) => block.ports))];
   }
 
-  /** The classes that colour it by its use of mTLS, and dash it if audit would deny any of it. */
+  get use() {
+    if ([...this.parts.values()].some((part) => part.uses.length)) return this.hasUnused ? "partly-used" : "used";
+    return this.hasUnknown ? "unknown" : "unused";
+  }
+
+  /** The classes that colour it by mTLS or by use, and dash it if audit would deny any of it. */
   get cssClass() {
     const own = [...this.parts.keys()];
     const proof = own.every((block) => block.mtls) ? "mtls" : own.some((block) => block.mtls) ? "mixed" : "plain";
-    return own.some((block) => block.audited) ? `${proof} audited` : proof;
+    const colour = byId("colour").value === "use" ? this.use : proof;
+    return own.some((block) => block.audited) ? `${colour} audited` : colour;
   }
 }
 
@@ -124,10 +160,11 @@ function edgesFor(shown, focus) {
   const focused = new Set(focus === hub ? [] : focus?.members);
   forEachPair(shown, (source, destination, block) => {
     let [from, to] = [itemOf(source), itemOf(destination)];
+    const [into, outOf] = SHOWN.used(source, destination, block) ? [usedIn, usedOut] : [commonIn, commonOut];
     if (focused.size) {
       if (!focused.has(source) && !focused.has(destination)) return;
-    } else if (source.kind === "workload" && commonIn.get(destination).has(block.ports)) from = hub;
-    else if (destination.kind === "workload" && commonOut.get(source).has(block.ports)) to = hub;
+    } else if (source.kind === "workload" && into.get(destination).has(block.ports)) from = hub;
+    else if (destination.kind === "workload" && outOf.get(source).has(block.ports)) to = hub;
     else if (focus === hub) return;
     const outgoing = getOrAdd(edges, from, () => new Map());
     getOrAdd(outgoing, to, () => new Edge(from, to)).add(source, destination, block);

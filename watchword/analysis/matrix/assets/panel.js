@@ -15,6 +15,7 @@ function crowdNotice(edges) {
 
 function showHelp(edges) {
   showInPanel(crowdNotice(edges), byId("help").content.cloneNode(true));
+  byId("use-notes").append(...useNotes.map((note) => html("li", {}, `${note[0].toUpperCase()}${note.slice(1)}.`)));
 }
 
 function showFound(found, on) {
@@ -64,12 +65,12 @@ function edgeEntry(edge, name, on) {
 
 function showEdge(edge, back) {
   const single = edge.from.group && edge.to.group;
-  const part = ([block, { sources, destinations }]) =>
+  const part = ([block, { sources, destinations, uses, hasUnknown }]) =>
     html(
       "section",
       {},
       !single && html("dl", {}, term("From", names(sources)), term("To", names(destinations))),
-      block.portResults.map(explained),
+      block.portResults.map((result) => explained(result, hasUse && useOf(result, uses, hasUnknown, single))),
     );
   showInPanel(
     html("h2", {}, `${edge.from.name} → ${edge.to.name}`),
@@ -79,7 +80,23 @@ function showEdge(edge, back) {
   );
 }
 
-function explained({ ports, mtls, ambient, egress, ingress, audit }) {
+/** What was seen on the ports of one result. `single` says that the edge has only one pair, which needs no naming. */
+function useOf(result, uses, hasUnknown, single) {
+  const own = uses.filter((use) => use.portResult === result);
+  if (!own.length) return [hasUnknown ? "not known" : html("b", { class: "denial" }, "not seen")];
+  return paged(own, ({ from, to, port, protocol, count, sampled, lastSeen }) =>
+    html(
+      "div",
+      {},
+      !single && html("div", {}, `${from.name} → ${to.name}`),
+      html("b", {}, `${port}/${protocol}`),
+      `: ${sampled ? "at least " : ""}${counted(count, "connection")}`,
+      html("div", { class: "faint" }, `last seen ${lastSeen}`),
+    ),
+  );
+}
+
+function explained({ ports, mtls, ambient, egress, ingress, audit }, use) {
   return html(
     "div",
     { class: `port-result ${mtls ? "mtls" : "plain"}` },
@@ -89,6 +106,7 @@ function explained({ ports, mtls, ambient, egress, ingress, audit }) {
       "dl",
       {},
       ambient === "ztunnel" && term("Ambient", "Between two ambient pods, only port 15008 is decided."),
+      use && term("Use", ...use),
       term("Egress", reason(egress)),
       term("Ingress", reason(ingress)),
       audit && term("Audit", html("b", { class: "denial" }, `would deny ${audit.direction}`), reason(audit)),

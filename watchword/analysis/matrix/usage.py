@@ -1,0 +1,220 @@
+"""Which of the connections between a matrix's ends were really made, for `diff` and the page of `matrix`.
+
+There are three answers. A connection is `used` if a flow shows it. It is `not seen` only if the lasting record would
+have had it: the record covers the client or the server, and has left out nothing of theirs. Otherwise its use is
+`unknown`. A log alone never gives `not seen`, since it lacks most of what no proxy carries.
+
+A flow names a workload, so it counts for each end into which policy splits that workload.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime
+from enum import StrEnum
+from functools import cache
+from typing import NamedTuple
+
+from identity.spiffe import SpiffeID
+from policy.addresses import parse_address
+from policy.flow import Direction
+from policy.peers import DomainName
+from policy.ports import PortRange, Protocol
+from watchword.analysis.flows.lasting_record import LastingRecord
+from watchword.analysis.flows.period import timestamp
+from watchword.analysis.flows.record import LoggedAccount, LoggedEnd, LogRecord
+from watchword.analysis.flows.recorded import SummedLine
+from watchword.analysis.foreign_identities import stand_ins_for
+from watchword.analysis.matrix.ends import EndKind, MatrixEnd
+from watchword.analysis.matrix.ports import PortSet
+
+
+class UseState(StrEnum):
+    """What is known of the use of some connections."""
+
+    USED = "used"
+    NOT_SEEN = "not-seen"
+    UNKNOWN = "unknown"
+
+
+class Use(NamedTuple):
+    """The connections that were made from one end to one port of another."""
+
+    source: MatrixEnd
+    destination: MatrixEnd
+    protocol: Protocol
+    port: int
+    connections: int
+    sampled: bool  # there were at least that many
+    last_seen: datetime
+
+    def is_in(self, ports: PortSet) -> bool:
+        return bool(ports & PortSet.of([PortRange(self.protocol, self.port, self.port)]))
+
+    def fields(self) -> dict[str, object]:
+        """As JSON output shows it."""
+        return {
+            "from": self.source.name,
+            "to": self.destination.name,
+            "protocol": self.protocol,
+            "port": self.port,
+            "count": self.connections,
+            "sampled": self.sampled,
+            "lastSeen": timestamp(self.last_seen),
+        }
+
+
+class Usage:
+    """The flows that went through, by the ends that they belong to. With no flows and no record, nothing is known."""
+
+    def __init__(
+        self, ends: Sequence[MatrixEnd], lines: Iterable[LogRecord] = (), record: LastingRecord | None = None
+    ) -> None:
+        """`lines` includes the flows of `record`, and may be what fills it."""
+        self._finder = _EndFinder(ends)
+        self._to = defaultdict[MatrixEnd, list[Use]](list)
+        self._unclear: set[tuple[MatrixEnd, Direction]] = set()  # it has flows whose peer or port was not kept
+        self._withheld: set[MatrixEnd] = set()  # it has reached servers that its record does not name
+        self.strays: set[str] = set()  # the pods and workloads that have flows, and are not among the ends
+        self._add(lines)
+        self._recorded: set[MatrixEnd] = set()
+        if record and not record.damaged:
+            self._recorded = {end for end in ends if end.namespace in record.coverage}
+            for namespace, workload in record.left_out():
+                lacking = self._finder.named(f"{namespace}/{workload}") if workload else self._finder.within(namespace)
+                self._recorded.difference_update(lacking)
+
+    def between(self, sources: Collection[MatrixEnd], destinations: Iterable[MatrixEnd], ports: PortSet) -> list[Use]:
+        """The uses from any of the sources to any of the destinations, on these ports. The latest is first."""
+        uses = (use for end in destinations for use in self._to.get(end, ()))
+        found = [use for use in uses if use.source in sources and use.is_in(ports)]
+        return sorted(
+            found, key=lambda use: (-use.last_seen.timestamp(), use.source.name, use.destination.name, use.port)
+        )
+
+    def state(self, sources: Collection[MatrixEnd], destinations: Collection[MatrixEnd], ports: PortSet) -> UseState:
+        """`used` if any of these connections is, and `not seen` if all are."""
+        if self.between(sources, destinations, ports):
+            return UseState.USED
+        # A server's record speaks for all its clients. For the other servers, each client's own must.
+        others = {end.namespace for end in destinations if not self.has_all(end, Direction.INGRESS)}
+        known = not others or all(
+            self.has_all(end, Direction.EGRESS) and (self.names_all_servers(end) or others <= {None, end.namespace})
+            for end in sources
+        )
+        return UseState.NOT_SEEN if known else UseState.UNKNOWN
+
+    def has_all(self, end: MatrixEnd, direction: Direction) -> bool:
+        """Whether the record has all of this end's flows in one direction."""
+        return end in self._recorded and (end, direction) not in self._unclear
+
+    def names_all_servers(self, end: MatrixEnd) -> bool:
+        """False for a client in a tenant's record that has reached some workload of another namespace."""
+        return end not in self._withheld
+
+    def _add(self, lines: Iterable[LogRecord]) -> None:
+        sides = defaultdict[tuple[MatrixEnd, MatrixEnd, Protocol, int], dict[Direction, Use]](dict)
+        denied: set[tuple[MatrixEnd, MatrixEnd, Protocol, int]] = set()  # by the server, at least once
+        for line in lines:
+            made = line.verdict == "allow" and line.went_through
+            if line.protocol is None or not (made or line.direction is Direction.INGRESS):
+                continue
+            if line.peer.withheld or line.peer.unnamed or not line.destination.port:
+                if made:
+                    self._note_unclear(line)
+                continue
+            for source, destination in self._pairs(line):
+                key = source, destination, line.protocol, line.destination.port
+                if made:
+                    sides[key][line.direction] = _with_line(sides[key].get(line.direction), key, line)
+                else:
+                    denied.add(key)
+        for key, by_side in sides.items():
+            # Both sides count a connection. A client that has no tunnel may not know that the server denied it.
+            if Direction.INGRESS in by_side or key not in denied:
+                use = by_side.get(Direction.INGRESS) or by_side[Direction.EGRESS]
+                self._to[key[1]].append(use._replace(last_seen=max(side.last_seen for side in by_side.values())))
+
+    def _note_unclear(self, line: LogRecord) -> None:
+        for end in self._finder.find(line.subject):
+            if line.peer.withheld:
+                self._withheld.add(end)
+            else:
+                self._unclear.add((end, line.direction))
+
+    def _pairs(self, line: LogRecord) -> list[tuple[MatrixEnd, MatrixEnd]]:
+        for end in (line.source, line.destination):
+            if end.pod and not self._finder.find(end):
+                self.strays.add(end.pod)
+        sources = self._finder.find(line.source)
+        return [(source, end) for source in sources for end in self._finder.find(line.destination, source)]
+
+
+def _with_line(use: Use | None, key: tuple[MatrixEnd, MatrixEnd, Protocol, int], line: LogRecord) -> Use:
+    sampled = line.sampled if isinstance(line, SummedLine) else line.by == "table"
+    if use is None:
+        return Use(*key, line.count, sampled, line.time)
+    return Use(*key, use.connections + line.count, use.sampled or sampled, max(use.last_seen, line.time))
+
+
+class _EndFinder:
+    """Finds the matrix's ends for one end of a flow."""
+
+    def __init__(self, ends: Sequence[MatrixEnd]) -> None:
+        self._of_kind = {kind: [end for end in ends if end.kind is kind] for kind in EndKind}
+        self._named = defaultdict[str, list[MatrixEnd]](list)  # by each name that a flow may give a pod or workload
+        self._stems = defaultdict[LoggedAccount, list[tuple[str, MatrixEnd]]](list)  # how their pods' names begin
+        for end in self._of_kind[EndKind.WORKLOAD]:
+            if pod := end.example.pod:
+                for name in {pod.workload, *end.pods}:
+                    self._named[f"{end.namespace}/{name}"].append(end)
+                stem = pod.workload.rpartition("/")[2]
+                account = LoggedAccount(pod.ref.namespace, pod.service_account)
+                self._stems[account].append((stem[:-1] if stem.endswith("*") else f"{stem}-", end))
+        self._by_stem = cache(self._search_stems)
+
+    def named(self, name: str) -> list[MatrixEnd]:
+        return self._named.get(name, [])
+
+    def within(self, namespace: str) -> list[MatrixEnd]:
+        return [end for end in self._of_kind[EndKind.WORKLOAD] if end.namespace == namespace]
+
+    def find(self, logged: LoggedEnd, client: MatrixEnd | None = None) -> list[MatrixEnd]:
+        """`client` is given for a server, since a DNS name is an end only for the clients that have a rule for it."""
+        if logged.pod and logged.account:
+            is_pod = logged.pod.count("/") == 1
+            return self.named(logged.pod) or (self._by_stem(logged.account, logged.pod) if is_pod else [])
+        nodes = self._of_kind[EndKind.NODE]
+        if logged.node:  # manifests seldom have the real nodes, and then those that were made up stand for them
+            return [end for end in nodes if end.name.partition("[")[0] == logged.node] or nodes
+        if logged.identity:
+            foreign = self._of_kind[EndKind.FOREIGN]
+            candidates = stand_ins_for(SpiffeID.parse(logged.identity))
+            matches = ([end for end in foreign if end.identity == candidate] for candidate in candidates)
+            return _at(logged.address, next(filter(None, matches), []))
+        if logged.domain_name and (by_name := self._of_name(logged.domain_name, client)):
+            return _at(logged.address, by_name)
+        return (_at(logged.address, nodes) if logged.address else []) or _at(
+            logged.address, self._of_kind[EndKind.OUTSIDE]
+        )
+
+    def _search_stems(self, account: LoggedAccount, pod: str) -> list[MatrixEnd]:
+        """For a pod that has gone, or that manifests lack: the workload of its account whose name begins its own."""
+        name = pod.partition("/")[2]
+        found = [(stem, end) for stem, end in self._stems.get(account, ()) if end.replicated and name.startswith(stem)]
+        longest = max((stem for stem, _ in found), key=len, default="")
+        return [end for stem, end in found if stem == longest]
+
+    def _of_name(self, name: str, client: MatrixEnd | None) -> list[MatrixEnd]:
+        """The ends of the narrowest pattern that matches the name, among those that the client has a rule for."""
+        own = [(end.domain_name or "", end) for end in self._of_kind[EndKind.NAME] if client in end.clients]
+        patterns = [pattern for pattern, _ in own if DomainName(pattern).matches_name(name)]
+        narrowest = max(patterns, key=lambda pattern: (pattern == name, len(pattern)), default=None)
+        return [end for pattern, end in own if pattern == narrowest]
+
+
+def _at(address: str, ends: list[MatrixEnd]) -> list[MatrixEnd]:
+    """Those of the ends that have this address. If the flow gives none, it may have been any of them."""
+    if not address:
+        return ends
+    parsed = parse_address(address)
+    return [end for end in ends if parsed in end.addresses]
