@@ -10,7 +10,7 @@ from watchword.analysis.entry_nodes import exposed_services
 from watchword.analysis.mesh_labels import follow_relabelling, foresee_annotations
 from watchword.analysis.placement import place
 from watchword.analysis.workloads import Workload, workloads_of
-from watchword.sources.files import Manifest, objects_of
+from watchword.sources.files import FileFinding, Manifest, objects_of
 from watchword.sources.installation import Installation
 
 
@@ -19,14 +19,23 @@ class Snapshot:
 
     `given` holds the manifests as they were passed in. `manifests` holds them after `place` has made up the missing
     pods, nodes and addresses, and with the pods marked that Istio will take into its ambient mesh.
+
+    `left_out` has a warning for each thing that was not read and could change an answer, such as a kind that may not be
+    listed. Whoever reads the manifests prints those warnings. A command must not call its answer complete if there are
+    any.
     """
 
     def __init__(
-        self, manifests: Sequence[Manifest], installation: Installation, previous: Sequence[Manifest] = ()
+        self,
+        manifests: Sequence[Manifest],
+        installation: Installation,
+        previous: Sequence[Manifest] = (),
+        left_out: Sequence[FileFinding] = (),
     ) -> None:
         """`previous` is an earlier snapshot's `manifests`. What was made up for that one stays the same here."""
         self.installation = installation
         self.given = manifests
+        self.left_out = left_out
         self.manifests = foresee_annotations(place(manifests, previous), manifests)
         self.cluster = self.new_cluster()
 
@@ -54,4 +63,5 @@ class Snapshot:
                     for pod in pods_of.pop(new.ref, ()):
                         del by_ref[pod.ref]
             by_ref[new.ref] = manifest
-        return Snapshot(follow_relabelling(list(by_ref.values()), self.given), self.installation, self.manifests)
+        applied = follow_relabelling(list(by_ref.values()), self.given)
+        return Snapshot(applied, self.installation, self.manifests, self.left_out)

@@ -27,7 +27,7 @@ from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
 from watchword.cli.output import count, print_findings, print_json
 from watchword.errors import printable
-from watchword.sources.files import FileFinding, Manifests
+from watchword.sources.files import Manifests
 from watchword.sources.installation import Installation
 
 _CHECKS = (
@@ -105,7 +105,8 @@ def check(
     errors, warnings = ([finding for finding in findings if finding.warning is kind] for kind in (False, True))
     if output == "json":
         totals = {"valid": not errors, "files": files, "objects": objects, "skipped": skipped}
-        print_json(totals | {"errors": list(map(_as_json, errors)), "warnings": list(map(_as_json, warnings))})
+        listed = {"errors": errors, "warnings": warnings}
+        print_json(totals | {key: [finding.fields() for finding in found] for key, found in listed.items()})
     else:
         print_findings(findings)
         summary = f"{count(objects, 'object')} in {count(files, 'file') if paths or origin.files else 'the cluster'}"
@@ -119,7 +120,3 @@ def check(
 def _lint(context: LintContext) -> Iterator[LintWarning]:
     for find in _CHECKS:
         yield from find(context)
-
-
-def _as_json(finding: FileFinding) -> dict[str, object]:
-    return {"file": finding.file, "line": finding.line, "field": finding.field, "message": finding.message}

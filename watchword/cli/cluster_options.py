@@ -53,11 +53,11 @@ class ClusterOptions(NamedTuple):
         """Read the files or the cluster, and print what is wrong with them. An error in a file raises."""
         if self.files:
             manifests = Manifests(self.files, self.namespace, self.installation())
-            snapshot = Snapshot(manifests.checked(), self.installation())
+            snapshot = Snapshot(manifests.checked(), self.installation(), left_out=manifests.left_out)
             print_findings(manifests.warnings)
             return snapshot
         listing = self.listing()
-        snapshot = Snapshot(listing.manifests, self.installation(listing))
+        snapshot = Snapshot(listing.manifests, self.installation(listing), left_out=listing.unlisted)
         listing.add_refusals(snapshot.cluster)
         print_findings([*listing.unlisted, *(finding for finding in listing.findings if not finding.warning)])
         return snapshot

@@ -21,7 +21,8 @@ from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
 from watchword.cli.output import count, print_findings, print_json, print_table
 from watchword.errors import WatchwordError, printable
-from watchword.sources.files import Manifests
+from watchword.sources.files import FileFinding, Manifests
+from watchword.wording import some_of
 
 _EFFECT_LABELS = {
     Effect.OPENS: "opens",
@@ -89,10 +90,11 @@ def diff(origin: ClusterOptions, new_files: tuple[str, ...], overlay: bool, enfo
     before, after = MatrixEvaluator(old, enforce=enforce == "both"), MatrixEvaluator(new, enforce=enforce is not None)
     ends = ends_of(before, after)
     results = list(evaluate_pairs(ends, ends, changed))
+    left_out = list(dict.fromkeys([*old.left_out, *manifests.left_out]))
     if output == "json":
-        print_json(_as_json(ends, results))
+        print_json(_as_json(ends, results) | {"leftOut": [finding.fields() for finding in left_out]})
     else:
-        _print(ends, results)
+        _print(ends, results, left_out)
         if after.audits:
             click.echo("Audit mode denies nothing yet; add --enforce to see what enforcing it would change.")
     sys.exit(1 if count_pairs(results) else 0)
@@ -117,7 +119,7 @@ class _Row(NamedTuple):
     cells: tuple[str | None, ...]
 
 
-def _print(ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]]) -> None:
+def _print(ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]], left_out: list[FileFinding]) -> None:
     for title, names in (("Added", _missing_from(0, ends)), ("Removed", _missing_from(1, ends))):
         if names:
             click.echo(f"{title}: {printable(', '.join(names))}\n")
@@ -135,7 +137,10 @@ def _print(ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]
         if any(AmbientPath.ZTUNNEL in (change.ambient_before, change.ambient_after) for change in changes):
             click.echo(f"Between two ambient pods only port {HBONE_PORT} is decided, and the mTLS is Istio's own.")
     else:
-        click.echo("No connection changes.")
+        click.echo("No connection changes in what was read." if left_out else "No connection changes.")
+    if left_out:
+        places = some_of(list(dict.fromkeys(finding.place for finding in left_out)))
+        click.echo(printable(f"This may be incomplete, since something was left out; see the warnings on {places}."))
 
 
 def _rows(result: PairResult[VerdictChange]) -> Iterator[_Row]:

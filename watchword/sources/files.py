@@ -50,10 +50,17 @@ class FileFinding(Struct, frozen=True):
     message: str
     warning: bool = False
 
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
     def __str__(self) -> str:
-        place = f"{self.file}:{self.line}" if self.line else self.file
-        parts = (place, "warning" if self.warning else "error", self.field, self.message)
+        parts = (self.place, "warning" if self.warning else "error", self.field, self.message)
         return printable(": ".join(part for part in parts if part))
+
+    def fields(self) -> dict[str, object]:
+        """As JSON output shows it."""
+        return {"file": self.file, "line": self.line, "field": self.field, "message": self.message}
 
 
 class BadFilesError(WatchwordError):
@@ -107,6 +114,7 @@ class Manifests:
         self._set_aside = set_aside
         self.files = 0  # how many files were read
         self.findings: list[FileFinding] = []  # the errors and the warnings
+        self.left_out: list[FileFinding] = []  # the warnings that name something unread which could change an answer
         self.skipped = Counter[str]()  # the documents of kinds that Watchword does not read, by kind
         self._default_namespace = default_namespace
         self._blank_files: list[str] = []
@@ -178,7 +186,7 @@ class Manifests:
             text = read_text(path)
             if not text.strip():
                 self._blank_files.append(file)
-                self.findings.append(FileFinding(file, None, None, "is empty, as after a failed export", warning=True))
+                self._leave_out(file, None, "is empty, as after a failed export")
             for document in parse(text):
                 self._read(file, document)
         except UnreadableError as error:
@@ -223,6 +231,11 @@ class Manifests:
             if max_depth is None or len(path) <= max_depth:
                 advice = "write --- between two objects" if len(path) == 1 else "write it once"
                 self._report(file, line, path, f"duplicate key, first at line {document.line_of(path)}; {advice}")
+
+    def _leave_out(self, file: str, line: int | None, message: str) -> None:
+        finding = FileFinding(file, line, None, message, warning=True)
+        self.findings.append(finding)
+        self.left_out.append(finding)
 
     def _report(self, file: str, line: int, path: FieldPath, message: str, warning: bool = False) -> None:
         # Shorten long keys first. Only their start is shown, and one may be in the path of thousands of findings.
