@@ -12,6 +12,7 @@ from sys import intern
 
 from policy.selectors import Labels
 
+KNATIVE_SERVICE = "KnativeService"  # stands for Knative's kind Service, which is not Kubernetes'
 # kubectl's abbreviations. Any other kind is written in lower case.
 _SHORT_KINDS = {
     "Deployment": "deploy",
@@ -19,11 +20,15 @@ _SHORT_KINDS = {
     "StatefulSet": "sts",
     "DaemonSet": "ds",
     "ReplicationController": "rc",
+    "DeploymentConfig": "dc",
+    KNATIVE_SERVICE: "ksvc",
+    "ServiceAccount": "sa",
 }
 # These name each ReplicaSet after themselves, plus a hash that its pods carry in this label.
 _HASH_LABELS = {"Rollout": "rollouts-pod-template-hash", "Deployment": "pod-template-hash"}
-_KNATIVE_LABEL = "serving.knative.dev/service"
-_LASTING_KINDS = (*_SHORT_KINDS, "Rollout", "CronJob", "ksvc")  # their names are chosen, however random they may look
+KNATIVE_LABEL = "serving.knative.dev/service"
+_OPENSHIFT_LABEL = "deploymentconfig"
+_LASTING_KINDS = (*_SHORT_KINDS, "Rollout", "CronJob")  # their names are chosen, however random they may look
 
 # A CronJob ends a Job's name with the minute since 1970. These are the years 2019 to 2084, and no date like 20260131.
 _SCHEDULED_JOB = re.compile(r"(.+)-(?:2[6-9]|[3-5][0-9])[0-9]{6}")
@@ -41,21 +46,22 @@ def workload_name(pod_name: str, generate_name: str, labels: Labels, owner_kind:
 
     The owner is the pod's controller, and is empty if it has none.
     """
-    if owner_kind == "ReplicaSet":
-        if _KNATIVE_LABEL in labels:  # each revision has a Deployment of its own
-            owner_kind, owner_name = "ksvc", labels[_KNATIVE_LABEL]
-        else:
-            owner_kind, owner_name = _owner_of_replica_set(owner_name, labels)
-    if owned := _of_owner(owner_kind, owner_name):
+    if owned := _of_owner(*lasting_owner(owner_kind, owner_name, labels)):
         return owned
     return intern(f"{generate_name}*") if generate_name and pod_name.startswith(generate_name) else pod_name
 
 
-def _owner_of_replica_set(name: str, labels: Labels) -> tuple[str, str]:
-    for kind, label in _HASH_LABELS.items():
-        if label in labels and name.endswith(suffix := f"-{labels[label]}"):
-            return kind, name.removesuffix(suffix)
-    return "ReplicaSet", name
+def lasting_owner(kind: str, name: str, labels: Labels) -> tuple[str, str]:
+    """For a pod with these labels whose owner lasts for one release, that owner's owner. Any other stays as it is."""
+    if kind == "ReplicaSet":
+        if KNATIVE_LABEL in labels:  # each revision has a Deployment of its own
+            return KNATIVE_SERVICE, labels[KNATIVE_LABEL]
+        for parent, label in _HASH_LABELS.items():
+            if label in labels and name.endswith(suffix := f"-{labels[label]}"):
+                return parent, name.removesuffix(suffix)
+    if kind == "ReplicationController" and name.rpartition("-")[0] == labels.get(_OPENSHIFT_LABEL):
+        return "DeploymentConfig", labels[_OPENSHIFT_LABEL]
+    return kind, name
 
 
 @functools.lru_cache(maxsize=256)  # the API server lists by name, so replicas come together

@@ -214,7 +214,7 @@ async def test_a_role_that_predates_claims_and_pools_still_serves(kubernetes, tm
     nursery.start_soon(source.run, events.extend)
     await until(lambda: events and not source.stale_kinds)
     listing = await trio.to_thread.run_sync(Listing, api)
-    assert [finding.file for finding in listing.unlisted] == ["addressclaims"]
+    assert [finding.file for finding in listing.unlisted] == ["addressclaims", "replicationcontrollers"]
 
 
 def test_an_admin_policy_may_allow_domain_names_and_fails_closed_if_it_denies_them(kubernetes, issuer):

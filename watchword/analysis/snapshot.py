@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from policy.cluster import Cluster
-from policy.objects import Ref
+from policy.objects import EndpointSlice, Pod, Ref
 from policy.readers.controllers import Controller
+from policy.readers.endpoints import is_mirrored
 from watchword.analysis.entry_nodes import exposed_services
 from watchword.analysis.mesh_labels import follow_relabelling, foresee_annotations
 from watchword.analysis.placement import place
-from watchword.analysis.workloads import Workload, workloads_of
+from watchword.analysis.workloads import Workload, is_made_from, workloads_of
 from watchword.sources.files import FileFinding, Manifest, objects_of
 from watchword.sources.installation import Installation
 
@@ -56,12 +57,30 @@ class Snapshot:
         """The snapshot as it would be after `kubectl apply` of these manifests, and the rollouts that follow."""
         by_ref = {manifest.object.ref: manifest for manifest in self.given}
         pods_of = dict(workloads_of(self.given))
-        for manifest in manifests:
-            new, old = manifest.object, by_ref.get(manifest.object.ref)
-            if old and isinstance(new, Controller) and isinstance(old.object, Controller):  # noqa: SIM102
-                if new.template != old.object.template:  # its pods go, and `place` makes stand-ins from the template
-                    for pod in pods_of.pop(new.ref, ()):
-                        del by_ref[pod.ref]
-            by_ref[new.ref] = manifest
+        given = {manifest.object.ref: manifest for manifest in manifests}
+        # Applied Endpoints replace the slices that the cluster made from the earlier ones.
+        remirrored = set(_mirrored_slices(given.values()).values())
+        for ref, service in _mirrored_slices(self.given).items():
+            if service in remirrored:
+                del by_ref[ref]
+        for new, _ in given.values():
+            pods = pods_of.get(new.ref, ())
+            if isinstance(new, Controller) and _rolls_out(new, by_ref.get(new.ref), pods):
+                for pod in pods:  # they go, and `place` makes stand-ins from the template
+                    del by_ref[pod.ref]
+        by_ref |= given
         applied = follow_relabelling(list(by_ref.values()), self.given)
         return Snapshot(applied, self.installation, self.manifests, self.left_out)
+
+
+def _rolls_out(new: Controller, old: Manifest | None, pods: Iterable[Pod]) -> bool:
+    """Whether applying a controller replaces its pods. Other projects' kinds are not listed, so `old` may be None."""
+    if old and isinstance(old.object, Controller):
+        return (new.templates, new.template_of) != (old.object.templates, old.object.template_of)
+    return not all(is_made_from(pod, new) for pod in pods)
+
+
+def _mirrored_slices(manifests: Iterable[Manifest]) -> dict[Ref, Ref]:
+    """The Service of each EndpointSlice that was made from Endpoints."""
+    slices = ((found, document) for found, document in manifests if isinstance(found, EndpointSlice))
+    return {found.ref: found.service for found, document in slices if is_mirrored(document)}

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from policy.objects import Pod, Ref
-from policy.readers.controllers import CONTROLLER_KINDS, Controller, read_owner, spec_of
+from policy.readers.controllers import CONTROLLER_KINDS, Controller, pod_templates, read_owner
 from policy.readers.core import AMBIENT_ANNOTATION
 from policy.readers.field import Field
+from policy.workload_names import KNATIVE_LABEL, KNATIVE_SERVICE, lasting_owner, short_kind
 from watchword.sources.files import Manifest
 
-_TEMPLATE_HASH = "pod-template-hash"
+_TEMPLATE_HASH, _ROLLOUT_HASH = "pod-template-hash", "rollouts-pod-template-hash"
 _MADE_UP = "stand-in"  # goes where Kubernetes would put a hash or a random suffix
 # Two stand-ins are enough to show how replicas reach each other. A StatefulSet gets more, because each of its pods has
 # labels of its own that a policy may select.
@@ -25,11 +26,18 @@ _UNSTABLE_LABELS = (
     *(_TEMPLATE_HASH, "controller-revision-hash", "pod-template-generation", "controller-uid", "job-name"),
     *("statefulset.kubernetes.io/", "apps.kubernetes.io/", "batch.kubernetes.io/", "topology.kubernetes.io/"),
     *("app.kubernetes.io/version", "helm.sh/chart"),
+    *(_ROLLOUT_HASH, "serving.knative.dev/revision", "serving.knative.dev/configurationGeneration"),
 )
+# The kinds that last for one release or run, each with the kinds of workload that it can be a part of.
+_PARENT_KINDS = {
+    "ReplicaSet": ("Deployment", "Rollout"),
+    "Job": ("CronJob",),
+    "ReplicationController": ("DeploymentConfig",),
+}
 
 
 class Workload(NamedTuple):
-    """A controller with its live pods, or a pod that has no controller."""
+    """A controller with its live pods, a pod that has no controller, or a ServiceAccount with its stand-in."""
 
     ref: Ref
     pods: tuple[Pod, ...]
@@ -37,49 +45,56 @@ class Workload(NamedTuple):
     @property
     def name(self) -> str:
         """The name that users give on the command line, such as shop/deploy/web."""
-        kind = CONTROLLER_KINDS.get(self.ref.kind)
-        if kind:
-            return f"{self.ref.namespace}/{kind.short_name}/{self.ref.name}"
-        return str(self.ref)
+        ref = self.ref
+        return str(ref) if ref.kind == "Pod" else f"{ref.namespace}/{short_kind(ref.kind)}/{ref.name}"
 
 
 def workloads_of(manifests: Sequence[Manifest]) -> list[Workload]:
     """Group the live pods by their top-level controller. The result is sorted by name."""
-    owners = {
-        controller.ref: read_owner(controller.ref, document)
-        for controller, document in manifests
-        if isinstance(controller, Controller)
-    }
     pods = defaultdict[Ref, list[Pod]](list)
-    for pod, document in manifests:
-        if isinstance(pod, Pod) and not pod.finished:
-            owner = read_owner(pod.ref, document) or pod.ref
-            # Go up one more level where there is one: from a ReplicaSet to its Deployment, or a Job to its CronJob.
-            pods[owners.get(owner, _deployment_of(owner, pod)) or owner].append(pod)
+    for pod, owners in _live_pods(manifests, _parents(manifests)):
+        pods[owners[-1]].append(pod)
     found = (Workload(ref, tuple(sorted(members, key=lambda pod: pod.ref))) for ref, members in pods.items())
     return sorted(found, key=lambda workload: workload.name)
 
 
 def stand_ins(manifests: Sequence[Manifest]) -> Iterator[dict[str, Any]]:
-    """Pod manifests for each controller that has no live pod and is not owned by another controller."""
-    running = {workload.ref for workload in workloads_of(manifests)}
-    taken = {manifest.object.ref for manifest in manifests}
-    for controller, document in manifests:
-        if isinstance(controller, Controller) and not (
-            controller.ref in running or read_owner(controller.ref, document)
-        ):
-            ref, spec = controller.ref, spec_of(Field(document))
-            for index in _indexes(controller, spec):
+    """Pod manifests for each controller that has no live pod and is not a part of another workload."""
+    by_ref = {manifest.object.ref: manifest for manifest in manifests}
+    taken = set(by_ref)
+    for controller, document in _idle_controllers(manifests):
+        ref = controller.ref
+        source, written = by_ref.get(controller.template_of or ref, (None, {}))
+        if not isinstance(source, Controller):
+            continue
+        for template, field in zip(source.templates, pod_templates(Field(written)), strict=False):
+            for index in _indexes(controller, Field(document)["spec"]):
                 name = _pod_name(ref, index)
-                labels = {**_added_labels(ref, name, index), **controller.template.labels}
+                labels = {**_added_labels(ref, name, index), **template.labels}
                 while Ref("Pod", ref.namespace, name) in taken:
                     name += "x"
                 taken.add(Ref("Pod", ref.namespace, name))
-                owner = {"apiVersion": document["apiVersion"], "kind": ref.kind, "name": ref.name, "controller": True}
-                metadata = {"name": name, "namespace": ref.namespace, "labels": labels, "ownerReferences": [owner]}
-                if controller.template.istio_redirected:
+                owner = {"apiVersion": document["apiVersion"], "kind": document["kind"], "name": ref.name}
+                metadata = _metadata(Ref("Pod", ref.namespace, name), owner) | {"labels": labels}
+                if template.istio_redirected:
                     metadata["annotations"] = {AMBIENT_ANNOTATION: "enabled"}
-                yield {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec["template"]["spec"].value}
+                yield {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": field["spec"].value}
+
+
+def account_stand_in(account: Ref) -> dict[str, Any]:
+    """The manifest of a pod that stands for all of a ServiceAccount's. No real pod can have the `_` in its name."""
+    pod = Ref("Pod", account.namespace, f"{account.name[:_MAX_STEM_LENGTH]}_{_MADE_UP}")
+    metadata = _metadata(pod, {"apiVersion": "v1", "kind": account.kind, "name": account.name})
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"serviceAccountName": account.name}}
+
+
+def is_made_from(pod: Pod, controller: Controller) -> bool:
+    """Whether one of the controller's templates would give just this pod, as far as policy can tell."""
+
+    def traits(each: Pod) -> object:
+        return stable_labels(each), each.service_account, each.host_network, each.ports
+
+    return traits(pod) in map(traits, controller.templates)
 
 
 def stable_labels(pod: Pod) -> dict[str, str]:
@@ -87,15 +102,60 @@ def stable_labels(pod: Pod) -> dict[str, str]:
     return {key: value for key, value in pod.labels.items() if not key.startswith(_UNSTABLE_LABELS)}
 
 
-def _deployment_of(owner: Ref, pod: Pod) -> Ref | None:
-    """The Deployment that owns a ReplicaSet, worked out from names when the ReplicaSet's manifest is missing.
+def _parents(manifests: Sequence[Manifest]) -> dict[Ref, Ref]:
+    """For each controller, the workload that it is a part of, as a ReplicaSet is of a Deployment, or else itself."""
+    parents = {}
+    for controller, document in manifests:
+        if isinstance(controller, Controller):
+            ref, owner = controller.ref, read_owner(controller.ref, document)
+            parents[ref] = owner if owner and owner.kind in _PARENT_KINDS.get(ref.kind, ()) else ref
+    return parents
 
-    A Deployment names each ReplicaSet after itself, plus a hash that the pods carry as a label.
+
+def _live_pods(manifests: Sequence[Manifest], parents: dict[Ref, Ref]) -> Iterator[tuple[Pod, tuple[Ref, ...]]]:
+    """Each live pod with its owners, from the nearest up to its workload. A pod that has none is its own."""
+    for pod, document in manifests:
+        if isinstance(pod, Pod) and not pod.finished:
+            owner = read_owner(pod.ref, document) or pod.ref
+            parent = parents.get(owner)
+            if parent is None:  # the owner's manifest is missing, so go by names
+                kind, name = lasting_owner(owner.kind, owner.name, pod.labels)
+                parent = Ref(kind, owner.namespace, name)
+            if parent.kind == "Deployment" and KNATIVE_LABEL in pod.labels:
+                yield pod, (owner, parent, Ref(KNATIVE_SERVICE, owner.namespace, pod.labels[KNATIVE_LABEL]))
+            else:
+                yield pod, (owner, parent)
+
+
+def _idle_controllers(manifests: Sequence[Manifest]) -> Iterator[tuple[Controller, dict[str, Any]]]:
+    """The controllers that need stand-ins.
+
+    A part of a workload gets none, unless the workload's own manifest is missing, as a Rollout's is when a cluster is
+    read. Then its newest part has the template.
     """
-    suffix = f"-{pod.labels.get(_TEMPLATE_HASH)}"
-    if owner.kind == "ReplicaSet" and owner.name.endswith(suffix):
-        return Ref("Deployment", owner.namespace, owner.name.removesuffix(suffix))
-    return None
+    parents = _parents(manifests)
+    running = {owner for _, owners in _live_pods(manifests, parents) for owner in owners}
+    newest_parts: dict[Ref, tuple[Controller, dict[str, Any]]] = {}
+    for controller, document in manifests:
+        if not isinstance(controller, Controller) or (parent := parents[controller.ref]) in running:
+            continue
+        if parent == controller.ref:
+            # Knative copies a Service's template into an object of its own, and other operators do likewise.
+            if parent.kind in CONTROLLER_KINDS or read_owner(parent, document) not in parents:
+                yield controller, document
+        elif parent not in parents and (
+            parent not in newest_parts or _created(document) > _created(newest_parts[parent][1])
+        ):
+            newest_parts[parent] = controller, document
+    yield from newest_parts.values()
+
+
+def _created(document: dict[str, Any]) -> str:
+    return Field(document)["metadata"]["creationTimestamp"].text()
+
+
+def _metadata(pod: Ref, owner: dict[str, Any]) -> dict[str, Any]:
+    return {"name": pod.name, "namespace": pod.namespace, "ownerReferences": [owner | {"controller": True}]}
 
 
 def _indexes(controller: Controller, spec: Field) -> range:
@@ -113,10 +173,18 @@ def _pod_name(controller: Ref, index: int) -> str:
 
 
 def _added_labels(controller: Ref, pod_name: str, index: int) -> dict[str, str]:
-    """The labels that Kubernetes adds to the template's, for a pod of this controller."""
+    """The labels that a pod of this controller gets, besides those of the template."""
     match controller.kind:
         case "Deployment":
             return {_TEMPLATE_HASH: _MADE_UP}
+        case "Rollout":
+            return {_ROLLOUT_HASH: _MADE_UP}
+        case "DeploymentConfig":
+            return {"deploymentconfig": controller.name, "deployment": f"{controller.name}-1"}
+        case kind if kind == KNATIVE_SERVICE:
+            names = dict.fromkeys((KNATIVE_LABEL, "serving.knative.dev/configuration"), controller.name)
+            revision = dict.fromkeys(("app", "serving.knative.dev/revision"), f"{controller.name}-00001")
+            return {_TEMPLATE_HASH: _MADE_UP, **names, **revision}
         case "StatefulSet":
             return {
                 "controller-revision-hash": _MADE_UP,

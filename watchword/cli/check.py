@@ -25,9 +25,9 @@ from watchword.analysis.lint.snat import defeated_by_snat
 from watchword.analysis.snapshot import Snapshot
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
-from watchword.cli.output import count, print_findings, print_json
+from watchword.cli.output import count, count_warnings, print_findings, print_json, print_skipped_files
+from watchword.cli.sarif import sarif_log
 from watchword.errors import printable
-from watchword.sources.files import Manifests
 from watchword.sources.installation import Installation
 
 _CHECKS = (
@@ -56,7 +56,7 @@ _CHECKS = (
     help="The address of a resolver that the agents trust, in place of their own setting or the default. May be"
     " repeated.",
 )
-@options.output
+@options.formats("table", "json", "sarif", help_text="sarif is for code scanning, such as GitHub's.")
 def check(
     paths: tuple[str, ...],
     origin: ClusterOptions,
@@ -69,16 +69,17 @@ def check(
     Each PATH is a manifest file, a folder of them, or - for standard input. With no PATH and no -f, the cluster is
     checked. Kinds of object that have no bearing on policy are skipped.
 
-    Every error is reported with its file, line and field, and makes the exit status 2. Warnings leave it at 0. They are
-    given for names that match nothing, rules that can never take effect, egress isolation that cuts off DNS, DNS names
-    that no trusted resolver can answer, address rules that kube-proxy's SNAT defeats, and a TrustDomain's expired
-    roots. Beside another mesh, they are also given for policies that block port 15008 between Istio's ambient pods, and
-    for pods that are not in the mesh you expect.
+    Every error is reported with its file, line and field, and makes the exit status 2. Warnings leave it at 0, unless
+    you give --strict. They are given for whatever was left out, names that match nothing, rules that can never take
+    effect, egress isolation that cuts off DNS, DNS names that no trusted resolver can answer, address rules that
+    kube-proxy's SNAT defeats, and a TrustDomain's expired roots. Beside another mesh, they are also given for policies
+    that block port 15008 between Istio's ambient pods, and for pods that are not in the mesh you expect.
 
     \b
     Examples:
       watchword check policies/
       helm template ./chart | watchword check -n shop -
+      watchword check --strict -o sarif manifests/ >watchword.sarif
       watchword check --context staging
     """
 
@@ -87,8 +88,10 @@ def check(
         return installation._replace(dns=DnsSettings(dns_services, dns_resolvers)) if stated else installation
 
     skipped: dict[str, int] = {}
+    skipped_files: list[str] = []
     if paths or origin.files:
-        manifests = Manifests([*paths, *origin.files], origin.namespace, origin.installation())
+        manifests = origin.read([*paths, *origin.files], origin.installation())
+        left_out, skipped_files = manifests.left_out, manifests.skipped_files
         findings, objects, files, skipped = manifests.findings, len(manifests), manifests.files, manifests.skipped
         # An object with an error is left out, and lint would then warn falsely that it does not exist.
         if not manifests.errors:
@@ -99,16 +102,23 @@ def check(
         listing = origin.listing()
         context = LintContext(Snapshot(listing.manifests, with_resolvers(origin.installation(listing))), whole=True)
         listing.add_refusals(context.cluster)
-        findings = listing.findings + [listing.warning_at(*warning) for warning in _lint(context)]
+        left_out = [*listing.unlisted, *origin.other_engines_policies()]
+        findings = left_out + listing.findings + [listing.warning_at(*warning) for warning in _lint(context)]
         objects, files = len(listing.manifests), 0
 
     errors, warnings = ([finding for finding in findings if finding.warning is kind] for kind in (False, True))
     if output == "json":
         totals = {"valid": not errors, "files": files, "objects": objects, "skipped": skipped}
-        listed = {"errors": errors, "warnings": warnings}
-        print_json(totals | {key: [finding.fields() for finding in found] for key, found in listed.items()})
+        listed = {"errors": errors, "warnings": warnings, "leftOut": left_out}
+        fields = {key: [finding.fields() for finding in found] for key, found in listed.items()}
+        print_json(totals | fields | {"skippedFiles": skipped_files})
+        count_warnings(len(warnings))
+    elif output == "sarif":
+        print_json(sarif_log(findings, left_out))
+        count_warnings(len(warnings))
     else:
         print_findings(findings)
+        print_skipped_files(skipped_files)
         summary = f"{count(objects, 'object')} in {count(files, 'file') if paths or origin.files else 'the cluster'}"
         summary += f": {count(len(errors), 'error')}, {count(len(warnings), 'warning')}"
         if skipped:

@@ -1,6 +1,6 @@
 """Where a command reads its cluster from: the files of -f, or else the API server."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,7 +9,8 @@ from click.core import ParameterSource
 
 from watchword.analysis.snapshot import Snapshot
 from watchword.cli import options
-from watchword.cli.output import print_findings
+from watchword.cli.output import print_findings, print_warnings
+from watchword.cli.strict import with_strict
 from watchword.sources.files import FileFinding, Manifests
 from watchword.sources.installation import Installation
 
@@ -32,6 +33,7 @@ class ClusterOptions(NamedTuple):
     node_traffic: str = "all"
     # The fields that were given on the command line. These override the cluster's own settings, and defaults do not.
     stated: frozenset[str] = frozenset()
+    exclude: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, context: click.Context) -> "ClusterOptions":
@@ -52,15 +54,31 @@ class ClusterOptions(NamedTuple):
     def snapshot(self) -> Snapshot:
         """Read the files or the cluster, and print what is wrong with them. An error in a file raises."""
         if self.files:
-            manifests = Manifests(self.files, self.namespace, self.installation())
-            snapshot = Snapshot(manifests.checked(), self.installation(), left_out=manifests.left_out)
-            print_findings(manifests.warnings)
-            return snapshot
+            manifests = self.read(self.files, self.installation())
+            print_warnings(manifests)
+            return Snapshot(manifests.checked(), self.installation(), left_out=manifests.left_out)
         listing = self.listing()
-        snapshot = Snapshot(listing.manifests, self.installation(listing), left_out=listing.unlisted)
+        left_out = [*listing.unlisted, *self.other_engines_policies()]
+        snapshot = Snapshot(listing.manifests, self.installation(listing), left_out=left_out)
         listing.add_refusals(snapshot.cluster)
-        print_findings([*listing.unlisted, *(finding for finding in listing.findings if not finding.warning)])
+        print_findings([*left_out, *(finding for finding in listing.findings if not finding.warning)])
         return snapshot
+
+    def read(
+        self,
+        paths: Iterable[str],
+        installation: Installation | None = None,
+        set_aside: Callable[[object], bool] | None = None,
+    ) -> Manifests:
+        """Read files as a repository holds them, with other files beside them."""
+        return Manifests(paths, self.namespace, installation, set_aside, exclude=self.exclude, skip_neighbours=True)
+
+    def other_engines_policies(self) -> list[FileFinding]:
+        """A warning for each kind of them that the cluster has."""
+        from watchword.kube.api import Api
+        from watchword.sources.other_engines import other_engines_policies
+
+        return list(other_engines_policies(Api(self.kubeconfig, self.context)))
 
     def listing(self) -> "Listing":
         """Fetch from the API server every object that bears on policy."""
@@ -86,9 +104,10 @@ class ClusterOptions(NamedTuple):
 
 
 def with_cluster_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the options of ClusterOptions to a command, which receives them as its argument `origin`."""
+    """Add the options of ClusterOptions to a command, which receives them as `origin`. Add --strict too."""
 
     @options.files(required=False)
+    @options.exclude
     @click.option(
         "-n",
         "--namespace",
@@ -101,6 +120,7 @@ def with_cluster_options(command: Callable[..., None]) -> Callable[..., None]:
     @options.system_namespace
     @options.trust_domain
     @options.node_traffic
+    @with_strict
     @wraps(command)
     def run(**arguments: Any) -> None:
         others = {name: value for name, value in arguments.items() if name not in ClusterOptions._fields}

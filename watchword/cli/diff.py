@@ -16,13 +16,14 @@ from watchword.analysis.matrix.evaluator import MatrixEvaluator
 from watchword.analysis.matrix.grid import Block, PairResult, count_pairs, evaluate_pairs, regroup
 from watchword.analysis.matrix.ports import PortSet
 from watchword.analysis.matrix.report import MatrixReport, spell_ports
+from watchword.analysis.named_accounts import accounts_without_pods, with_accounts
 from watchword.analysis.snapshot import Snapshot
+from watchword.analysis.unseen_changes import unseen_changes
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
-from watchword.cli.output import count, print_findings, print_json, print_table
-from watchword.errors import WatchwordError, printable
-from watchword.sources.files import FileFinding, Manifests
-from watchword.wording import some_of
+from watchword.cli.diff_output import DiffSummary, print_markdown, print_text
+from watchword.cli.output import count, left_out_fields, print_findings, print_json, print_warnings
+from watchword.errors import WatchwordError
 
 _EFFECT_LABELS = {
     Effect.OPENS: "opens",
@@ -52,7 +53,7 @@ _EFFECT_LABELS = {
     help="Treat namespaces and policies in audit mode as enforced, in the new state or in both. With no value, it"
     " means new.",
 )
-@options.output
+@options.formats("table", "json", "markdown", help_text="markdown is for a comment on a pull request.")
 def diff(origin: ClusterOptions, new_files: tuple[str, ...], overlay: bool, enforce: str | None, output: str) -> None:
     """List the connections that a change would open or close.
 
@@ -60,11 +61,13 @@ def diff(origin: ClusterOptions, new_files: tuple[str, ...], overlay: bool, enfo
     does. With -f, those files are the old state, and the files of --to are the whole new state. Nothing is changed in
     either case.
 
-    The exit status is 1 if any connection opens, closes, or gains or loses mTLS.
+    The exit status is 1 if any connection opens, closes, or gains or loses mTLS. Whatever was left out and could
+    change the answer gets a warning, and with --strict the status is then 2.
 
     \b
     Examples:
       watchword diff -f main/manifests --to manifests
+      watchword diff --strict -o markdown -f main.yaml --to pull-request.yaml
       watchword diff -f examples/shop --overlay --to one-more-policy.yaml
       watchword diff --to suggested.yaml --enforce
       watchword diff --enforce
@@ -73,9 +76,9 @@ def diff(origin: ClusterOptions, new_files: tuple[str, ...], overlay: bool, enfo
         raise WatchwordError("there is nothing to compare; give --to NEW, or --enforce alone")
     if "-" in origin.files and "-" in new_files:
         raise WatchwordError("standard input can be only one of the two states; put the other in a file")
-    manifests = Manifests(new_files, origin.namespace)
+    manifests = origin.read(new_files)
+    print_warnings(manifests)
     applied = manifests.checked()
-    print_findings(manifests.warnings)
     old = origin.snapshot()
     if origin.files and new_files and not overlay:
         new = Snapshot(applied, old.installation, previous=old.manifests)
@@ -84,19 +87,23 @@ def diff(origin: ClusterOptions, new_files: tuple[str, ...], overlay: bool, enfo
     # A new object can be refused because it conflicts with one of the old state, so check again with both.
     manifests.add_refusals(new.cluster)
     manifests.checked()
+    accounts = accounts_without_pods(old, new)
+    old = with_accounts(old, accounts)
+    new = with_accounts(new, accounts, earlier=old)
     if not (old.workloads or new.workloads):
         raise WatchwordError("neither state has a workload, so no connection can be compared; add their manifests")
+    unseen = list(unseen_changes(old, new))
+    print_findings(unseen)
 
     before, after = MatrixEvaluator(old, enforce=enforce == "both"), MatrixEvaluator(new, enforce=enforce is not None)
     ends = ends_of(before, after)
     results = list(evaluate_pairs(ends, ends, changed))
-    left_out = list(dict.fromkeys([*old.left_out, *manifests.left_out]))
+    left_out = list(dict.fromkeys([*old.left_out, *manifests.left_out, *unseen]))
     if output == "json":
-        print_json(_as_json(ends, results) | {"leftOut": [finding.fields() for finding in left_out]})
+        print_json(_as_json(ends, results) | left_out_fields(left_out))
     else:
-        _print(ends, results, left_out)
-        if after.audits:
-            click.echo("Audit mode denies nothing yet; add --enforce to see what enforcing it would change.")
+        summary = _summary(ends, results, audits=after.audits)
+        (print_markdown if output == "markdown" else print_text)(summary, left_out)
     sys.exit(1 if count_pairs(results) else 0)
 
 
@@ -119,28 +126,23 @@ class _Row(NamedTuple):
     cells: tuple[str | None, ...]
 
 
-def _print(ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]], left_out: list[FileFinding]) -> None:
-    for title, names in (("Added", _missing_from(0, ends)), ("Removed", _missing_from(1, ends))):
-        if names:
-            click.echo(f"{title}: {printable(', '.join(names))}\n")
+def _summary(ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]], *, audits: bool) -> DiffSummary:
     report, blocks = MatrixReport(ends), regroup(results, _rows)
-    rows, totals = [], []
+    rows, totals, remarks = [], [], []
     for effect, words in _EFFECT_LABELS.items():
         matching = [block for block in blocks if block.value.effect is effect]
         if matching:
             rows += [[words if row[2] else "", *row] for row in report.rows(matching, lambda row: row.cells)]
             totals.append(f"{words}: {count_pairs(matching):,}")
     if rows:
-        print_table(("CHANGE", "FROM", "TO", "PORTS", "DIRECTION", "STEP", "POLICY", "RULE"), rows)
-        click.echo(f"\nThis changes {count(count_pairs(blocks), 'pair')} of ends ({', '.join(totals)}).")
+        remarks.append(f"This changes {count(count_pairs(blocks), 'pair')} of ends ({', '.join(totals)}).")
         changes = (part.about for block in results for part in block.value)
         if any(AmbientPath.ZTUNNEL in (change.ambient_before, change.ambient_after) for change in changes):
-            click.echo(f"Between two ambient pods only port {HBONE_PORT} is decided, and the mTLS is Istio's own.")
-    else:
-        click.echo("No connection changes in what was read." if left_out else "No connection changes.")
-    if left_out:
-        places = some_of(list(dict.fromkeys(finding.place for finding in left_out)))
-        click.echo(printable(f"This may be incomplete, since something was left out; see the warnings on {places}."))
+            remarks.append(f"Between two ambient pods only port {HBONE_PORT} is decided, and the mTLS is Istio's own.")
+    if audits:
+        remarks.append("Audit mode denies nothing yet; add --enforce to see what enforcing it would change.")
+    header = ("CHANGE", "FROM", "TO", "PORTS", "DIRECTION", "STEP", "POLICY", "RULE")
+    return DiffSummary(_missing_from(0, ends), _missing_from(1, ends), header, rows, remarks)
 
 
 def _rows(result: PairResult[VerdictChange]) -> Iterator[_Row]:

@@ -26,11 +26,12 @@ from watchword.analysis.explain.explanation import (
 )
 from watchword.analysis.explain.remedy import Remedy, remedy_for
 from watchword.analysis.foreign_identities import spell_identity
+from watchword.analysis.named_accounts import accounts_among, accounts_without_pods, doubts_about, with_accounts
 from watchword.analysis.ranges import describe, networks_of
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
 from watchword.cli.completion import complete_end
-from watchword.cli.output import count, print_json, print_table
+from watchword.cli.output import count, left_out_fields, print_findings, print_json, print_table
 from watchword.errors import printable
 from watchword.sources.yaml_text import yaml_text
 from watchword.wording import some_of
@@ -53,7 +54,8 @@ def explain(source: str, destination: str, port: str, origin: ClusterOptions, ou
 
     \b
     FROM and TO are each one of:
-      NAMESPACE/KIND/NAME    a workload or a Service; KIND is deploy, sts, ds, job, cronjob, rs or svc
+      NAMESPACE/KIND/NAME    a workload or a Service; KIND is deploy, sts, ds, job, cronjob, svc, rollout and so on
+      NAMESPACE/sa/NAME      the pods of a ServiceAccount
       NAMESPACE/POD          one pod
       NODE                   a node, by its name
       ADDRESS                whatever has that IP address
@@ -78,6 +80,9 @@ def explain(source: str, destination: str, port: str, origin: ClusterOptions, ou
     number, slash, protocol = port.partition("/")
     wanted = parse_port(number), parse_protocol(protocol) if slash else None
     snapshot = origin.snapshot()
+    accounts = accounts_among((source, destination), accounts_without_pods(snapshot))
+    snapshot, doubts = with_accounts(snapshot, accounts), list(doubts_about(accounts, snapshot))
+    print_findings(doubts)
     cluster = snapshot.cluster
     resolver = EndResolver(cluster, snapshot.workloads, origin.namespace, snapshot.exposed_services)
     connections = resolver.connections(source, destination, *wanted)
@@ -86,7 +91,8 @@ def explain(source: str, destination: str, port: str, origin: ClusterOptions, ou
     remedy = None if explanations[0].decision.allowed else remedy_for(snapshot, merged)
     if output == "json":
         listed = [_as_json(cluster, explanation) for explanation in explanations]
-        print_json(listed[0] | {"outcomes": listed, "remedy": remedy and _remedy_as_json(remedy)})
+        answer = listed[0] | {"outcomes": listed, "remedy": remedy and _remedy_as_json(remedy)}
+        print_json(answer | left_out_fields([*snapshot.left_out, *doubts]))
     else:
         _print_all(cluster, explanations)
         if remedy and (remedy.policies or remedy.obstacles):

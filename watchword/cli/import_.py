@@ -14,10 +14,11 @@ from watchword.analysis.importer.engines.linkerd_clients import ACCESS_POLICIES
 from watchword.analysis.importer.translation import ImportOptions, translate
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions
-from watchword.cli.output import count, print_findings
-from watchword.errors import printable
-from watchword.sources.files import FileFinding, Manifest, Manifests
-from watchword.sources.foreign import ForeignObject, foreign_objects, is_foreign
+from watchword.cli.output import count, note, print_findings, print_skipped_files
+from watchword.cli.strict import with_strict
+from watchword.sources.files import FileFinding, Manifest
+from watchword.sources.foreign import ForeignObject, foreign_objects
+from watchword.sources.foreign_kinds import is_foreign
 from watchword.sources.installation import Installation
 
 
@@ -26,12 +27,15 @@ class _Input(NamedTuple):
     foreign: Sequence[ForeignObject]
     locate: Callable[[Ref, FieldPath, str], FileFinding]
     installation: Installation
-    unread: Sequence[FileFinding]  # the empty files, a cluster's bad objects, and the kinds that may not be listed
+    unread: Sequence[
+        FileFinding
+    ]  # what the files leave out, a cluster's bad objects, and the kinds that may not be listed
     absent: str  # says which kinds were skipped, or are not installed
 
 
 @click.command("import")
 @options.files(required=False)
+@options.exclude
 @click.option(
     "-n",
     "--namespace",
@@ -62,6 +66,7 @@ class _Input(NamedTuple):
 @options.context
 @options.system_namespace
 @options.trust_domain
+@with_strict
 def import_(pod_networks: tuple[Network, ...], audit: bool, **given: Any) -> None:
     """Translate Istio's, Linkerd's, Calico's and Cilium's policies into Watchword's.
 
@@ -91,7 +96,7 @@ def import_(pod_networks: tuple[Network, ...], audit: bool, **given: Any) -> Non
 
     click.echo(translation.text(), nl=False)
     for remark in (*translation.remarks, *filter(None, [read.absent])):
-        click.echo(printable(f"note: {remark}"), err=True)
+        note(remark)
     print_findings(translation.inexact)
     engines = Counter(found.engine for found in read.foreign)
     sources = ", ".join(f"{count(number, 'object')} of {engine}'s" for engine, number in engines.items())
@@ -103,14 +108,20 @@ def import_(pod_networks: tuple[Network, ...], audit: bool, **given: Any) -> Non
 
 
 def _read_files(origin: ClusterOptions) -> _Input:
-    manifests = Manifests(origin.files, origin.namespace, origin.installation(), set_aside=is_foreign)
+    manifests = origin.read(origin.files, origin.installation(), set_aside=is_foreign)
+    left_out = set(() if manifests.errors else manifests.left_out)  # those are printed with the translation
+    print_findings(finding for finding in manifests.warnings if finding not in left_out)
+    print_skipped_files(manifests.skipped_files)
     checked = manifests.checked()
-    empty_files = [finding for finding in manifests.warnings if finding.line is None]
-    print_findings(finding for finding in manifests.warnings if finding.line)
     skipped = ", ".join(f"{number} {kind}" for kind, number in sorted(manifests.skipped.items()))
     foreign = foreign_objects(manifests.others, origin.namespace)
     return _Input(
-        checked, foreign, manifests.warning_at, origin.installation(), empty_files, skipped and f"Skipped: {skipped}."
+        checked,
+        foreign,
+        manifests.warning_at,
+        origin.installation(),
+        manifests.left_out,
+        skipped and f"Skipped: {skipped}.",
     )
 
 

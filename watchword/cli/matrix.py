@@ -17,10 +17,12 @@ from watchword.analysis.matrix.page import render_page
 from watchword.analysis.matrix.ports import PORTS_OF, PortSet
 from watchword.analysis.matrix.report import MatrixReport, spell_ports
 from watchword.analysis.matrix.selection import select
+from watchword.analysis.named_accounts import accounts_without_pods, doubts_about, with_accounts
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
-from watchword.cli.output import count, print_json, print_table
+from watchword.cli.output import count, left_out_fields, print_findings, print_json, print_table
 from watchword.errors import WatchwordError
+from watchword.wording import some_of
 
 _BY_ISTIO = "Istio"  # in the column MTLS
 
@@ -72,7 +74,9 @@ def matrix(
       watchword matrix --from outside --to 'shop/*' -o json
       watchword matrix -o html >matrix.html
     """
-    evaluator = MatrixEvaluator(origin.snapshot(), enforce=enforce)
+    snapshot = origin.snapshot()
+    accounts = accounts_without_pods(snapshot)
+    evaluator = MatrixEvaluator(with_accounts(snapshot, accounts), enforce=enforce)
     ends = ends_of(evaluator)
     namespace = origin.namespace if "namespace" in origin.stated else None
     selected = {end for end in ends if end.namespace and namespace in (None, end.namespace)}
@@ -88,6 +92,10 @@ def matrix(
             (end for end in sources if end in selected), (end for end in destinations if end not in selected), allowed
         ),
     ]
+    # With -n, an account of another namespace can still be a peer.
+    doubts = list(doubts_about(accounts, snapshot))
+    print_findings(doubts)
+    left_out = [*snapshot.left_out, *doubts]
     if output == "html":
         limits = {
             "only with an end in": namespace,
@@ -95,11 +103,12 @@ def matrix(
             "only to": ", ".join(destination_names),
         }
         notes = [f"{words} {names}" for words, names in limits.items() if names]
+        if left_out:
+            notes.append(f"incomplete: see the warnings on {some_of([finding.place for finding in left_out])}")
         click.echo(render_page(ends, results, [*notes, "as if audit were enforced"] if enforce else notes))
     elif output == "json":
-        print_json(
-            {"ends": [end.fields() for end in ends], "connections": MatrixReport(ends).entries(regroup(results, iter))}
-        )
+        connections = MatrixReport(ends).entries(regroup(results, iter))
+        print_json({"ends": [end.fields() for end in ends], "connections": connections} | left_out_fields(left_out))
     else:
         _print(ends, results)
 

@@ -119,6 +119,12 @@ def files(*, required: bool = True) -> Callable[[Command], Command]:
     )
 
 
+def glob_pattern(text: str) -> str:
+    if not Path(text).parts:
+        raise ValueError("write a name or a pattern, such as values.yaml or 'tests/*'")
+    return text
+
+
 def directory(flag: str, help_text: str, default: str | None = None) -> Callable[[Any], Any]:
     kind = click.Path(file_okay=False, path_type=Path)
     return click.option(flag, type=kind, default=default, show_default=True, help=help_text)
@@ -143,6 +149,14 @@ namespace = click.option(
     default="default",
     show_default=True,
     help="The namespace of manifests that do not give one.",
+)
+exclude = click.option(
+    "--exclude",
+    type=glob_pattern,
+    metavar="PATTERN",
+    multiple=True,
+    help="Do not read the files and folders whose path ends like this, such as values.yaml or 'tests/*.json'. May be"
+    " repeated.",
 )
 output = formats("table", "json")
 trust_domain = click.option(

@@ -11,18 +11,25 @@ from rich.table import Table
 from rich.text import Text
 
 from watchword.errors import printable
-from watchword.sources.files import FileFinding
+from watchword.sources.files import FileFinding, Manifests
+from watchword.wording import some_of
 
 _STYLES = {"allow": "green", "deny": "red"}
 _UNLIMITED_WIDTH = 10_000
 # Fitting a table to the terminal takes most of a millisecond for each row, so longer tables are printed plainly.
 _MAX_FITTED_ROWS = 200
 _GUTTER = "   "
+_WARNINGS = "watchword.warnings"  # the key of their number in the click context
 _UNITS = {"d": 86_400, "h": 3600, "m": 60}
 
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def left_out_fields(left_out: Iterable[FileFinding]) -> dict[str, object]:
+    """The part of a command's JSON that names what it has left out."""
+    return {"leftOut": [finding.fields() for finding in left_out]}
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -49,10 +56,39 @@ def _print_fitted(header: Sequence[str], cells: list[list[str]]) -> None:
 
 def print_findings(findings: Iterable[FileFinding]) -> None:
     for finding in findings:
+        count_warnings(1)
         click.secho(str(finding), fg="yellow" if finding.warning else "red", err=True)
 
 
+def print_warnings(manifests: Manifests) -> None:
+    """Print the files' warnings, and name the files that were skipped. Errors are left for `checked` to raise."""
+    print_findings(manifests.warnings)
+    print_skipped_files(manifests.skipped_files)
+
+
+def print_skipped_files(files: Sequence[str]) -> None:
+    if files:
+        note(f"skipped as excluded, or as no manifest: {some_of(files)}")
+
+
+def count_warnings(number: int) -> None:
+    """Add to the running command's warnings, for --strict. Those that are printed here are counted already."""
+    context = click.get_current_context(silent=True)
+    if context:
+        context.meta[_WARNINGS] = warnings_given() + number
+
+
+def warnings_given() -> int:
+    number: int = click.get_current_context().meta.get(_WARNINGS, 0)
+    return number
+
+
+def note(sentence: str) -> None:
+    click.echo(printable(f"note: {sentence}"), err=True)
+
+
 def warn(sentence: str) -> None:
+    count_warnings(1)
     click.secho(printable(f"warning: {sentence}"), fg="yellow", err=True)
 
 

@@ -8,6 +8,7 @@ from watchword.analysis.flows.needed_rules import SuggestOptions, find_needed_ru
 from watchword.analysis.flows.policy_writer import as_comments, draft
 from watchword.cli import options
 from watchword.cli.output import count, warn
+from watchword.cli.strict import with_strict
 
 
 @click.command()
@@ -37,6 +38,7 @@ from watchword.cli.output import count, warn
 @click.option(
     "--include-allowed", is_flag=True, help="Also write rules for connections that other policies already allow."
 )
+@with_strict
 def suggest(paths: tuple[str, ...], files: tuple[str, ...], namespaces: tuple[str, ...], **flags: bool) -> None:
     """Write least-privilege IdentityPolicies from a flow log.
 

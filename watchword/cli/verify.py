@@ -15,7 +15,7 @@ from watchword.analysis.ambient_paths import AmbientPath
 from watchword.analysis.foreign_identities import spell_identity
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
-from watchword.cli.output import count, print_findings, print_json, print_table
+from watchword.cli.output import count, left_out_fields, print_findings, print_json, print_table
 from watchword.lab.client import Lab
 from watchword.lab.protocol import Datapath, LabOptions
 from watchword.sources.files import BadFilesError, FileFinding
@@ -97,6 +97,7 @@ def verify(
     ]
     rows = sum(case.rows for case in cases)
     unprobed = [(case.name, line) for case in cases for line in case.unprobed_lines] if live else []
+    print_findings(doubt for case in cases for doubt in case.doubts)
     print_findings(dict.fromkeys(_not_probed(cases)) if live else ())
     if output == "json":
         print_json(
@@ -106,6 +107,7 @@ def verify(
                 "rows": rows,
                 "notProbed": [{"file": file, "line": line} for file, line in unprobed],
                 "mismatches": [_as_json(*mismatch) for mismatch in mismatches],
+                **left_out_fields(finding for case in cases for finding in (*case.left_out, *case.doubts)),
             }
         )
     else:

@@ -55,6 +55,7 @@ CONTROLLERS = (
     DAEMON_SETS,
     JOBS,
     Resource("batch/v1", "CronJob", "cronjobs"),
+    Resource("v1", "ReplicationController", "replicationcontrollers", dispensable=True),
 )
 CLUSTER_IDENTITY_POLICIES = Resource(
     "watchword.dev/v1alpha1", "ClusterIdentityPolicy", "clusteridentitypolicies", optional=True

@@ -14,30 +14,30 @@ A file may hold YAML documents, JSON values, or the lists that `kubectl get -o y
 already a dict, use `read_manifest`.
 """
 
-import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from policy.cluster import Cluster
 from policy.events import Object
-from policy.objects import Ref
+from policy.objects import EndpointSlice, Ref, Service
 from policy.readers.controllers import Controller, is_controller, read_controller
 from policy.readers.document import read_document
-from policy.readers.field import FieldPath, Problem, spell
+from policy.readers.endpoints import is_endpoints, is_mirrored, mirror
+from policy.readers.field import Field, FieldPath, Problem, spell
 from policy.rules import Policy, ties
 from watchword.errors import WatchwordError, printable
 from watchword.sources.documents import Document, parse
+from watchword.sources.folders import FileSearch, is_kustomization, kustomization_warning
 from watchword.sources.installation import Installation
+from watchword.sources.neighbours import is_plainly_data, may_hold_manifests
 from watchword.sources.refusals import refusals
 from watchword.sources.text import UnreadableError, display_name, read_text
+from watchword.sources.unread_kinds import left_out_message, name_of, why_left_out
 
-_SUFFIXES = (".yaml", ".yml", ".json")
-# These often lie in a folder of manifests, but are not manifests.
-_NON_MANIFEST_FILES = ("kustomization.yaml", "kustomization.yml")
 _MAX_NAME = 320  # characters: more than any kind, or any API group with its version
 
 
@@ -101,6 +101,10 @@ class Manifests:
     Each of `paths` is a file, a folder (see `files_in`), or "-" for standard input. `default_namespace` is given to
     namespaced objects that name none. If `installation` is given, a TrustDomain that agents with those settings would
     refuse is an error. The documents for which `set_aside` holds are not read, but kept in `others` for the caller.
+
+    `exclude` has glob patterns of files and folders to leave unread. With `skip_neighbours`, a folder may also hold
+    Helm charts, and files that are no manifests. Whatever enforces policy must not set it: there, a damaged file has to
+    be an error, since skipping it could drop a Deny.
     """
 
     def __init__(
@@ -109,7 +113,12 @@ class Manifests:
         default_namespace: str = "default",
         installation: Installation | None = None,
         set_aside: Callable[[object], bool] | None = None,
+        *,
+        exclude: Sequence[str] = (),
+        skip_neighbours: bool = False,
     ) -> None:
+        self._exclude, self._skip_neighbours = exclude, skip_neighbours
+        self.skipped_files: list[str] = []  # the neighbours, and what `exclude` matched
         self.others: list[tuple[str, Document]] = []  # each with the name of its file
         self._set_aside = set_aside
         self.files = 0  # how many files were read
@@ -120,8 +129,11 @@ class Manifests:
         self._blank_files: list[str] = []
         self._manifests: dict[Ref, Manifest] = {}
         self._locations: dict[Ref, tuple[str, Document]] = {}
-        for file in dict.fromkeys(file for path in paths for file in self._files_in(path)):
-            self._read_file(file)
+        self._endpoints: list[tuple[str, Document]] = []
+        self._unread = defaultdict[tuple[str, str], list[tuple[str, Document]]](list)  # by kind, and by the reason
+        self._read_paths(list(dict.fromkeys(paths)))
+        self._mirror_endpoints()
+        self._name_unread_objects()
         policies = (found for found, _ in self._manifests.values() if isinstance(found, Policy))
         self.findings += (self.warning_at(*tie) for tie in tie_warnings(policies))
         if installation and any(ref.kind == "TrustDomain" for ref in self._manifests):
@@ -170,28 +182,56 @@ class Manifests:
         file, document = self._locations[ref]
         return FileFinding(file, document.line_of(path), spell(path) or None, message, warning=True)
 
+    def _read_paths(self, paths: list[str]) -> None:
+        for file in dict.fromkeys(file for path in paths for file in self._files_in(path)):
+            # A file that the user has named is meant as a manifest.
+            self._read_file(file, may_skip=self._skip_neighbours and file not in paths)
+        if self.skipped_files and not (self.files or self.findings):
+            self.findings += (FileFinding(path, None, None, "holds no manifest that is not excluded") for path in paths)
+
     def _files_in(self, path: str) -> list[str]:
         def unreadable(error: OSError) -> None:
             self.findings.append(FileFinding(error.filename, None, None, f"cannot be read: {error.strerror}"))
 
-        files = files_in(path, unreadable)
-        if not files:
+        search = FileSearch(path, unreadable, self._exclude, skip_charts=self._skip_neighbours)
+        self.skipped_files += search.excluded
+        for file, message in search.unrendered.items():
+            self._leave_out(file, None, message)
+        if not (search.files or search.excluded or (search.unrendered and self._skip_neighbours)):
             self.findings.append(FileFinding(path, None, None, "holds no .yaml, .yml or .json file"))
-        return files
+        return search.files
 
-    def _read_file(self, path: str) -> None:
-        self.files += 1
+    def _read_file(self, path: str, *, may_skip: bool) -> None:
         file, start = display_name(path), len(self.findings)
         try:
             text = read_text(path)
+            if self._skip_neighbours and is_kustomization(path):  # a shell's `*.yaml` has named it
+                self._leave_out(file, None, kustomization_warning(path))
+                return
+            documents, syntax_error = _parse_until_error(text)
+            if may_skip and self._skip_if_neighbour(file, text, None if syntax_error else documents):
+                return
             if not text.strip():
                 self._blank_files.append(file)
                 self._leave_out(file, None, "is empty, as after a failed export")
-            for document in parse(text):
+            for document in documents:
                 self._read(file, document)
+            if syntax_error:
+                raise syntax_error
         except UnreadableError as error:
             self.findings.append(FileFinding(file, error.line, None, str(error)))
-        self.findings[start:] = sorted(dict.fromkeys(self.findings[start:]), key=lambda finding: finding.line or 0)
+        self.files += 1
+        found = sorted(dict.fromkeys(self.findings[start:]), key=lambda finding: finding.line or 0)
+        self.findings[start:] = [_suggest_exclude(finding) for finding in found] if may_skip else found
+
+    def _skip_if_neighbour(self, file: str, text: str, documents: list[Document] | None) -> bool:
+        if may_hold_manifests(text, documents):
+            return False
+        if is_plainly_data(documents):
+            self.skipped_files.append(file)
+        else:
+            self._leave_out(file, None, "cannot be read as manifests, and is left out; mend it, or --exclude it")
+        return True
 
     def _read(self, file: str, document: Document) -> None:
         items = _items(document)
@@ -205,18 +245,58 @@ class Manifests:
             self.others.append((file, document))
             return
 
+        if is_endpoints(document.value):
+            self._report_repeats(file, document, max_depth=None)
+            self._endpoints.append((file, document))
+            return
+
         found, problems = read_manifest(document.value, self._default_namespace)
-        for problem in problems:
-            self._report(file, document.line_of(problem.path), problem.path, problem.message, problem.warning)
         unrelated = found is None and all(problem.warning for problem in problems)
+        if unrelated:
+            self._skip(file, document, problems)
+        else:
+            self._report_problems(file, document, problems)
         # Even an unrelated document is checked for repeated top-level keys. Two objects with no `---` between them
         # look like one, and the second may be a policy.
         self._report_repeats(file, document, max_depth=1 if unrelated else None)
-        if isinstance(document.value, dict):
-            if unrelated:
-                self.skipped[document.value["kind"]] += 1
-            elif found:
-                self._keep(file, document, Manifest(found, document.value))
+        if found and isinstance(document.value, dict):
+            self._keep(file, document, Manifest(found, document.value))
+
+    def _skip(self, file: str, document: Document, warnings: list[Problem]) -> None:
+        kind, why = Field(document.value)["kind"].text()[:_MAX_NAME], why_left_out(document.value)
+        self.skipped[kind] += 1
+        if why:
+            self._unread[kind, why].append((file, document))
+        else:
+            start = len(self.findings)
+            self._report_problems(file, document, warnings)
+            self.left_out += self.findings[start:]
+
+    def _mirror_endpoints(self) -> None:
+        """Turn Endpoints into slices, as a cluster does unless the Service has a selector. An export has both."""
+        covered = {found.ref for found, _ in self._manifests.values() if isinstance(found, Service) and found.selector}
+        for found, written in self._manifests.values():
+            if isinstance(found, EndpointSlice) and is_mirrored(written):
+                covered.add(found.service)
+        for file, document in self._endpoints:
+            slices, problems = mirror(document.value, self._default_namespace)
+            self._report_problems(file, document, problems)
+            for written in slices:
+                found, _ = read_manifest(written)
+                if isinstance(found, EndpointSlice) and found.service not in covered:
+                    self._keep(file, document, Manifest(found, written))
+
+    def _name_unread_objects(self) -> None:
+        for (kind, why), documents in self._unread.items():
+            names = [name_of(document.value) for _, document in documents]
+            file, first = documents[0]
+            self._leave_out(file, first.line, left_out_message(kind, names, why))
+        for found, _ in self._manifests.values():
+            source = found.template_of if isinstance(found, Controller) else None
+            if source and source not in self._manifests:
+                file, document = self._locations[found.ref]
+                message = f"the pods of {found.ref.kind} {found.ref} are unknown without {source.kind} {source}; add it"
+                self._leave_out(file, document.line_of(("spec", "workloadRef")), message)
 
     def _keep(self, file: str, document: Document, manifest: Manifest) -> None:
         ref = manifest.object.ref
@@ -232,6 +312,10 @@ class Manifests:
                 advice = "write --- between two objects" if len(path) == 1 else "write it once"
                 self._report(file, line, path, f"duplicate key, first at line {document.line_of(path)}; {advice}")
 
+    def _report_problems(self, file: str, document: Document, problems: list[Problem]) -> None:
+        for problem in problems:
+            self._report(file, document.line_of(problem.path), problem.path, problem.message, problem.warning)
+
     def _leave_out(self, file: str, line: int | None, message: str) -> None:
         finding = FileFinding(file, line, None, message, warning=True)
         self.findings.append(finding)
@@ -244,20 +328,8 @@ class Manifests:
 
 
 def files_in(path: str, unreadable: Callable[[OSError], None] | None = None) -> list[str]:
-    """List the manifest files that a path stands for. Anything but a folder stands for itself.
-
-    A folder stands for the .yaml, .yml and .json files in it and below it, except hidden ones and kustomization files.
-    Symbolic links are followed. `unreadable` is called for each folder that cannot be listed.
-    """
-    if path == "-" or not os.path.isdir(path):  # noqa: PTH112 (Path would read "" as ".")
-        return [path]
-    files: list[str] = []
-    visited = set()
-    for folder, folders, names in os.walk(path, onerror=unreadable, followlinks=True):
-        visited.add(Path(folder).resolve())
-        folders[:] = sorted(n for n in folders if not n.startswith(".") and Path(folder, n).resolve() not in visited)
-        files += (str(Path(folder, name)) for name in sorted(names) if _may_be_manifest(name))
-    return files
+    """List the manifest files that a path stands for. See `FileSearch`."""
+    return FileSearch(path, unreadable).files
 
 
 def tie_warnings(policies: Iterable[Policy]) -> Iterator[tuple[Ref, FieldPath, str]]:
@@ -267,8 +339,19 @@ def tie_warnings(policies: Iterable[Policy]) -> Iterator[tuple[Ref, FieldPath, s
         yield loser, ("spec", "priority"), message
 
 
-def _may_be_manifest(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES) and not name.startswith(".") and name not in _NON_MANIFEST_FILES
+def _parse_until_error(text: str) -> tuple[list[Document], UnreadableError | None]:
+    documents: list[Document] = []
+    try:
+        documents.extend(parse(text))
+    except UnreadableError as error:
+        return documents, error
+    return documents, None
+
+
+def _suggest_exclude(finding: FileFinding) -> FileFinding:
+    if finding.field or "not a manifest" not in finding.message:
+        return finding
+    return replace(finding, message=f"{finding.message}, or --exclude the file")
 
 
 def _items(document: Document) -> list[Document] | None:

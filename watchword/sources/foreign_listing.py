@@ -7,13 +7,13 @@ import trio
 from watchword.kube.api import Api, ApiError, Json
 from watchword.kube.resources import Resource
 from watchword.sources.documents import Document
-from watchword.sources.foreign import (
+from watchword.sources.foreign import foreign_objects
+from watchword.sources.foreign_kinds import (
     FOREIGN_KINDS,
     ISTIO_CONFIG_MAP,
     LINKERD_CONFIG,
     LINKERD_CONFIG_MAP,
     ForeignKind,
-    foreign_objects,
 )
 
 _SETTINGS = {

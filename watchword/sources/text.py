@@ -1,19 +1,11 @@
 """Reading a text file, however an editor or a shell saved it."""
 
-import codecs
+import json
 import sys
 from pathlib import Path
 
 STANDARD_INPUT = "-"
 MAX_FILE_BYTES = 32 << 20
-
-# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class UnreadableError(Exception):
@@ -28,8 +20,11 @@ def display_name(path: str) -> str:
     return "<stdin>" if path == STANDARD_INPUT else path
 
 
-def read_text(path: str) -> str:
-    """Read a file, or standard input for "-", and make every line end in a plain newline. Raises UnreadableError."""
+def read_text(path: str, errors: str = "strict") -> str:
+    """Read a file, or standard input for "-", and make every line end in a plain newline. Raises UnreadableError.
+
+    `errors` is as for `bytes.decode`.
+    """
     try:
         if path == STANDARD_INPUT:
             data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
@@ -40,17 +35,15 @@ def read_text(path: str) -> str:
         raise UnreadableError(f"cannot be read: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise UnreadableError(f"is larger than {MAX_FILE_BYTES >> 20} MiB; split it")
-    text = _decode(data).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = _decode(data, errors).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Joining files with `cat` leaves their byte order marks at the start of lines. DOS ends a file with Ctrl-Z.
     return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
 
 
-def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and data[:2].count(0) == 1:  # an ASCII character in UTF-16, with no byte order mark
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+def _decode(data: bytes, errors: str) -> str:
+    encoding = json.detect_encoding(data).removesuffix("-sig")  # UTF-8, -16 or -32, with or without a byte order mark
     try:
-        return data.decode(encoding)
+        return data.decode(encoding, errors)
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, errors="replace").count("\n") + 1
         raise UnreadableError(f"is not {encoding.upper()} text; save the file as UTF-8", line) from None

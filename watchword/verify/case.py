@@ -1,5 +1,6 @@
 """Loads the cases of `watchword verify`, and checks them offline, with no packets."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -7,10 +8,11 @@ from policy.cluster import Cluster
 from policy.decide import Decision
 from policy.objects import Mesh
 from watchword.analysis.ends.resolver import EndResolver
+from watchword.analysis.named_accounts import accounts_among, accounts_without_pods, doubts_about, with_accounts
 from watchword.analysis.placement import enrol_every_namespace
 from watchword.analysis.snapshot import Snapshot
 from watchword.errors import WatchwordError
-from watchword.sources.files import Manifest
+from watchword.sources.files import FileFinding, Manifest
 from watchword.verify.expectations import Expectation, read_expectations
 
 EXPECTATIONS_NAME = "expect.tsv"
@@ -23,16 +25,21 @@ class Case(NamedTuple):
     manifests: list[Manifest]
     cluster: Cluster
     expectations: list[Expectation]
+    left_out: Sequence[FileFinding] = ()  # what the snapshot has left out
+    doubts: Sequence[FileFinding] = ()  # about the ServiceAccounts with no pods that the table names
 
     @classmethod
     def load(cls, snapshot: Snapshot, table: str, namespace: str, mesh: Mesh) -> Self:
         """Read the expectations in the file `table`. If `mesh` enrols, every namespace is first given that mode."""
+        left_out, accounts = snapshot.left_out, accounts_without_pods(snapshot)
+        snapshot = with_accounts(snapshot, accounts)
         if mesh:
-            snapshot = Snapshot(enrol_every_namespace(snapshot.given, mesh), snapshot.installation)
+            snapshot = Snapshot(enrol_every_namespace(snapshot.given, mesh), snapshot.installation, snapshot.manifests)
         cluster = snapshot.cluster
         ends = EndResolver(cluster, snapshot.workloads, namespace, snapshot.exposed_services)
         expectations = read_expectations(table, cluster, ends)
-        return cls(table, snapshot.manifests, cluster, expectations)
+        named = accounts_among((end for row in expectations for end in (row.source, row.destination)), accounts)
+        return cls(table, snapshot.manifests, cluster, expectations, left_out, list(doubts_about(named, snapshot)))
 
     @property
     def rows(self) -> int:

@@ -1,6 +1,5 @@
 """Reads the table of expected verdicts: a header, and then a row for each source, destination and port."""
 
-import csv
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +14,7 @@ from watchword.analysis.explain.explanation import explanations_of
 from watchword.errors import WatchwordError
 from watchword.sources.files import BadFilesError, FileFinding
 from watchword.sources.text import UnreadableError, display_name, read_text
+from watchword.verify.table import rows_of
 
 _REQUIRED = ("from", "to", "protocol", "port", "verdict")
 _VERDICTS = {"allow": True, "deny": False}
@@ -64,7 +64,8 @@ def read_expectations(path: str, cluster: Cluster, ends: EndResolver) -> list[Ex
     errors: list[FileFinding] = []
     expectations = []
     try:
-        for line, cells in _records(read_text(path)):
+        # Excel saves CSV in the system's code page. Every cell that counts is ASCII, so only notes can be garbled.
+        for line, cells in _records(read_text(path, errors="replace")):
             expectations += _Row(file, line, cells, errors).expectations(cluster, ends)
         if not (expectations or errors):
             raise UnreadableError("has no rows, so there is nothing to verify")
@@ -132,18 +133,7 @@ def _choose(text: str, options: dict[str, Value]) -> Value:
 def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number, and its cells by column. Cells under no column are joined under the empty name."""
     header: list[str] = []
-    delimiter = None
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip(" \t,;") or line.lstrip().startswith("#"):
-            continue
-        if not header:
-            delimiter = next((candidate for candidate in "\t,;" if candidate in line), None)
-        try:
-            cells = [
-                cell.strip() for cell in (next(csv.reader([line], delimiter=delimiter)) if delimiter else line.split())
-            ]
-        except csv.Error as error:
-            raise UnreadableError(f"cannot be split into cells: {error}", number) from None
+    for number, cells in rows_of(text, _REQUIRED):
         if header:
             unnamed = [cell for index, cell in enumerate(cells) if cell and not "".join(header[index : index + 1])]
             yield number, dict(zip(header, cells, strict=False)) | {"": " ".join(unnamed)}

@@ -34,6 +34,7 @@ from policy.objects import Node, Pod, Ref, Service
 from policy.ports import NamedPort, Port, PortRange, Protocol, resolve
 from policy.readers.controllers import CONTROLLER_KINDS
 from policy.readers.field import closest, one_of, quote
+from policy.workload_names import short_kind
 from watchword.analysis.ambient_paths import AmbientPath, ambient_path, as_decided, enforced_answer
 from watchword.analysis.domain_names import NameableAddresses, egress_rules_in
 from watchword.analysis.ends.dns_names import names_within, parse_name_end
@@ -44,11 +45,8 @@ from watchword.analysis.foreign_identities import flow_of, lacks_server, possibl
 from watchword.analysis.workloads import Workload
 from watchword.errors import WatchwordError
 
-_SHORT_NAMES = {"Pod": "pod", "Service": "svc"} | {kind: names.short_name for kind, names in CONTROLLER_KINDS.items()}
-# Each kind, by every way that kubectl lets it be written.
-_KINDS = {"po": "Pod", "cj": "CronJob"} | {
-    spelling: kind for kind, short in _SHORT_NAMES.items() for spelling in (short, kind.lower(), f"{kind.lower()}s")
-}
+_USUAL_KINDS = ("Pod", "Service", *CONTROLLER_KINDS, "ServiceAccount")
+_ABBREVIATIONS = {"po": "Pod", "cj": "CronJob", "svc": "Service", "ro": "Rollout"}
 
 
 class ResolvedEnd(NamedTuple):
@@ -266,6 +264,8 @@ class EndResolver:
                 return service
             if (workload := self._workloads.get(ref)) and (hosts := self._hosts_of(workload)):
                 return hosts
+            if ref.kind == "ServiceAccount" and (hosts := self._hosts_of_account(ref)):
+                return hosts
         named = parse_name_end(self._cluster, end)
         if named:
             return self._with_name(*named)
@@ -318,16 +318,31 @@ class EndResolver:
                 yield Ref("Pod", self._namespace, name)
             case [first, name]:
                 yield Ref("Pod", first, name)
-                kind = _kind(first)
+                kind = self._kind(first)
                 if kind:
                     yield Ref(kind, self._namespace, name)
             case [namespace, spelling, name]:
-                kind = _kind(spelling)
+                kind = self._kind(spelling)
                 if kind is None:
-                    raise WatchwordError(
-                        f"{quote(spelling)} is not a known kind; write {one_of(_SHORT_NAMES.values())}"
-                    )
+                    kinds = dict.fromkeys("svc" if each == "Service" else short_kind(each) for each in self._kinds)
+                    raise WatchwordError(f"{quote(spelling)} is not a known kind; write {one_of(kinds)}")
                 yield Ref(kind, namespace, name)
+
+    @cached_property
+    def _kinds(self) -> list[str]:
+        return list(dict.fromkeys((*_USUAL_KINDS, *(ref.kind for ref in self._workloads))))
+
+    def _kind(self, spelling: str) -> str | None:
+        """The kind that is meant by one of kubectl's spellings, such as `deploy` or `deployments.apps`."""
+        kinds = _ABBREVIATIONS | {
+            each: kind for kind in self._kinds for each in (short_kind(kind), kind.lower(), f"{kind.lower()}s")
+        }
+        return kinds.get(spelling.lower()) or kinds.get(spelling.lower().partition(".")[0])
+
+    def _hosts_of_account(self, account: Ref) -> list[ResolvedEnd]:
+        workloads = (workload for ref, workload in self._workloads.items() if ref.namespace == account.namespace)
+        hosts = (host for workload in workloads for host in self._hosts_of(workload))
+        return [host for host in hosts if host.pod and host.pod.service_account == account.name]
 
     def _advice(self, end: str) -> str:
         names = self.names()
@@ -442,11 +457,6 @@ def _able_to_dial(clients: list[ResolvedEnd], frontend: Frontend, source: str, d
                 f" Service {service.ref}"
             )
     return clients
-
-
-def _kind(spelling: str) -> str | None:
-    """The kind that is meant by one of kubectl's spellings, such as `deploy` or `deployments.apps`."""
-    return _KINDS.get(spelling.lower().partition(".")[0])
 
 
 def _ports_of(host: ResolvedEnd, port: int | str, protocol: Protocol | None) -> list[PortRange]:

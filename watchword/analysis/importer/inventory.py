@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from identity.spiffe import SpiffeID
 from policy.addresses import Address, AddressSet, Network
 from policy.objects import STATIC_ACCOUNT, Namespace, Node, Pod, PodPool, Ref, Service, ServiceAccount, TrustDomain
-from policy.readers.controllers import spec_of
+from policy.readers.controllers import Controller, read_owner, template_for
 from policy.readers.field import Field
 from policy.rules import Policy, Tier
 from policy.selectors import Labels, Selector
@@ -166,17 +166,25 @@ class Inventory:
                 if pod.host_network:  # it counts as its node
                     continue
                 document = self._documents.get(pod.ref)
-                source = Field(document) if document else spec_of(Field(self._documents[workload.ref]))["template"]
+                origin = pod.ref if document else self._template_holder(made[pod.ref])
+                source = Field(document) if document else template_for(pod, Field(self._documents[origin]))
                 known = replace(
                     self.placeholder(pod.ref.namespace, pod.service_account),
                     labels=pod.labels,
                     annotations=_texts(source["metadata"]["annotations"]),
                     ports=pod.ports,
-                    source=(pod.ref if document else workload.ref, source["metadata"].path),
+                    source=(origin, source["metadata"].path),
                 )
                 traits = (*sorted(pod.labels.items()), None, *sorted(known.annotations.items()))
                 found.setdefault((workload.ref, pod.service_account, pod.ports, traits), known)
         return list(found.values())
+
+    def _template_holder(self, stand_in: Manifest) -> Ref:
+        """The controller whose manifest has the template that a stand-in was made from."""
+        owner = read_owner(stand_in.object.ref, stand_in.document)
+        assert owner is not None
+        controller = self.objects[owner]
+        return (controller.template_of if isinstance(controller, Controller) else None) or owner
 
     def _pod_addresses(self, configured: Iterable[Network]) -> tuple[AddressSet, bool]:
         """Where pods can be, and whether that is known. It is not if a pod lies outside the declared networks."""

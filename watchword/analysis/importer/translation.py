@@ -19,7 +19,8 @@ from watchword.analysis.importer.planner import Planner
 from watchword.analysis.importer.report import ImportReport
 from watchword.analysis.importer.writer import PolicyWriter, comment
 from watchword.sources.files import BadFilesError, FileFinding, Manifest
-from watchword.sources.foreign import ForeignObject, PolicyEngine
+from watchword.sources.foreign import ForeignObject
+from watchword.sources.foreign_kinds import PolicyEngine
 from watchword.wording import some_of
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from policy.federation import HBONE_PORT
 from policy.flow import Endpoint
 from policy.objects import MESH_LABEL, Mesh, Namespace, OtherMesh, Ref
-from policy.readers.controllers import spec_of
+from policy.readers.controllers import template_for
 from policy.readers.field import Field
 from watchword.analysis.lint.context import LintContext, LintWarning
 from watchword.analysis.lint.served_ports import ServedPorts, container_ports
@@ -92,4 +92,4 @@ def _templates(context: LintContext) -> Iterator[tuple[Ref, Field, Endpoint]]:
         ref = workload.ref if workload.ref in context.documents else workload.pods[0].ref
         if end.pod == workload.pods[0] and ref in context.documents:
             document = Field(context.documents[ref])
-            yield ref, document if ref.kind == "Pod" else spec_of(document)["template"], end
+            yield ref, document if ref.kind == "Pod" else template_for(workload.pods[0], document), end

@@ -48,7 +48,8 @@ from watchword.analysis.importer.model import (
 )
 from watchword.analysis.importer.regions import TCP, slots_of
 from watchword.sources.files import BadFilesError, FileFinding
-from watchword.sources.foreign import ForeignObject, servers_of_route
+from watchword.sources.foreign import ForeignObject
+from watchword.sources.foreign_kinds import servers_of_route
 
 _DEFAULT_POLICY = "config.linkerd.io/default-inbound-policy"
 _IDENTITY_PORTS = "config.linkerd.io/proxy-require-identity-inbound-ports"
