@@ -9,6 +9,7 @@ from watchword.analysis.flows.selection import Selection
 from watchword.cli import options
 from watchword.cli.flow_input import FlowInput, print_remarks
 from watchword.cli.output import count, warn
+from watchword.cli.strict import with_strict
 
 
 @click.command()
@@ -41,6 +42,7 @@ from watchword.cli.output import count, warn
 @options.kubeconfig
 @options.context
 @options.system_namespace
+@with_strict
 def suggest(
     paths: tuple[str, ...],
     files: tuple[str, ...],
