@@ -1455,6 +1455,7 @@ spec:
                         outcome: {type: string, maxLength: 63}
                         dialled: {type: string, maxLength: 320, description: "On egress, the Service or address that the client asked for."}
                         deniedByDestination: {type: boolean}
+                        predatesEnrolment: {type: boolean}
                     firstSeen: {type: string, format: date-time, maxLength: 40}
                     lastSeen: {type: string, format: date-time, maxLength: 40}
                     count: {type: integer, format: int64, minimum: 0}
@@ -1584,6 +1585,7 @@ spec:
                               outcome: {type: string, maxLength: 63}
                               dialled: {type: string, maxLength: 320, description: "On egress, the Service or address that the client asked for."}
                               deniedByDestination: {type: boolean}
+                              predatesEnrolment: {type: boolean}
                           firstSeen: {type: string, format: date-time, maxLength: 40}
                           lastSeen: {type: string, format: date-time, maxLength: 40}
                           count: {type: integer, format: int64, minimum: 0}

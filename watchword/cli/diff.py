@@ -22,7 +22,9 @@ from watchword.analysis.unseen_changes import unseen_changes
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
 from watchword.cli.diff_output import DiffSummary, print_markdown, print_text
+from watchword.cli.diff_use import UseMarks, closes_any
 from watchword.cli.output import count, left_out_fields, print_findings, print_json, print_warnings
+from watchword.cli.usage_input import check_standard_input, flows_option, read_use
 from watchword.errors import WatchwordError
 
 _EFFECT_LABELS = {
@@ -53,13 +55,23 @@ _EFFECT_LABELS = {
     help="Treat namespaces and policies in audit mode as enforced, in the new state or in both. With no value, it"
     " means new.",
 )
+@flows_option
 @options.formats("table", "json", "markdown", help_text="markdown is for a comment on a pull request.")
-def diff(origin: ClusterOptions, new_files: tuple[str, ...], overlay: bool, enforce: str | None, output: str) -> None:
+def diff(
+    origin: ClusterOptions,
+    new_files: tuple[str, ...],
+    overlay: bool,
+    enforce: str | None,
+    output: str,
+    flow_files: tuple[str, ...] = (),
+) -> None:
     """List the connections that a change would open or close.
 
     Without -f, the cluster is the old state, and the manifests of --to are applied on top of it, as `kubectl diff`
     does. With -f, those files are the old state, and the files of --to are the whole new state. Nothing is changed in
     either case.
+
+    A connection that closes is marked if it is really in use, by the cluster's flow record or by the files of --flows.
 
     The exit status is 1 if any connection opens, closes, or gains or loses mTLS. Whatever was left out and could
     change the answer gets a warning, and with --strict the status is then 2.
@@ -76,6 +88,7 @@ def diff(origin: ClusterOptions, new_files: tuple[str, ...], overlay: bool, enfo
         raise WatchwordError("there is nothing to compare; give --to NEW, or --enforce alone")
     if "-" in origin.files and "-" in new_files:
         raise WatchwordError("standard input can be only one of the two states; put the other in a file")
+    check_standard_input(flow_files, *origin.files, *new_files)
     manifests = origin.read(new_files)
     print_warnings(manifests)
     applied = manifests.checked()
@@ -99,20 +112,24 @@ def diff(origin: ClusterOptions, new_files: tuple[str, ...], overlay: bool, enfo
     ends = ends_of(before, after)
     results = list(evaluate_pairs(ends, ends, changed))
     left_out = list(dict.fromkeys([*old.left_out, *manifests.left_out, *unseen]))
+    usage, remarks = read_use(origin, flow_files, ends) if flow_files or closes_any(results) else (None, [])
+    marks, use_notes = UseMarks(usage), [remark.text for remark in remarks]
     if output == "json":
-        print_json(_as_json(ends, results) | left_out_fields(left_out))
+        print_json(_as_json(ends, results, marks) | {"useNotes": use_notes} | left_out_fields(left_out))
     else:
-        summary = _summary(ends, results, audits=after.audits)
+        summary = _summary(ends, results, marks, audits=after.audits)._replace(use_notes=use_notes)
         (print_markdown if output == "markdown" else print_text)(summary, left_out)
     sys.exit(1 if count_pairs(results) else 0)
 
 
-def _as_json(ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]]) -> dict[str, object]:
+def _as_json(
+    ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]], marks: UseMarks
+) -> dict[str, object]:
     return {
         "ends": [end.fields() for end in ends],
         "added": _missing_from(0, ends),
         "removed": _missing_from(1, ends),
-        "changes": MatrixReport(ends).entries(regroup(results, iter)),
+        "changes": MatrixReport(ends).entries(regroup(results, iter), marks.fields),
     }
 
 
@@ -124,13 +141,18 @@ def _missing_from(state: int, ends: list[MatrixEnd]) -> list[str]:
 class _Row(NamedTuple):
     effect: Effect
     cells: tuple[str | None, ...]
+    ports: PortSet
 
 
-def _summary(ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]], *, audits: bool) -> DiffSummary:
+def _summary(
+    ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]], marks: UseMarks, *, audits: bool
+) -> DiffSummary:
     report, blocks = MatrixReport(ends), regroup(results, _rows)
     rows, totals, remarks = [], [], []
     for effect, words in _EFFECT_LABELS.items():
         matching = [block for block in blocks if block.value.effect is effect]
+        if marks.usage:
+            matching = [_with_use(block, marks) for block in matching]
         if matching:
             rows += [[words if row[2] else "", *row] for row in report.rows(matching, lambda row: row.cells)]
             totals.append(f"{words}: {count_pairs(matching):,}")
@@ -141,8 +163,24 @@ def _summary(ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange
             remarks.append(f"Between two ambient pods only port {HBONE_PORT} is decided, and the mTLS is Istio's own.")
     if audits:
         remarks.append("Audit mode denies nothing yet; add --enforce to see what enforcing it would change.")
-    header = ("CHANGE", "FROM", "TO", "PORTS", "DIRECTION", "STEP", "POLICY", "RULE")
-    return DiffSummary(_missing_from(0, ends), _missing_from(1, ends), header, rows, remarks)
+    header = (
+        "CHANGE",
+        "FROM",
+        "TO",
+        "PORTS",
+        "DIRECTION",
+        "STEP",
+        "POLICY",
+        "RULE",
+        *(["IN USE"] if marks.usage else []),
+    )
+    return DiffSummary(_missing_from(0, ends), _missing_from(1, ends), header, rows, remarks, marks.rows(results))
+
+
+def _with_use(block: Block[_Row], marks: UseMarks) -> Block[_Row]:
+    row = block.value
+    label = marks.label(block, row.ports) if row.effect is Effect.CLOSES else None
+    return block._replace(value=row._replace(cells=(*row.cells, label)))
 
 
 def _rows(result: PairResult[VerdictChange]) -> Iterator[_Row]:
@@ -152,7 +190,7 @@ def _rows(result: PairResult[VerdictChange]) -> Iterator[_Row]:
         step, policy, rule = _cause(change)
         merged[change.effect, version, (change.direction, f"{step}{_ambient_remark(change)}", policy, rule)] |= ports
     for (effect, version, cause), ports in merged.items():
-        yield _Row(effect, (spell_ports(ports, version), *cause))
+        yield _Row(effect, (spell_ports(ports, version), *cause), ports)
 
 
 def _cause(change: VerdictChange) -> tuple[str | None, str | None, str | None]:

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import click
 
-from watchword.cli import markdown
+from watchword.cli import diff_use, markdown
 from watchword.cli.output import print_table
 from watchword.errors import printable
 from watchword.sources.files import FileFinding
 from watchword.wording import some_of
+
+_IN_USE = "These connections would close, and are in use:"
 
 
 class DiffSummary(NamedTuple):
@@ -20,6 +22,8 @@ class DiffSummary(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
     remarks: Sequence[str]  # sentences of our own, which hold no user's text
+    in_use: Sequence[Sequence[object]] = ()  # a row for each closed connection that is really in use
+    use_notes: Sequence[str] = ()  # for which period that is known, or why it is not
 
 
 def print_text(summary: DiffSummary, left_out: Sequence[FileFinding]) -> None:
@@ -31,6 +35,12 @@ def print_text(summary: DiffSummary, left_out: Sequence[FileFinding]) -> None:
     click.echo("" if summary.rows else _no_changes(left_out))
     for remark in summary.remarks:
         click.echo(remark)
+    if summary.in_use:
+        click.echo(f"\n{_IN_USE}")
+        print_table(diff_use.HEADER, summary.in_use)
+        click.echo()
+    for sentence in _use_notes(summary):
+        click.echo(printable(sentence))
     if left_out:
         places = some_of(list(dict.fromkeys(finding.place for finding in left_out)))
         click.echo(printable(f"This may be incomplete, since something was left out; see the warnings on {places}."))
@@ -45,11 +55,20 @@ def print_markdown(summary: DiffSummary, left_out: Sequence[FileFinding]) -> Non
     if not summary.rows:
         parts.append(_no_changes(left_out))
     parts += summary.remarks
+    if summary.in_use:
+        parts += f"**{_IN_USE}**", markdown.table([title.capitalize() for title in diff_use.HEADER], summary.in_use)
+        parts.append("All the changes:")
     if summary.rows:
         parts.append(markdown.table([title.capitalize() for title in summary.header], summary.rows))
+    if summary.use_notes:
+        parts.append(markdown.bullets(_use_notes(summary)))
     for title, names in _changed_ends(summary):
         parts += f"{title}:", markdown.bullets(names)
     click.echo("\n\n".join(parts))
+
+
+def _use_notes(summary: DiffSummary) -> list[str]:
+    return [f"{note[0].upper()}{note[1:]}." for note in summary.use_notes]
 
 
 def _changed_ends(summary: DiffSummary) -> list[tuple[str, Sequence[str]]]:

@@ -5,17 +5,15 @@ from http import HTTPStatus
 from itertools import filterfalse
 from typing import TYPE_CHECKING
 
-import click
-
 from watchword.analysis.flows.lasting_record import LastingRecord
 from watchword.analysis.flows.lines import LogGaps, is_saved_record, read_files
 from watchword.analysis.flows.overlap import Overlap
-from watchword.analysis.flows.period import Remark, about_agents_logs, about_log_files, about_record
+from watchword.analysis.flows.period import Remark, about_agents_logs, about_lag, about_log_files, about_record
 from watchword.analysis.flows.record import LogRecord
 from watchword.analysis.flows.recorded import SummedLine
 from watchword.analysis.flows.selection import Selection
-from watchword.cli.output import warn
-from watchword.errors import WatchwordError, printable
+from watchword.cli.output import note, warn
+from watchword.errors import WatchwordError
 
 if TYPE_CHECKING:
     from watchword.kube.api import Api
@@ -36,6 +34,7 @@ class FlowInput:
         self._namespaces = selection.namespaces or namespaces
         self._system_namespace = system_namespace
         self._remarks: list[Remark] = []
+        self._up_to_date = False  # the logs have supplied what the record has yet to learn
         self.gaps = LogGaps(warn)
         self.record = LastingRecord(system_namespace, warn)
         self.complete = True  # every node's log that was tried could be read
@@ -84,7 +83,9 @@ class FlowInput:
         except WatchwordError as error:
             forbidden = isinstance(error, ApiError) and error.status == HTTPStatus.FORBIDDEN
             why = "you may not read the agents' logs" if forbidden else str(error)
-            self._remarks.append(Remark(f"the last minute or two may be missing, since {why}", not forbidden))
+            self._remarks.append(Remark(f"only the record was read: {why}", not forbidden))
+        else:
+            self._up_to_date = True
 
     def read_logs(self, kubeconfig: str | None, context: str | None, take: _Take, *, follow: bool) -> None:
         """Pass on the lines of the agents' logs, with no regard to the record."""
@@ -116,6 +117,8 @@ class FlowInput:
         if not self.record:
             return self._remarks
         remarks = [*about_record(self.record, self._namespaces, self._selection.since), *self._remarks]
+        if self.record.read_at and not self._up_to_date:
+            remarks.append(about_lag(self.record.read_at, self._selection.since))
         if ends := self._selection.ends_that_need_pods:
             text = f"the record has no pod's name, address or SPIFFE ID, so it may lack flows of {', '.join(ends)}"
             remarks.append(Remark(f"{text}; NAMESPACE/sa/NAME finds them all", True))
@@ -142,7 +145,4 @@ class FlowInput:
 
 def print_remarks(remarks: Iterable[Remark]) -> None:
     for remark in remarks:
-        if remark.warning:
-            warn(remark.text)
-        else:
-            click.echo(printable(f"note: {remark.text}"), err=True)
+        (warn if remark.warning else note)(remark.text)

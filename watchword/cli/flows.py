@@ -143,7 +143,7 @@ def flows(
         source.read_logs(kubeconfig, context, printer.take, follow=follow)
     else:
         source.read_cluster(kubeconfig, context, printer.take)
-    printer.finish()
+    printer.finish(has_record=bool(source.record))
     print_remarks([*source.remarks(), *printer.remarks()])
     source.gaps.sum_up()
     sys.exit(0 if source.complete else 1)
@@ -169,11 +169,12 @@ class _Printer:
         else:
             self._to_sort.append(record)
 
-    def finish(self) -> None:
+    def finish(self, *, has_record: bool) -> None:
         for record in sorted(self._to_sort or (), key=lambda record: record.time):
             self._print(record)
         if not self._seen_any:
-            click.echo("No flows found. Allowed ones are logged only for pods that are enrolled or audited.", err=True)
+            hint = "" if has_record else " Allowed ones are logged only for pods that are enrolled or audited."
+            click.echo(f"No flows found.{hint}", err=True)
         elif self._output == "table":
             print_table(
                 ("FROM", "TO", "PORT", "MTLS", "SIDE", "VERDICT", "WHY", "COUNT", "LAST SEEN"),
@@ -185,11 +186,11 @@ class _Printer:
 
     def remarks(self) -> Iterator[Remark]:
         """What the marks in the table's counts mean."""
-        shown = {self._mark(row) for row, _, _ in self._summary.rows()}
+        shown = {self._mark(row) for row, count, _ in self._summary.rows() if count}
         yield from (Remark(f"{mark} {meaning}") for mark, meaning in _MARKS.items() if mark in shown)
 
     def _count(self, row: Row, count: int) -> str:
-        return f"{self._mark(row)}{count:,}"
+        return f"{self._mark(row)}{count:,}" if count else "open"  # its connections began before the record did
 
     def _mark(self, row: Row) -> str:
         if row in self._summary.began_earlier:

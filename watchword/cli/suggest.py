@@ -86,7 +86,7 @@ def suggest(
     missing = gaps.damaged.total() + gaps.left_out.total()
     if missing:
         click.echo(f"# REVIEW: the log lacks {count(missing, 'line')}, damaged or left out, so rules may be missing.")
-    if record.damaged or any(not namespaces or namespace in namespaces for namespace, _ in record.left_out()):
+    if record.damaged or any(not namespaces or name in namespaces for name, _ in record.incomplete()):
         click.echo("# REVIEW: parts of the record are damaged or were left out, so rules may be missing.")
     if not source.complete:
         click.echo("# REVIEW: a node's log could not be read, so rules may be missing.")

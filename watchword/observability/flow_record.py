@@ -56,6 +56,7 @@ class FlowKey(Struct, frozen=True, omit_defaults=True, kw_only=True, rename="cam
     outcome: str  # as in the log
     dialled: str = ""  # on egress, what the client asked for: NAMESPACE/svc/SERVICE:PORT, ADDRESS:PORT or NAME:PORT
     denied_by_destination: bool = False  # on egress, this side allows it and the server's side does not
+    predates_enrolment: bool = False  # it is plaintext, and would be under mTLS if it were made again
 
 
 class RecordedFlow(Struct, omit_defaults=True, kw_only=True, rename="camel"):

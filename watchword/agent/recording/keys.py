@@ -26,6 +26,7 @@ def recorded_flow(counter: FlowCounter, count: int, now: datetime) -> RecordedFl
         outcome=counter.outcome,
         dialled=_dialled(counter) if direction is Direction.EGRESS else "",
         denied_by_destination=counter.denied_by_destination,
+        predates_enrolment=flow.predates_enrolment,
     )
     pod = subject.pod.ref.name if subject.pod else ""
     return RecordedFlow(key=key, first_seen=now, last_seen=now, count=count, sampled=counter.sampled, pod=pod)

@@ -18,13 +18,13 @@ from msgspec import Struct
 from policy.readers.values import is_usable_name
 from watchword.analysis.flows.recorded import SummedLine, in_utc, line_of
 from watchword.errors import WatchwordError
+from watchword.kube import names
 from watchword.observability.flow_record import Coverage, FlowRecord, RecordedFlow
 from watchword.sources.documents import parse
 from watchword.sources.text import UnreadableError
 
 API_VERSION, FLOW_RECORD, NAMESPACE_REPORT = "watchword.dev/v1alpha1", "FlowRecord", "NamespaceReport"
 
-_REPORT_NAME = "watchword"
 _MAX_RETENTION_DAYS = 3650
 _MAX_REPORTS = 20  # damaged parts that are reported one by one
 _MAX_REASON_LENGTH = 160
@@ -58,6 +58,8 @@ class LastingRecord:
         self._records: dict[tuple[str, str], _Read] = {}  # by the object's namespace and name
         self.coverage: dict[str, Coverage] = {}  # by namespace
         self.damaged = 0  # how many objects and flows were skipped
+        self._damaged_records: set[tuple[str, str]] = set()  # the namespaces and workloads that lack a flow for that
+        self._lacks_objects = False  # a whole object was skipped, which may have been about any workload
         self.read_at: datetime | None = None  # None for a saved copy
         self.only: tuple[str, ...] = ()  # the namespaces that were read, if the others may not be
 
@@ -76,6 +78,8 @@ class LastingRecord:
                 f"{name} is not a flow log or a saved record; give what `watchword flows` prints with -o json or"
                 " -o record, or an agent's log"
             )
+        if not items:
+            self._say(f"{name} is an empty list, with no record in it")
         if len(ours) < len(items):
             self._say(f"{name}: objects that are no part of the record were skipped: {len(items) - len(ours):,}")
         for item in ours:
@@ -89,9 +93,10 @@ class LastingRecord:
             what = f"{prefix}{stored.kind} {stored.metadata.namespace}/{stored.metadata.name}"
             if stored.kind == FLOW_RECORD:
                 self._add_record(stored, what)
-            elif stored.metadata.name == _REPORT_NAME and stored.spec.get("coverage"):
+            elif stored.metadata.name == names.NAMESPACE_REPORT and stored.spec.get("coverage"):
                 self._add_coverage(stored.metadata.namespace, msgspec.convert(stored.spec["coverage"], Coverage))
         except (ValueError, msgspec.ValidationError) as error:
+            self._lacks_objects = True
             self._skip(what, error)
 
     def flows(self) -> list[SummedLine]:
@@ -125,13 +130,18 @@ class LastingRecord:
         found = Counter[tuple[str, str]]()
         for owner, total in (*totals, *((_workload(read.record), read.record) for read in self._records.values())):
             if not (since and total.last_left_out and total.last_left_out < since):
-                found[owner] += max(total.left_out, 0)
+                found[owner] = max(found[owner], total.left_out)  # a workload's two records may have lost the same
         return +found
+
+    def incomplete(self) -> set[tuple[str, str]]:
+        """The namespaces and workloads whose flows are not all here. An empty workload means any of its namespace."""
+        everywhere = {(namespace, "") for namespace in self.coverage if self._lacks_objects}
+        return everywhere | self._damaged_records | self.left_out().keys()
 
     def as_list(self, namespaces: Collection[str] = ()) -> dict[str, object]:
         """A Kubernetes List of the objects that are about these namespaces, or about any. `add_text` reads it back."""
         objects = [
-            _Object(NAMESPACE_REPORT, _Metadata(_REPORT_NAME, namespace), {"coverage": coverage})
+            _Object(NAMESPACE_REPORT, _Metadata(names.NAMESPACE_REPORT, namespace), {"coverage": coverage})
             for namespace, coverage in sorted(self.coverage.items())
             if not namespaces or namespace in namespaces
         ]
@@ -160,6 +170,7 @@ class LastingRecord:
                     raise ValueError("its subject is not the record's workload")
                 read.lines.append(line)
             except (ValueError, msgspec.ValidationError) as error:
+                self._damaged_records.add(_workload(record))
                 self._skip(f"{what}, flows[{index}]", error)
         self._keep(read)
 
@@ -179,11 +190,8 @@ class LastingRecord:
         self.coverage[namespace] = coverage
 
     def _is_whole(self, read: _Read) -> bool:
-        """Whether it is the record in Watchword's namespace. A workload of that namespace has both of its own there."""
-        namespace = read.record.namespace
-        others = (line.destination.account for line in read.lines)
-        names_others = any(account and account.namespace != namespace for account in others)
-        return read.stored.metadata.namespace == self._system_namespace and names_others
+        """Whether it is the second record of a workload, in Watchword's namespace."""
+        return read.stored.metadata.namespace != read.record.namespace
 
     def _skip(self, what: str, error: Exception) -> None:
         self.damaged += 1

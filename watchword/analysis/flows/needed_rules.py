@@ -306,6 +306,8 @@ def _reason_to_omit(line: LogRecord, log: LogFacts, options: SuggestOptions, inf
     if denial and Tier.IDENTITY not in opened_by(denial.step, denial.rule):
         return "no Allow can open what a Deny or a NetworkPolicy closes"
     if not (denial or inferred or options.include_allowed):
+        if line.step is Step.DEFAULT and isinstance(line, SummedLine):  # the record has unaudited pods' flows too
+            return "it was last seen while not audited, or a policy in mode Audit allows it; see --include-allowed"
         if (
             line.step is Step.DEFAULT
         ):  # no enforced policy allows it, so one in mode Audit must, or there would be a finding
@@ -338,7 +340,7 @@ def _what_the_record_lacks(line: LogRecord) -> str | None:
     if not isinstance(line, SummedLine):
         return None
     if line.peer.withheld and not line.peer.service:
-        return "it was dialled by address, and is a pod of another namespace; ask its owners for its ServiceAccount"
+        return "the record does not name this server outside the namespace, and no Service was dialled"
     if line.peer.unnamed:
         return "there were too many peers for the record to name them all"
     if line.protocol and not line.destination.port:

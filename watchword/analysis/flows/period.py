@@ -9,6 +9,7 @@ from watchword.wording import some_of
 
 # Namespaces are reported on one after another, so starts that are this close together count as one.
 _SAME_START = timedelta(minutes=5)
+_MAX_LAG = timedelta(minutes=32)  # between the reports of a node that has no new flow, and until they are recorded
 
 
 class Remark(NamedTuple):
@@ -55,8 +56,15 @@ def about_record(record: LastingRecord, namespaces: Collection[str], since: date
     if record.only:
         yield Remark(
             f"you may read only the record of {', '.join(record.only)}. It has no connection between other namespaces,"
-            " and shows a server in another only as what was dialled"
+            " and shows a node or a server in another only as what was dialled"
         )
+
+
+def about_lag(now: datetime, since: datetime | None) -> Remark:
+    """A node reports a new flow soon, but one that merely goes on only now and then."""
+    if since and since > now - _MAX_LAG:
+        return Remark("--since may hide flows that still go on, since the record's times lag by up to 30 minutes", True)
+    return Remark("the record has a new flow within about two minutes, and its counts and times lag by up to 30")
 
 
 def about_agents_logs(begins: Mapping[str, datetime], since: datetime | None) -> Iterator[Remark]:

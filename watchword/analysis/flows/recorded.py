@@ -19,7 +19,7 @@ from watchword.analysis.flows.record import (
     LoggedEnd,
     LogRecord,
 )
-from watchword.observability.flow_record import RecordedAnswer, RecordedEnd, RecordedFlow
+from watchword.observability.flow_record import ANY, RecordedAnswer, RecordedEnd, RecordedFlow
 
 STATIC_ACCOUNT = "_static"  # what a static pod's ServiceAccount counts as
 
@@ -33,7 +33,7 @@ class SummedEnd(LoggedEnd, kw_only=True):
     """An end of a recorded flow. For a workload, `pod` is its name, as in shop/deploy/web, and it has no address."""
 
     workload_account: LoggedAccount | None = None
-    # For a server in another namespace, which a tenant's record does not name: what the client dialled, with no port.
+    # For a server that a tenant's record does not name: what the client dialled, with no port.
     dialled: str | None = None
 
     def __post_init__(self) -> None:
@@ -54,7 +54,8 @@ class SummedEnd(LoggedEnd, kw_only=True):
 
     @property
     def name(self) -> str:
-        return self.dialled or self.pod or self.node or self.address or self.identity or self.domain_name or "(others)"
+        dialled = "(withheld)" if self.dialled == ANY else self.dialled
+        return dialled or self.pod or self.node or self.address or self.identity or self.domain_name or "(others)"
 
 
 class SummedLine(LogRecord, kw_only=True):
@@ -87,12 +88,8 @@ def line_of(flow: RecordedFlow) -> SummedLine:
     subject, peer = _end_of(key.subject), _end_of(key.peer)
     source, destination = (subject, peer) if egress else (peer, subject)
     destination.port = key.port
-    if egress and key.dialled:
-        host, port = _split_dialled(key.dialled)
-        if is_withheld(flow):
-            peer.dialled, peer.port = host, port
-        elif peer.domain_name and not (peer.address or "/" in host):
-            peer.address = host
+    if egress and key.dialled and key.peer == RecordedEnd():  # a tenant's copy of a flow that leaves its namespace
+        peer.dialled, peer.port = _split_dialled(key.dialled)
     audit = None
     if key.audit:
         audit = LoggedAudit(
@@ -110,16 +107,12 @@ def line_of(flow: RecordedFlow) -> SummedLine:
         mtls=key.mtls,
         outcome=key.outcome,
         audit=audit,
+        predates_enrolment=key.predates_enrolment,
         first_seen=in_utc(flow.first_seen),
         connections=flow.count,
         sampled=flow.sampled,
         refused_by_server=egress and key.denied_by_destination,
     )
-
-
-def is_withheld(flow: RecordedFlow) -> bool:
-    """Whether it is the tenant's copy of a flow to another namespace, which says only what the client dialled."""
-    return flow.key.direction is Direction.EGRESS and flow.key.peer == RecordedEnd() and bool(flow.key.dialled)
 
 
 def in_utc(time: datetime) -> datetime:
@@ -159,12 +152,13 @@ def _end_of(recorded: RecordedEnd) -> SummedEnd:
 
 
 def _split_dialled(dialled: str) -> tuple[str, int]:
-    """The Service or the address, and the port. That is zero for a protocol with no ports."""
+    """The Service, address or DNS name, or else ANY, and the port. That is zero if there is none."""
     match = re.fullmatch(r"(?:\[(.+)\]|(.+)):([0-9]{1,5})", dialled)
     host, port = (match[1] or match[2], int(match[3])) if match else (dialled, 0)
     if port > MAX_PORT:
         raise ValueError("the port that was dialled is out of range")
-    return host if _DIALLED_SERVICE.fullmatch(host) else str(parse_address(host)), port
+    is_name = host == ANY or _DIALLED_SERVICE.fullmatch(host) or LOGGED_DOMAIN_NAME.fullmatch(host)
+    return host if is_name else str(parse_address(host)), port
 
 
 def _checked(text: str, pattern: re.Pattern[str], noun: str) -> str:

@@ -64,7 +64,7 @@ class Summary:
             if self._since and line.first_seen < self._since:
                 self.began_earlier.add(row)
         self._latest[row] = max(line.time, self._latest.get(row, line.time))
-        if line.destination.domain_name and line.destination.address:
+        if line.destination.domain_name and line.destination.address:  # the record keeps only the name
             self._addresses[row].add(line.destination.address)
             if line.time == self._latest[row] or row not in self._latest_address:
                 self._latest_address[row] = line.destination.address

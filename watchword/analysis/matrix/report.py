@@ -38,8 +38,12 @@ class MatrixReport:
             columns += ([cell] for cell in cells(block.value))
             yield from (list(row) for row in itertools.zip_longest(*columns, fillvalue=""))
 
-    def entries(self, blocks: Iterable[Block[PortResult[Any]]]) -> list[dict[str, object]]:
-        """The blocks as JSON output shows them, with every end listed by name."""
+    def entries(
+        self,
+        blocks: Iterable[Block[PortResult[Any]]],
+        more: Callable[[Block[PortResult[Any]]], dict[str, object]] = lambda _: {},
+    ) -> list[dict[str, object]]:
+        """The blocks as JSON output shows them, with every end listed by name. `more` gives further fields."""
         return [
             {
                 "from": [end.name for end in self._sorted(sources)],
@@ -49,6 +53,7 @@ class MatrixReport:
                 ],
                 "family": version and f"IPv{version}",
                 **about.fields(),
+                **more(Block(sources, destinations, PortResult(about, ports, version))),
             }
             for sources, destinations, (about, ports, version) in self._in_order(blocks)
         ]

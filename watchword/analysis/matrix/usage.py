@@ -43,9 +43,13 @@ class Use(NamedTuple):
     destination: MatrixEnd
     protocol: Protocol
     port: int
-    connections: int
+    connections: int  # zero if they have only stayed open
     sampled: bool  # there were at least that many
     last_seen: datetime
+
+    def order(self) -> tuple[float, str, str, str, int]:
+        """A key that sorts the latest first."""
+        return -self.last_seen.timestamp(), self.source.name, self.destination.name, self.protocol, self.port
 
     def is_in(self, ports: PortSet) -> bool:
         return bool(ports & PortSet.of([PortRange(self.protocol, self.port, self.port)]))
@@ -77,9 +81,9 @@ class Usage:
         self.strays: set[str] = set()  # the pods and workloads that have flows, and are not among the ends
         self._add(lines)
         self._recorded: set[MatrixEnd] = set()
-        if record and not record.damaged:
+        if record:
             self._recorded = {end for end in ends if end.namespace in record.coverage}
-            for namespace, workload in record.left_out():
+            for namespace, workload in record.incomplete():
                 lacking = self._finder.named(f"{namespace}/{workload}") if workload else self._finder.within(namespace)
                 self._recorded.difference_update(lacking)
 
@@ -87,9 +91,7 @@ class Usage:
         """The uses from any of the sources to any of the destinations, on these ports. The latest is first."""
         uses = (use for end in destinations for use in self._to.get(end, ()))
         found = [use for use in uses if use.source in sources and use.is_in(ports)]
-        return sorted(
-            found, key=lambda use: (-use.last_seen.timestamp(), use.source.name, use.destination.name, use.port)
-        )
+        return sorted(found, key=Use.order)
 
     def state(self, sources: Collection[MatrixEnd], destinations: Collection[MatrixEnd], ports: PortSet) -> UseState:
         """`used` if any of these connections is, and `not seen` if all are."""
@@ -98,7 +100,7 @@ class Usage:
         # A server's record speaks for all its clients. For the other servers, each client's own must.
         others = {end.namespace for end in destinations if not self.has_all(end, Direction.INGRESS)}
         known = not others or all(
-            self.has_all(end, Direction.EGRESS) and (self.names_all_servers(end) or others <= {None, end.namespace})
+            self.has_all(end, Direction.EGRESS) and (self.names_all_servers(end) or others == {end.namespace})
             for end in sources
         )
         return UseState.NOT_SEEN if known else UseState.UNKNOWN
@@ -108,7 +110,7 @@ class Usage:
         return end in self._recorded and (end, direction) not in self._unclear
 
     def names_all_servers(self, end: MatrixEnd) -> bool:
-        """False for a client in a tenant's record that has reached some workload of another namespace."""
+        """False for a client in a tenant's record that has reached a node, or another namespace."""
         return end not in self._withheld
 
     def _add(self, lines: Iterable[LogRecord]) -> None:
@@ -167,6 +169,8 @@ class _EndFinder:
             if pod := end.example.pod:
                 for name in {pod.workload, *end.pods}:
                     self._named[f"{end.namespace}/{name}"].append(end)
+                if end.name == f"{end.namespace}/sa/{pod.service_account}":
+                    self._named[end.name].append(end)
                 stem = pod.workload.rpartition("/")[2]
                 account = LoggedAccount(pod.ref.namespace, pod.service_account)
                 self._stems[account].append((stem[:-1] if stem.endswith("*") else f"{stem}-", end))
@@ -181,8 +185,10 @@ class _EndFinder:
     def find(self, logged: LoggedEnd, client: MatrixEnd | None = None) -> list[MatrixEnd]:
         """`client` is given for a server, since a DNS name is an end only for the clients that have a rule for it."""
         if logged.pod and logged.account:
-            is_pod = logged.pod.count("/") == 1
-            return self.named(logged.pod) or (self._by_stem(logged.account, logged.pod) if is_pod else [])
+            # The last is the end for a ServiceAccount that a policy names, and of which no pod is known.
+            return (
+                self.named(logged.pod) or self._by_stem(logged.account, logged.pod) or self.named(str(logged.account))
+            )
         nodes = self._of_kind[EndKind.NODE]
         if logged.node:  # manifests seldom have the real nodes, and then those that were made up stand for them
             return [end for end in nodes if end.name.partition("[")[0] == logged.node] or nodes
@@ -198,9 +204,10 @@ class _EndFinder:
         )
 
     def _search_stems(self, account: LoggedAccount, pod: str) -> list[MatrixEnd]:
-        """For a pod that has gone, or that manifests lack: the workload of its account whose name begins its own."""
-        name = pod.partition("/")[2]
-        found = [(stem, end) for stem, end in self._stems.get(account, ()) if end.replicated and name.startswith(stem)]
+        """The workload of this account whose name begins that of an unknown pod, or equals that of another kind's."""
+        name, is_pod = f"{pod.rpartition('/')[2]}-", pod.count("/") == 1
+        stems = self._stems.get(account, ())
+        found = [(stem, end) for stem, end in stems if stem == name or (is_pod and name.startswith(stem))]
         longest = max((stem for stem, _ in found), key=len, default="")
         return [end for stem, end in found if stem == longest]
 

@@ -127,7 +127,7 @@ def test_lines_left_out_are_told(watchword):
         return [{"event": "lines left out", "node": "node-a", "count": count, "like": {"event": event}}]
 
     text = LOG + log(left_out("connection", 1000), left_out("tunnel failed", 5), left_out("connection", 1))
-    first, last = watchword("flows", "-f", "-", stdin=text).stderr.splitlines()
+    first, _period, last = watchword("flows", "-f", "-", stdin=text).stderr.splitlines()
     assert "node node-a left connections out" in first
     assert last.endswith("1,001")
 
@@ -162,4 +162,13 @@ def test_a_bookmark_resumes_with_no_repeat_and_no_gap():
 def test_since_reaches_back_by_days(watchword):
     [line] = lines(CLUSTER, "203.0.113.9", "shop/web", 53, "UDP")
     text = log([line | {"time": (datetime.now(UTC) - timedelta(days=age)).isoformat()} for age in (6, 8)])
-    assert [len(read(watchword, "--since", since, stdin=text)) for since in ("5d", "7d", "9d")] == [0, 1, 2]
+    assert [len(read(watchword, "--since", since, stdin=text)) for since in ("5d", "7d")] == [0, 1]
+    result = watchword("flows", "-f", "-", "-o", "json", "--since", "9d", stdin=text)
+    assert result.stdout.count("\n") == 2
+    assert "warning: --since reaches further back than the log" in result.stderr
+
+
+def test_it_says_what_period_a_log_covers(watchword):
+    text = log([{"event": "ready", "time": "2025-03-01T10:30:00+01:00"}]) + LOG
+    for command in (["flows", "-f", "-"], ["suggest", "-"]):
+        assert "the log covers 2025-03-01T09:30:00Z to 2025-03-01T10:00:07Z" in watchword(*command, stdin=text).stderr

@@ -59,7 +59,7 @@ const usesOf = (source, destination, block) => block.uses.get(source)?.get(desti
 
 /** Whether the record would have had a connection between them. It follows `Usage.state` in usage.py. */
 function isRecorded(source, destination) {
-  const named = source.namesAllServers || !destination.namespace || destination.namespace === source.namespace;
+  const named = source.namesAllServers || destination.namespace === source.namespace;
   return Boolean(destination.ingressRecorded || (source.egressRecorded && named));
 }
 

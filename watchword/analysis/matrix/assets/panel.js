@@ -90,7 +90,7 @@ function useOf(result, uses, hasUnknown, single) {
       {},
       !single && html("div", {}, `${from.name} → ${to.name}`),
       html("b", {}, `${port}/${protocol}`),
-      `: ${sampled ? "at least " : ""}${counted(count, "connection")}`,
+      count ? `: ${sampled ? "at least " : ""}${counted(count, "connection")}` : ": kept open",
       html("div", { class: "faint" }, `last seen ${lastSeen}`),
     ),
   );
