@@ -3,6 +3,8 @@
 import json
 from datetime import UTC, datetime, timedelta
 
+from watchword.kube.names import flow_record_name
+
 NOW = datetime.now(UTC).replace(microsecond=0)
 ALLOWED = {"verdict": "allow", "step": "default"}
 DENIED = {"verdict": "deny", "step": "default"}
@@ -35,6 +37,11 @@ def both_sides(client, server, port, **more):
     return [flow("egress", client, server, port, **more), flow("ingress", server, client, port, **more)]
 
 
+def withheld(client, dialled, **more):
+    """The copy that a tenant gets of a flow which leaves its namespace."""
+    return flow("egress", client, {}, 0, dialled=dialled, **more)
+
+
 def records(*flows, stored_in=None, **spec):
     """A FlowRecord for each subject."""
     by_subject = {}
@@ -45,7 +52,7 @@ def records(*flows, stored_in=None, **spec):
         _object(
             "FlowRecord",
             stored_in or namespace,
-            f"{namespace}.{name.replace('/', '.')}",
+            flow_record_name(namespace, name, for_administrators=bool(stored_in)),
             {"namespace": namespace, "workload": name, "flows": own} | spec,
         )
         for (namespace, name), own in by_subject.items()

@@ -5,9 +5,12 @@ from pathlib import Path
 
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
+from selenium.webdriver.support.select import Select
 
 from tests import manifests as m
+from tests.watchword.analysis.flows.records import ago, both_sides, records, report, saved
 from tests.watchword.analysis.matrix.browser import chromium
+from tests.watchword.analysis.matrix.test_usage import allow
 
 HOSTILE = "</script><img src=x onerror=document.title=1><!--$data\u202e"
 AS_SHOWN = HOSTILE.replace("\u202e", "\\u202e")
@@ -20,11 +23,20 @@ POINT_ON_PATH = """
         if (along > 20 && path.parentNode.contains(document.elementFromPoint(x, y))) return [x, y];
     }
 """
+# The arrows that point to the left, and those that pass through a name.
+TANGLED = """
+    const boxes = [...document.querySelectorAll(".row.end > rect")].map((rect) => rect.getBoundingClientRect());
+    const isInside = ({ x, y }) => boxes.some((b) => b.left + 1 < x && x < b.right - 1 && b.top < y && y < b.bottom);
+    return [...document.querySelectorAll(".edge .wire")].filter((path) => {
+        const at = (share) => path.getPointAtLength(share * path.getTotalLength()).matrixTransform(path.getScreenCTM());
+        return at(1).x <= at(0).x || Array.from({ length: 100 }, (_, step) => at(step / 100)).some(isInside);
+    }).map((path) => path.parentNode.textContent);
+"""
 
 
-def page_of(watchword, name, documents):
+def page_of(watchword, name, documents, *arguments, stdin=None):
     Path("cluster.json").write_text(json.dumps(documents))
-    result = watchword("matrix", "-f", "cluster.json", "-o", "html")
+    result = watchword("matrix", "-f", "cluster.json", "-o", "html", *arguments, stdin=stdin)
     assert result.exit_code == 0, result.output
     Path(name).write_text(result.stdout)
     return Path(name).resolve().as_uri()
@@ -102,3 +114,37 @@ def test_the_page_explains_edges_keeps_names_as_text_and_folds_an_open_cluster(w
         browser.get(Path("forged.html").resolve().as_uri())
         assert browser.title != "forged"
         assert "Content Security Policy" in browser.get_log("browser")[0]["message"]
+
+
+def test_the_graph_follows_the_calls_and_shows_what_was_not_used(watchword):
+    names = "web api cart cache catalog db search pay ledger mail queue auth".split()
+    calls = "web>api web>search web>auth api>cart api>catalog api>db api>pay cart>cache catalog>db search>catalog"
+    calls += " pay>ledger pay>mail auth>mail mail>queue web>db"
+    pairs = [[f"shop/deploy/{name}" for name in call.split(">")] for call in calls.split()]
+    policies = [allow(*pair, port) for port, pair in enumerate(pairs, 1)]
+    cluster = [m.namespace("shop", "enforce"), *(m.controller(f"shop/{name}") for name in names), *policies]
+    cluster.append(allow(*pairs[0], 99))
+    flows = records(*(side for port, pair in enumerate(pairs[:-1], 1) for side in both_sides(*pair, port, count=1234)))
+    unused, shown = "shop/deploy/web → shop/deploy/db: 15/TCP", lambda: Select(browser.find_element(By.ID, "show"))
+
+    with chromium() as browser:
+        browser.get(page_of(watchword, "use.html", cluster, "--flows", "-", stdin=saved(report("shop"), *flows)))
+        assert f"The record covers {ago(days=7)}" in texts(browser, "#use-notes")[0]
+        shown().select_by_value("inside")
+        assert (len(texts(browser, ".edge")), browser.execute_script(TANGLED)) == (15, [])
+        assert texts(browser, ".edge.unused title") == [unused]
+        assert texts(browser, ".edge.partly-used title") == ["shop/deploy/web → shop/deploy/api: 1,99/TCP"]
+        click_edge(browser, "shop/deploy/web → shop/deploy/api: 1,99/TCP")
+        assert {"not seen", f"1/TCP: 1,234 connectionslast seen {ago(hours=3)}"} < set(texts(browser, "#panel dd"))
+
+        # After a filter the graph is laid out anew, and holds only what is left.
+        shown().select_by_value("unused")
+        assert texts(browser, ".row.end.framed .name") == ["db", "web"]
+        assert browser.execute_script(TANGLED) == []
+
+        # With no report of what the record covers, nothing may be called unused.
+        browser.get(page_of(watchword, "vague.html", cluster, "--flows", "-", stdin=saved(*flows)))
+        assert texts(browser, ".edge.unused") == []
+        assert unused in texts(browser, ".edge.unknown title")
+        assert browser.get_log("browser") == []
+    assert "Copyright (c) 2012-2014 Chris Pettitt" in Path("use.html").read_text()
