@@ -6,9 +6,10 @@ about, as when an operator makes them, it would find no change. So each such pol
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 from policy.flow import Direction, Endpoint
-from policy.objects import Ref, Service
+from policy.objects import Namespace, Ref, Service
 from policy.peers import Identity, LocalIdentities, Peer, Pods, ServiceEndpoints
 from policy.rules import Policy
 from watchword.analysis.lint.coverage import namespace_of
@@ -18,12 +19,12 @@ from watchword.sources.files import FileFinding
 
 
 def unseen_changes(old: Snapshot, new: Snapshot) -> Iterator[FileFinding]:
-    """Yield a warning for each such policy. The states must already have their stand-ins for ServiceAccounts."""
+    """Yield a warning for each such change. The states must already have their stand-ins for ServiceAccounts."""
     before, after = ({policy.ref: policy for policy in state.cluster.every(Policy)} for state in (old, new))
     changed = sorted(ref for ref in before.keys() | after.keys() if before.get(ref) != after.get(ref))
-    if not changed:
-        return
     known = _KnownPods(old, new)
+    for ref in _changed_for_unknown_pods(old, new, known):
+        yield _warning(ref, "it has no known pod")
     accounts: set[Ref | None] = set()
     for ref in changed:
         versions = [state[ref] for state in (before, after) if ref in state]
@@ -32,10 +33,26 @@ def unseen_changes(old: Snapshot, new: Snapshot) -> Iterator[FileFinding]:
         accounts.update(account_of(peer, new.cluster.trust_domain) for peer in (*subjects, *peers))
         for what, selections in (("its subject", subjects), ("one of its changed peers", peers)):
             if not all(map(known.has, selections)):
-                message = f"changes, but {what} matches no known pod, so those pods' connections are left out"
-                yield FileFinding(f"{ref.kind} {ref}", None, None, message, warning=True)
+                yield _warning(ref, f"{what} matches no known pod")
                 break
     yield from doubts_about([workload.ref for workload in new.workloads if workload.ref in accounts], old, new)
+
+
+def _warning(ref: Ref, why: str) -> FileFinding:
+    message = f"changes, but {why}, so those pods' connections are left out"
+    return FileFinding(f"{ref.kind} {ref}", None, None, message, warning=True)
+
+
+def _changed_for_unknown_pods(old: Snapshot, new: Snapshot, known: "_KnownPods") -> Iterator[Ref]:
+    """The Namespaces whose labels or annotations change, and the Services that open or close, with no known pod."""
+    for namespace in new.cluster.every(Namespace):
+        name = namespace.ref.name
+        if old.cluster.get(Namespace, "", name) not in (None, namespace) and not known.has(Pods(name)):
+            yield namespace.ref
+    before, after = ({each.ref: each.access for each in state.cluster.every(Service)} for state in (old, new))
+    for ref in sorted(before.keys() | after.keys()):
+        if before.get(ref) != after.get(ref) and not known.has(ServiceEndpoints(ref)):
+            yield ref
 
 
 def _changed_peers(old: Policy | None, new: Policy | None) -> list[Peer]:
@@ -58,12 +75,15 @@ class _KnownPods:
 
     def __init__(self, *states: Snapshot) -> None:
         self._states = states
-        self._by_namespace = defaultdict[str, list[Endpoint]](list)
-        for state in states:
+
+    @cached_property
+    def _by_namespace(self) -> dict[str, list[Endpoint]]:
+        found = defaultdict[str, list[Endpoint]](list)
+        for state in self._states:
             for workload in state.workloads:
                 if workload.ref.kind != "ServiceAccount":
-                    ends = (state.cluster.endpoint(pod.addresses[0]) for pod in workload.pods)
-                    self._by_namespace[workload.ref.namespace] += ends
+                    found[workload.ref.namespace] += (state.cluster.endpoint(pod.addresses[0]) for pod in workload.pods)
+        return found
 
     def has(self, peer: Peer) -> bool:
         """Whether the diff has an end for a peer. It always has one for a ServiceAccount, or for an address."""

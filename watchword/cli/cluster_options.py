@@ -74,7 +74,7 @@ class ClusterOptions(NamedTuple):
         return Manifests(paths, self.namespace, installation, set_aside, exclude=self.exclude, skip_neighbours=True)
 
     def other_engines_policies(self) -> list[FileFinding]:
-        """A warning for each kind of them that the cluster has."""
+        """A warning for each kind of them that the cluster has, and for each kind that is in an unknown API version."""
         from watchword.kube.api import Api
         from watchword.sources.other_engines import other_engines_policies
 

@@ -87,17 +87,18 @@ def diff(origin: ClusterOptions, new_files: tuple[str, ...], overlay: bool, enfo
     # A new object can be refused because it conflicts with one of the old state, so check again with both.
     manifests.add_refusals(new.cluster)
     manifests.checked()
+    has_workloads = bool(old.workloads or new.workloads)
     accounts = accounts_without_pods(old, new)
     old = with_accounts(old, accounts)
     new = with_accounts(new, accounts, earlier=old)
-    if not (old.workloads or new.workloads):
-        raise WatchwordError("neither state has a workload, so no connection can be compared; add their manifests")
-    unseen = list(unseen_changes(old, new))
-    print_findings(unseen)
 
     before, after = MatrixEvaluator(old, enforce=enforce == "both"), MatrixEvaluator(new, enforce=enforce is not None)
     ends = ends_of(before, after)
     results = list(evaluate_pairs(ends, ends, changed))
+    if not (has_workloads or count_pairs(results)):
+        raise WatchwordError("neither state has a workload, so no connection can be compared; add their manifests")
+    unseen = list(unseen_changes(old, new))
+    print_findings(unseen)
     left_out = list(dict.fromkeys([*old.left_out, *manifests.left_out, *unseen]))
     if output == "json":
         print_json(_as_json(ends, results) | left_out_fields(left_out))

@@ -80,7 +80,7 @@ def matrix(
     ends = ends_of(evaluator)
     namespace = origin.namespace if "namespace" in origin.stated else None
     selected = {end for end in ends if end.namespace and namespace in (None, end.namespace)}
-    if not selected:
+    if not (selected and snapshot.workloads):
         raise WatchwordError(f"{f'namespace {namespace} has' if namespace else 'there is'} no workload to show")
     resolver = EndResolver(evaluator.cluster, evaluator.snapshot.workloads, origin.namespace)
     sources = select(ends, source_names, resolver, as_clients=True)
@@ -92,7 +92,6 @@ def matrix(
             (end for end in sources if end in selected), (end for end in destinations if end not in selected), allowed
         ),
     ]
-    # With -n, an account of another namespace can still be a peer.
     doubts = list(doubts_about(accounts, snapshot))
     print_findings(doubts)
     left_out = [*snapshot.left_out, *doubts]

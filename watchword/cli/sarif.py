@@ -1,7 +1,6 @@
 """The findings of `watchword check` in SARIF 2.1.0, as GitHub's code scanning takes them."""
 
 import os
-import re
 from collections.abc import Collection, Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -58,8 +57,8 @@ def _result(finding: FileFinding, *, is_left_out: bool) -> dict[str, object]:
 
 
 def _as_plain_text(text: str) -> str:
-    """SARIF reads `[text](target)` in a message as a link, and `{0}` as a placeholder."""
-    return re.sub(r"\{(\d+)\}", r"{ \1 }", text.replace("](", "] ("))
+    """SARIF reads `[text](target)` in a message as a link, and needs braces doubled, since `{0}` is a placeholder."""
+    return text.replace("](", "] (").replace("{", "{{").replace("}", "}}")
 
 
 def _uri(file: str) -> str:

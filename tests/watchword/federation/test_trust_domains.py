@@ -106,6 +106,7 @@ def test_a_cluster_accepts_the_local_name_only_if_its_agents_have_the_flag(watch
             return [each for each in (agents, local_domain()) if each["kind"] == resource.kind]
 
     monkeypatch.setattr(ClusterOptions, "listing", lambda _: Listing(Server()))
+    monkeypatch.setattr(ClusterOptions, "other_engines_policies", lambda _: [])
     report = json.loads(watchword("check", "-n", "default", "-o", "json").stdout)
     assert ["set sharedTrustDomain" in error["message"] for error in report["errors"]] == [True] * errors
     assert report["warnings"] == []

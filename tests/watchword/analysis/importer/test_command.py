@@ -4,11 +4,8 @@ import json
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from random import Random
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -16,7 +13,7 @@ from tests import manifests as m
 from tests.watchword.analysis.importer import calico_model, cilium_model, istio_model, linkerd_model
 from tests.watchword.analysis.importer.istio_model import authorization_policy
 from tests.watchword.analysis.importer.worlds import World, policies_in, run_import
-from watchword.kube.resources import CLUSTER_VIEW, CONTROLLERS
+from tests.watchword.api_server import mock_cluster  # noqa: F401 (a fixture)
 from watchword.sources.files import Manifests
 
 EXAMPLE = m.ROOT / "examples/import"
@@ -125,33 +122,6 @@ def test_other_projects_network_policies_need_no_import_and_go_on_allowing_under
     for client, status in (("cartservice", 0), ("frontend", 1)):
         asked = watchword("explain", *files, "-f", "imported.yaml", f"deploy/{client}", "deploy/redis-cart", 6379)
         assert asked.exit_code == status
-
-
-@pytest.fixture
-def cluster(watchword):
-    """An API server on loopback. `answers` gives the items, or the status, for a path. Other kinds are not found."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            answer = answers.get(urlsplit(self.path).path, 404)
-            self.send_response(answer if isinstance(answer, int) else 200)
-            self.end_headers()
-            self.wfile.write(json.dumps({"metadata": {}, "items": answer, "resources": answer}).encode())
-
-        def log_message(self, *_):
-            pass
-
-    answers = {resource.path(): [] for resource in (*CLUSTER_VIEW, *CONTROLLERS)}
-    answers |= {"/api/v1/pods": [m.pod("shop/db")], "/api/v1/configmaps": []}
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        clusters = [{"name": "test", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}]
-        contexts = [{"name": "test", "context": {"cluster": "test"}}]
-        Path("kubeconfig").write_text(
-            json.dumps({"clusters": clusters, "contexts": contexts, "current-context": "test"})
-        )
-        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
-        yield answers
-        server.shutdown()
 
 
 AUTHORIZATIONS = "/apis/security.istio.io/v1beta1/authorizationpolicies"  # an older Istio has only this version
