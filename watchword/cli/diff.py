@@ -113,7 +113,8 @@ def diff(
     unseen = list(unseen_changes(old, new))
     print_findings(unseen)
     left_out = list(dict.fromkeys([*old.left_out, *manifests.left_out, *unseen]))
-    usage, remarks = read_use(origin, flow_files, ends) if flow_files or closes_any(results) else (None, [])
+    use_matters = flow_files or closes_any(results)
+    usage, remarks = read_use(origin, flow_files, ends, old, new) if use_matters else (None, [])
     marks, use_notes = UseMarks(usage), [remark.text for remark in remarks]
     if output == "json":
         print_json(_as_json(ends, results, marks) | {"useNotes": use_notes} | left_out_fields(left_out))

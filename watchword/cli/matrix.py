@@ -117,7 +117,7 @@ def matrix(
         if left_out:
             notes.append(f"incomplete: see the warnings on {some_of([finding.place for finding in left_out])}")
         notes += ["as if audit were enforced"] if enforce else []
-        usage, remarks = read_use(origin, flow_files, ends)
+        usage, remarks = read_use(origin, flow_files, ends, evaluator.snapshot)
         click.echo(render_page(ends, results, notes, usage, [remark.text for remark in remarks]))
     elif output == "json":
         connections = MatrixReport(ends).entries(regroup(results, iter))

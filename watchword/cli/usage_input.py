@@ -9,6 +9,7 @@ from watchword.analysis.flows.period import Remark
 from watchword.analysis.flows.selection import Selection
 from watchword.analysis.matrix.ends import MatrixEnd
 from watchword.analysis.matrix.usage import Usage
+from watchword.analysis.snapshot import Snapshot
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions
 from watchword.cli.flow_input import FlowInput
@@ -33,11 +34,14 @@ class KnownUse(NamedTuple):
     remarks: list[Remark]
 
 
-def read_use(origin: ClusterOptions, flow_files: Sequence[str], ends: Sequence[MatrixEnd]) -> KnownUse:
+def read_use(
+    origin: ClusterOptions, flow_files: Sequence[str], ends: Sequence[MatrixEnd], *states: Snapshot
+) -> KnownUse:
     """A cluster whose record cannot be read is no error, since the command's own answer does not depend on that."""
     source = FlowInput(Selection(), origin.system_namespace)
+    pods = (pod for state in states for workload in state.workloads for pod in workload.pods)
     if flow_files:
-        usage = Usage(ends, source.read_files(flow_files), source.record)
+        usage = Usage(ends, pods, source.read_files(flow_files), source.record)
         source.gaps.sum_up()
     elif origin.files:
         return KnownUse(None, [Remark("what is in use is not known; give a saved record or a log with --flows")])
@@ -46,7 +50,7 @@ def read_use(origin: ClusterOptions, flow_files: Sequence[str], ends: Sequence[M
             source.fetch_record(origin.kubeconfig, origin.context, namespace=origin.namespace)
         except WatchwordError as error:
             return KnownUse(None, [Remark(f"what is in use is not known: {error}")])
-        usage = Usage(ends, source.record.flows(), source.record)
+        usage = Usage(ends, pods, source.record.flows(), source.record)
     remarks = source.remarks()
     if not source.record:
         remarks.append(Remark("a log lacks most traffic that no proxy carries, so the use of all else is unknown"))

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from identity.spiffe import SpiffeID
 from policy.addresses import parse_address
 from policy.flow import Direction
+from policy.objects import Pod
 from policy.peers import DomainName
 from policy.ports import PortRange, Protocol
 from watchword.analysis.flows.lasting_record import LastingRecord
@@ -68,24 +69,22 @@ class Use(NamedTuple):
 
 
 class Usage:
-    """The flows that went through, by the ends that they belong to. With no flows and no record, nothing is known."""
+    """The flows that went through, by the ends that they belong to."""
 
     def __init__(
-        self, ends: Sequence[MatrixEnd], lines: Iterable[LogRecord] = (), record: LastingRecord | None = None
+        self, ends: Sequence[MatrixEnd], pods: Iterable[Pod], lines: Iterable[LogRecord], record: LastingRecord
     ) -> None:
-        """`lines` includes the flows of `record`, and may be what fills it."""
-        self._finder = _EndFinder(ends)
+        """`pods` are those of the ends. `lines` includes the flows of `record`, and may be what fills it."""
+        self._finder = _EndFinder(ends, pods)
         self._to = defaultdict[MatrixEnd, list[Use]](list)
         self._unclear: set[tuple[MatrixEnd, Direction]] = set()  # it has flows whose peer or port was not kept
         self._withheld: set[MatrixEnd] = set()  # it has reached servers that its record does not name
         self.strays: set[str] = set()  # the pods and workloads that have flows, and are not among the ends
         self._add(lines)
-        self._recorded: set[MatrixEnd] = set()
-        if record:
-            self._recorded = {end for end in ends if end.namespace in record.coverage}
-            for namespace, workload in record.incomplete():
-                lacking = self._finder.named(f"{namespace}/{workload}") if workload else self._finder.within(namespace)
-                self._recorded.difference_update(lacking)
+        self._recorded = {end for end in ends if end.namespace in record.coverage}
+        for namespace, workload in record.incomplete():
+            lacking = self._finder.named(f"{namespace}/{workload}") if workload else self._finder.within(namespace)
+            self._recorded.difference_update(lacking)
 
     def between(self, sources: Collection[MatrixEnd], destinations: Iterable[MatrixEnd], ports: PortSet) -> list[Use]:
         """The uses from any of the sources to any of the destinations, on these ports. The latest is first."""
@@ -161,23 +160,22 @@ def _with_line(use: Use | None, key: tuple[MatrixEnd, MatrixEnd, Protocol, int],
 class _EndFinder:
     """Finds the matrix's ends for one end of a flow."""
 
-    def __init__(self, ends: Sequence[MatrixEnd]) -> None:
+    def __init__(self, ends: Sequence[MatrixEnd], pods: Iterable[Pod]) -> None:
         self._of_kind = {kind: [end for end in ends if end.kind is kind] for kind in EndKind}
-        self._named = defaultdict[str, list[MatrixEnd]](list)  # by each name that a flow may give a pod or workload
-        self._stems = defaultdict[LoggedAccount, list[tuple[str, MatrixEnd]]](list)  # how their pods' names begin
+        self._named = defaultdict[str, set[MatrixEnd]](set)  # by each name that a flow may give a pod or a workload
+        self._stems = defaultdict[LoggedAccount, set[tuple[str, MatrixEnd]]](set)  # how their pods' names begin
         for end in self._of_kind[EndKind.WORKLOAD]:
-            if pod := end.example.pod:
-                for name in {pod.workload, *end.pods}:
-                    self._named[f"{end.namespace}/{name}"].append(end)
-                if end.name == f"{end.namespace}/sa/{pod.service_account}":
-                    self._named[end.name].append(end)
-                stem = pod.workload.rpartition("/")[2]
-                account = LoggedAccount(pod.ref.namespace, pod.service_account)
-                self._stems[account].append((stem[:-1] if stem.endswith("*") else f"{stem}-", end))
+            for name in (end.name, *(f"{end.namespace}/{pod}" for pod in end.pods)):
+                self._named[name].add(end)
+        for pod in pods:
+            own, stem = self.named(str(pod.ref)), pod.workload.rpartition("/")[2]
+            self._named[f"{pod.ref.namespace}/{pod.workload}"].update(own)
+            stem = stem[:-1] if stem.endswith("*") else f"{stem}-"
+            self._stems[LoggedAccount(pod.ref.namespace, pod.service_account)].update((stem, end) for end in own)
         self._by_stem = cache(self._search_stems)
 
     def named(self, name: str) -> list[MatrixEnd]:
-        return self._named.get(name, [])
+        return list(self._named.get(name, ()))
 
     def within(self, namespace: str) -> list[MatrixEnd]:
         return [end for end in self._of_kind[EndKind.WORKLOAD] if end.namespace == namespace]
@@ -185,10 +183,9 @@ class _EndFinder:
     def find(self, logged: LoggedEnd, client: MatrixEnd | None = None) -> list[MatrixEnd]:
         """`client` is given for a server, since a DNS name is an end only for the clients that have a rule for it."""
         if logged.pod and logged.account:
-            # The last is the end for a ServiceAccount that a policy names, and of which no pod is known.
-            return (
-                self.named(logged.pod) or self._by_stem(logged.account, logged.pod) or self.named(str(logged.account))
-            )
+            # A ServiceAccount is an end of its own if a policy names it, and no pod of it is known.
+            workload = self.named(logged.pod) or self._by_stem(logged.account, logged.pod)
+            return list({*workload, *self.named(str(logged.account))})
         nodes = self._of_kind[EndKind.NODE]
         if logged.node:  # manifests seldom have the real nodes, and then those that were made up stand for them
             return [end for end in nodes if end.name.partition("[")[0] == logged.node] or nodes

@@ -117,12 +117,12 @@ def test_the_page_explains_edges_keeps_names_as_text_and_folds_an_open_cluster(w
 
 
 def test_the_graph_follows_the_calls_and_shows_what_was_not_used(watchword):
-    names = "web api cart cache catalog db search pay ledger mail queue auth".split()
     calls = "web>api web>search web>auth api>cart api>catalog api>db api>pay cart>cache catalog>db search>catalog"
     calls += " pay>ledger pay>mail auth>mail mail>queue web>db"
     pairs = [[f"shop/deploy/{name}" for name in call.split(">")] for call in calls.split()]
+    names = sorted({name.replace("/deploy", "") for pair in pairs for name in pair})
     policies = [allow(*pair, port) for port, pair in enumerate(pairs, 1)]
-    cluster = [m.namespace("shop", "enforce"), *(m.controller(f"shop/{name}") for name in names), *policies]
+    cluster = [m.namespace("shop", "enforce"), *map(m.controller, names), *policies]
     cluster.append(allow(*pairs[0], 99))
     flows = records(*(side for port, pair in enumerate(pairs[:-1], 1) for side in both_sides(*pair, port, count=1234)))
     unused, shown = "shop/deploy/web → shop/deploy/db: 15/TCP", lambda: Select(browser.find_element(By.ID, "show"))
