@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from bench import disruption, dns_names, docs, limits, programs, report, scale
+from bench import disruption, dns_names, docs, limits, programs, report, repository, scale
 from bench.chart import chart
 from bench.figures import HAPROXY, HBONE, NO_MESH, TITLES, WATCHWORD, ZTUNNEL
 from bench.loads import LOADS, Load
@@ -25,7 +25,7 @@ from watchword.errors import WatchwordError
 
 _RESULT = Path(__file__).parent.parent / "build/bench.json"
 _DATA_PATH = list(dict.fromkeys(measure for load in LOADS for measure in load.measures))
-_MEASURES = [*_DATA_PATH, "disruption", "dns", "scale", "pod_tables"]
+_MEASURES = [*_DATA_PATH, "disruption", "dns", "repository", "scale", "pod_tables"]
 _NEED_ROOT = {"scale", "pod_tables"}
 
 
@@ -73,6 +73,9 @@ def main(
     if "dns" in measures:
         result.dns = dns_names.measure()
         _publish(result, "dns", dns_names.table(result.dns), into_docs=into_docs)
+    if "repository" in measures:
+        result.repository = repository.measure()
+        _publish(result, "repository", repository.table(result.repository), into_docs=into_docs)
     if "scale" in measures:
         result.scale = scale.measure()
         _publish(result, "scale", scale.table(result.scale), into_docs=into_docs)

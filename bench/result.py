@@ -35,6 +35,7 @@ class Result(Struct):
     ztunnel_targets: dict[str, Verdict] = {}  # by the title of the row
     disruption: dict[str, float] | None = None
     dns: dict[str, dict[str, float]] | None = None  # by where the policy is enforced
+    repository: dict[str, dict[int, float]] | None = None
     scale: dict[str, Any] | None = None
     pod_tables: dict[str, Any] | None = None
 

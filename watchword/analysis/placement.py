@@ -99,6 +99,7 @@ class _Placement:
         self.pods = [pod for pod, _ in manifests if isinstance(pod, Pod) and not pod.finished]
         holders: list[Node | Pod] = [*self._nodes.values(), *self.pods]
         self._used = {address for holder in holders for address in holder.addresses}
+        self._offsets_left: dict[tuple[Network, int], Iterator[int]] = {}
         self._versions = sorted({address.version for address in self._used}) or [4]
 
         # Put every pod on a node.
@@ -198,8 +199,9 @@ class _Placement:
 
     def _take(self, network: Network, first: int) -> Address:
         """Take the first free address from the offset `first` on, and then from the start of the network."""
+        # An address is never given back, so each search goes on from where the last one stopped.
         offsets = itertools.chain(range(first, network.num_addresses - 1), range(min(first, network.num_addresses)))
-        for offset in offsets:
+        for offset in self._offsets_left.setdefault((network, first), offsets):
             address = network[offset]
             if address not in self._used:
                 self._used.add(address)

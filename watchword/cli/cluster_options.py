@@ -1,5 +1,6 @@
 """Where a command reads its cluster from: the files of -f, or else the API server."""
 
+import gc
 from collections.abc import Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +16,9 @@ from watchword.sources.installation import Installation
 
 if TYPE_CHECKING:
     from watchword.sources.listing import Listing
+
+
+_COLLECTION_THRESHOLD = 1_000_000  # new objects
 
 
 class ClusterOptions(NamedTuple):
@@ -103,6 +107,8 @@ def with_cluster_options(command: Callable[..., None]) -> Callable[..., None]:
     @options.node_traffic
     @wraps(command)
     def run(**arguments: Any) -> None:
+        # Reading a cluster makes little garbage, and each collection walks all that has been read.
+        gc.set_threshold(_COLLECTION_THRESHOLD)
         others = {name: value for name, value in arguments.items() if name not in ClusterOptions._fields}
         command(origin=ClusterOptions.of(click.get_current_context()), **others)
 

@@ -3,11 +3,11 @@
 A cluster with a few thousand workloads has millions of pairs, but most of them have the same result. A Block says that
 each of its sources has the same value toward each of its destinations, so a few blocks describe the whole grid.
 
-`evaluate_pairs` makes the blocks. It groups the ends whose EndpointClasses are the same, and tries one end of each
-group. For each group of receivers, the senders that get the same verdicts go into one block. The caller supplies the
-function that turns verdicts into a result: `connections.allowed` for one state of the cluster, or `changes.changed` for
-two. Pairs with an empty result are left out, and so are pairs of which neither end is a workload. A DNS name is
-paired only with its `clients`.
+`evaluate_pairs` makes the blocks. It groups the ends whose EndpointClasses are the same. For each group of receivers,
+senders.py finds the few senders that need trying, and those that get the same verdicts go into one block. The caller
+supplies the function that turns verdicts into a result: `connections.allowed` for one state of the cluster, or
+`changes.changed` for two. Pairs with an empty result are left out, and so are pairs of which neither end is a workload.
+A DNS name is paired only with its `clients`.
 
 Output shows only a part of each result, such as its ports without the rules that allow them. `regroup` maps each result
 to what is shown, and merges the blocks that have become equal. A pair is in one block before that, but may be in
@@ -25,6 +25,8 @@ from typing import Generic, NamedTuple, TypeVar
 from watchword.analysis.matrix.ends import EndKind, EndpointClasses, MatrixEnd
 from watchword.analysis.matrix.evaluator import PortVerdicts
 from watchword.analysis.matrix.ports import PortSet
+from watchword.analysis.matrix.senders import Alike, SenderIndex
+from watchword.progress import with_progress
 
 Value = TypeVar("Value", bound=Hashable)
 Other = TypeVar("Other", bound=Hashable)
@@ -60,18 +62,19 @@ def evaluate_pairs(
 
     `link` computes the result. It gets the pair's BothDirections in each state of the cluster, one argument for each.
     """
-    result_of, senders = cache(link), _classes(end for end in sources if end.kind is not EndKind.NAME)
-    for receiver, receivers in _classes(destinations):
-        by_verdicts = defaultdict[tuple[BothDirections, ...], list[MatrixEnd]](list)
-        for sender, ends in senders:
-            if receiver.kind is EndKind.NAME and sender not in receiver.clients:
-                continue
+    senders, receivers = _classes(end for end in sources if end.kind is not EndKind.NAME), _classes(destinations)
+    result_of, index = cache(link), SenderIndex(senders, receivers)
+    for receiver, alike in with_progress(receivers, "Deciding connections"):
+        is_name = receiver.kind is EndKind.NAME
+        clients = ((sender, ends.copy) for sender, ends in senders if sender in receiver.clients)
+        by_verdicts = defaultdict[tuple[BothDirections, ...], list[frozenset[MatrixEnd]]](list)
+        for sender, list_ends in clients if is_name else index.toward(receiver):
             if EndKind.WORKLOAD in (sender.kind, receiver.kind):
-                by_verdicts[tuple(map(_both_directions, sender.roles, receiver.roles))] += ends
+                verdicts = tuple(map(_both_directions, sender.roles, receiver.roles))
+                if result_of(*verdicts):
+                    by_verdicts[verdicts].append(list_ends())
         for verdicts, found in by_verdicts.items():
-            result = result_of(*verdicts)
-            if result:
-                yield Block(frozenset(found), receivers, result)
+            yield Block(frozenset[MatrixEnd]().union(*found), alike, result_of(*verdicts))
 
 
 def regroup(blocks: Iterable[Block[Value]], values: Callable[[Value], Iterable[Other]]) -> list[Block[Other]]:
@@ -108,12 +111,12 @@ def count_pairs(blocks: Iterable[Block[Value]]) -> int:
     return sum(len(sources) - (end in sources and not end.replicated) for end, sources in reaching.items())
 
 
-def _classes(ends: Iterable[MatrixEnd]) -> list[tuple[MatrixEnd, frozenset[MatrixEnd]]]:
-    """Group the ends that policy cannot tell apart. Each group comes with one end that stands for the rest."""
+def _classes(ends: Iterable[MatrixEnd]) -> list[Alike]:
+    """Group the ends that policy cannot tell apart."""
     alike = defaultdict[Hashable, list[MatrixEnd]](list)
     for end in ends:
         alike[end.kind, end.roles].append(end)
-    return [(group[0], frozenset(group)) for group in alike.values()]
+    return [Alike(group[0], frozenset(group)) for group in alike.values()]
 
 
 def _both_directions(senders: EndpointClasses, receivers: EndpointClasses) -> BothDirections:

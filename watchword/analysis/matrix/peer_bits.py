@@ -48,7 +48,8 @@ class PeerBits:
         self._bits: dict[tuple[Question, PortRange | None], int] = {}
         self._masks = defaultdict[Question, int](int)  # all the bits of each question
         self._ports_at = defaultdict[Address, int](int)  # each address's bits for Services and named ports
-        self._matchers: list[tuple[_Matcher, int]] = []  # the yes-or-no questions, each with its bit
+        # The yes-or-no questions, each with its bit, by the one namespace that they are about. Others are under None.
+        self._matchers = defaultdict[str | None, list[tuple[_Matcher, int]]](list)
         self._matchers_in: dict[str, list[tuple[_Matcher, int]]] = {}  # those worth trying, by namespace
         self._federated = [Networks(domain.networks) for domain in cluster.federation.domains]
         for question in dict.fromkeys([*self._federated, *questions_of(rules)]):
@@ -56,14 +57,16 @@ class PeerBits:
                 for address, ports in _answers(cluster, question):
                     self._ports_at[address] |= self._bit(question, ports)
             elif not isinstance(question, Group):
-                self._matchers.append((question, self._bit(question, None)))
+                namespace = question.namespace if isinstance(question, Pods | LocalIdentities) else None
+                self._matchers[namespace].append((question, self._bit(question, None)))
 
     def of(self, end: Endpoint) -> int:
         """The bits that are set for this endpoint."""
         matched = sum(bit for peer, bit in self._candidates(end) if peer.matches(end))
         anonymous = end.identity is None
         if end.federated and end.identity:
-            local = ((peer, bit) for peer, bit in self._matchers if isinstance(peer, LocalIdentities))
+            matchers = (matcher for some in self._matchers.values() for matcher in some)
+            local = ((peer, bit) for peer, bit in matchers if isinstance(peer, LocalIdentities))
             matched |= sum(bit for peer, bit in local if peer.names(end.identity, self._trust_domain))
             # Without mTLS, as on UDP, a foreign identity counts as Anonymous. So it also needs the bits of its address.
             matched |= self.of(replace(end, identity=None)) & ~_ANONYMOUS
@@ -91,8 +94,8 @@ class PeerBits:
         if namespace not in self._matchers_in:
             self._matchers_in[namespace] = [
                 (peer, bit)
-                for peer, bit in self._matchers
-                if not isinstance(peer, Pods | LocalIdentities) or peer.matches_namespace(end)
+                for peer, bit in (*self._matchers[None], *self._matchers[namespace])
+                if not isinstance(peer, Pods) or peer.matches_namespace(end)
             ]
         return self._matchers_in[namespace]
 

@@ -17,6 +17,7 @@ from policy.objects import Node, Pod, Ref
 from policy.ports import Protocol
 from tests.manifests import cluster_of
 from tests.random_clusters import OUTSIDE, PORTS, RandomCluster, RandomMeshes
+from watchword.analysis.matrix import senders
 
 # For a longer search: WATCHWORD_SEEDS=1-200 pytest tests/watchword/analysis/matrix/test_against_decide.py
 FIRST_SEED, LAST_SEED = map(int, os.environ.get("WATCHWORD_SEEDS", "1-8").split("-"))
@@ -165,3 +166,22 @@ def test_the_difference_lists_each_change_once_and_no_other(watchword, make, see
             effects.update(expected)
     assert effects
     assert result.exit_code == 1
+
+
+@pytest.mark.parametrize("seed", SEEDS[1::4])
+@WORLDS
+def test_the_answers_do_not_depend_on_which_peer_bits_count_as_rare(watchword, monkeypatch, make, seed):
+    """In clusters this small every bit is rare, so the other tests never group senders by their common bits."""
+    world = make(seed)
+    written("old.json", documents_of(world))
+    world.change(15)
+    written("new.json", documents_of(world))
+
+    def answers():
+        commands = (["matrix"], ["diff", "--to", "new.json"])
+        return [watchword(*command, "-f", "old.json", "-o", "json").stdout for command in commands]
+
+    expected = answers()
+    for most_holders in (0, 3):
+        monkeypatch.setattr(senders, "_MOST_HOLDERS", most_holders)
+        assert answers() == expected
