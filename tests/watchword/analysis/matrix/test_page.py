@@ -82,9 +82,10 @@ def test_the_page_explains_edges_keeps_names_as_text_and_folds_an_open_cluster(w
             f"IdentityPolicy shop/dbstep identity, rule {AS_SHOWN}",
         ]
 
-        press(browser, Keys.ESCAPE, "/", "onerror", Keys.ENTER)
-        assert texts(browser, "#panel h2") == [f"shop/deploy/{AS_SHOWN}"]
         assert (texts(browser, "img"), browser.title) == ([], "Who can reach whom · Watchword")
+
+        press(browser, Keys.ESCAPE, "/", "odd", Keys.ENTER)
+        assert texts(browser, "#panel h2") == ["shop/odd"]  # an owner with such a name is not taken for a workload
 
         press(browser, Keys.ARROW_UP, Keys.ENTER)
         assert texts(browser, "#panel h2") == ["shop/db"]
