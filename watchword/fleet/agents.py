@@ -1,14 +1,9 @@
-"""The state of each node's agent, from its report and its pod.
-
-A node writes its own report, and may have been taken over. So a report is decoded strictly, cut to a bounded size and
-made printable, and one that cannot be read affects only its own node.
-"""
+"""The state of each node's agent, from its report and its pod."""
 
 from collections import defaultdict
 from datetime import UTC, datetime
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
 from policy.objects import can_run_agent
@@ -18,18 +13,14 @@ from watchword.errors import WatchwordError
 from watchword.kube import names
 from watchword.kube.api import Api, Json
 from watchword.kube.resources import DAEMON_SETS, LEASES, NODES, PODS
-from watchword.kube.trust import HEARTBEAT, AgentReport
+from watchword.kube.trust import AgentReport
+from watchword.observability.agent_state import NoReport as NoReport
+from watchword.observability.agent_state import agent_state
+from watchword.observability.agent_state import describe_pod as describe_pod
+from watchword.observability.agent_state import is_ready as is_ready
 from watchword.observability.condition import Condition, HealthIssue
 
-_STALE_AFTER = 2.5 * HEARTBEAT
 _LAB_TIMEOUT = 10
-
-
-class NoReport(Struct, frozen=True):
-    """Why there is no usable report from a node's agent."""
-
-    concern: HealthIssue
-    detail: str = ""
 
 
 class NodeAgent(Struct, frozen=True):
@@ -85,7 +76,7 @@ class AgentList:
 
 def agent_from_report(node: str, pods: list[Json], report: AgentReport | None, now: datetime) -> NodeAgent:
     """Check a node's report against its agent's pods, of which there are two during an upgrade."""
-    return NodeAgent(node, _condition_of(pods, report, now), report.time if report else None)
+    return NodeAgent(node, agent_state(pods, report, now), report.time if report else None)
 
 
 def agent_from_socket(node: str, run_directory: Path) -> NodeAgent:
@@ -99,44 +90,8 @@ def agent_from_socket(node: str, run_directory: Path) -> NodeAgent:
     return NodeAgent(node, condition, datetime.now(UTC))
 
 
-def is_ready(pod: Json) -> bool:
-    conditions = pod["status"].get("conditions", ())
-    return any(condition["type"] == "Ready" and condition["status"] == "True" for condition in conditions)
-
-
 def needs_agent(pod: Json) -> bool:
     """Whether a pod is on the pod network now. One that is Pending may be, to run its init containers."""
     status = pod.get("status", {})
     is_live = status.get("phase") == "Running" or (status.get("podIPs") and status.get("phase") not in FINISHED_PHASES)
     return bool(is_live) and not pod["spec"].get("hostNetwork")
-
-
-def describe_pod(pod: Json) -> str:
-    """Such as "pod NAME is CrashLoopBackOff". If no container is waiting, it gives the pod's phase."""
-    containers = pod["status"].get("containerStatuses", ())
-    waiting = (container["state"].get("waiting", {}).get("reason") for container in containers)
-    return f"pod {pod['metadata']['name']} is {next(filter(None, waiting), pod['status'].get('phase'))}"
-
-
-def _condition_of(pods: list[Json], report: AgentReport | None, now: datetime) -> Condition | NoReport:
-    if not pods:
-        cure = f"run kubectl describe daemonset {names.AGENT} in Watchword's namespace, and check the node's taints"
-        return NoReport(HealthIssue("the node has no agent", cure))
-    state = ", ".join(map(describe_pod, pods))
-    check_pod = "check that the node is up, and run kubectl describe and kubectl logs on the agent's pod"
-    if report is None:
-        return NoReport(HealthIssue("the agent has not reported", check_pod), state)
-    if abs(now - report.time) > _STALE_AFTER:
-        cure = f"{check_pod}; if both are healthy, compare the node's clock with this machine's"
-        return NoReport(
-            HealthIssue("the agent's report is stale", cure), f"it is from {report.time:%FT%TZ}, and {state}"
-        )
-    try:
-        condition = msgspec.json.decode(report.condition, type=Condition).abridged()
-    except (ValueError, RecursionError):
-        cure = "use the same version of the watchword command as the agents run"
-        return NoReport(HealthIssue("the agent's report cannot be read", cure))
-    # If an agent dies, the kubelet notices long before its last report is stale.
-    if condition.ready and not any(map(is_ready, pods)):
-        return NoReport(HealthIssue("the agent's pod is not ready", check_pod), state)
-    return condition

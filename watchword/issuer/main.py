@@ -4,6 +4,7 @@ import secrets
 import signal
 import socket
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import trio
 from identity.bundle_endpoint import DEFAULT_REFRESH_HINT, Profile
 from watchword.issuer.bundle_poller import BundlePoller
 from watchword.issuer.ca_controller import CaController
+from watchword.issuer.excerpt_writer import write_excerpts
 from watchword.issuer.pending_partners import PendingPartners
 from watchword.issuer.policy_status import StatusWriter
 from watchword.issuer.signing import SigningController
@@ -69,6 +71,7 @@ async def _serve(settings: IssuerSettings, api: Api, replica: str) -> None:
         async with trio.open_nursery() as work:
             work.start_soon(ca_controller.lead)
             work.start_soon(signing.answer_requests)
+            work.start_soon(partial(write_excerpts, api, namespace, with_pod_pools=not installation.pod_networks))
             work.start_soon(StatusWriter(api, installation, staleness).run)
             work.start_soon(BundlePoller(api, namespace, installation.trust_domain, staleness).run)
             if installation.shared_trust_domain:

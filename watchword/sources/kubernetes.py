@@ -13,7 +13,7 @@ from policy.readers.fast_path import read_common_case
 from policy.readers.field import spell
 from watchword.errors import WatchwordError
 from watchword.kube.api import Api, Json
-from watchword.kube.resources import CLUSTER_VIEW, POD_POOLS, PODS
+from watchword.kube.resources import CLUSTER_VIEW, POD_POOLS, PODS, Resource
 from watchword.kube.watch import Watch
 from watchword.sources.source import Sink
 
@@ -32,9 +32,9 @@ class KubernetesSource:
 
     complete = True
 
-    def __init__(self, api: Api, *, with_pod_pools: bool = False) -> None:
+    def __init__(self, api: Api, *, with_pod_pools: bool = False, resources: Sequence[Resource] = CLUSTER_VIEW) -> None:
         """With `with_pod_pools`, it also watches the objects in which some CNIs say where pods live."""
-        resources = (*CLUSTER_VIEW, *(POD_POOLS if with_pod_pools else ()))
+        resources = (*resources, *(POD_POOLS if with_pod_pools else ()))
         self._watches = {resource: Watch(api, resource, _read, self._report, news_only=True) for resource in resources}
         # Events wait here until every kind has been listed, so that the agent never enforces part of a cluster.
         self._pending: list[Event] = []

@@ -52,7 +52,7 @@ class Listing:
         for found, document in self.manifests:
             if found.ref == agents:
                 try:
-                    return _installation_of(list(_arguments(document)))
+                    return installation_in(document)
                 except ValueError as error:
                     raise WatchwordError(f"DaemonSet {agents} has a bad argument: {error}") from None
         return None
@@ -87,7 +87,10 @@ def _arguments(daemon_set: Json) -> Iterator[str]:
             yield from argument.text().split("=", 1)
 
 
-def _installation_of(arguments: list[str]) -> Installation:
+def installation_in(daemon_set: Json) -> Installation:
+    """The settings of the agents in this DaemonSet. Raises ValueError if an argument is bad."""
+    arguments = list(_arguments(daemon_set))
+
     def values(flag: str) -> list[str]:
         return [value for name, value in pairwise(arguments) if name == flag]
 

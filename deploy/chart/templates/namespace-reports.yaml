@@ -24,6 +24,13 @@ spec:
           spec:
             type: object
             properties:
+              excerpt:
+                description: >-
+                  The settings, cluster-wide policies and health of nodes that bear on this namespace's pods, with
+                  nothing about other namespaces. The watchword command reads it.
+                type: object
+                x-kubernetes-map-type: atomic
+                x-kubernetes-preserve-unknown-fields: true
               coverage:
                 description: The period for which this namespace's FlowRecords speak. It is absent while nothing is recorded.
                 type: object

@@ -1,0 +1,294 @@
+"""A tenant's matrix, in two parts: the pairs whose verdict is certain, and what can be said of the rest.
+
+The first part is an ordinary matrix, less the ends and pairs about which the snapshot may be wrong. In the second, a
+few hidden ends stand for all that a workload's rules can tell apart: each ServiceAccount and namespace that they name,
+every other namespace, the nodes, and the other addresses in the cluster's networks.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from identity.spiffe import SpiffeID
+from policy.addresses import AddressSet
+from policy.cluster import policies_of
+from policy.flow import Direction, Endpoint, Flow
+from policy.objects import NAMESPACE_NAME_LABEL, NO_ACCOUNT
+from policy.peers import Identity, LocalIdentities, Peer, Pods, ServiceEndpoints
+from policy.ports import Protocol
+from policy.rules import Policy, Rule
+from watchword.analysis.foreign_identities import shared_networks
+from watchword.analysis.matrix.ends import EndKind, MatrixEnd
+from watchword.analysis.matrix.evaluator import MatrixEvaluator, port_sets_of
+from watchword.analysis.matrix.grid import Block, Value
+from watchword.analysis.matrix.ports import EVERY_PORT, PortSet, partition
+from watchword.analysis.matrix.selection import select
+from watchword.analysis.ranges import describe
+from watchword.analysis.tenants.cases import TenantResolver
+from watchword.analysis.tenants.hidden_ends import UNNAMED, HiddenEnd, Owner
+from watchword.analysis.tenants.matching import UncertainMatcher
+from watchword.analysis.tenants.snapshot import TenantSnapshot
+from watchword.analysis.tenants.verdicts import End, PossibleAnswers, Sides, TenantVerdict, sides_of
+from watchword.sources.excerpts import WITHHELD_PODS
+
+Row = MatrixEnd | HiddenEnd
+Verdicts = tuple[TenantVerdict, TenantVerdict]  # of egress and of ingress
+_DENIED = TenantVerdict.DENY, TenantVerdict.DENY  # for ports on which either direction is sure to deny
+
+
+class UncertainPair(NamedTuple):
+    """What is known of the connections between two ends on some ports, in each state of the cluster."""
+
+    source: Row
+    destination: Row
+    ports: PortSet
+    states: tuple[Verdicts, ...]
+
+    @property
+    def is_open_question(self) -> bool:
+        return any(TenantVerdict.UNKNOWN in verdicts for verdicts in self.states)
+
+
+class TenantMatrix:
+    """Splits a matrix into its two parts. It takes the evaluator of each state of the cluster, the old one first."""
+
+    def __init__(self, all_ends: Sequence[MatrixEnd], *evaluators: MatrixEvaluator) -> None:
+        self._evaluators = evaluators
+        self._snapshots = [each.snapshot for each in evaluators if isinstance(each.snapshot, TenantSnapshot)]
+        self._snapshot = self._snapshots[-1]
+        self.ends = list(filter(None, map(self._known_part, all_ends)))
+        self._workloads = [end for end in self.ends if end.kind is EndKind.WORKLOAD]
+        self._cache: dict[Hashable, dict[Verdicts, PortSet]] = {}
+
+    def select(self, names: Sequence[str], namespace: str, *, as_clients: bool = False) -> list[Row] | None:
+        """The ends that --from or --to name. None if there are no names, which means all."""
+        if not names:
+            return None
+        resolver = TenantResolver(self._snapshot, namespace)
+        found: list[Row] = []
+        for name in names:
+            hidden = self._hidden_by(name, resolver)
+            found += hidden
+            if not hidden or name in ("*/*", "outside"):
+                found += select(self.ends, [name], resolver, as_clients=as_clients)
+        return found
+
+    def certain(self, blocks: Iterable[Block[Value]]) -> list[Block[Value]]:
+        """The blocks without the pairs of workloads whose verdicts depend on something that is not known."""
+        if not self._uncertain_clients:
+            return list(blocks)
+        kept = []
+        for block in blocks:
+            by_sources = defaultdict(list)
+            for destination in block.destinations:
+                by_sources[block.sources - self._uncertain_clients.get(destination, set())].append(destination)
+            kept += (Block(sources, frozenset(ends), block.value) for sources, ends in by_sources.items() if sources)
+        return kept
+
+    def uncertain(self, sources: Sequence[Row] | None = None, destinations: Sequence[Row] | None = None) -> list[UncertainPair]:
+        """The other pairs, with the ports on which they are not sure to be denied in every state."""
+        found = []
+        for source, destination in self._pairs(sources, destinations):
+            parts: dict[tuple[Verdicts, ...], PortSet] = {(): EVERY_PORT}
+            for state in range(len(self._snapshots)):
+                verdicts = self._verdicts(state, source, destination)
+                crossed = (((*seen, now), ports & own) for seen, ports in parts.items() for now, own in verdicts.items())
+                parts = {states: ports for states, ports in crossed if ports}
+            found += (UncertainPair(source, destination, ports, states) for states, ports in parts.items() if {*states} != {_DENIED})
+        return found
+
+    def may_hide_changes(self, pairs: Iterable[UncertainPair]) -> bool:
+        """Whether a connection may differ between the two states, besides those in the certain part.
+
+        None can if only policies differ, and each workload whose rules differ gives the same certain verdicts as before.
+        """
+        before, after = ({found.ref: found for found, _ in snapshot.given} for snapshot in self._snapshots)
+        differing = [after.get(ref) or before[ref] for ref in {*before, *after} if before.get(ref) != after.get(ref)]
+        enforces_more = self._evaluators[0].enforce != self._evaluators[1].enforce
+        if self._snapshot.doubts:
+            return True
+        if not all(isinstance(found, Policy) for found in differing):
+            return True  # the other namespaces' policies may treat a changed pod or Service differently
+        for pair in pairs:
+            if len(set(pair.states)) > 1:
+                return True
+            for side, end in enumerate((pair.source, pair.destination)):
+                direction = (Direction.EGRESS, Direction.INGRESS)[side]
+                if isinstance(end, MatrixEnd) and pair.states[0][side] is TenantVerdict.UNKNOWN:
+                    old, new = (self._policies(state, end, direction) for state in (0, 1))
+                    if enforces_more or old != new:
+                        return True
+        return False
+
+    @cached_property
+    def _hidden_addresses(self) -> AddressSet:
+        snapshot = self._snapshot
+        peers = (peer for evaluator in self._evaluators for peer in _peers_of(evaluator.rules))
+        services = (peer.service for peer in peers if isinstance(peer, ServiceEndpoints))
+        names_unreadable = any(service.namespace not in snapshot.namespaces for service in services)
+        return snapshot.cluster_networks | (snapshot.endpoint_networks if names_unreadable else AddressSet())
+
+    def _known_part(self, end: MatrixEnd) -> MatrixEnd | None:
+        if end.kind in (EndKind.WORKLOAD, EndKind.NAME):
+            return end
+        # A foreign identity in the local trust domain may be one that is withheld.
+        if end.kind is EndKind.NODE or (end.identity and end.identity.trust_domain == self._snapshot.cluster.trust_domain):
+            return None
+        rest = end.addresses - self._hidden_addresses
+        if end.kind is EndKind.FOREIGN:
+            return end if rest == end.addresses else None
+        return dataclasses.replace(end, name=describe(rest), addresses=rest) if rest.size else None
+
+    @cached_property
+    def _general_ends(self) -> dict[str, HiddenEnd]:
+        """The hidden ends that every workload is tried against, by the name that selects each."""
+        # As in any matrix, a node's way to its own pods is left out, unless policy can close it.
+        node = None if self._snapshot.cluster.kubelet_only else UNNAMED
+        ends = {
+            "*/*": HiddenEnd("(other namespaces)", self._pod_owner, UNNAMED, NO_ACCOUNT),
+            "nodes": HiddenEnd("nodes", Owner.NODE, node=node),
+        }
+        if self._hidden_addresses.size:
+            ends["outside"] = HiddenEnd("(other addresses of the cluster)", Owner.OTHER)
+        return ends
+
+    @property
+    def _pod_owner(self) -> Owner:
+        return Owner.POD | Owner.OTHER if shared_networks(self._snapshot.cluster).size else Owner.POD
+
+    def _hidden_by(self, name: str, resolver: TenantResolver) -> list[HiddenEnd]:
+        if name == "*/*":
+            return [self._general_ends[name]._replace(namespace=None, service_account=None)]
+        if name in self._general_ends:
+            return [self._general_ends[name]]
+        namespace, _, rest = name.partition("/")
+        if rest == "*":
+            return [] if namespace in self._snapshot.namespaces else [HiddenEnd(name, self._pod_owner, namespace)]
+        hidden = None if name in ("foreign", *(end.name for end in self.ends)) or name.endswith("/*") else resolver.hidden(name)
+        return [hidden] if hidden else []
+
+    def _pairs(self, sources: Sequence[Row] | None, destinations: Sequence[Row] | None) -> Iterator[tuple[Row, Row]]:
+        def hidden_peers(end: MatrixEnd, direction: Direction, named: Sequence[Row] | None) -> list[HiddenEnd]:
+            if named is None:
+                return [*self._named_by(end, direction), *self._general_ends.values()]
+            return [peer for peer in named if isinstance(peer, HiddenEnd)]
+
+        for end in self._workloads:
+            if destinations is None or end in destinations:
+                yield from ((peer, end) for peer in hidden_peers(end, Direction.INGRESS, sources))
+                clients = self._uncertain_clients.get(end, set())
+                if clients:
+                    yield from ((client, end) for client in (self._workloads if sources is None else sources) if client in clients and (client is not end or end.replicated))
+        for end in self._workloads:
+            if sources is None or end in sources:
+                yield from ((end, peer) for peer in hidden_peers(end, Direction.EGRESS, destinations))
+
+    def _named_by(self, end: MatrixEnd, direction: Direction) -> list[HiddenEnd]:
+        """An end for each unreadable ServiceAccount and namespace that the workload's rules name."""
+        trust_domain = self._snapshot.cluster.trust_domain
+        rules = (rule for state in range(len(self._snapshots)) for rule in self._rules(state, end, direction))
+        named = {pair for peer in _peers_of(rules) if peer != WITHHELD_PODS for pair in _names_in(peer, trust_domain)}
+        ends = []
+        for namespace, account in sorted(named):
+            if namespace not in self._snapshot.namespaces:
+                name = str(SpiffeID.of_service_account(trust_domain, namespace, account)) if account else f"{namespace}/*"
+                if not account and any(other == namespace and own for other, own in named):
+                    name += " (other ServiceAccounts)"
+                ends.append(HiddenEnd(name, self._pod_owner, namespace, account or NO_ACCOUNT))
+        return ends
+
+    @cached_property
+    def _uncertain_clients(self) -> dict[MatrixEnd, set[MatrixEnd]]:
+        """For each workload, those whose connections to it are not certain. That depends on a peer's namespace only."""
+        in_namespace = defaultdict(list)
+        for end in self._workloads:
+            in_namespace[end.namespace].append(end)
+        found = defaultdict[MatrixEnd, set[MatrixEnd]](set)
+        for end in self._workloads:
+            for peers in in_namespace.values():
+                if self._may_match(end, Direction.INGRESS, peers[0].example):
+                    found[end].update(peers)
+                if self._may_match(end, Direction.EGRESS, peers[0].example):
+                    for peer in peers:
+                        found[peer].add(end)
+        return dict(found)
+
+    def _may_match(self, end: MatrixEnd, direction: Direction, peer: Endpoint) -> bool:
+        ends = (end.example, peer) if direction is Direction.EGRESS else (peer, end.example)
+        flow = Flow(*ends, Protocol.TCP, 0)
+        return any(
+            UncertainMatcher(snapshot, flow, direction, None).peer(named) is None
+            for state, snapshot in enumerate(self._snapshots)
+            for named in _peers_of(self._rules(state, end, direction))
+        )
+
+    def _policies(self, state: int, end: MatrixEnd, direction: Direction) -> list[tuple[object, ...]]:
+        """All that the workload's policies say about one direction."""
+        cluster = self._snapshots[state].cluster
+        policies = (policy for _, own in end.roles[state][:1] for policy in policies_of(cluster.policies_for(own.example)))
+        return [
+            (policy.tier, policy.audit_only, direction in policy.isolates, policy.rules(direction))
+            for policy in policies
+            if policy.rules(direction) or direction in policy.isolates
+        ]
+
+    def _rules(self, state: int, end: MatrixEnd, direction: Direction) -> list[Rule]:
+        classes = [own for _, own in end.roles[state][:1]]
+        return [rule for own in classes for rule in (own.egress if direction is Direction.EGRESS else own.ingress).rules]
+
+    def _verdicts(self, state: int, source: Row, destination: Row) -> dict[Verdicts, PortSet]:
+        key = state, *(end.roles[state] if isinstance(end, MatrixEnd) else end for end in (source, destination))
+        key += (getattr(source, "namespace", None), getattr(destination, "namespace", None))
+        if key not in self._cache:
+            self._cache[key] = self._evaluate(state, source, destination)
+        return self._cache[key]
+
+    def _evaluate(self, state: int, source: Row, destination: Row) -> dict[Verdicts, PortSet]:
+        snapshot, audit = self._snapshots[state], self._evaluators[state].enforce
+        clients, servers = self._endpoints(state, source, "client"), self._endpoints(state, destination, "server")
+        pairs = [(clients[version], servers[version]) for version in clients.keys() & servers.keys()]
+        if not pairs:
+            return {_DENIED: EVERY_PORT}
+        own = ((source, Direction.EGRESS), (destination, Direction.INGRESS))
+        rules = [rule for end, side in own if isinstance(end, MatrixEnd) for rule in self._rules(state, end, side)]
+        examples = (server if isinstance(server, Endpoint) else Endpoint(server.address or client.address) for client, server in pairs if isinstance(server, Endpoint) or isinstance(client, Endpoint))
+        port_sets = frozenset(ports for server in examples for ports in port_sets_of(rules, snapshot.cluster, server))
+        found = defaultdict[Verdicts, PortSet](PortSet)
+        for ports in partition(port_sets):
+            sample = ports.ranges()[0]
+            by_version = [sides_of(snapshot, *pair, sample.protocol, sample.first, audit=audit) for pair in pairs]
+            sides = Sides(*map(PossibleAnswers.union, zip(*by_version, strict=True)))
+            found[_DENIED if sides.verdict is TenantVerdict.DENY else (sides.egress.verdict, sides.ingress.verdict)] |= ports
+        return found
+
+    def _endpoints(self, state: int, end: Row, uid: str) -> dict[int, End]:
+        """The end in each IP version that it may have. Two replicas get different UIDs, so that neither is `self`."""
+        if isinstance(end, HiddenEnd):
+            return dict.fromkeys([end.address.version] if end.address else (4, 6), end)
+        cluster = self._snapshots[state].cluster
+        # A class's example may be in another namespace than the end, so one of the end's own pods is looked up.
+        own = (cluster.endpoint(address) for address in end.addresses.members())
+        pods = [each for each in own if each.pod and each.pod.ref.name in end.pods and each.pod.ref.namespace == end.namespace]
+        found = {version: own.example for version, own in end.roles[state]} | {each.address.version: each for each in pods}
+        return {version: replace(each, pod=each.pod and replace(each.pod, uid=uid)) for version, each in found.items()}
+
+
+def _peers_of(rules: Iterable[Rule]) -> Iterator[Peer]:
+    return (peer for rule in rules for peer in (*rule.peers, *rule.exceptions))
+
+
+def _names_in(peer: Peer, trust_domain: str) -> Iterator[tuple[str, str]]:
+    """Each namespace that a peer names, with an empty ServiceAccount, and again with any that it names there."""
+    match peer:
+        case Identity(identity) if identity.trust_domain == trust_domain and identity.service_account:
+            yield from _names_in(LocalIdentities(*identity.service_account), trust_domain)
+        case LocalIdentities(namespace, account):
+            yield namespace, ""
+            yield namespace, account or ""
+        case Pods(_, namespaces, _):
+            by_name = (each for each in namespaces.requirements if each.key == NAMESPACE_NAME_LABEL)
+            yield from ((namespace, "") for requirement in by_name for namespace in requirement.values)
