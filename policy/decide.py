@@ -4,7 +4,7 @@
 implementation of its order, and is tested against it with real packets. policy.steps describes the order as a table.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 
@@ -16,6 +16,8 @@ from policy.ports import Protocol
 from policy.rules import Action, Policy, Rule, Tier
 from policy.steps import SILENT_STEPS, STEP_OF_TIER
 from policy.steps import Step as Step  # part of every answer, so it may be imported from here
+
+Matcher = Callable[[Rule, Cluster, Flow, Direction], bool]
 
 
 class Answer(Struct, frozen=True):
@@ -62,12 +64,22 @@ def decide_both(cluster: Cluster, flow: Flow) -> Decision:
     return Decision(decide(cluster, flow, Direction.EGRESS), decide(cluster, flow, Direction.INGRESS))
 
 
-def decide(cluster: Cluster, flow: Flow, direction: Direction, *, audit: bool = False, observe: bool = False) -> Answer:
+def decide(
+    cluster: Cluster,
+    flow: Flow,
+    direction: Direction,
+    *,
+    audit: bool = False,
+    observe: bool = False,
+    matches: Matcher = rule_matches,
+) -> Answer:
     """Decide one direction of a flow. The first step that has an answer gives it.
 
     With `audit`, decide as if every policy in mode Audit, and the label `audit`, were enforced. With `observe`, ignore
     denials by `admin`, `network-policy` and `baseline`: that is what the proxy enforces while the node table only
     observes. Those denials are also ignored for a node's traffic to its own pods.
+
+    `matches` is for a caller that knows only part of the cluster, and tries each way in which a rule could turn out.
     """
     subject, peer = flow.subject(direction), flow.peer(direction)
     ingress = direction is Direction.INGRESS
@@ -79,7 +91,7 @@ def decide(cluster: Cluster, flow: Flow, direction: Direction, *, audit: bool = 
     if from_own_node and not cluster.kubelet_only:  # the node table accepts the kubelet's traffic with no decision
         return Answer(True, Step.NODE)
 
-    ask = _Question(cluster, flow, direction, audit)
+    ask = _Question(cluster, flow, direction, audit, matches)
 
     def unless_ignored(answer: Answer | None) -> Answer | None:
         return None if (observe or from_own_node) and answer and not answer.allowed else answer
@@ -136,7 +148,8 @@ def is_audited(mesh: Mesh, policies: Iterable[Policy], direction: Direction | No
 class _Question:
     """One direction of one flow, to put to the subject's policies, a tier at a time."""
 
-    def __init__(self, cluster: Cluster, flow: Flow, direction: Direction, audit: bool) -> None:
+    def __init__(self, cluster: Cluster, flow: Flow, direction: Direction, audit: bool, matches: Matcher) -> None:
+        self._matches = matches
         self._cluster = cluster
         self._flow = flow
         self._direction = direction
@@ -150,7 +163,7 @@ class _Question:
     def any_match(self, tier: Tier, action: Action | None) -> Answer | None:
         for policy in self._policies(tier):
             for rule in policy.rules(self._direction):
-                if action in (None, rule.action) and rule_matches(rule, self._cluster, self._flow, self._direction):
+                if action in (None, rule.action) and self._matches(rule, self._cluster, self._flow, self._direction):
                     return None if rule.action is Action.PASS else _answer(policy, rule)
         return None
 

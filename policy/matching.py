@@ -13,14 +13,14 @@ def rule_matches(rule: Rule, cluster: Cluster, flow: Flow, direction: Direction)
         if not covers(resolve(rule.ports, declared), flow.protocol, flow.port):
             return False
     peers = rule.peers
-    if rule.demands_certificate and _lacks_certificate(flow):
+    if rule.demands_certificate and lacks_certificate(flow):
         peers = tuple(peer for peer in peers if not isinstance(peer, ByIdentity))
-    return any(_peer_matches(peer, cluster, flow, direction) for peer in peers) and not any(
-        _peer_matches(peer, cluster, flow, direction) for peer in rule.exceptions
+    return any(peer_matches(peer, cluster, flow, direction) for peer in peers) and not any(
+        peer_matches(peer, cluster, flow, direction) for peer in rule.exceptions
     )
 
 
-def _lacks_certificate(flow: Flow) -> bool:
+def lacks_certificate(flow: Flow) -> bool:
     """Whether the client opened TCP to an enrolled pod without showing a certificate."""
     return _is_plaintext(flow) and flow.destination.enrolled and not flow.predates_enrolment
 
@@ -29,7 +29,7 @@ def _is_plaintext(flow: Flow) -> bool:
     return flow.protocol is Protocol.TCP and not flow.mtls
 
 
-def _peer_matches(peer: Peer, cluster: Cluster, flow: Flow, direction: Direction) -> bool:
+def peer_matches(peer: Peer, cluster: Cluster, flow: Flow, direction: Direction) -> bool:
     end = flow.peer(direction)
     match peer:
         case Group.ANYONE:

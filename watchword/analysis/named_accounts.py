@@ -33,7 +33,7 @@ def accounts_without_pods(*states: Snapshot) -> list[Ref]:
         for state in states
         for policy in state.cluster.every(Policy)
         for peer in selections_of(policy)
-        if (account := account_of(peer, state.cluster.trust_domain))
+        if (account := account_of(peer, state.cluster.trust_domain)) and state.covers(account.namespace)
     }
     pods = (pod for state in states for workload in state.workloads for pod in workload.pods)
     return sorted(named - {Ref("ServiceAccount", pod.ref.namespace, pod.service_account) for pod in pods})
@@ -51,7 +51,7 @@ def with_accounts(snapshot: Snapshot, accounts: Collection[Ref], earlier: Snapsh
         return snapshot
     stand_ins = (manifest_of(account_stand_in(account)) for account in accounts)
     previous = (earlier or snapshot).manifests
-    return Snapshot([*snapshot.given, *stand_ins], snapshot.installation, previous, snapshot.left_out)
+    return snapshot.rebuilt([*snapshot.given, *stand_ins], previous)
 
 
 def doubts_about(accounts: Collection[Ref], *states: Snapshot) -> Iterator[FileFinding]:

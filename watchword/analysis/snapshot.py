@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Self
 
 from policy.cluster import Cluster
 from policy.objects import EndpointSlice, Pod, Ref
@@ -53,7 +54,7 @@ class Snapshot:
     def exposed_services(self) -> set[Ref]:
         return exposed_services(self.manifests)
 
-    def with_applied(self, manifests: Iterable[Manifest]) -> "Snapshot":
+    def with_applied(self, manifests: Iterable[Manifest]) -> Self:
         """The snapshot as it would be after `kubectl apply` of these manifests, and the rollouts that follow."""
         by_ref = {manifest.object.ref: manifest for manifest in self.given}
         pods_of = dict(workloads_of(self.given))
@@ -69,8 +70,19 @@ class Snapshot:
                 for pod in pods:  # they go, and `place` makes stand-ins from the template
                     del by_ref[pod.ref]
         by_ref |= given
-        applied = follow_relabelling(list(by_ref.values()), self.given)
-        return Snapshot(applied, self.installation, self.manifests, self.left_out)
+        return self.rebuilt(follow_relabelling(list(by_ref.values()), self.given), self.manifests)
+
+    def rebuilt(self, manifests: Sequence[Manifest], previous: Sequence[Manifest]) -> Self:
+        """A snapshot of the same kind and settings, with other manifests."""
+        other = object.__new__(type(self))
+        # Whatever the class has a name for is a cached property, which must be worked out again.
+        vars(other).update((name, value) for name, value in vars(self).items() if not hasattr(type(self), name))
+        Snapshot.__init__(other, manifests, self.installation, previous, self.left_out)
+        return other
+
+    def covers(self, namespace: str) -> bool:
+        """Whether this namespace's objects could be read, if it has any."""
+        return True
 
 
 def _rolls_out(new: Controller, old: Manifest | None, pods: Iterable[Pod]) -> bool:

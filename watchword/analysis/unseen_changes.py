@@ -68,12 +68,20 @@ class _KnownPods:
     def has(self, peer: Peer) -> bool:
         """Whether the diff has an end for a peer. It always has one for a ServiceAccount, or for an address."""
         if isinstance(peer, ServiceEndpoints):
-            return any(self._has_backend(state, peer.service) for state in self._states)
+            return not self._is_covered(peer.service.namespace) or any(
+                self._has_backend(state, peer.service) for state in self._states
+            )
         if not (isinstance(peer, Pods) or (isinstance(peer, LocalIdentities) and peer.service_account is None)):
             return True
         namespace = namespace_of(peer)
+        if not self._is_covered(namespace or ""):
+            return True
         groups = self._by_namespace.values() if namespace is None else [self._by_namespace.get(namespace, [])]
         return any(peer.matches(end) for ends in groups for end in ends)
+
+    def _is_covered(self, namespace: str) -> bool:
+        """A tenant's diff has ends of its own for the namespaces that cannot be read."""
+        return all(state.covers(namespace) for state in self._states)
 
     def _has_backend(self, state: Snapshot, ref: Ref) -> bool:
         service = state.cluster.get(Service, ref.namespace, ref.name)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from ipaddress import ip_address
+from typing import TYPE_CHECKING
 
 import click
 
@@ -23,12 +24,17 @@ from watchword.analysis.lint.other_meshes import (
 from watchword.analysis.lint.resolvers import unusable_resolvers
 from watchword.analysis.lint.snat import defeated_by_snat
 from watchword.analysis.snapshot import Snapshot
+from watchword.analysis.tenants.lint import own_warnings, skipped_checks
+from watchword.analysis.tenants.snapshot import TenantSnapshot
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
 from watchword.cli.output import count, count_warnings, print_findings, print_json, print_skipped_files
 from watchword.cli.sarif import sarif_log
-from watchword.errors import printable
+from watchword.errors import WatchwordError, printable
 from watchword.sources.installation import Installation
+
+if TYPE_CHECKING:
+    from watchword.sources.listing import Listing
 
 _CHECKS = (
     *(unresolved_names, dead_rules, cut_off_dns, unusable_resolvers, defeated_by_snat, expired_roots),
@@ -67,7 +73,7 @@ def check(
     """Validate manifests, or the policies in a cluster.
 
     Each PATH is a manifest file, a folder of them, or - for standard input. With no PATH and no -f, the cluster is
-    checked. Kinds of object that have no bearing on policy are skipped.
+    checked, or only your namespace if you may read no more. Kinds of object that have no bearing on policy are skipped.
 
     Every error is reported with its file, line and field, and makes the exit status 2. Warnings leave it at 0, unless
     you give --strict. They are given for whatever was left out, names that match nothing, rules that can never take
@@ -89,6 +95,7 @@ def check(
 
     skipped: dict[str, int] = {}
     skipped_files: list[str] = []
+    where = "the cluster"
     if paths or origin.files:
         manifests = origin.read([*paths, *origin.files], origin.installation())
         left_out, skipped_files = manifests.left_out, manifests.skipped_files
@@ -98,8 +105,13 @@ def check(
             context = LintContext(Snapshot(manifests.checked(), with_resolvers(origin.installation())))
             added = (manifests.warning_at(*warning) for warning in _lint(context))
             findings += sorted(added, key=lambda finding: (finding.file, finding.line))
+    elif isinstance(listing := _list(origin), TenantSnapshot):
+        snapshot = listing.with_installation(with_resolvers(listing.installation))
+        [facts] = snapshot.namespaces.values()
+        left_out = [*snapshot.left_out, *skipped_checks(snapshot), *origin.other_engines_policies()]
+        findings = [*left_out, *facts.findings, *own_warnings(snapshot, _CHECKS)]
+        objects, files, where = len(facts.manifests), 0, f"namespace {facts.name}"
     else:
-        listing = origin.listing()
         context = LintContext(Snapshot(listing.manifests, with_resolvers(origin.installation(listing))), whole=True)
         listing.add_refusals(context.cluster)
         left_out = [*listing.unlisted, *origin.other_engines_policies()]
@@ -119,12 +131,20 @@ def check(
     else:
         print_findings(findings)
         print_skipped_files(skipped_files)
-        summary = f"{count(objects, 'object')} in {count(files, 'file') if paths or origin.files else 'the cluster'}"
+        summary = f"{count(objects, 'object')} in {count(files, 'file') if paths or origin.files else where}"
         summary += f": {count(len(errors), 'error')}, {count(len(warnings), 'warning')}"
         if skipped:
             summary += f" (skipped: {', '.join(f'{n} {kind}' for kind, n in sorted(skipped.items()))})"
         click.echo(printable(summary))
     sys.exit(2 if errors else 0)
+
+
+def _list(origin: ClusterOptions) -> "Listing | TenantSnapshot":
+    """The whole cluster, or only the command's namespace if the user may read no more."""
+    try:
+        return origin.listing()
+    except WatchwordError as error:
+        return origin.tenant_snapshot(error)
 
 
 def _lint(context: LintContext) -> Iterator[LintWarning]:

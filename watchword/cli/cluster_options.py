@@ -8,9 +8,11 @@ import click
 from click.core import ParameterSource
 
 from watchword.analysis.snapshot import Snapshot
+from watchword.analysis.tenants.snapshot import TenantSnapshot
 from watchword.cli import options
 from watchword.cli.output import print_findings, print_warnings
 from watchword.cli.strict import with_strict
+from watchword.errors import WatchwordError
 from watchword.sources.files import FileFinding, Manifests
 from watchword.sources.installation import Installation
 
@@ -64,6 +66,34 @@ class ClusterOptions(NamedTuple):
         print_findings([*left_out, *(finding for finding in listing.findings if not finding.warning)])
         return snapshot
 
+    def readable_snapshot(self, namespaces: Iterable[str] = ()) -> Snapshot:
+        """Like `snapshot`, but a user who may not list across the cluster gets a TenantSnapshot.
+
+        That holds the command's own namespace and these others, as far as the user may read them.
+        """
+        try:
+            return self.snapshot()
+        except WatchwordError as error:
+            snapshot = self.tenant_snapshot(error, namespaces)
+        snapshot.left_out = [*snapshot.left_out, *self.other_engines_policies()]
+        findings = (finding for facts in snapshot.namespaces.values() for finding in facts.findings)
+        print_findings([*snapshot.left_out, *(finding for finding in findings if not finding.warning)])
+        return snapshot
+
+    def tenant_snapshot(self, error: WatchwordError, namespaces: Iterable[str] = ()) -> TenantSnapshot:
+        """Read single namespaces, if the `error` of a wider read was for lack of permission. Otherwise raise it."""
+        if self.files:
+            raise error
+        from watchword.kube.api import Api, ApiError
+        from watchword.sources.namespace_listing import is_forbidden, read_namespaces
+
+        if not (isinstance(error, ApiError) and is_forbidden(error)):
+            raise error
+        facts = read_namespaces(Api(self.kubeconfig, self.context), [self.namespace, *namespaces], error)
+        snapshot = TenantSnapshot(facts, self.installation())
+        settled = self._overridden(snapshot.installation)
+        return snapshot if settled == snapshot.installation else snapshot.with_installation(settled)
+
     def read(
         self,
         paths: Iterable[str],
@@ -97,6 +127,10 @@ class ClusterOptions(NamedTuple):
             message = "holds no Watchword agents, so default settings are assumed; see --system-namespace"
             print_findings([FileFinding(f"Namespace {self.system_namespace}", None, None, message, warning=True)])
             return from_options
+        return self._overridden(from_cluster)
+
+    def _overridden(self, from_cluster: Installation) -> Installation:
+        from_options = self.installation()
         return from_cluster._replace(
             trust_domain=(from_options if "trust_domain" in self.stated else from_cluster).trust_domain,
             kubelet_only=(from_options if "node_traffic" in self.stated else from_cluster).kubelet_only,

@@ -28,11 +28,23 @@ from watchword.analysis.explain.remedy import Remedy, remedy_for
 from watchword.analysis.foreign_identities import spell_identity
 from watchword.analysis.named_accounts import accounts_among, accounts_without_pods, doubts_about, with_accounts
 from watchword.analysis.ranges import describe, networks_of
+from watchword.analysis.tenants.cases import (
+    TenantCase,
+    TenantResolver,
+    namespaces_named_by,
+    outcomes_of,
+    own_remedy,
+    verdict_of,
+)
+from watchword.analysis.tenants.snapshot import TenantSnapshot
+from watchword.analysis.tenants.verdicts import TenantVerdict
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
 from watchword.cli.completion import complete_end
-from watchword.cli.output import count, left_out_fields, print_findings, print_json, print_table
+from watchword.cli.output import UNKNOWN_STATUS, count, left_out_fields, print_findings, print_json, print_table
+from watchword.cli.tenant_explain import outcomes_as_json, print_outcomes
 from watchword.errors import printable
+from watchword.sources.files import FileFinding
 from watchword.sources.yaml_text import yaml_text
 from watchword.wording import some_of
 
@@ -51,6 +63,8 @@ def explain(source: str, destination: str, port: str, origin: ClusterOptions, ou
     If it is denied, the exit status is 1, and the command prints a policy that would allow it, or names the rule that
     must change. Without -f it reads the cluster. With -f, it makes up the pods, nodes and addresses that the manifests
     lack.
+
+    If you may read only your own namespace, the verdict may be "unknown", and the exit status is then 3.
 
     \b
     FROM and TO are each one of:
@@ -79,10 +93,14 @@ def explain(source: str, destination: str, port: str, origin: ClusterOptions, ou
     """
     number, slash, protocol = port.partition("/")
     wanted = parse_port(number), parse_protocol(protocol) if slash else None
-    snapshot = origin.snapshot()
+    snapshot = origin.readable_snapshot(namespaces_named_by([source, destination]))
     accounts = accounts_among((source, destination), accounts_without_pods(snapshot))
     snapshot, doubts = with_accounts(snapshot, accounts), list(doubts_about(accounts, snapshot))
     print_findings(doubts)
+    if isinstance(snapshot, TenantSnapshot):
+        cases = TenantResolver(snapshot, origin.namespace).cases(source, destination, *wanted)
+        if not all(case.is_fully_known(snapshot) for case in cases):
+            sys.exit(_explain_to_tenant(snapshot, cases, doubts, output))
     cluster = snapshot.cluster
     resolver = EndResolver(cluster, snapshot.workloads, origin.namespace, snapshot.exposed_services)
     connections = resolver.connections(source, destination, *wanted)
@@ -98,6 +116,25 @@ def explain(source: str, destination: str, port: str, origin: ClusterOptions, ou
         if remedy and (remedy.policies or remedy.obstacles):
             _print_remedy(remedy)
     sys.exit(1 if remedy else 0)
+
+
+def _explain_to_tenant(
+    snapshot: TenantSnapshot, cases: list[TenantCase], doubts: list[FileFinding], output: str
+) -> int:
+    """Print what can be said of connections that the user cannot see all of, and return the exit status."""
+    outcomes = outcomes_of(snapshot, cases)
+    verdict = verdict_of(outcomes)
+    remedy = None if verdict is TenantVerdict.ALLOW else own_remedy(snapshot, outcomes)
+    limits = [snapshot.limit()] if verdict is TenantVerdict.UNKNOWN else []
+    print_findings(limits)
+    if output == "json":
+        answer = outcomes_as_json(snapshot, outcomes) | {"remedy": remedy and _remedy_as_json(remedy)}
+        print_json(answer | left_out_fields([*snapshot.left_out, *doubts, *limits]))
+    else:
+        print_outcomes(snapshot, outcomes)
+        if remedy:
+            _print_remedy(remedy, "To allow it as far as your own policies go, apply:")
+    return {TenantVerdict.ALLOW: 0, TenantVerdict.DENY: 1}.get(verdict, UNKNOWN_STATUS)
 
 
 def _as_json(cluster: Cluster, explanation: Explanation) -> dict[str, object]:
@@ -334,7 +371,7 @@ def _federation_notes(cluster: Cluster, explanation: Explanation) -> Iterator[st
             yield "No root certificate is trusted for that address, so no connection is made, whatever policy says"
 
 
-def _print_remedy(remedy: Remedy) -> None:
+def _print_remedy(remedy: Remedy, heading: str = "To allow it, apply:") -> None:
     click.echo()
     for direction, answer in remedy.obstacles:
         why = f"{_decided_by(answer)} must change"
@@ -342,7 +379,7 @@ def _print_remedy(remedy: Remedy) -> None:
             why = "the cause is the one above, and not a policy"
         click.echo(printable(f"No added Allow opens the {direction}: {why}."))
     if remedy.policies:
-        click.echo("To allow it, apply:\n")
+        click.echo(f"{heading}\n")
         if remedy.also_covers:
             click.echo(printable(f"# This also covers {some_of(remedy.also_covers)}."))
         click.echo(yaml_text(remedy.policies), nl=False)

@@ -80,7 +80,8 @@ def main() -> None:
     Watchword gives each pod an identity, encrypts TCP between pods with mTLS, and enforces who may talk to whom. Run
     `watchword COMMAND --help` to learn about a command.
 
-    The exit status is 0 if all is well, 1 for a denial, a mismatch or another finding, and 2 for bad input.
+    The exit status is 0 if all is well, 1 for a denial, a mismatch or another finding, and 2 for bad input. It
+    is 3 if the answer depends on something that you may not read.
 
     \b
     Examples:

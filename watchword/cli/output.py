@@ -14,6 +14,8 @@ from watchword.errors import printable
 from watchword.sources.files import FileFinding, Manifests
 from watchword.wording import some_of
 
+UNKNOWN_STATUS = 3  # the exit status if the answer depends on something that the user may not read
+
 _STYLES = {"allow": "green", "deny": "red"}
 _UNLIMITED_WIDTH = 10_000
 # Fitting a table to the terminal takes most of a millisecond for each row, so longer tables are printed plainly.

@@ -8,14 +8,16 @@ import msgspec
 import trio
 
 from watchword.cli import options
+from watchword.cli.cluster_options import ClusterOptions
 from watchword.cli.findings import print_problems
 from watchword.cli.output import count, print_json, print_table, rough_duration
+from watchword.cli.tenant_status import show_namespace
 from watchword.fleet import facts
 from watchword.fleet.agents import NodeAgent
 from watchword.fleet.diagnosis import Level, StatusFinding, diagnose
 from watchword.fleet.domains import Partner
 from watchword.fleet.quarantine import quarantines_in, why_unconfirmed
-from watchword.kube.api import Api, Json
+from watchword.kube.api import Api, ApiError, Json
 from watchword.lab.client import Lab
 from watchword.wording import some_of
 
@@ -42,15 +44,31 @@ _COLUMNS = (
     flag_value="default",
     help="Show a lab instead of the cluster. Without NAME, it is the lab `default`.",
 )
+@click.option(
+    "-n",
+    "--namespace",
+    type=options.name,
+    help="Your namespace, if you may not read the whole cluster. The default is that of the kubeconfig context.",
+)
 @options.kubeconfig
 @options.context
 @options.system_namespace
 @options.output
-def status(lab: str | None, kubeconfig: str | None, context: str | None, system_namespace: str, output: str) -> None:
+def status(
+    lab: str | None,
+    kubeconfig: str | None,
+    context: str | None,
+    system_namespace: str,
+    output: str,
+    namespace: str | None = None,
+) -> None:
     """Show each node's health, and how to fix what is wrong.
 
     The exit status is 1 if there is an error. Warnings leave it at 0, since they are about things that you may have
     intended.
+
+    If you may read only your own namespace, it shows the health of that namespace's pods and of their nodes' agents.
+    The exit status is then 3 if an error could have gone unseen.
 
     \b
     Examples:
@@ -59,7 +77,11 @@ def status(lab: str | None, kubeconfig: str | None, context: str | None, system_
       watchword status --lab
     """
     if lab is None:
-        cluster = trio.run(facts.from_cluster, Api(kubeconfig, context), system_namespace)
+        try:
+            cluster = trio.run(facts.from_cluster, Api(kubeconfig, context), system_namespace)
+        except ApiError as error:
+            snapshot = ClusterOptions.of(click.get_current_context()).tenant_snapshot(error)
+            click.get_current_context().exit(show_namespace(snapshot, output))
     else:
         cluster = facts.from_lab(Lab(lab))
     now = datetime.now(UTC)

@@ -189,7 +189,9 @@ class ExcerptWriter:
     async def _send(self, resource: Resource, namespace: str, name: str, body: Json) -> bool:
         body = {"apiVersion": resource.api_version, "kind": resource.kind, **body}
         try:
-            await self._api.call("PATCH", resource.path(namespace, name), body, fieldManager=_FIELD_MANAGER, force="true")
+            await self._api.call(
+                "PATCH", resource.path(namespace, name), body, fieldManager=_FIELD_MANAGER, force="true"
+            )
         except ApiError as error:
             is_going = error.status == HTTPStatus.NOT_FOUND or "being terminated" in str(error)
             if not is_going and self._failures.is_new((resource.kind, error.status)):

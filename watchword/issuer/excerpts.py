@@ -68,7 +68,10 @@ class Excerpter:
             return (
                 *(NodeExcerpt(node, agentless=True) for node in own if node in agentless),
                 *troubled[:_MAX_NODES],
-                *(NodeExcerpt(node.name, node.agentless, node.problem, node.flags, {}, (*node.truncated, *node.pods)) for node in troubled[_MAX_NODES:]),
+                *(
+                    NodeExcerpt(node.name, node.agentless, node.problem, node.flags, {}, (*node.truncated, *node.pods))
+                    for node in troubled[_MAX_NODES:]
+                ),
             )
 
         return {

@@ -26,7 +26,9 @@ def node_excerpt(node: str, state: Condition | NoReport, namespace: str, trust_d
     pods, truncated = {}, []
     for field in (*_LISTS, *_LISTS_WITHOUT_REMARKS):
         listed: NamedCount = getattr(state, field)
-        entries = {name: text if field in _LISTS else "" for name, text in listed.entries.items() if name.startswith(own)}
+        entries = {
+            name: text if field in _LISTS else "" for name, text in listed.entries.items() if name.startswith(own)
+        }
         if entries:
             pods[field] = entries
         if listed.omitted > 0:

@@ -91,7 +91,9 @@ class PolicyCutter:
                 may_know = service.namespace == self._name or service in self._public_services
                 yield PeerExcerpt("service", str(service)) if may_know else _WITHHELD_SERVICE
             case Nodes(selector, listed_only):
-                yield _WITHHELD_NODES if selector.requirements else PeerExcerpt("listedNodes" if listed_only else "nodes")
+                yield (
+                    _WITHHELD_NODES if selector.requirements else PeerExcerpt("listedNodes" if listed_only else "nodes")
+                )
             case Networks(addresses, anonymous_only):
                 yield PeerExcerpt("cidr" if anonymous_only else "networks", networks=cidrs_of(addresses))
             case TrustDomainPeer(name):

@@ -33,7 +33,9 @@ class NamespaceFacts(NamedTuple):
         """With the excerpt in this NamespaceReport. It is in doubt until `with_heartbeat` has been called too."""
         stored = ((report or {}).get("spec") or {}).get("excerpt")
         if stored is None:
-            return self._replace(doubt=f"is missing, as it is for a few seconds in a new namespace; if that lasts, {_ASK}")
+            return self._replace(
+                doubt=f"is missing, as it is for a few seconds in a new namespace; if that lasts, {_ASK}"
+            )
         try:
             excerpt = msgspec.convert(stored, Excerpt)
             # The objects are made here only to find out now whether they can be.

@@ -155,12 +155,8 @@ class EndResolver:
             sources = _able_to_dial(sources, frontend, source, destination)
 
         # Find each server, with its own port.
-        if isinstance(found, Service):
-            targets, service = list(self._service_targets(found, port, protocol)), found.ref
-        else:
-            targets, service = [(host, target) for host in found for target in _ports_of(host, port, protocol)], None
-        if not targets:
-            raise WatchwordError(f"no pod of {destination} declares the port that {quote(port)} stands for")
+        targets = self._servers(found, destination, port, protocol)
+        service = found.ref if isinstance(found, Service) else None
         if sources[0].identity and targets[0][0].identity:
             raise WatchwordError("both ends are foreign, so this cluster's policies do not apply; name one of its pods")
 
@@ -183,6 +179,17 @@ class EndResolver:
         if frontend:
             connections = self._translated(connections, frontend)
         return [connection._replace(ambient=self._ambient_path(connection)) for connection in connections]
+
+    def _servers(
+        self, found: list[ResolvedEnd] | Service, name: str, port: int | str, protocol: Protocol | None
+    ) -> list[tuple[ResolvedEnd, PortRange]]:
+        if isinstance(found, Service):
+            targets = list(self._service_targets(found, port, protocol))
+        else:
+            targets = [(host, target) for host in found for target in _ports_of(host, port, protocol)]
+        if not targets:
+            raise WatchwordError(f"no pod of {name} declares the port that {quote(port)} stands for")
+        return targets
 
     def _ambient_path(self, connection: Connection) -> AmbientPath | None:
         """Each direction's table drops the plaintext that it sees, so after a translation either flow can fail."""

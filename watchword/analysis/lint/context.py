@@ -5,7 +5,7 @@ that namespace's. Nothing is assumed about the other namespaces.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from policy.flow import Direction, Endpoint
@@ -44,12 +44,13 @@ class PlacedRule(NamedTuple):
 class LintContext:
     """A snapshot, indexed for the checks. `policies` is sorted by rank."""
 
-    def __init__(self, snapshot: Snapshot, *, whole: bool = False) -> None:
+    def __init__(self, snapshot: Snapshot, *, whole: bool = False, listed: Collection[str] = ()) -> None:
         self.snapshot = snapshot
         self.cluster = cluster = snapshot.cluster
         self.policies = sorted(cluster.every(Policy), key=lambda policy: policy.rank)
         self.documents = {manifest.object.ref: manifest.document for manifest in snapshot.given}
         self.whole = whole  # the objects were listed from a cluster, so none is missing
+        self.listed = listed  # only these namespaces were listed from a cluster, and nothing is known of the others
         # A TrustDomain with the local name has networks, so a peer that is named by identity may live there.
         self.shares_identities = shared_networks(cluster).size > 0
         self.namespaces = {ref.namespace for ref in self.documents if ref.namespace}
@@ -61,7 +62,7 @@ class LintContext:
 
     def knows(self, namespace: str | None) -> bool:
         """Whether all the workloads of a namespace are known. With None, whether those of every namespace are."""
-        return self.whole or namespace in self._pods
+        return self.whole or namespace in (self.listed or self._pods)
 
     def pods(self, selection: Pods | LocalIdentities) -> list[Endpoint]:
         """The known pods that the selection matches. hostNetwork pods count as their node, and are left out."""

@@ -99,7 +99,7 @@ class _NameChecker:
 
     def _of_namespace(self, name: str) -> str | None:
         known = self._context.namespaces | _BUILT_IN_NAMESPACES
-        if name in known:
+        if name in known or self._context.listed:
             return None
         # One team's files may name a namespace that is declared elsewhere, so there only a likely typo is reported.
         meant = closest(name, [other for other in known if _may_be_typo(name, other)], _NEAR_MISS)
@@ -116,7 +116,7 @@ class _NameChecker:
         return self._missing(f"{ref.kind} {ref}", closest(ref.name, siblings))
 
     def _missing(self, what: str, meant: str | None) -> str:
-        where = "the cluster" if self._context.whole else "the manifests"
+        where = "the cluster" if self._context.whole or self._context.listed else "the manifests"
         return f"there is no {what} in {where}" + (f"; did you mean {meant}?" if meant else "")
 
     def _of_selectors(self, peer: Pods) -> str | None:
@@ -137,7 +137,7 @@ class _NameChecker:
             pod.host_network and pod.ref.namespace == namespace and peer.pods.matches(pod.labels) for pod in self._pods
         ):
             return "selects only hostNetwork pods, which count as their nodes"
-        if not self._context.whole and self._is_served(peer):
+        if not (self._context.whole or self._context.listed) and self._is_served(peer):
             return None
         return f"selects no pod in namespace {namespace}" if namespace else "selects no pod"
 

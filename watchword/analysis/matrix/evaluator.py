@@ -147,7 +147,7 @@ class SubjectRules:
         source, destination = ends if direction is Direction.EGRESS else reversed(ends)
         rules = (rule for rule, needed in self._rules if needed is None or needed & peer.traits)
         found = defaultdict[Verdict, PortSet](PortSet)
-        for ports in partition(frozenset(_port_sets_of(rules, cluster, destination))):
+        for ports in partition(frozenset(port_sets_of(rules, cluster, destination))):
             sample = ports.ranges()[0]
             flow = flow_of(source, destination, sample.protocol, sample.first)
             if direction is Direction.EGRESS and lacks_server(flow):
@@ -172,7 +172,7 @@ def _closed_by_federation(cluster: Cluster, destination: Endpoint) -> Answer:
     return Answer(False, Step.DEFAULT, domain.ref)
 
 
-def _port_sets_of(rules: Iterable[Rule], cluster: Cluster, destination: Endpoint) -> Iterable[PortSet]:
+def port_sets_of(rules: Iterable[Rule], cluster: Cluster, destination: Endpoint) -> Iterable[PortSet]:
     """Each set of the destination's ports that some rule, or the proxy, treats differently from the rest."""
     if cluster.federation.ambient is not None:
         yield _HBONE_PORT_SET

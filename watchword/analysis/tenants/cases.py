@@ -1,7 +1,7 @@
 """Turns the two ends that a tenant names into connections, and finds what can be said of each."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from policy.flow import Direction, Endpoint
 from policy.objects import Ref, Service
 from policy.ports import Protocol
 from policy.readers.field import quote
+from policy.readers.values import is_usable_name
 from watchword.analysis.domain_names import parse_domain_name
 from watchword.analysis.ends.resolver import Connection, EndResolver
 from watchword.analysis.ends.spiffe_ids import parse_spiffe_end
@@ -130,6 +131,9 @@ class TenantResolver(EndResolver):
             if dialled:
                 return HiddenEnd(node, Owner.ANY, translated=True, may_be_own=snapshot.has_frontends)
             return HiddenEnd(node, Owner.NODE, node=node)
+        match end.split("/"):
+            case [namespace, spelling, name] if namespace not in snapshot.namespaces:
+                return self._hidden_object(end, Ref(self._kind(spelling) or spelling, namespace, name), dialled)
         refs = list(self._candidate_refs(end)) if "/" in end else []
         if not refs or any(ref.namespace in snapshot.namespaces for ref in refs):
             return None
@@ -143,7 +147,9 @@ class TenantResolver(EndResolver):
         if server:
             server = server._replace(translated=server.translated or isinstance(port, str))
             clients = [(client.name, client)] if client else list(self._clients_of(source, server.address))
-            cases = [TenantCase(name, server.name, end, server, protocol or Protocol.TCP, port) for name, end in clients]
+            cases = [
+                TenantCase(name, server.name, end, server, protocol or Protocol.TCP, port) for name, end in clients
+            ]
         elif client:
             cases = list(self._from_hidden(client, destination, port, protocol))
         else:
@@ -164,8 +170,11 @@ class TenantResolver(EndResolver):
         return HiddenEnd(end, owner, namespace, account, address=pinned)
 
     def _hidden_object(self, end: str, ref: Ref, dialled: bool) -> HiddenEnd:
+        if not (is_usable_name(ref.namespace) and is_usable_name(ref.name)):
+            raise WatchwordError(f"{quote(end)} is not a valid name; write lower-case letters, digits, '-' and '.'")
         if ref.kind != "Service":
-            return HiddenEnd(end, Owner.POD | Owner.NODE, ref.namespace)
+            account = ref.name if ref.kind == "ServiceAccount" else None
+            return HiddenEnd(end, Owner.POD | Owner.NODE, ref.namespace, account)
         may_be_own = bool(self._snapshot.backing_other_services)
         return HiddenEnd(end, Owner.ANY, service=ref if dialled else None, translated=dialled, may_be_own=may_be_own)
 
@@ -193,7 +202,9 @@ class TenantResolver(EndResolver):
         snat = connection.entry is not None and connection.service is not None and self._has_snat(connection.service)
         exact = connection if is_known and not snat else None
         protocol = flow.protocol or Protocol.TCP
-        return TenantCase(connection.source, connection.destination, source, destination, protocol, flow.port, snat, exact)
+        return TenantCase(
+            connection.source, connection.destination, source, destination, protocol, flow.port, snat, exact
+        )
 
     def _has_snat(self, ref: Ref) -> bool:
         service = self._cluster.get(Service, ref.namespace, ref.name)
@@ -210,3 +221,13 @@ def own_direction(case: TenantCase) -> Direction | None:
         if isinstance(end, Endpoint) and end.pod and case.hidden:
             return direction
     return None
+
+
+def namespaces_named_by(ends: Iterable[str]) -> Iterator[str]:
+    """The names that may be namespaces in these ends. It does no harm that `deploy` in `deploy/web` is among them."""
+    for end in ends:
+        match end.partition("@")[0].split("/"):
+            case ["spiffe:", "", _, "ns", namespace, "sa", _] | [namespace, _] | [namespace, _, _] if is_usable_name(
+                namespace
+            ):
+                yield namespace

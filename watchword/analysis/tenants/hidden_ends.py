@@ -52,7 +52,9 @@ class HiddenEnd(NamedTuple):
         if Owner.POD in self.owner:
             namespace, account = self.namespace or UNNAMED, self.service_account or NO_ACCOUNT
             pod = Pod(Ref("Pod", namespace, self.name), "hidden", {}, account, UNNAMED, (address,))
-            plain = Endpoint(address, pod, identity=SpiffeID.of_service_account(cluster.trust_domain, namespace, account))
+            plain = Endpoint(
+                address, pod, identity=SpiffeID.of_service_account(cluster.trust_domain, namespace, account)
+            )
             is_covered = cluster.federation.ambient is not None
             yield replace(plain, mesh=Mesh.AUDIT)
             yield plain

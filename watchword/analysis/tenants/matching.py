@@ -42,9 +42,12 @@ class UncertainMatcher:
 
     def peer(self, peer: Peer) -> Maybe:
         end, hidden = self._end, self._hidden
+        subject = self._flow.subject(self._direction).pod
+        if end.pod and subject and not hidden:
+            is_uncertain = may_match_pods_of(self._snapshot, peer, subject.ref.namespace, end.pod.ref.namespace)
+            return None if is_uncertain else peer_matches(peer, self._cluster, self._flow, self._direction)
         if peer == WITHHELD_PODS:
-            is_local = end.identity is not None and end.identity.trust_domain == self._cluster.trust_domain
-            return None if is_local and not self._is_in_subjects_namespace() else False
+            return None if end.identity and end.identity.trust_domain == self._cluster.trust_domain else False
         if peer == WITHHELD_NODES:
             return None if end.node else False
         match peer:
@@ -87,12 +90,7 @@ class UncertainMatcher:
                 leads_elsewhere = any(not self._cluster.endpoint(at).pod for at in self._cluster.endpoints_of(service))
                 return None if leads_elsewhere else False
             return covers(self._cluster.service_ports(service, end.address), self._flow.protocol, self._flow.port)
-        if hidden:
-            return None
-        if end.pod is None:
-            return None if end.address in snapshot.endpoint_networks else False
-        may_be_its_own = service == WITHHELD_SERVICE.service and not self._is_in_subjects_namespace()
-        return None if may_be_its_own or end.pod.ref.namespace in snapshot.backing_other_services else False
+        return None if hidden or end.address in snapshot.endpoint_networks else False
 
     def _networks(self, peer: Networks) -> Maybe:
         """Whether the networks hold all of the addresses that the hidden peer may have, or none."""
@@ -119,9 +117,13 @@ class UncertainMatcher:
         is_in = self._is_in(hidden, requirement.values)
         return None if is_in is None else is_in == (requirement.operator is Operator.IN)
 
-    def _is_in_subjects_namespace(self) -> bool:
-        peer, subject = self._end.pod, self._flow.subject(self._direction).pod
-        return peer is not None and subject is not None and peer.ref.namespace == subject.ref.namespace
+
+def may_match_pods_of(snapshot: TenantSnapshot, peer: Peer, own_namespace: str, namespace: str) -> bool:
+    """Whether a peer in the rules of one readable namespace may match pods of another, or the same, unbeknown to us."""
+    if peer in (WITHHELD_PODS, WITHHELD_SERVICE) and namespace != own_namespace:
+        return True
+    is_unreadable_service = isinstance(peer, ServiceEndpoints) and peer.service.namespace not in snapshot.namespaces
+    return is_unreadable_service and namespace in snapshot.backing_other_services
 
 
 def _of_version(addresses: AddressSet, version: int) -> AddressSet:

@@ -16,10 +16,9 @@ from msgspec.structs import replace
 from identity.spiffe import SpiffeID
 from policy.addresses import AddressSet
 from policy.cluster import policies_of
-from policy.flow import Direction, Endpoint, Flow
+from policy.flow import Direction, Endpoint
 from policy.objects import NAMESPACE_NAME_LABEL, NO_ACCOUNT
 from policy.peers import Identity, LocalIdentities, Peer, Pods, ServiceEndpoints
-from policy.ports import Protocol
 from policy.rules import Policy, Rule
 from watchword.analysis.foreign_identities import shared_networks
 from watchword.analysis.matrix.ends import EndKind, MatrixEnd
@@ -30,14 +29,14 @@ from watchword.analysis.matrix.selection import select
 from watchword.analysis.ranges import describe
 from watchword.analysis.tenants.cases import TenantResolver
 from watchword.analysis.tenants.hidden_ends import UNNAMED, HiddenEnd, Owner
-from watchword.analysis.tenants.matching import UncertainMatcher
+from watchword.analysis.tenants.matching import may_match_pods_of
 from watchword.analysis.tenants.snapshot import TenantSnapshot
 from watchword.analysis.tenants.verdicts import End, PossibleAnswers, Sides, TenantVerdict, sides_of
 from watchword.sources.excerpts import WITHHELD_PODS
 
 Row = MatrixEnd | HiddenEnd
 Verdicts = tuple[TenantVerdict, TenantVerdict]  # of egress and of ingress
-_DENIED = TenantVerdict.DENY, TenantVerdict.DENY  # for ports on which either direction is sure to deny
+_ABSENT = TenantVerdict.DENY, TenantVerdict.DENY  # of a pair that has no IP version in common, or that a state lacks
 
 
 class UncertainPair(NamedTuple):
@@ -49,8 +48,8 @@ class UncertainPair(NamedTuple):
     states: tuple[Verdicts, ...]
 
     @property
-    def is_open_question(self) -> bool:
-        return any(TenantVerdict.UNKNOWN in verdicts for verdicts in self.states)
+    def changes(self) -> bool:
+        return len(set(self.states)) > 1
 
 
 class TenantMatrix:
@@ -89,16 +88,24 @@ class TenantMatrix:
             kept += (Block(sources, frozenset(ends), block.value) for sources, ends in by_sources.items() if sources)
         return kept
 
-    def uncertain(self, sources: Sequence[Row] | None = None, destinations: Sequence[Row] | None = None) -> list[UncertainPair]:
+    def uncertain(
+        self, sources: Sequence[Row] | None = None, destinations: Sequence[Row] | None = None
+    ) -> list[UncertainPair]:
         """The other pairs, with the ports on which they are not sure to be denied in every state."""
         found = []
         for source, destination in self._pairs(sources, destinations):
             parts: dict[tuple[Verdicts, ...], PortSet] = {(): EVERY_PORT}
             for state in range(len(self._snapshots)):
                 verdicts = self._verdicts(state, source, destination)
-                crossed = (((*seen, now), ports & own) for seen, ports in parts.items() for now, own in verdicts.items())
+                crossed = (
+                    ((*seen, now), ports & own) for seen, ports in parts.items() for now, own in verdicts.items()
+                )
                 parts = {states: ports for states, ports in crossed if ports}
-            found += (UncertainPair(source, destination, ports, states) for states, ports in parts.items() if {*states} != {_DENIED})
+            found += (
+                UncertainPair(source, destination, ports, states)
+                for states, ports in parts.items()
+                if not all(TenantVerdict.DENY in each for each in states)
+            )
         return found
 
     def may_hide_changes(self, pairs: Iterable[UncertainPair]) -> bool:
@@ -114,7 +121,7 @@ class TenantMatrix:
         if not all(isinstance(found, Policy) for found in differing):
             return True  # the other namespaces' policies may treat a changed pod or Service differently
         for pair in pairs:
-            if len(set(pair.states)) > 1:
+            if pair.changes:
                 return True
             for side, end in enumerate((pair.source, pair.destination)):
                 direction = (Direction.EGRESS, Direction.INGRESS)[side]
@@ -136,7 +143,9 @@ class TenantMatrix:
         if end.kind in (EndKind.WORKLOAD, EndKind.NAME):
             return end
         # A foreign identity in the local trust domain may be one that is withheld.
-        if end.kind is EndKind.NODE or (end.identity and end.identity.trust_domain == self._snapshot.cluster.trust_domain):
+        if end.kind is EndKind.NODE or (
+            end.identity and end.identity.trust_domain == self._snapshot.cluster.trust_domain
+        ):
             return None
         rest = end.addresses - self._hidden_addresses
         if end.kind is EndKind.FOREIGN:
@@ -168,7 +177,11 @@ class TenantMatrix:
         namespace, _, rest = name.partition("/")
         if rest == "*":
             return [] if namespace in self._snapshot.namespaces else [HiddenEnd(name, self._pod_owner, namespace)]
-        hidden = None if name in ("foreign", *(end.name for end in self.ends)) or name.endswith("/*") else resolver.hidden(name)
+        hidden = (
+            None
+            if name in ("foreign", *(end.name for end in self.ends)) or name.endswith("/*")
+            else resolver.hidden(name)
+        )
         return [hidden] if hidden else []
 
     def _pairs(self, sources: Sequence[Row] | None, destinations: Sequence[Row] | None) -> Iterator[tuple[Row, Row]]:
@@ -182,7 +195,11 @@ class TenantMatrix:
                 yield from ((peer, end) for peer in hidden_peers(end, Direction.INGRESS, sources))
                 clients = self._uncertain_clients.get(end, set())
                 if clients:
-                    yield from ((client, end) for client in (self._workloads if sources is None else sources) if client in clients and (client is not end or end.replicated))
+                    yield from (
+                        (client, end)
+                        for client in (self._workloads if sources is None else sources)
+                        if client in clients and (client is not end or end.replicated)
+                    )
         for end in self._workloads:
             if sources is None or end in sources:
                 yield from ((end, peer) for peer in hidden_peers(end, Direction.EGRESS, destinations))
@@ -195,7 +212,9 @@ class TenantMatrix:
         ends = []
         for namespace, account in sorted(named):
             if namespace not in self._snapshot.namespaces:
-                name = str(SpiffeID.of_service_account(trust_domain, namespace, account)) if account else f"{namespace}/*"
+                name = (
+                    str(SpiffeID.of_service_account(trust_domain, namespace, account)) if account else f"{namespace}/*"
+                )
                 if not account and any(other == namespace and own for other, own in named):
                     name += " (other ServiceAccounts)"
                 ends.append(HiddenEnd(name, self._pod_owner, namespace, account or NO_ACCOUNT))
@@ -206,30 +225,29 @@ class TenantMatrix:
         """For each workload, those whose connections to it are not certain. That depends on a peer's namespace only."""
         in_namespace = defaultdict(list)
         for end in self._workloads:
-            in_namespace[end.namespace].append(end)
+            in_namespace[end.namespace or ""].append(end)
         found = defaultdict[MatrixEnd, set[MatrixEnd]](set)
         for end in self._workloads:
-            for peers in in_namespace.values():
-                if self._may_match(end, Direction.INGRESS, peers[0].example):
+            for namespace, peers in in_namespace.items():
+                if self._may_match(end, Direction.INGRESS, namespace):
                     found[end].update(peers)
-                if self._may_match(end, Direction.EGRESS, peers[0].example):
+                if self._may_match(end, Direction.EGRESS, namespace):
                     for peer in peers:
                         found[peer].add(end)
         return dict(found)
 
-    def _may_match(self, end: MatrixEnd, direction: Direction, peer: Endpoint) -> bool:
-        ends = (end.example, peer) if direction is Direction.EGRESS else (peer, end.example)
-        flow = Flow(*ends, Protocol.TCP, 0)
-        return any(
-            UncertainMatcher(snapshot, flow, direction, None).peer(named) is None
-            for state, snapshot in enumerate(self._snapshots)
-            for named in _peers_of(self._rules(state, end, direction))
+    def _may_match(self, end: MatrixEnd, direction: Direction, namespace: str) -> bool:
+        peers = (
+            peer for state in range(len(self._snapshots)) for peer in _peers_of(self._rules(state, end, direction))
         )
+        return any(may_match_pods_of(self._snapshot, peer, end.namespace or "", namespace) for peer in peers)
 
     def _policies(self, state: int, end: MatrixEnd, direction: Direction) -> list[tuple[object, ...]]:
         """All that the workload's policies say about one direction."""
         cluster = self._snapshots[state].cluster
-        policies = (policy for _, own in end.roles[state][:1] for policy in policies_of(cluster.policies_for(own.example)))
+        policies = (
+            policy for _, own in end.roles[state][:1] for policy in policies_of(cluster.policies_for(own.example))
+        )
         return [
             (policy.tier, policy.audit_only, direction in policy.isolates, policy.rules(direction))
             for policy in policies
@@ -238,7 +256,9 @@ class TenantMatrix:
 
     def _rules(self, state: int, end: MatrixEnd, direction: Direction) -> list[Rule]:
         classes = [own for _, own in end.roles[state][:1]]
-        return [rule for own in classes for rule in (own.egress if direction is Direction.EGRESS else own.ingress).rules]
+        return [
+            rule for own in classes for rule in (own.egress if direction is Direction.EGRESS else own.ingress).rules
+        ]
 
     def _verdicts(self, state: int, source: Row, destination: Row) -> dict[Verdicts, PortSet]:
         key = state, *(end.roles[state] if isinstance(end, MatrixEnd) else end for end in (source, destination))
@@ -252,28 +272,32 @@ class TenantMatrix:
         clients, servers = self._endpoints(state, source, "client"), self._endpoints(state, destination, "server")
         pairs = [(clients[version], servers[version]) for version in clients.keys() & servers.keys()]
         if not pairs:
-            return {_DENIED: EVERY_PORT}
+            return {_ABSENT: EVERY_PORT}
         own = ((source, Direction.EGRESS), (destination, Direction.INGRESS))
         rules = [rule for end, side in own if isinstance(end, MatrixEnd) for rule in self._rules(state, end, side)]
-        examples = (server if isinstance(server, Endpoint) else Endpoint(server.address or client.address) for client, server in pairs if isinstance(server, Endpoint) or isinstance(client, Endpoint))
+        examples = (
+            server if isinstance(server, Endpoint) else Endpoint(server.address or client.address)
+            for client, server in pairs
+            if isinstance(server, Endpoint) or isinstance(client, Endpoint)
+        )
         port_sets = frozenset(ports for server in examples for ports in port_sets_of(rules, snapshot.cluster, server))
         found = defaultdict[Verdicts, PortSet](PortSet)
         for ports in partition(port_sets):
             sample = ports.ranges()[0]
             by_version = [sides_of(snapshot, *pair, sample.protocol, sample.first, audit=audit) for pair in pairs]
             sides = Sides(*map(PossibleAnswers.union, zip(*by_version, strict=True)))
-            found[_DENIED if sides.verdict is TenantVerdict.DENY else (sides.egress.verdict, sides.ingress.verdict)] |= ports
+            found[sides.egress.verdict, sides.ingress.verdict] |= ports
         return found
 
     def _endpoints(self, state: int, end: Row, uid: str) -> dict[int, End]:
         """The end in each IP version that it may have. Two replicas get different UIDs, so that neither is `self`."""
         if isinstance(end, HiddenEnd):
             return dict.fromkeys([end.address.version] if end.address else (4, 6), end)
-        cluster = self._snapshots[state].cluster
-        # A class's example may be in another namespace than the end, so one of the end's own pods is looked up.
-        own = (cluster.endpoint(address) for address in end.addresses.members())
-        pods = [each for each in own if each.pod and each.pod.ref.name in end.pods and each.pod.ref.namespace == end.namespace]
-        found = {version: own.example for version, own in end.roles[state]} | {each.address.version: each for each in pods}
+        # A class's example may be a pod of another namespace than the end's.
+        found = {version: own.example for version, own in end.roles[state]}
+        for each in map(self._snapshots[state].cluster.endpoint, end.addresses.members() if found else ()):
+            if each.pod and each.pod.ref.namespace == end.namespace and each.pod.ref.name in end.pods:
+                found[each.address.version] = each
         return {version: replace(each, pod=each.pod and replace(each.pod, uid=uid)) for version, each in found.items()}
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -51,7 +52,7 @@ class TenantSnapshot(Snapshot):
         super().__init__(
             [*own, *_nodes(self.node_addresses, agentless), *told.values()],
             installation._replace(pod_networks=tuple(networks_of(self.pod_networks))),
-            left_out=[self._limit(), *self.doubts, *(finding for facts in namespaces for finding in facts.unlisted)],
+            left_out=[*self.doubts, *(finding for facts in namespaces for finding in facts.unlisted)],
         )
 
     @cached_property
@@ -88,14 +89,21 @@ class TenantSnapshot(Snapshot):
             applied.append(manifest)
             if isinstance(new, Namespace) and new.labels != facts.namespace.labels:
                 doubts.append(_warning(new.ref, "gets other labels, so other cluster-wide policies may apply to it"))
-        after = object.__new__(TenantSnapshot)
-        kept = {name: value for name, value in vars(self).items() if not hasattr(TenantSnapshot, name)}  # not the caches
-        vars(after).update(kept | vars(self.with_applied(applied)))
+        after = self.with_applied(applied)
         after.doubts = [*self.doubts, *doubts, *left_out]
         after.left_out = [*self.left_out, *doubts, *left_out]
         return after
 
-    def _limit(self) -> FileFinding:
+    def with_installation(self, installation: Installation) -> "TenantSnapshot":
+        other = copy(self)
+        other.installation = installation
+        return other.rebuilt(self.given, self.manifests)
+
+    def covers(self, namespace: str) -> bool:
+        return namespace in self.namespaces
+
+    def limit(self) -> FileFinding:
+        """The warning for an answer that depends on what could not be read."""
         read = some_of(list(self.namespaces))
         message = f"only namespace {read} was read, so the other namespaces' pods and policies, and nodes, are unknown"
         return FileFinding("the cluster", None, None, message, warning=True)
