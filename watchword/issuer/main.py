@@ -16,6 +16,8 @@ from watchword.issuer.ca_controller import CaController
 from watchword.issuer.excerpt_writer import write_excerpts
 from watchword.issuer.pending_partners import PendingPartners
 from watchword.issuer.policy_status import StatusWriter
+from watchword.issuer.recording.service import RecordingService
+from watchword.issuer.recording.settings import RecordSettings
 from watchword.issuer.signing import SigningController
 from watchword.issuer.staleness import Staleness
 from watchword.issuer.store import CaStore
@@ -40,6 +42,7 @@ class IssuerSettings(NamedTuple):
     health_directory: Path | None
     bundle_server: Profile | None = None  # that of the cluster's bundle server, or None if it has none
     bundle_refresh_hint: timedelta = timedelta(seconds=DEFAULT_REFRESH_HINT)
+    flow_record: RecordSettings = RecordSettings()
 
 
 def run_issuer(settings: IssuerSettings) -> None:
@@ -65,6 +68,7 @@ async def _serve(settings: IssuerSettings, api: Api, replica: str) -> None:
         installation.unenrolled_runtime_classes,
         with_bundle_server=settings.bundle_server is Profile.SPIFFE,
     )
+    recording = RecordingService(api, namespace, installation.trust_domain, settings.flow_record)
     lease = Lease(api, namespace, names.ISSUER_LEASE, replica)
 
     async def work_as_leader() -> None:
@@ -74,6 +78,7 @@ async def _serve(settings: IssuerSettings, api: Api, replica: str) -> None:
             work.start_soon(partial(write_excerpts, api, namespace, with_pod_pools=not installation.pod_networks))
             work.start_soon(StatusWriter(api, installation, staleness).run)
             work.start_soon(BundlePoller(api, namespace, installation.trust_domain, staleness).run)
+            work.start_soon(recording.lead)
             if installation.shared_trust_domain:
                 work.start_soon(TunnelLabeller(api, installation, staleness).run)
 
@@ -86,6 +91,7 @@ async def _serve(settings: IssuerSettings, api: Api, replica: str) -> None:
                 nursery.start_soon(report_health, settings.health_directory, is_ready)
             nursery.start_soon(staleness.run)
             nursery.start_soon(ca_controller.check_health)
+            nursery.start_soon(recording.follow_pods)
             nursery.start_soon(lease.lead, work_as_leader)
             await anext(signals)
             nursery.cancel_scope.cancel()
