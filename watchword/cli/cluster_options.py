@@ -1,11 +1,7 @@
 """Where a command reads its cluster from: the files of -f, or else the API server."""
 
-<<<<<<< HEAD
-from collections.abc import Callable, Iterable
-=======
 import gc
-from collections.abc import Callable
->>>>>>> rec-lead
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import TYPE_CHECKING, Any, NamedTuple
 
