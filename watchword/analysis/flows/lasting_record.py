@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from policy.readers.values import is_usable_name
+from watchword.analysis.flows.lines import NOT_FLOWS
 from watchword.analysis.flows.recorded import SummedLine, in_utc, line_of
 from watchword.errors import WatchwordError
 from watchword.kube import names
@@ -74,10 +75,7 @@ class LastingRecord:
             item for item in items if isinstance(item, dict) and item.get("kind") in (FLOW_RECORD, NAMESPACE_REPORT)
         ]
         if not ours and (items or not documents):
-            raise WatchwordError(
-                f"{name} is not a flow log or a saved record; give what `watchword flows` prints with -o json or"
-                " -o record, or an agent's log"
-            )
+            raise WatchwordError(f"{name} {NOT_FLOWS}")
         if not items:
             self._say(f"{name} is an empty list, with no record in it")
         if len(ours) < len(items):

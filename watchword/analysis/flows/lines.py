@@ -20,6 +20,10 @@ from watchword.errors import WatchwordError
 from watchword.sources.text import STANDARD_INPUT, display_name
 
 MAX_LINE_LENGTH = 1 << 16  # a connection's line has about 600 characters
+NOT_FLOWS = (
+    "is not a flow log or a saved record; give what `watchword flows` prints with -o json or -o record, or an"
+    " agent's log"
+)
 
 _MAX_REPORTS = 20  # damaged lines that are reported one by one, for each log
 _MAX_REASON_LENGTH = 160
@@ -181,7 +185,7 @@ def _read_file(path: str, gaps: LogGaps, take_manifests: Callable[[str, str], No
         raise WatchwordError(f"{name} cannot be read: {error.strerror}") from None
     reader.finish()
     if gaps.damaged[name] and not reader.understood:
-        raise WatchwordError(f"{name} is not a flow log; give what `watchword flows -o json` prints, or an agent's log")
+        raise WatchwordError(f"{name} {NOT_FLOWS}")
 
 
 def _as_text(file: IO[bytes]) -> IO[str]:
