@@ -124,8 +124,9 @@ def read_owner(ref: Ref, value: object) -> Ref | None:
     for owner in Field(value)["metadata"]["ownerReferences"].items():
         kind, name, version = (owner[key].text() for key in ("kind", "name", "apiVersion"))
         is_named = is_usable_name(kind) and is_usable_name(name)
+        kind = _own_kind(version, kind)
         if is_named and kind not in ("Node", "Pod") and owner["controller"].value is not False:
-            return Ref(_own_kind(version, kind), ref.namespace, name)
+            return Ref(kind, ref.namespace, name)
     return None
 
 
@@ -181,7 +182,7 @@ def _own_kind(api_version: str, kind: str) -> str:
     group = api_version.rpartition("/")[0]
     if kind == "Service" and group == "serving.knative.dev":
         return KNATIVE_SERVICE
-    return f"{kind}.{group}" if kind in ("Service", "ServiceAccount", "Pod", "Node") and group else kind
+    return f"{kind}.{group}" if kind in ("Service", "ServiceAccount", "Pod", "Node") and "." in group else kind
 
 
 def _kind_meant(written: str) -> str | None:

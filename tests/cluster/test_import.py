@@ -1,5 +1,6 @@
 """`watchword import` against a real API server, which has stand-ins for the other engines' CRDs and no nodes."""
 
+import json
 import subprocess
 import sys
 from random import Random
@@ -83,6 +84,23 @@ async def test_a_cluster_is_imported_and_what_may_not_be_listed_is_reported(kube
     forbidden = [line.partition(":")[0] for line in result.stderr.splitlines() if "may not be listed" in line]
     assert (result.returncode, forbidden) == (1, ["ciliumnetworkpolicies.cilium.io"]), result.stderr
     assert [policy["spec"]["isolate"] for policy in policies_in(result.stdout)] == [["Ingress"]]
+
+
+async def test_the_other_commands_name_another_engines_policies_and_read_older_kinds(kubernetes, tmp_path, nursery):
+    link = Link(kubernetes, tmp_path)
+    await link.start(nursery)
+
+    async def left_out():
+        command = [sys.executable, "-m", "watchword", "explain", "--kubeconfig", str(link.kubeconfig), "-o", "json"]
+        result = await trio.run_process([*command, "192.0.2.1", "new/rc/old", "80"], cwd=m.ROOT, capture_stdout=True)
+        return " ".join(finding["message"] for finding in json.loads(result.stdout)["leftOut"])
+
+    template = deployment("new/old")["spec"]["template"]
+    kubernetes.apply(m.document("v1", "ReplicationController", "new/old", spec={"replicas": 0, "template": template}))
+    assert "new/closed" not in await left_out()
+    kubernetes.apply(m.document("cilium.io/v2", "CiliumNetworkPolicy", "new/closed", spec={"endpointSelector": {}}))
+    assert "new/closed" in await left_out()
+    kubernetes.kubectl("delete", "-n", "new", "ciliumnetworkpolicy/closed", "rc/old")
 
 
 @pytest.mark.parametrize("seed", range(8))

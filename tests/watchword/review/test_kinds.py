@@ -40,6 +40,7 @@ def owned(document, version, kind, name):
         ("apps.kruise.io/v1beta1", "StatefulSet", {"template": template("cart")}, "sts", "app"),
         ("example.com/v1", "Cache", {"pools": [{"podTemplate": template("cart")}]}, "cache", "app"),
         ("example.com/v1", "Service", {"template": template("cart")}, "service.example.com", "app"),
+        ("example.com/v1", "Node", {"template": template("cart")}, "node.example.com", "app"),
     ],
 )
 def test_an_object_with_a_pod_template_is_a_workload(watchword, version, kind, spec, name, label):
