@@ -282,9 +282,9 @@ class Manifests:
             slices, problems = mirror(document.value, self._default_namespace)
             self._report_problems(file, document, problems)
             for written in slices:
-                found, _ = read_manifest(written)
-                if isinstance(found, EndpointSlice) and found.service not in covered:
-                    self._keep(file, document, Manifest(found, written))
+                made, _ = read_manifest(written)
+                if isinstance(made, EndpointSlice) and made.service not in covered:
+                    self._keep(file, document, Manifest(made, written))
 
     def _name_unread_objects(self) -> None:
         for (kind, why), documents in self._unread.items():
