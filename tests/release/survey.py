@@ -184,7 +184,7 @@ def survey_deployment(deploy):
             spec, names = document["spec"], document["spec"]["names"]
             for version in (each for each in spec["versions"] if each["served"]):
                 subject = f"{spec['group']}/{version['name']} {names['kind']}"
-                note(subject, [f"the name {each}" for each in (names["plural"], *names["shortNames"])])
+                note(subject, [f"the name {each}" for each in (names["plural"], *names.get("shortNames", ()))])
                 note(subject, [f"the scope {spec['scope']}"])
                 survey_schema(subject, version["schema"]["openAPIV3Schema"], {})
 

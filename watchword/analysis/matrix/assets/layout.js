@@ -11,7 +11,8 @@ const ROW = 26;
 const GAP = 10;
 const MARGIN = 20;
 const LISTED_WIDTH = 236;
-const SPACING = { nodesep: 14, edgesep: 8, ranksep: 44, marginx: MARGIN, marginy: MARGIN };
+const SPACING = { nodesep: 14, edgesep: 8, marginx: MARGIN, marginy: MARGIN };
+const [MIN_COLUMN_GAP, MAX_COLUMN_GAP] = [44, 200];
 const MAX_SPREAD = 5; // between the arrows that meet one side of a name
 // dagre takes seconds beyond this number. Everything is then listed, and the arrows go straight.
 const MAX_ROUTED_EDGES = 250;
@@ -43,7 +44,6 @@ function weightOf(edge) {
 
 function alongCalls(edges, widthOf) {
   const graph = new dagre.graphlib.Graph({ compound: true });
-  graph.setGraph({ rankdir: "LR", acyclicer: "greedy", ...SPACING });
   const ids = new Map(); // dagre keys plain objects by these, so they are never names from the cluster
   const nodeOf = (item, role) => {
     const side = (item.group ?? item).kind === "workload" ? "" : role;
@@ -61,6 +61,10 @@ function alongCalls(edges, widthOf) {
   for (const id of graph.nodes().filter((each) => graph.parent(each) && !wide.has(graph.parent(each)))) {
     graph.node(id).width = Math.max(graph.node(id).width, widthOf(graph.node(graph.parent(id)).item) - 2 * GAP);
   }
+  // The more arrows fan out from one name, the more room they need between the columns.
+  const fan = Math.max(...graph.nodes().flatMap((id) => [graph.inEdges(id).length, graph.outEdges(id).length]));
+  const ranksep = Math.min(MAX_COLUMN_GAP, Math.max(MIN_COLUMN_GAP, 8 * fan));
+  graph.setGraph({ rankdir: "LR", acyclicer: "greedy", ranksep, ...SPACING });
   dagre.layout(graph);
 
   const nodes = graph.nodes().map((id) => graph.node(id));
