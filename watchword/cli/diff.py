@@ -18,12 +18,15 @@ from watchword.analysis.matrix.ports import PortSet
 from watchword.analysis.matrix.report import MatrixReport, spell_ports
 from watchword.analysis.named_accounts import accounts_without_pods, with_accounts
 from watchword.analysis.snapshot import Snapshot
+from watchword.analysis.tenants.matrix import TenantMatrix, UncertainPair
+from watchword.analysis.tenants.snapshot import TenantSnapshot
 from watchword.analysis.unseen_changes import unseen_changes
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
 from watchword.cli.diff_output import DiffSummary, print_markdown, print_text
 from watchword.cli.diff_use import UseMarks, closes_any
-from watchword.cli.output import count, left_out_fields, print_findings, print_json, print_warnings
+from watchword.cli.output import UNKNOWN_STATUS, count, left_out_fields, print_findings, print_json, print_warnings
+from watchword.cli.tenant_pairs import diff_entries, diff_rows
 from watchword.cli.usage_input import check_standard_input, flows_option, read_use
 from watchword.errors import WatchwordError
 
@@ -74,7 +77,8 @@ def diff(
     A connection that closes is marked if it is really in use, by the cluster's flow record or by the files of --flows.
 
     The exit status is 1 if any connection opens, closes, or gains or loses mTLS. Whatever was left out and could
-    change the answer gets a warning, and with --strict the status is then 2.
+    change the answer gets a warning, and with --strict the status is then 2. If you may read only your own namespace,
+    it is 3 if nothing is certain to change, but a connection with something that you may not read could.
 
     \b
     Examples:
@@ -92,9 +96,11 @@ def diff(
     manifests = origin.read(new_files)
     print_warnings(manifests)
     applied = manifests.checked()
-    old = origin.snapshot()
+    old = origin.readable_snapshot(found.ref.namespace for found, _ in applied if found.ref.namespace)
     if origin.files and new_files and not overlay:
         new = Snapshot(applied, old.installation, previous=old.manifests)
+    elif isinstance(old, TenantSnapshot):
+        new = old.after(applied)
     else:
         new = old.with_applied(applied)
     # A new object can be refused because it conflicts with one of the old state, so check again with both.
@@ -105,21 +111,31 @@ def diff(
     new = with_accounts(new, accounts, earlier=old)
     if not (old.workloads or new.workloads):
         raise WatchwordError("neither state has a workload, so no connection can be compared; add their manifests")
-    unseen = list(unseen_changes(old, new))
-    print_findings(unseen)
+    unseen = [*unseen_changes(old, new), *(finding for finding in new.left_out if finding not in old.left_out)]
 
     before, after = MatrixEvaluator(old, enforce=enforce == "both"), MatrixEvaluator(new, enforce=enforce is not None)
     ends = ends_of(before, after)
+    tenant = TenantMatrix(ends, before, after) if isinstance(old, TenantSnapshot) else None
+    ends = tenant.ends if tenant else ends
     results = list(evaluate_pairs(ends, ends, changed))
+    uncertain: list[UncertainPair] = []
+    is_unknown = False
+    if tenant:
+        results, pairs = tenant.certain(results), tenant.uncertain()
+        uncertain, is_unknown = [pair for pair in pairs if pair.changes], tenant.may_hide_changes(pairs)
+        unseen += [tenant.snapshot.limit()] if is_unknown else []
+    print_findings(unseen)
     left_out = list(dict.fromkeys([*old.left_out, *manifests.left_out, *unseen]))
     usage, remarks = read_use(origin, flow_files, ends) if flow_files or closes_any(results) else (None, [])
     marks, use_notes = UseMarks(usage), [remark.text for remark in remarks]
     if output == "json":
-        print_json(_as_json(ends, results, marks) | {"useNotes": use_notes} | left_out_fields(left_out))
+        for_tenant = {"uncertain": diff_entries(uncertain)} if tenant else {}
+        print_json(_as_json(ends, results, marks) | for_tenant | {"useNotes": use_notes} | left_out_fields(left_out))
     else:
         summary = _summary(ends, results, marks, audits=after.audits)._replace(use_notes=use_notes)
+        summary = summary._replace(uncertain=list(diff_rows(uncertain)))
         (print_markdown if output == "markdown" else print_text)(summary, left_out)
-    sys.exit(1 if count_pairs(results) else 0)
+    sys.exit(1 if count_pairs(results) else UNKNOWN_STATUS if is_unknown else 0)
 
 
 def _as_json(

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import click
 
-from watchword.cli import diff_use, markdown
+from watchword.cli import diff_use, markdown, tenant_pairs
 from watchword.cli.output import print_table
 from watchword.errors import printable
 from watchword.sources.files import FileFinding
 from watchword.wording import some_of
 
 _IN_USE = "These connections would close, and are in use:"
+_UNCERTAIN = "Your own policies' verdicts change for these, whose other side you may not read:"
 
 
 class DiffSummary(NamedTuple):
@@ -24,6 +25,7 @@ class DiffSummary(NamedTuple):
     remarks: Sequence[str]  # sentences of our own, which hold no user's text
     in_use: Sequence[Sequence[object]] = ()  # a row for each closed connection that is really in use
     use_notes: Sequence[str] = ()  # for which period that is known, or why it is not
+    uncertain: Sequence[Sequence[object]] = ()  # for a tenant, a row for each change whose effect is not certain
 
 
 def print_text(summary: DiffSummary, left_out: Sequence[FileFinding]) -> None:
@@ -32,9 +34,13 @@ def print_text(summary: DiffSummary, left_out: Sequence[FileFinding]) -> None:
         click.echo(f"{title}: {printable(', '.join(names))}\n")
     if summary.rows:
         print_table(summary.header, summary.rows)
-    click.echo("" if summary.rows else _no_changes(left_out))
+    click.echo("" if summary.rows else _no_changes(summary, left_out))
     for remark in summary.remarks:
         click.echo(remark)
+    if summary.uncertain:
+        click.echo(f"\n{_UNCERTAIN}")
+        print_table(tenant_pairs.DIFF_HEADER, summary.uncertain)
+        click.echo()
     if summary.in_use:
         click.echo(f"\n{_IN_USE}")
         print_table(diff_use.HEADER, summary.in_use)
@@ -53,13 +59,18 @@ def print_markdown(summary: DiffSummary, left_out: Sequence[FileFinding]) -> Non
         parts.append("**This may be incomplete, since something was left out:**")
         parts.append(markdown.bullets(map(str, left_out)))
     if not summary.rows:
-        parts.append(_no_changes(left_out))
+        parts.append(_no_changes(summary, left_out))
     parts += summary.remarks
     if summary.in_use:
         parts += f"**{_IN_USE}**", markdown.table([title.capitalize() for title in diff_use.HEADER], summary.in_use)
         parts.append("All the changes:")
     if summary.rows:
         parts.append(markdown.table([title.capitalize() for title in summary.header], summary.rows))
+    if summary.uncertain:
+        parts += (
+            _UNCERTAIN,
+            markdown.table([title.capitalize() for title in tenant_pairs.DIFF_HEADER], summary.uncertain),
+        )
     if summary.use_notes:
         parts.append(markdown.bullets(_use_notes(summary)))
     for title, names in _changed_ends(summary):
@@ -75,5 +86,7 @@ def _changed_ends(summary: DiffSummary) -> list[tuple[str, Sequence[str]]]:
     return [(title, names) for title, names in (("Added", summary.added), ("Removed", summary.removed)) if names]
 
 
-def _no_changes(left_out: Sequence[FileFinding]) -> str:
+def _no_changes(summary: DiffSummary, left_out: Sequence[FileFinding]) -> str:
+    if summary.uncertain:
+        return "No connection is certain to change."
     return "No connection changes in what was read." if left_out else "No connection changes."

@@ -1,5 +1,6 @@
 """`watchword matrix`."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -18,9 +19,13 @@ from watchword.analysis.matrix.ports import PORTS_OF, PortSet
 from watchword.analysis.matrix.report import MatrixReport, spell_ports
 from watchword.analysis.matrix.selection import select
 from watchword.analysis.named_accounts import accounts_without_pods, doubts_about, with_accounts
+from watchword.analysis.tenants.cases import namespaces_named_by
+from watchword.analysis.tenants.matrix import TenantMatrix, UncertainPair
+from watchword.analysis.tenants.snapshot import TenantSnapshot
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
-from watchword.cli.output import count, left_out_fields, print_findings, print_json, print_table
+from watchword.cli.output import UNKNOWN_STATUS, count, left_out_fields, print_findings, print_json, print_table
+from watchword.cli.tenant_pairs import matrix_entries, print_uncertain
 from watchword.cli.usage_input import check_standard_input, flows_option, read_use
 from watchword.errors import WatchwordError
 from watchword.wording import some_of
@@ -66,6 +71,9 @@ def matrix(
     only connections with an end in that namespace are shown. A pod can always reach itself, and a node its own pods, so
     those are not listed. A DNS name is listed for the workloads that have a rule for it. To others it is outside.
 
+    If you may read only your own namespace, a second table has the connections that depend on something else. The exit
+    status is then 3.
+
     \b
     An END is anything that `watchword explain` takes, or one of:
       NAMESPACE/*          every workload in a namespace
@@ -86,17 +94,23 @@ def matrix(
     if flow_files and output != "html":
         raise click.UsageError("Only the page shows what was used; add -o html.")
     check_standard_input(flow_files, *origin.files)
-    snapshot = origin.snapshot()
+    snapshot = origin.readable_snapshot(namespaces_named_by([*source_names, *destination_names]))
     accounts = accounts_without_pods(snapshot)
     evaluator = MatrixEvaluator(with_accounts(snapshot, accounts), enforce=enforce)
     ends = ends_of(evaluator)
+    tenant = TenantMatrix(ends, evaluator) if isinstance(snapshot, TenantSnapshot) else None
+    ends = tenant.ends if tenant else ends
     namespace = origin.namespace if "namespace" in origin.stated else None
     selected = {end for end in ends if end.namespace and namespace in (None, end.namespace)}
     if not selected:
         raise WatchwordError(f"{f'namespace {namespace} has' if namespace else 'there is'} no workload to show")
-    resolver = EndResolver(evaluator.cluster, evaluator.snapshot.workloads, origin.namespace)
-    sources = select(ends, source_names, resolver, as_clients=True)
-    destinations = select(ends, destination_names, resolver)
+    uncertain: list[UncertainPair] = []
+    if tenant:
+        sources, destinations, uncertain = tenant.select(source_names, destination_names, origin.namespace, selected)
+    else:
+        resolver = EndResolver(evaluator.cluster, evaluator.snapshot.workloads, origin.namespace)
+        sources = select(ends, source_names, resolver, as_clients=True)
+        destinations = select(ends, destination_names, resolver)
     # The connections into the selected workloads, and then those from them to anything else.
     results = [
         *evaluate_pairs(sources, (end for end in destinations if end in selected), allowed),
@@ -104,8 +118,11 @@ def matrix(
             (end for end in sources if end in selected), (end for end in destinations if end not in selected), allowed
         ),
     ]
+    results = tenant.certain(results) if tenant else results
+    is_in_doubt = tenant is not None and bool(tenant.snapshot.doubts)
+    is_unknown = is_in_doubt or any(pair.is_unknown for pair in uncertain)
     # With -n, an account of another namespace can still be a peer.
-    doubts = list(doubts_about(accounts, snapshot))
+    doubts = [*doubts_about(accounts, snapshot), *([tenant.snapshot.limit()] if tenant and is_unknown else ())]
     print_findings(doubts)
     left_out = [*snapshot.left_out, *doubts]
     if output == "html":
@@ -117,20 +134,30 @@ def matrix(
         notes = [f"{words} {names}" for words, names in limits.items() if names]
         if left_out:
             notes.append(f"incomplete: see the warnings on {some_of([finding.place for finding in left_out])}")
+        notes += ["without the uncertain connections, which -o table lists"] if uncertain else []
         notes += ["as if audit were enforced"] if enforce else []
         usage, remarks = read_use(origin, flow_files, ends)
         click.echo(render_page(ends, results, notes, usage, [remark.text for remark in remarks]))
     elif output == "json":
         connections = MatrixReport(ends).entries(regroup(results, iter))
-        print_json({"ends": [end.fields() for end in ends], "connections": connections} | left_out_fields(left_out))
+        answer: dict[str, object] = {"connections": connections}
+        if tenant:
+            answer["uncertain"] = matrix_entries(uncertain)
+        if is_in_doubt:
+            answer = {"connections": [], "uncertain": [], "unconfirmed": answer}
+        print_json({"ends": [end.fields() for end in ends]} | answer | left_out_fields(left_out))
     else:
-        _print(ends, results)
+        if is_in_doubt:
+            click.secho("None of this is confirmed, since the cluster-wide policies may differ.\n", bold=True)
+        _print(ends, results, "No connection is certain to be allowed." if is_unknown else "No connection is allowed.")
+        print_uncertain(uncertain)
+    sys.exit(UNKNOWN_STATUS if is_unknown else 0)
 
 
-def _print(ends: list[MatrixEnd], results: list[Block[PairResult[PairDecision]]]) -> None:
+def _print(ends: list[MatrixEnd], results: list[Block[PairResult[PairDecision]]], if_none: str) -> None:
     blocks = regroup(results, _cells)
     if not blocks:
-        click.echo("No connection is allowed.")
+        click.echo(if_none)
         return
     print_table(("FROM", "TO", "PORTS", "MTLS", "AUDIT"), MatrixReport(ends).rows(blocks, tuple))
     audited = count_pairs(block for block in blocks if block.value[-1])

@@ -1,26 +1,31 @@
 """How `watchword matrix` and `watchword diff` show a tenant the pairs whose verdict is not certain."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+import click
 
 from watchword.analysis.matrix.ports import PortSet
 from watchword.analysis.tenants.matrix import UncertainPair, Verdicts
 from watchword.analysis.tenants.verdicts import TenantVerdict
+from watchword.cli.output import print_table
 
-MATRIX_HEADER = ("FROM", "TO", "PORTS", "EGRESS", "INGRESS")
+DIFF_HEADER = ("CHANGE", "FROM", "TO", "PORTS", "EGRESS", "INGRESS")
 _Group = tuple[list[str], list[str], PortSet, tuple[Verdicts, ...]]
 
 
-def matrix_rows(pairs: Iterable[UncertainPair]) -> Iterator[list[object]]:
-    for sources, destinations, ports, [verdicts] in _grouped(pairs):
-        yield from _rows(sources, destinations, str(ports), *verdicts)
+def print_uncertain(pairs: Sequence[UncertainPair]) -> None:
+    if pairs:
+        click.echo("\nThese connections are not certain to be denied, and depend on what you may not read:\n")
+        groups = _grouped(pairs)
+        rows = (row for sources, ends, ports, [now] in groups for row in _rows(sources, ends, str(ports), *now))
+        print_table(DIFF_HEADER[1:], rows)
 
 
 def diff_rows(pairs: Iterable[UncertainPair]) -> Iterator[list[object]]:
-    """Rows for the table of `diff`. In place of a step, each has the tenant's own verdict before and after."""
     for sources, destinations, ports, (before, after) in _grouped(pairs):
-        direction, old, new = _difference(before, after)
-        rows = _rows(sources, destinations, str(ports), direction, f"was {old}, now {new}", None, None)
+        sides = (old if old == new else f"{old} -> {new}" for old, new in zip(before, after, strict=True))
+        rows = _rows(sources, destinations, str(ports), *sides)
         yield from ([_change(before, after) if row[2] else "", *row] for row in rows)
 
 
@@ -50,13 +55,6 @@ def _change(before: Verdicts, after: Verdicts) -> str:
         return -1 if TenantVerdict.DENY in verdicts else verdicts.count(TenantVerdict.ALLOW)
 
     return "may open" if openness(after) > openness(before) else "may close"
-
-
-def _difference(before: Verdicts, after: Verdicts) -> tuple[str, TenantVerdict, TenantVerdict]:
-    """The direction that changes. If both do, as for a new workload, it is the one that is better known."""
-    changed = (side for side in (0, 1) if before[side] != after[side])
-    side = min(changed, key=lambda side: TenantVerdict.UNKNOWN in (before[side], after[side]))
-    return ("egress", "ingress")[side], before[side], after[side]
 
 
 def _grouped(pairs: Iterable[UncertainPair]) -> list[_Group]:

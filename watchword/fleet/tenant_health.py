@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from policy.objects import MESH_LABEL, Pod
+from policy.peers import LocalIdentities
 from policy.rules import Policy
 from watchword.analysis.tenants.snapshot import TenantSnapshot
 from watchword.fleet.agents import NodeAgent, NoReport
@@ -108,8 +109,5 @@ def _summary(snapshot: TenantSnapshot, node: NodeExcerpt, pods: list[Pod]) -> No
 def _quarantined(snapshot: TenantSnapshot) -> list[str]:
     prefix = f"{names.QUARANTINE_PREFIX}pods."
     policies = (policy for policy in snapshot.cluster.every(Policy) if isinstance(policy.ref, ExcerptRef))
-    return [
-        policy.ref.name.removeprefix(prefix).replace(".", "/", 1)
-        for policy in policies
-        if policy.ref.name.startswith(prefix)
-    ]
+    subjects = (each for policy in policies if policy.ref.name.startswith(prefix) for each in policy.subject.any_of)
+    return [f"{each.namespace}/{each.service_account}" for each in subjects if isinstance(each, LocalIdentities)]

@@ -72,7 +72,7 @@ def addresses_in(cidrs: Iterable[str]) -> AddressSet:
 
 
 def manifests_in(excerpt: Excerpt, namespace: str) -> Iterator[Manifest]:
-    """The TrustDomains and the cluster-wide policies. Their documents have an empty entry for each rule, and no more."""
+    """The TrustDomains and the cluster-wide policies. A document has only an empty entry for each rule."""
     for domain in excerpt.settings.trust_domains:
         bundle = read_pem_bundle(domain.name, domain.root.encode()) if domain.root else TrustBundle(domain.name, ())
         ref = Ref("TrustDomain", "", domain.name)

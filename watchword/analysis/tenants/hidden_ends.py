@@ -1,8 +1,8 @@
 """An end of a connection that a tenant may not read, such as a workload of another namespace.
 
 Too little is known to make one Endpoint of it. It could be a pod, which may or may not be enrolled, or a node, or
-neither. So `examples` gives an Endpoint for each such case. Their labels, ServiceAccounts and addresses are made up, and
-matching.py never looks at those.
+neither. So `examples` gives an Endpoint for each such case. Their labels, ServiceAccounts and addresses are made up,
+and matching.py never looks at those.
 """
 
 from collections.abc import Iterator

@@ -48,6 +48,10 @@ class UncertainPair(NamedTuple):
     states: tuple[Verdicts, ...]
 
     @property
+    def is_unknown(self) -> bool:
+        return any(TenantVerdict.UNKNOWN in verdicts for verdicts in self.states)
+
+    @property
     def changes(self) -> bool:
         return len(set(self.states)) > 1
 
@@ -58,23 +62,20 @@ class TenantMatrix:
     def __init__(self, all_ends: Sequence[MatrixEnd], *evaluators: MatrixEvaluator) -> None:
         self._evaluators = evaluators
         self._snapshots = [each.snapshot for each in evaluators if isinstance(each.snapshot, TenantSnapshot)]
-        self._snapshot = self._snapshots[-1]
+        self.snapshot = self._snapshots[-1]
         self.ends = list(filter(None, map(self._known_part, all_ends)))
         self._workloads = [end for end in self.ends if end.kind is EndKind.WORKLOAD]
         self._cache: dict[Hashable, dict[Verdicts, PortSet]] = {}
 
-    def select(self, names: Sequence[str], namespace: str, *, as_clients: bool = False) -> list[Row] | None:
-        """The ends that --from or --to name. None if there are no names, which means all."""
-        if not names:
-            return None
-        resolver = TenantResolver(self._snapshot, namespace)
-        found: list[Row] = []
-        for name in names:
-            hidden = self._hidden_by(name, resolver)
-            found += hidden
-            if not hidden or name in ("*/*", "outside"):
-                found += select(self.ends, [name], resolver, as_clients=as_clients)
-        return found
+    def select(
+        self, source_names: Sequence[str], destination_names: Sequence[str], namespace: str, shown: set[MatrixEnd]
+    ) -> tuple[list[MatrixEnd], list[MatrixEnd], list[UncertainPair]]:
+        """The known ends that --from and --to name, and the uncertain pairs that have one of the `shown` workloads."""
+        resolver = TenantResolver(self.snapshot, namespace)
+        named = self._named(source_names, resolver, as_clients=True), self._named(destination_names, resolver)
+        sources, destinations = ([end for end in self.ends if rows is None or end in rows] for rows in named)
+        pairs = [pair for pair in self.uncertain(*named) if pair.source in shown or pair.destination in shown]
+        return sources, destinations, pairs
 
     def certain(self, blocks: Iterable[Block[Value]]) -> list[Block[Value]]:
         """The blocks without the pairs of workloads whose verdicts depend on something that is not known."""
@@ -111,12 +112,12 @@ class TenantMatrix:
     def may_hide_changes(self, pairs: Iterable[UncertainPair]) -> bool:
         """Whether a connection may differ between the two states, besides those in the certain part.
 
-        None can if only policies differ, and each workload whose rules differ gives the same certain verdicts as before.
+        None can if only policies differ, and each workload whose rules differ keeps the same certain verdicts.
         """
         before, after = ({found.ref: found for found, _ in snapshot.given} for snapshot in self._snapshots)
         differing = [after.get(ref) or before[ref] for ref in {*before, *after} if before.get(ref) != after.get(ref)]
         enforces_more = self._evaluators[0].enforce != self._evaluators[1].enforce
-        if self._snapshot.doubts:
+        if self.snapshot.doubts:
             return True
         if not all(isinstance(found, Policy) for found in differing):
             return True  # the other namespaces' policies may treat a changed pod or Service differently
@@ -133,7 +134,7 @@ class TenantMatrix:
 
     @cached_property
     def _hidden_addresses(self) -> AddressSet:
-        snapshot = self._snapshot
+        snapshot = self.snapshot
         peers = (peer for evaluator in self._evaluators for peer in _peers_of(evaluator.rules))
         services = (peer.service for peer in peers if isinstance(peer, ServiceEndpoints))
         names_unreadable = any(service.namespace not in snapshot.namespaces for service in services)
@@ -144,7 +145,7 @@ class TenantMatrix:
             return end
         # A foreign identity in the local trust domain may be one that is withheld.
         if end.kind is EndKind.NODE or (
-            end.identity and end.identity.trust_domain == self._snapshot.cluster.trust_domain
+            end.identity and end.identity.trust_domain == self.snapshot.cluster.trust_domain
         ):
             return None
         rest = end.addresses - self._hidden_addresses
@@ -156,7 +157,7 @@ class TenantMatrix:
     def _general_ends(self) -> dict[str, HiddenEnd]:
         """The hidden ends that every workload is tried against, by the name that selects each."""
         # As in any matrix, a node's way to its own pods is left out, unless policy can close it.
-        node = None if self._snapshot.cluster.kubelet_only else UNNAMED
+        node = None if self.snapshot.cluster.kubelet_only else UNNAMED
         ends = {
             "*/*": HiddenEnd("(other namespaces)", self._pod_owner, UNNAMED, NO_ACCOUNT),
             "nodes": HiddenEnd("nodes", Owner.NODE, node=node),
@@ -167,7 +168,17 @@ class TenantMatrix:
 
     @property
     def _pod_owner(self) -> Owner:
-        return Owner.POD | Owner.OTHER if shared_networks(self._snapshot.cluster).size else Owner.POD
+        return Owner.POD | Owner.OTHER if shared_networks(self.snapshot.cluster).size else Owner.POD
+
+    def _named(self, names: Sequence[str], resolver: TenantResolver, *, as_clients: bool = False) -> list[Row] | None:
+        """None if there are no names, which means every end."""
+        found: list[Row] = []
+        for name in names:
+            hidden = self._hidden_by(name, resolver)
+            found += hidden
+            if not hidden or name in ("*/*", "outside"):
+                found += select(self.ends, [name], resolver, as_clients=as_clients)
+        return found if names else None
 
     def _hidden_by(self, name: str, resolver: TenantResolver) -> list[HiddenEnd]:
         if name == "*/*":
@@ -176,7 +187,7 @@ class TenantMatrix:
             return [self._general_ends[name]]
         namespace, _, rest = name.partition("/")
         if rest == "*":
-            return [] if namespace in self._snapshot.namespaces else [HiddenEnd(name, self._pod_owner, namespace)]
+            return [] if namespace in self.snapshot.namespaces else [HiddenEnd(name, self._pod_owner, namespace)]
         hidden = (
             None
             if name in ("foreign", *(end.name for end in self.ends)) or name.endswith("/*")
@@ -206,12 +217,12 @@ class TenantMatrix:
 
     def _named_by(self, end: MatrixEnd, direction: Direction) -> list[HiddenEnd]:
         """An end for each unreadable ServiceAccount and namespace that the workload's rules name."""
-        trust_domain = self._snapshot.cluster.trust_domain
+        trust_domain = self.snapshot.cluster.trust_domain
         rules = (rule for state in range(len(self._snapshots)) for rule in self._rules(state, end, direction))
         named = {pair for peer in _peers_of(rules) if peer != WITHHELD_PODS for pair in _names_in(peer, trust_domain)}
         ends = []
         for namespace, account in sorted(named):
-            if namespace not in self._snapshot.namespaces:
+            if namespace not in self.snapshot.namespaces:
                 name = (
                     str(SpiffeID.of_service_account(trust_domain, namespace, account)) if account else f"{namespace}/*"
                 )
@@ -240,7 +251,7 @@ class TenantMatrix:
         peers = (
             peer for state in range(len(self._snapshots)) for peer in _peers_of(self._rules(state, end, direction))
         )
-        return any(may_match_pods_of(self._snapshot, peer, end.namespace or "", namespace) for peer in peers)
+        return any(may_match_pods_of(self.snapshot, peer, end.namespace or "", namespace) for peer in peers)
 
     def _policies(self, state: int, end: MatrixEnd, direction: Direction) -> list[tuple[object, ...]]:
         """All that the workload's policies say about one direction."""
