@@ -16,6 +16,7 @@ _LISTS = (
 )
 # These remarks name peers or change with every connection, so they are left out.
 _LISTS_WITHOUT_REMARKS = ("impaired_pod_tables", "mixed_frontends", "plaintext_pods")
+_NO_REMARK = "its peers are not shown here"
 
 
 def node_excerpt(node: str, state: Condition | NoReport, namespace: str, trust_domain: str) -> NodeExcerpt | None:
@@ -27,7 +28,7 @@ def node_excerpt(node: str, state: Condition | NoReport, namespace: str, trust_d
     for field in (*_LISTS, *_LISTS_WITHOUT_REMARKS):
         listed: NamedCount = getattr(state, field)
         entries = {
-            name: text if field in _LISTS else "" for name, text in listed.entries.items() if name.startswith(own)
+            name: text if field in _LISTS else _NO_REMARK for name, text in listed.entries.items() if name.startswith(own)
         }
         if entries:
             pods[field] = entries
