@@ -1,5 +1,6 @@
 """Where a command reads its cluster from: the files of -f, or else the API server."""
 
+import gc
 from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +19,9 @@ from watchword.sources.installation import Installation
 
 if TYPE_CHECKING:
     from watchword.sources.listing import Listing
+
+
+_COLLECTION_THRESHOLD = 1_000_000  # new objects
 
 
 class ClusterOptions(NamedTuple):
@@ -104,7 +108,7 @@ class ClusterOptions(NamedTuple):
         return Manifests(paths, self.namespace, installation, set_aside, exclude=self.exclude, skip_neighbours=True)
 
     def other_engines_policies(self) -> list[FileFinding]:
-        """A warning for each kind of them that the cluster has."""
+        """A warning for each kind of them that the cluster has, and for each kind that is in an unknown API version."""
         from watchword.kube.api import Api
         from watchword.sources.other_engines import other_engines_policies
 
@@ -157,6 +161,8 @@ def with_cluster_options(command: Callable[..., None]) -> Callable[..., None]:
     @with_strict
     @wraps(command)
     def run(**arguments: Any) -> None:
+        # Reading a cluster makes little garbage, and each collection walks all that has been read.
+        gc.set_threshold(_COLLECTION_THRESHOLD)
         others = {name: value for name, value in arguments.items() if name not in ClusterOptions._fields}
         command(origin=ClusterOptions.of(click.get_current_context()), **others)
 

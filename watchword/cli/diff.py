@@ -106,18 +106,19 @@ def diff(
     # A new object can be refused because it conflicts with one of the old state, so check again with both.
     manifests.add_refusals(new.cluster)
     manifests.checked()
+    has_workloads = bool(old.workloads or new.workloads)
     accounts = accounts_without_pods(old, new)
     old = with_accounts(old, accounts)
     new = with_accounts(new, accounts, earlier=old)
-    if not (old.workloads or new.workloads):
-        raise WatchwordError("neither state has a workload, so no connection can be compared; add their manifests")
-    unseen = [*unseen_changes(old, new), *(finding for finding in new.left_out if finding not in old.left_out)]
 
     before, after = MatrixEvaluator(old, enforce=enforce == "both"), MatrixEvaluator(new, enforce=enforce is not None)
     ends = ends_of(before, after)
     tenant = TenantMatrix(ends, before, after) if isinstance(old, TenantSnapshot) else None
     ends = tenant.ends if tenant else ends
     results = list(evaluate_pairs(ends, ends, changed))
+    if not (has_workloads or count_pairs(results)):
+        raise WatchwordError("neither state has a workload, so no connection can be compared; add their manifests")
+    unseen = [*unseen_changes(old, new), *(finding for finding in new.left_out if finding not in old.left_out)]
     uncertain: list[UncertainPair] = []
     is_unknown = False
     if tenant:
@@ -126,7 +127,8 @@ def diff(
         unseen += [tenant.snapshot.limit()] if is_unknown else []
     print_findings(unseen)
     left_out = list(dict.fromkeys([*old.left_out, *manifests.left_out, *unseen]))
-    usage, remarks = read_use(origin, flow_files, ends) if flow_files or closes_any(results) else (None, [])
+    use_matters = flow_files or closes_any(results)
+    usage, remarks = read_use(origin, flow_files, ends, old, new) if use_matters else (None, [])
     marks, use_notes = UseMarks(usage), [remark.text for remark in remarks]
     if output == "json":
         for_tenant = {"uncertain": diff_entries(uncertain)} if tenant else {}

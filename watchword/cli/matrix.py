@@ -102,7 +102,7 @@ def matrix(
     ends = tenant.ends if tenant else ends
     namespace = origin.namespace if "namespace" in origin.stated else None
     selected = {end for end in ends if end.namespace and namespace in (None, end.namespace)}
-    if not selected:
+    if not (selected and snapshot.workloads):
         raise WatchwordError(f"{f'namespace {namespace} has' if namespace else 'there is'} no workload to show")
     uncertain: list[UncertainPair] = []
     if tenant:
@@ -121,7 +121,6 @@ def matrix(
     results = tenant.certain(results) if tenant else results
     is_in_doubt = tenant is not None and bool(tenant.snapshot.doubts)
     is_unknown = is_in_doubt or any(pair.is_unknown for pair in uncertain)
-    # With -n, an account of another namespace can still be a peer.
     doubts = [*doubts_about(accounts, snapshot), *([tenant.snapshot.limit()] if tenant and is_unknown else ())]
     print_findings(doubts)
     left_out = [*snapshot.left_out, *doubts]
@@ -136,7 +135,7 @@ def matrix(
             notes.append(f"incomplete: see the warnings on {some_of([finding.place for finding in left_out])}")
         notes += ["without the uncertain connections, which -o table lists"] if uncertain else []
         notes += ["as if audit were enforced"] if enforce else []
-        usage, remarks = read_use(origin, flow_files, ends)
+        usage, remarks = read_use(origin, flow_files, ends, evaluator.snapshot)
         click.echo(render_page(ends, results, notes, usage, [remark.text for remark in remarks]))
     elif output == "json":
         connections = MatrixReport(ends).entries(regroup(results, iter))
