@@ -1635,6 +1635,13 @@ spec:
           spec:
             type: object
             properties:
+              excerpt:
+                description: >-
+                  The settings, cluster-wide policies and health of nodes that bear on this namespace's pods, with
+                  nothing about other namespaces. The watchword command reads it.
+                type: object
+                x-kubernetes-map-type: atomic
+                x-kubernetes-preserve-unknown-fields: true
               coverage:
                 description: The period for which this namespace's FlowRecords speak. It is absent while nothing is recorded.
                 type: object
@@ -1750,6 +1757,9 @@ rules:
   verbs: [get, list, watch]
 - apiGroups: [""]
   resources: [services]
+  verbs: [list, watch]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
   verbs: [list, watch]
 - apiGroups: [networking.k8s.io]
   resources: [servicecidrs]
@@ -1893,6 +1903,20 @@ rules:
   resources: [leases]
   verbs: [create, patch]
 ---
+# Source: watchword/templates/excerpt-rbac.yaml
+# Every tenant may read one Lease, which says whether the NamespaceReports are up to date. It holds only a time and UIDs.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: watchword-excerpt-heartbeat
+  namespace: "watchword"
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+rules:
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [watchword-namespace-reports]
+  verbs: [get]
+---
 # Source: watchword/templates/issuer-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -1907,7 +1931,15 @@ rules:
   verbs: [create]
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  verbs: [create, list]
+  verbs: [create, list, watch]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [watchword-namespace-reports]
+  verbs: [patch]
+- apiGroups: [apps]
+  resources: [daemonsets]
+  resourceNames: [watchword-agent]
+  verbs: [list, watch]
 - apiGroups: [""]
   resources: [secrets]
   resourceNames: [watchword-ca-rotation, watchword-ca]
@@ -1931,6 +1963,17 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: watchword-agent}
 subjects:
 - {kind: ServiceAccount, name: watchword-agent, namespace: "watchword"}
+---
+# Source: watchword/templates/excerpt-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: watchword-excerpt-heartbeat
+  namespace: "watchword"
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: watchword-excerpt-heartbeat}
+subjects:
+- {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}
 ---
 # Source: watchword/templates/issuer-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -2003,6 +2046,7 @@ spec:
         - "--dns-ttl-floor=1m"
         - "--dns-grace=1m"
         - --log-rate=500
+        - --flow-report-interval=1m
         - --metrics-address=[$(NODE_IP)]:9755
         - --relay-name=$(POD_UID)
         - --take-over
@@ -2148,6 +2192,7 @@ spec:
         - --health-dir=/health
         - --flow-retention-days=30
         - --flow-record-mebibytes=64
+        - --flow-record-interval=10s
         securityContext:
           runAsNonRoot: true
           runAsUser: 65532

@@ -52,6 +52,7 @@ flowRecord:
   enabled: true
   retentionDays: 30  # a flow is forgotten once it has not been seen for this long
   maxMebibytes: 64  # of all records together, in etcd. One namespace may use a quarter
+  reportInterval: 1m  # the least time between two reports of one node
   events: true  # a Kubernetes Event for each denial, merged and limited
 
 # For rules that allow egress by DNS name. Only the answers of these Services and addresses open anything.

@@ -369,6 +369,23 @@ def test_a_namespaces_users_write_only_its_own_policies(cluster, api):
             assert not api.may(user, verb, cluster_policies)
 
 
+def test_only_the_issuer_writes_the_flow_record_and_a_tenant_reads_only_their_own(cluster, api):
+    reports, *kinds = (f"{plural}.watchword.dev" for plural in ("flowreports", "flowrecords", "namespacereports"))
+    for role in ("admin", "view"):
+        user = f"flows-{role}"
+        cluster.kubectl("create", "rolebinding", user, "-n", "a", f"--clusterrole={role}", f"--user={user}")
+        eventually(lambda user=user: all(api.may(user, "list", kind, "a") for kind in kinds))
+        assert not any(api.may(user, "list", kind, other) for kind in kinds for other in ("default", "watchword"))
+        assert not api.may(user, "list", reports)
+    for kind in kinds:
+        assert api.may(ISSUER, "create", kind, "a")
+        for verb in ("create", "update", "patch", "delete", "deletecollection"):
+            assert not any(api.may(user, verb, kind, "a") for user in ("flows-admin", AGENT))
+    assert (api.may(AGENT, "update", reports), api.may(ISSUER, "update", reports)) == (True, False)
+    assert api.may(ISSUER, "patch", f"{reports}/status")
+    assert not any(api.may(AGENT, verb, f"{reports}/status") for verb in ("patch", "update"))
+
+
 def test_only_the_issuer_reads_the_ca_and_signs(api):
     assert api.may(AGENT, "watch", "configmaps", "watchword", "watchword-trust-bundle")
     assert not api.may(AGENT, "watch", "configmaps", "watchword")

@@ -44,6 +44,10 @@ VALUES = [
     ("dns.ttlFloor", "0s", "30"),
     ("dns.grace", "1h", "400d"),
     ("agent.seLinuxType", "spc_t", "spc t"),
+    ("flowRecord.retentionDays", "90", "0"),
+    ("flowRecord.maxMebibytes", "256", "1Gi"),
+    ("flowRecord.reportInterval", "5m", "11m"),
+    ("flowRecord.events", "false", "none"),
 ]
 
 
@@ -199,6 +203,26 @@ def test_default_deny_lets_the_platforms_own_dns_through():
 def test_the_agent_trusts_the_platforms_own_dns(value, service):
     flags = dns_flags(pod_of(rendered(value), "DaemonSet", "agent"))
     assert flags == [f"service={service}", "resolver=169.254.20.10", "ttl-floor=1m", "grace=1m"]
+
+
+@pytest.mark.parametrize(
+    ("value", "days", "turned_off", "may_write"),
+    [
+        ("flowRecord=null", 30, [], {"flowreports", "events"}),  # as after --reuse-values
+        ("flowRecord.retentionDays=7", 7, [], {"flowreports", "events"}),
+        ("flowRecord.events=false", 30, ["--no-denial-events"], {"flowreports"}),
+        ("flowRecord.enabled=false", 30, ["--no-flow-record"] * 2, set()),
+    ],
+)
+def test_the_flow_records_values_give_flags_and_rights(value, days, turned_off, may_write):
+    documents = rendered(value)
+    pods = pod_of(documents, "DaemonSet", "agent"), pod_of(documents, "Deployment", "issuer")
+    flags = [flag for pod in pods for flag in pod["containers"][0]["args"]]
+    assert {f"--flow-retention-days={days}", "--flow-report-interval=1m", "--flow-record-interval=10s"} <= set(flags)
+    assert [flag for flag in flags if flag.startswith("--no-")] == turned_off
+    rules = documents["ClusterRole", "agent"]["rules"] + documents["ClusterRole", "issuer"]["rules"]
+    created = {resource for rule in rules if "create" in rule["verbs"] for resource in rule["resources"]}
+    assert created & {"flowreports", "events"} == may_write
 
 
 def test_an_empty_list_of_resolvers_does_not_bring_the_defaults_back():

@@ -33,11 +33,15 @@ from tests.lab.site import eventually
 from tests.watchword.agent.recording.flows import START, flow
 from watchword.agent.recording.destinations import ReportChangedError, ReportForbiddenError, ReportRejectedError
 from watchword.agent.recording.kubernetes import KubernetesDestination
+from tests.watchword.issuer.recording.flows import DENY, NOW, egress, ingress
+from watchword.agent.recording.destinations import ReportForbiddenError, ReportRejectedError
+from watchword.agent.recording.kubernetes import KubernetesDestination
 from watchword.agent.signer import KubernetesSigner
 from watchword.kube.api import Api, ApiError
 from watchword.kube.node_objects import write_claim
 from watchword.kube.resources import CLUSTER_VIEW, CONTROLLERS, DEFINITIONS, POD_POOLS
 from watchword.observability.flow_record import FlowBatch, FlowReport, RecordedAnswer
+from watchword.observability.flow_record import FlowBatch, FlowReport
 from watchword.sources.kubernetes import KubernetesSource
 from watchword.sources.listing import Listing
 
@@ -233,6 +237,37 @@ async def test_an_agent_writes_its_flow_report_and_tells_why_it_cannot(kubernete
         await KubernetesDestination(without_role, "a").read()
 
 
+async def test_a_node_gets_only_its_own_pods_flows_recorded(kubernetes, tmp_path, nursery):
+    def find(*arguments):
+        return kubernetes.kubectl("get", *arguments, "--no-headers").stdout
+
+    async def wait_for(text, *arguments):
+        await trio.to_thread.run_sync(eventually, lambda: text in find(*arguments), SLOW)
+
+    async def report(node, *flows):
+        destination = KubernetesDestination(api, node)
+        await destination.read()
+        await destination.write(FlowReport([FlowBatch(sequence=7, since=NOW, until=NOW, flows=list(flows))]))
+
+    kubernetes.apply(m.namespace("shop"), *pod("shop/db", "a"), *pod("shop/web", "b"))
+    binding = "--bound-object-kind=Pod", "--bound-object-name=watchword-agent"
+    api = await api_as(kubernetes, tmp_path, nursery, "watchword-agent", *binding)
+    own, forged = ingress("shop/web", "shop/db", 5432, DENY, count=3), egress("shop/web", "shop/db", count=5)
+    with Issuer(kubernetes, tmp_path / "recorder").running("--flow-record-interval=1s"):
+        with pytest.raises(ReportForbiddenError, match="only the FlowReport of the node"):
+            await report("b", forged)
+        with pytest.raises(ReportRejectedError, match="at most 2000"):
+            await report("a", *[own] * 2001)
+        await report("a", own, forged)
+        await wait_for("7", "flowreport", "a", "-o", "custom-columns=:status.recorded")
+        await wait_for("shop/web to shop/db 5432/TCP denied by IdentityPolicy shop/strict", "events", "-n", "shop")
+    assert find("flowreport", "a").split()[2:4] == ["7", "7"]
+    assert [row.split()[1:6] for row in find("flowrecords", "-n", "shop").splitlines()] == [["db", "1", "0", "3", "0"]]
+    assert "denied by IdentityPolicy" in kubernetes.kubectl("describe", "pod", "-n", "shop", "db").stdout
+    coverage = kubernetes.get("namespacereport", "-n", "shop", "watchword")["spec"]["coverage"]
+    assert (coverage["leftOut"], coverage["refused"], coverage["retentionDays"]) == (5, 5, 30)
+
+
 async def test_a_role_that_predates_claims_and_pools_still_serves(kubernetes, tmp_path, nursery):
     plurals = [each.plural for each in (*CLUSTER_VIEW, *CONTROLLERS, DEFINITIONS) if not each.dispensable]
     rules = [{"apiGroups": ["*"], "resources": plurals, "verbs": ["list", "watch"]}]
@@ -333,4 +368,6 @@ def test_the_manuals_kubectl_uninstall_leaves_no_admission_policy_and_keeps_the_
             arguments = line.replace("watchword.yaml", "-").split()[1:]
             kubernetes.kubectl(*arguments, "--wait=false", stdin=(root / "deploy/watchword.yaml").read_text())
     assert not left(admission)
-    assert left("crds")
+    kept = {each["spec"]["names"]["kind"] for each in left("crds") if "deletionTimestamp" not in each["metadata"]}
+    assert kept >= {"IdentityPolicy", "ClusterIdentityPolicy", "TrustDomain", "FlowRecord"}
+    assert not kept & {"FlowReport", "NamespaceReport"}

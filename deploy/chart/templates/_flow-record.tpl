@@ -1,8 +1,12 @@
 {{/* The values under flowRecord, with their defaults, as JSON. After an upgrade with --reuse-values they are absent. */}}
 {{- define "watchword.flowRecord" -}}
-{{- $values := dict "enabled" true "events" true "retentionDays" 30 "maxMebibytes" 64 }}
+{{- $values := dict "enabled" true "events" true "retentionDays" 30 "maxMebibytes" 64 "reportInterval" "1m" }}
 {{- range $key, $value := .Values.flowRecord }}
 {{- $_ := set $values $key $value }}
+{{- end }}
+{{- $seconds := include "watchword.seconds" $values.reportInterval | atoi }}
+{{- if or (lt $seconds 1) (gt $seconds 600) }}
+{{- fail "flowRecord.reportInterval: write a time from 1s to 10m" }}
 {{- end }}
 {{- toJson $values }}
 {{- end }}

@@ -69,8 +69,11 @@ spec:
         - {{ quote . }}
         {{- end }}
         - --log-rate={{ int .Values.logRate }}
-        {{- if not (include "watchword.flowRecord" . | fromJson).enabled }}
+        {{- with include "watchword.flowRecord" . | fromJson }}
+        - --flow-report-interval={{ .reportInterval }}
+        {{- if not .enabled }}
         - --no-flow-record
+        {{- end }}
         {{- end }}
         {{- if .Values.metrics.enabled }}
         - --metrics-address=[$(NODE_IP)]:{{ int .Values.metrics.port }}

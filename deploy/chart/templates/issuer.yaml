@@ -66,6 +66,7 @@ spec:
         {{- with include "watchword.flowRecord" . | fromJson }}
         - --flow-retention-days={{ int .retentionDays }}
         - --flow-record-mebibytes={{ int .maxMebibytes }}
+        - --flow-record-interval={{ include "watchword.seconds" .reportInterval | atoi | min 10 }}s
         {{- if not .enabled }}
         - --no-flow-record
         {{- end }}

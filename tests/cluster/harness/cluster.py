@@ -106,6 +106,10 @@ class Cluster:
         """As in a crash: asked politely, it would go on serving its watches for a minute."""
         self._kill("kube-apiserver")
 
+    def stop_controller_manager(self):
+        """Among much else, it deletes the pods of nodes that do not exist."""
+        self._kill("kube-controller-manager")
+
     def start_api_server(self):
         self._run(self.directory / CONTROL_PLANE / "start-kube-apiserver")
         _wait_until(lambda: self.kubectl("get", "--raw", "/readyz", check=False).returncode == 0, "start")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from policy.flow import Direction
 from watchword.issuer.recording.merging import total
-from watchword.issuer.recording.privacy import MANY, is_redacted
-from watchword.observability.flow_record import FlowKey, RecordedEnd, RecordedFlow
+from watchword.issuer.recording.privacy import is_redacted
+from watchword.observability.flow_record import ANY, FlowKey, RecordedEnd, RecordedFlow
 
 
 class Denial(NamedTuple):
@@ -37,7 +37,9 @@ def denials(flows: Iterable[RecordedFlow]) -> dict[str, Denial]:
 
 
 def _deserves_event(key: FlowKey) -> bool:
-    """Within a namespace, the server's Event says more than the client's could, so only the server gets one."""
+    if key.outcome == "open":  # an audit has only found that the flow would be denied if it were new
+        return False
+    # Within a namespace, the server's Event says more than the client's could, so only the server gets one.
     return key.answer.verdict == "deny" or (key.denied_by_destination and key.peer.namespace != key.subject.namespace)
 
 
@@ -69,10 +71,11 @@ def _port(key: FlowKey) -> str:
 
 
 def _dialled(key: FlowKey) -> str:
-    if key.dialled == MANY:
-        return "various addresses" + (f" ({key.protocol})" if key.protocol else "")
-    if key.protocol is None or key.dialled.endswith(":0"):
-        return f"{key.dialled.removesuffix(':0')} {_port(key)}"
+    host, _, port = key.dialled.rpartition(":")
+    if ANY in (key.dialled, host):
+        return f"various addresses {port}/{key.protocol}" if host and key.protocol else "various addresses and ports"
+    if key.protocol is None or port == "0":
+        return f"{host} {_port(key)}"
     return f"{key.dialled}/{key.protocol}"
 
 

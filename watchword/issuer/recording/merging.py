@@ -13,9 +13,9 @@ from datetime import datetime
 import msgspec
 from msgspec.structs import replace
 
-from watchword.issuer.recording.privacy import MANY, UNNAMED, is_redacted, is_service
+from watchword.issuer.recording.privacy import UNNAMED, is_redacted, is_service
 from watchword.issuer.recording.quota import Usage
-from watchword.observability.flow_record import FlowKey, FlowRecord, RecordedFlow
+from watchword.observability.flow_record import ANY, FlowKey, FlowRecord, RecordedFlow
 
 MAX_COUNT = 2**53  # JSON's readers keep a number exact up to here
 # Allowances for what is not a key: a record's metadata, and a flow's times and count. They are fixed, so that a full
@@ -54,7 +54,7 @@ def combine(flows: Iterable[RecordedFlow]) -> list[RecordedFlow]:
 
 
 def _without_dialled_address(key: FlowKey) -> FlowKey:
-    return key if is_service(key.dialled) else replace(key, dialled=MANY if is_redacted(key) else "")
+    return key if is_service(key.dialled) else replace(key, dialled=ANY if is_redacted(key) else "")
 
 
 def _without_port(key: FlowKey) -> FlowKey:

@@ -13,10 +13,9 @@ from policy.flow import Direction
 from policy.objects import Ref
 from watchword.kube.names import flow_record_name
 from watchword.kube.resources import FLOW_RECORDS
-from watchword.observability.flow_record import FlowKey, RecordedEnd, RecordedFlow
+from watchword.observability.flow_record import ANY, FlowKey, RecordedEnd, RecordedFlow
 
 UNNAMED = RecordedEnd()
-MANY = "*"  # a redacted flow's `dialled`, if it stands for too many destinations to keep apart
 
 
 class RecordId(NamedTuple):
@@ -71,4 +70,4 @@ def _must_redact(key: FlowKey, trust_domain: str) -> bool:
 def _redacted(key: FlowKey) -> FlowKey:
     # Whether a server that denied the connection is enrolled is none of the client's business.
     mtls = key.mtls and key.answer.verdict == "allow" and not key.denied_by_destination
-    return replace(key, peer=UNNAMED, port=0, mtls=mtls, dialled=key.dialled or MANY)
+    return replace(key, peer=UNNAMED, port=0, mtls=mtls, dialled=key.dialled or ANY)

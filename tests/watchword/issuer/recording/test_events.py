@@ -53,13 +53,19 @@ async def test_across_namespaces_the_sender_learns_only_what_it_dialled(autojump
             "various peers to a/b (a protocol without ports)",
         ),
         (egress("a/b", RecordedEnd(domain_name="x.example"), 443, DENY), "a/b to x.example 443/TCP denied"),
-        (egress("a/b", RecordedEnd(), 0, DENY, dialled="*"), "a/b to various addresses (TCP) denied"),
+        (egress("a/b", RecordedEnd(), 0, DENY, dialled="*"), "a/b to various addresses and ports denied"),
+        (egress("a/b", RecordedEnd(), 0, DENY, dialled="*:22"), "a/b to various addresses 22/TCP denied"),
         (egress("a/b", RecordedEnd(), 0, DENY, dialled="c/svc/d:0"), "a/b to c/svc/d (various TCP ports) denied"),
     ],
 )
 def test_other_ends_and_ports_are_put_into_words(flow, start):
     [message] = denials([flow])
     assert message.startswith(start)
+
+
+def test_a_flow_that_stays_open_is_no_denial():
+    assert not denials([ingress("a/b", "a/c", 53, DENY, outcome="open")])
+    assert denials([ingress("a/b", "a/c", 53, DENY, outcome="cut")])
 
 
 async def test_a_scan_uses_up_only_its_own_namespaces_events(autojump_clock, server):
