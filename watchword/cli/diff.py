@@ -16,6 +16,7 @@ from watchword.analysis.matrix.evaluator import MatrixEvaluator
 from watchword.analysis.matrix.grid import Block, PairResult, count_pairs, evaluate_pairs, regroup
 from watchword.analysis.matrix.ports import PortSet
 from watchword.analysis.matrix.report import MatrixReport, spell_ports
+from watchword.analysis.matrix.usage import Use
 from watchword.analysis.named_accounts import accounts_without_pods, with_accounts
 from watchword.analysis.snapshot import Snapshot
 from watchword.analysis.tenants.matrix import TenantMatrix, UncertainPair
@@ -24,7 +25,7 @@ from watchword.analysis.unseen_changes import unseen_changes
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
 from watchword.cli.diff_output import DiffSummary, print_markdown, print_text
-from watchword.cli.diff_use import UseMarks, closes_any
+from watchword.cli.diff_use import HIDDEN_SERVERS, UseMarks, closes_any, row_of
 from watchword.cli.output import UNKNOWN_STATUS, count, left_out_fields, print_findings, print_json, print_warnings
 from watchword.cli.tenant_pairs import diff_entries, diff_rows
 from watchword.cli.usage_input import check_standard_input, flows_option, read_use
@@ -119,6 +120,7 @@ def diff(
     if not (has_workloads or count_pairs(results)):
         raise WatchwordError("neither state has a workload, so no connection can be compared; add their manifests")
     unseen = [*unseen_changes(old, new), *(finding for finding in new.left_out if finding not in old.left_out)]
+    pairs: list[UncertainPair] = []
     uncertain: list[UncertainPair] = []
     is_unknown = False
     if tenant:
@@ -127,15 +129,20 @@ def diff(
         unseen += [tenant.snapshot.limit()] if is_unknown else []
     print_findings(unseen)
     left_out = list(dict.fromkeys([*old.left_out, *manifests.left_out, *unseen]))
-    use_matters = flow_files or closes_any(results)
+    use_matters = flow_files or closes_any(results) or any(pair.may_close for pair in uncertain)
     usage, remarks = read_use(origin, flow_files, ends, old, new) if use_matters else (None, [])
     marks, use_notes = UseMarks(usage), [remark.text for remark in remarks]
+    if any(pair.may_close and not isinstance(pair.destination, MatrixEnd) for pair in uncertain):
+        use_notes.append(HIDDEN_SERVERS)
+    at_risk = marks.uncertain_uses(pairs)
     if output == "json":
-        for_tenant = {"uncertain": diff_entries(uncertain)} if tenant else {}
+        for_tenant = (
+            {"uncertain": diff_entries(uncertain), "uncertainUse": list(map(Use.fields, at_risk))} if tenant else {}
+        )
         print_json(_as_json(ends, results, marks) | for_tenant | {"useNotes": use_notes} | left_out_fields(left_out))
     else:
         summary = _summary(ends, results, marks, audits=after.audits)._replace(use_notes=use_notes)
-        summary = summary._replace(uncertain=list(diff_rows(uncertain)))
+        summary = summary._replace(uncertain=list(diff_rows(uncertain)), uncertain_use=list(map(row_of, at_risk)))
         (print_markdown if output == "markdown" else print_text)(summary, left_out)
     sys.exit(1 if count_pairs(results) else UNKNOWN_STATUS if is_unknown else 0)
 

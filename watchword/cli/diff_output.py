@@ -12,6 +12,7 @@ from watchword.sources.files import FileFinding
 from watchword.wording import some_of
 
 _IN_USE = "These connections would close, and are in use:"
+_UNCERTAIN_USE = "These connections may close, and are in use:"
 _UNCERTAIN = "Your own policies' verdicts change for these, whose other side you may not read:"
 
 
@@ -26,6 +27,7 @@ class DiffSummary(NamedTuple):
     in_use: Sequence[Sequence[object]] = ()  # a row for each closed connection that is really in use
     use_notes: Sequence[str] = ()  # for which period that is known, or why it is not
     uncertain: Sequence[Sequence[object]] = ()  # for a tenant, a row for each change whose effect is not certain
+    uncertain_use: Sequence[Sequence[object]] = ()  # a row for each of those that may close, and is in use
 
 
 def print_text(summary: DiffSummary, left_out: Sequence[FileFinding]) -> None:
@@ -41,9 +43,9 @@ def print_text(summary: DiffSummary, left_out: Sequence[FileFinding]) -> None:
         click.echo(f"\n{_UNCERTAIN}")
         print_table(tenant_pairs.DIFF_HEADER, summary.uncertain)
         click.echo()
-    if summary.in_use:
-        click.echo(f"\n{_IN_USE}")
-        print_table(diff_use.HEADER, summary.in_use)
+    for title, rows in _uses(summary):
+        click.echo(f"\n{title}")
+        print_table(diff_use.HEADER, rows)
         click.echo()
     for sentence in _use_notes(summary):
         click.echo(printable(sentence))
@@ -61,8 +63,9 @@ def print_markdown(summary: DiffSummary, left_out: Sequence[FileFinding]) -> Non
     if not summary.rows:
         parts.append(_no_changes(summary, left_out))
     parts += summary.remarks
-    if summary.in_use:
-        parts += f"**{_IN_USE}**", markdown.table([title.capitalize() for title in diff_use.HEADER], summary.in_use)
+    for heading, rows in _uses(summary):
+        parts += f"**{heading}**", markdown.table([title.capitalize() for title in diff_use.HEADER], rows)
+    if _uses(summary):
         parts.append("All the changes:")
     if summary.rows:
         parts.append(markdown.table([title.capitalize() for title in summary.header], summary.rows))
@@ -76,6 +79,11 @@ def print_markdown(summary: DiffSummary, left_out: Sequence[FileFinding]) -> Non
     for title, names in _changed_ends(summary):
         parts += f"{title}:", markdown.bullets(names)
     click.echo("\n\n".join(parts))
+
+
+def _uses(summary: DiffSummary) -> list[tuple[str, Sequence[Sequence[object]]]]:
+    tables = (_IN_USE, summary.in_use), (_UNCERTAIN_USE, summary.uncertain_use)
+    return [(title, rows) for title, rows in tables if rows]
 
 
 def _use_notes(summary: DiffSummary) -> list[str]:

@@ -8,7 +8,10 @@ from watchword.analysis.matrix.changes import Effect, VerdictChange
 from watchword.analysis.matrix.grid import Block, PairResult, PortResult, Value
 from watchword.analysis.matrix.ports import PortSet
 from watchword.analysis.matrix.usage import Usage, Use, UseState
+from watchword.analysis.tenants.matrix import UncertainPair
+from watchword.analysis.tenants.usage import uses_that_may_close
 
+HIDDEN_SERVERS = "the use of connections to servers that you may not read is not known; see `watchword flows`"
 HEADER = ("FROM", "TO", "PORT", "COUNT", "LAST SEEN")
 
 _LABELS = {UseState.USED: "yes", UseState.NOT_SEEN: "not seen", UseState.UNKNOWN: "unknown"}
@@ -41,10 +44,10 @@ class UseMarks(NamedTuple):
             if change.effect is Effect.CLOSES
             for use in self._uses(block, ports)
         }
-        return [
-            (use.source.name, use.destination.name, f"{use.port}/{use.protocol}", _count(use), timestamp(use.last_seen))
-            for use in sorted(uses, key=Use.order)
-        ]
+        return [row_of(use) for use in sorted(uses, key=Use.order)]
+
+    def uncertain_uses(self, pairs: Iterable[UncertainPair]) -> list[Use]:
+        return uses_that_may_close(self.usage, pairs) if self.usage else []
 
     def _state(self, block: Block[Value], ports: PortSet) -> UseState:
         return self.usage.state(block.sources, block.destinations, ports) if self.usage else UseState.UNKNOWN
@@ -55,6 +58,10 @@ class UseMarks(NamedTuple):
 
 def closes_any(results: Iterable[Block[PairResult[VerdictChange]]]) -> bool:
     return any(part.about.effect is Effect.CLOSES for block in results for part in block.value)
+
+
+def row_of(use: Use) -> tuple[str, ...]:
+    return use.source.name, use.destination.name, f"{use.port}/{use.protocol}", _count(use), timestamp(use.last_seen)
 
 
 def _count(use: Use) -> str:

@@ -55,7 +55,7 @@ def read_use(
     if not source.record:
         remarks.append(Remark("a log lacks most traffic that no proxy carries, so the use of all else is unknown"))
     if usage.strays:
-        remarks.append(Remark(f"flows of unknown workloads were not counted: {some_of(sorted(usage.strays))}"))
+        remarks.append(Remark(f"there are also flows of workloads that were not read: {some_of(sorted(usage.strays))}"))
     return KnownUse(usage, remarks)
 
 

@@ -56,7 +56,7 @@ def _data(
     Each end and each port result is in many blocks, so it is listed once, and blocks refer to it by its index.
     """
     blocks = regroup(results, lambda pair_result: [pair_result])
-    end_index = {end: index for index, end in enumerate(ends)}
+    end_index: dict[object, int] = {end: index for index, end in enumerate(ends)}
     distinct = dict.fromkeys(part for block in blocks for part in block.value)
     result_index = {part: index for index, part in enumerate(distinct)}
 

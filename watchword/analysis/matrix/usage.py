@@ -37,10 +37,20 @@ class UseState(StrEnum):
     UNKNOWN = "unknown"
 
 
+class Stranger(NamedTuple):
+    """A client that has flows and is none of the ends, as a workload of another namespace is for a tenant."""
+
+    name: str
+    account: LoggedAccount | None  # None for a node
+
+
+_Path = tuple[MatrixEnd | Stranger, MatrixEnd, Protocol, int]
+
+
 class Use(NamedTuple):
     """The connections that were made from one end to one port of another."""
 
-    source: MatrixEnd
+    source: MatrixEnd | Stranger
     destination: MatrixEnd
     protocol: Protocol
     port: int
@@ -92,6 +102,9 @@ class Usage:
         found = [use for use in uses if use.source in sources and use.is_in(ports)]
         return sorted(found, key=Use.order)
 
+    def of_strangers(self, destination: MatrixEnd) -> list[tuple[Stranger, Use]]:
+        return [(use.source, use) for use in self._to.get(destination, ()) if isinstance(use.source, Stranger)]
+
     def state(self, sources: Collection[MatrixEnd], destinations: Collection[MatrixEnd], ports: PortSet) -> UseState:
         """`used` if any of these connections is, and `not seen` if all are."""
         if self.between(sources, destinations, ports):
@@ -113,8 +126,8 @@ class Usage:
         return end not in self._withheld
 
     def _add(self, lines: Iterable[LogRecord]) -> None:
-        sides = defaultdict[tuple[MatrixEnd, MatrixEnd, Protocol, int], dict[Direction, Use]](dict)
-        denied: set[tuple[MatrixEnd, MatrixEnd, Protocol, int]] = set()  # by the server, at least once
+        sides = defaultdict[_Path, dict[Direction, Use]](dict)
+        denied: set[_Path] = set()  # by the server, at least once
         for line in lines:
             made = line.verdict == "allow" and line.went_through
             if line.protocol is None or not (made or line.direction is Direction.INGRESS):
@@ -142,15 +155,18 @@ class Usage:
             else:
                 self._unclear.add((end, line.direction))
 
-    def _pairs(self, line: LogRecord) -> list[tuple[MatrixEnd, MatrixEnd]]:
+    def _pairs(self, line: LogRecord) -> list[tuple[MatrixEnd | Stranger, MatrixEnd]]:
         for end in (line.source, line.destination):
             if end.pod and not self._finder.find(end):
                 self.strays.add(end.pod)
         sources = self._finder.find(line.source)
+        if not sources and (line.source.pod or line.source.node):
+            stranger = Stranger(line.source.name, line.source.account)
+            return [(stranger, end) for end in self._finder.find(line.destination)]
         return [(source, end) for source in sources for end in self._finder.find(line.destination, source)]
 
 
-def _with_line(use: Use | None, key: tuple[MatrixEnd, MatrixEnd, Protocol, int], line: LogRecord) -> Use:
+def _with_line(use: Use | None, key: _Path, line: LogRecord) -> Use:
     sampled = line.sampled if isinstance(line, SummedLine) else line.by == "table"
     if use is None:
         return Use(*key, line.count, sampled, line.time)

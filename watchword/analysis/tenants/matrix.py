@@ -55,6 +55,12 @@ class UncertainPair(NamedTuple):
     def changes(self) -> bool:
         return len(set(self.states)) > 1
 
+    @property
+    def may_close(self) -> bool:
+        """Whether a change leaves some side that was not sure to deny it less sure to allow it."""
+        sides = zip(self.states[0], self.states[-1], strict=True)
+        return any(old != new and old != TenantVerdict.DENY and new != TenantVerdict.ALLOW for old, new in sides)
+
 
 class TenantMatrix:
     """Splits a matrix into its two parts. It takes the evaluator of each state of the cluster, the old one first."""

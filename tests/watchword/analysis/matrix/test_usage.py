@@ -126,4 +126,4 @@ def test_a_log_shows_what_is_used_by_its_pods_names_and_leaves_the_rest_unknown(
     found = uses(diff, text)
     assert [each["count"] for each in found.pop(5432)["flows"]] == [2]
     assert {use["state"] for use in found.values()} == {"unknown"}
-    assert "were not counted: shop/intruder" in diff(text)
+    assert "were not read: shop/intruder" in diff(text)
