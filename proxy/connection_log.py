@@ -21,7 +21,7 @@ class LoggedDecision:
     __slots__ = (
         *("_counters", "_direction", "_line", "_seen", "_source", "_unenforced_denial"),
         *("answer", "far_end", "flow", "pair"),
-        *("_audit", "_context", "_flow_counters", "_is_dropped", "maybe_translated"),
+        *("_audit", "_context", "_flow_counters", "maybe_translated"),
     )
 
     def __init__(
@@ -47,7 +47,6 @@ class LoggedDecision:
         meter = view.meter
         self._context = view
         self._flow_counters: dict[tuple[str, object], FlowCounter] = {}  # for the flow record, by outcome and Service
-        self._is_dropped: bool | None = None
         self.maybe_translated = False  # the client may have dialled another address, though no Service is known
 
         # The node table reports only some of what it allows, so its connections go to a counter that nobody reads.
@@ -90,10 +89,8 @@ class LoggedDecision:
 
     def is_dropped_at_destination(self) -> bool:
         """Whether the server's side denies this flow in silence."""
-        if self._is_dropped is None:
-            denial = destination_denial(self._context.cluster, self.flow, observing=self._context.observing)
-            self._is_dropped = denial is not None and is_silent(denial, self.flow, Direction.INGRESS)
-        return self._is_dropped
+        denial = destination_denial(self._context.cluster, self.flow, observing=self._context.observing)
+        return denial is not None and is_silent(denial, self.flow, Direction.INGRESS)
 
     def _new_flow_counter(self, outcome: str, service: str) -> FlowCounter:
         context, direction, answer, audit = self._context, self._direction, self.answer, self._audit

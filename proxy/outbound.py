@@ -159,20 +159,24 @@ class Outbound:
             elif flow.destination.federated or flow.via_ztunnel:
                 await self._hbone.connect(syn, decision)
             elif not self._open_on_link(syn, decision, accept_busy=last is not None):
-                if last is None:
-                    self._record_if_dropped(syn, decision)
                 return await self._via_tunnel(syn, decision)
             if picked and self._links and syn.left_to_relay:
                 self._links.offer_route(syn.cluster_ends, self._balancer.random_choices(syn.cluster_ends))
         except QuotaError as error:
             self._fail(syn, decision, ConnectResult.REFUSED, limit=str(error))
         except TunnelError as error:
+            if isinstance(error, DialError) and error.timed_out:
+                self._record_if_dropped(syn, decision)
             return self._fail_or_retry(syn, decision, error, refuse_after)
+        except trio.Cancelled:
+            self._record_if_dropped(syn, decision)
+            raise
         return None
 
     def _record_if_dropped(self, syn: HeldSyn, decision: LoggedDecision) -> None:
-        """A tunnel's dial that the server's policy drops never has an outcome, so the flow record is told now."""
-        if self._context.counted is not None and decision.is_dropped_at_destination():
+        """A tunnel's dial that the server's node drops never has an outcome, and so no line that would count it."""
+        is_dropped = decision.flow.mtls and decision.is_dropped_at_destination()
+        if is_dropped and self._authorizer.is_first_silence(decision.flow, syn.ends.source_port):
             dialled = Dialled(syn.cluster_ends.destination, Protocol.TCP, syn.cluster_ends.destination_port)
             decision.record("silent", route_via(self._context.cluster, dialled).service)
 

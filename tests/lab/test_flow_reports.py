@@ -74,7 +74,8 @@ def flush(site, port):
 
 
 @pytest.mark.parametrize(
-    "datapath", ["routed", "redirect", *(pytest.param(each, marks=every_platform) for each in ("bridge", "overlay"))]
+    "datapath",
+    ["routed", *(pytest.param(each, marks=every_platform) for each in ("redirect", "bridge", "overlay"))],
 )
 def test_every_kind_of_flow_is_reported_once_for_each_side(new_site, datapath):
     site = new_site(datapath=datapath, arguments=FAST)
@@ -98,9 +99,10 @@ def test_every_kind_of_flow_is_reported_once_for_each_side(new_site, datapath):
     assert talks(*connect_to(site, CLIENT, SERVICES[SERVER], 80, SERVER, 8080))
     assert site.works(CLIENT, DB, 7000)
     assert site.works(WEB, SERVER, 7001)
-    to_vault = site.socket(CLIENT)
-    to_vault.setblocking(False)
-    to_vault.connect_ex((SERVICES[VAULT], 443))
+    with site.socket(CLIENT) as to_vault:
+        to_vault.setblocking(False)
+        to_vault.connect_ex((SERVICES[VAULT], 443))
+        eventually(lambda: site.logs("connection", verdict="deny"))
     # The tables' flows, of pods with no policy too.
     assert talks(*connect_to(site, WEB, SERVICES["plain/db2"], 5434, DB, 5433))
     assert talks(*connect_to(site, CLIENT, SERVICES[DB], 5432, DB, 5433))
@@ -134,6 +136,7 @@ def test_every_kind_of_flow_is_reported_once_for_each_side(new_site, datapath):
     assert {line["verdict"] for line in site.logs("connection", by="table")} == {"deny"}
 
 
+@every_platform
 def test_a_denied_flow_names_its_service_and_is_reported_as_allowed_as_soon_as_it_is(new_site):
     site = new_site(arguments=FAST)
     documents = [*two_pods(), *PLAIN, service(DB, "db", 5432, 5433)]
@@ -191,7 +194,8 @@ def test_a_scan_is_folded_and_hides_no_other_pods_flow_or_denial(new_site):
     assert len(counts(site)) < 50
 
 
-@pytest.mark.parametrize("datapath", ["routed", pytest.param("redirect", marks=every_platform)])
+@every_platform
+@pytest.mark.parametrize("datapath", ["routed", "redirect"])
 def test_connections_that_only_stay_open_are_reported_and_closed_ones_are_not(new_site, datapath):
     site = new_site(datapath=datapath, arguments=("--no-flow-record",))
     site.apply(*two_pods(), *PLAIN, service(DB, "db", 5432, 5433), m.pod("shop/idle", "node-a"))
