@@ -13,6 +13,7 @@ from tests.lab.site import CLIENT, PATIENCE, SERVER, abort, eventually, read, re
 from tests.lab.traffic import fill, filling, kept_busy_and_stalled, unacknowledged
 
 PEER_TIMEOUT = 5
+BEYOND_A_SOCKET = 130_000  # more bytes than a reader's own socket takes, and no more than the relays always do
 
 
 def is_reset_within(end, seconds):
@@ -48,11 +49,11 @@ def test_acknowledged_bytes_outlast_their_senders_reset_and_its_pod_but_not_a_cu
         port = 8081 if leaver == SERVER else 8082  # the listener of a pod that has gone is of no use
         unfinished, finished = (site.connect(port=port)[:: -1 if leaver == SERVER else 1] for _ in range(2))
         acknowledged = fill(unfinished[0]) - unacknowledged(unfinished[0])
-        finished[0].sendall(filling(200_000))
+        finished[0].sendall(filling(BEYOND_A_SOCKET))
         finished[0].shutdown(socket.SHUT_WR)
         eventually(lambda sender=finished[0]: not unacknowledged(sender))
         site.apply(*(each for each in two_pods() if f"shop/{each['metadata']['name']}" != leaver))
-        assert read_to_end(finished[1]) == filling(200_000)
+        assert read_to_end(finished[1]) == filling(BEYOND_A_SOCKET)
         assert_arrives_before_a_reset(unfinished[1], acknowledged)
         site.apply(*two_pods())
 

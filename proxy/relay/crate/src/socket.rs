@@ -67,6 +67,20 @@ impl Socket {
         let _ = net::sockopt::set_socket_recv_buffer_size(&self.descriptor, bytes);
     }
 
+    /// The window that the other end has last offered. None on kernels before 5.4.
+    pub fn offered_window(&self) -> Option<u32> {
+        let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
+        #[allow(unsafe_code)]
+        // SAFETY: the struct has only integers, so zeros are valid. The kernel writes at most `length` bytes of it.
+        let (result, info) = unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let (descriptor, value) = (self.descriptor.as_raw_fd(), std::ptr::from_mut(&mut info).cast());
+            (libc::getsockopt(descriptor, libc::IPPROTO_TCP, libc::TCP_INFO, value, &mut length), info)
+        };
+        let has_field = length as usize > std::mem::offset_of!(libc::tcp_info, tcpi_snd_wnd);
+        (result == 0 && has_field).then_some(info.tcpi_snd_wnd)
+    }
+
     /// Undo `fix_receive_buffer`. It fails on kernels before 5.14.
     pub fn let_buffers_grow(&self) -> std::io::Result<()> {
         const NO_LOCKS: libc::c_int = 0;

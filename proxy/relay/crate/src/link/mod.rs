@@ -354,7 +354,8 @@ impl Link {
             } else if is_behind {
                 0
             } else {
-                window.take_credit(context.now, self.session.round_trip(), budget)
+                let room = || connection.socket.as_ref().and_then(Socket::offered_window);
+                window.take_credit(context.now, self.session.round_trip(), budget, room)
             };
             let growth = window.growth();
             self.growth += growth - before;

@@ -18,6 +18,8 @@ const MAX_WINDOW: u32 = 16 << 20;
 const TIME_SLICE: Duration = Duration::from_millis(10);
 /// The kernel takes about this much even for an application that never reads.
 const KERNEL_BUFFERS: u32 = 192 << 10;
+/// The peer may always send this much, so that the relay finds out when the application reads again.
+const LEAST_WINDOW: u32 = 4 << 10;
 /// One step of growth takes at most this part of the pod's budget, so that some is always left for the next stream.
 const STEPS_PER_BUDGET: u32 = 16;
 /// How much more a peer may send at a time, while it is losing its pod.
@@ -62,12 +64,26 @@ impl Window {
         self.consumed >= self.size / 2
     }
 
-    /// The credit to send now, which is usually zero. `budget` is how much the window may grow.
+    /// The credit to send now, which is usually zero. `budget` is how much the window may grow, and `room` tells how
+    /// much more the application's socket would take, if that is known.
     ///
     /// Call it only when the application has taken everything so far. A slow one has no use for more.
-    pub fn take_credit(&mut self, now: Time, round_trip: Duration, budget: u32) -> u32 {
+    pub fn take_credit(
+        &mut self,
+        now: Time,
+        round_trip: Duration,
+        budget: u32,
+        room: impl FnOnce() -> Option<u32>,
+    ) -> u32 {
         if !self.is_credit_due() {
             return 0;
+        }
+        // Early on, a socket that is filling up may have a reader that never reads. It gets little more than will fit.
+        if let Some(room) = (self.total <= KERNEL_BUFFERS).then(room).flatten().filter(|&room| room < self.size / 2) {
+            let credit = room.max(LEAST_WINDOW).saturating_sub(self.available);
+            (self.consumed, self.available, self.total) =
+                (self.consumed - credit, self.available + credit, self.total + credit);
+            return credit;
         }
         self.total = self.total.saturating_add(self.consumed);
         let is_limiting = self.total > KERNEL_BUFFERS && now - self.credited_at < (2 * round_trip).max(TIME_SLICE);
