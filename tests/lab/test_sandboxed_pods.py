@@ -1,5 +1,6 @@
 """Pods whose runtime takes their traffic round their capture, as Kata and gVisor do."""
 
+import itertools
 from contextlib import closing, suppress
 
 import pytest
@@ -14,6 +15,7 @@ from watchword.lab.network import run_ip
 
 FRIEND, STRANGER = "plain/friend", "plain/stranger"
 OUTSIDERS = m.namespace("plain"), m.pod(FRIEND, "node-a"), m.pod(STRANGER, "node-a")
+CHANGES = itertools.count()
 ADMITTED = m.identity_policy(
     "shop/server", ingress=[m.ingress("Allow", m.account(CLIENT), m.account(FRIEND), allowPlaintext=True)]
 )
@@ -34,6 +36,13 @@ def dial_from(site, guest, source_port, destination=SERVER):
     return client
 
 
+def wait_until_found_out(site, pods):
+    """`status` names such a pod a moment before the table stops it. A later change is enforced only after that."""
+    eventually(lambda: len(cases(site, "could not be enrolled")) == pods)
+    site.apply(*two_pods("enforce"), *OUTSIDERS, ADMITTED, m.namespace(f"change-{next(CHANGES)}"))
+    return cases(site, "could not be enrolled")
+
+
 def test_a_pod_whose_capture_is_not_proven_has_no_tcp_with_enrolled_pods(site):
     site.expect_error("capture not proven", pod=SERVER, reason="sandboxed runtime")
     site.expect_error("capture not proven", pod=CLIENT, reason="sandboxed runtime")
@@ -43,12 +52,12 @@ def test_a_pod_whose_capture_is_not_proven_has_no_tcp_with_enrolled_pods(site):
     listen_in(site, server_guest)
 
     with frames_given_to_guest(site, SERVER):
-        [case] = eventually(lambda: cases(site, "could not be enrolled"))
+        [case] = wait_until_found_out(site, 1)
         assert case.startswith(f"node-b: {SERVER}: its traffic goes round its capture rules")
         assert site.dial(FRIEND, SERVER, 8080) == "connected"
         assert site.dial(STRANGER, SERVER, 8080) == "refused"
         with frames_given_to_guest(site, CLIENT):
-            eventually(lambda: len(cases(site, "could not be enrolled")) == 2)
+            wait_until_found_out(site, 2)
             site.listen(FRIEND, 8080)
             dial_from(site, client_guest, 40001, FRIEND)
             with pytest.raises(TimeoutError):
@@ -60,7 +69,7 @@ def test_a_pod_whose_capture_is_not_proven_has_no_tcp_with_enrolled_pods(site):
     eventually(lambda: report(site)["healthy"])
     assert site.works()
     with frames_given_to_guest(site, CLIENT):
-        eventually(lambda: cases(site, "could not be enrolled"))
+        wait_until_found_out(site, 1)
         with pytest.raises(TimeoutError):  # from an odd port, the server's proxy would take it for a tunnel
             dial_from(site, client_guest, 40003)
 
