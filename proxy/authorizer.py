@@ -25,7 +25,7 @@ from cryptography import x509
 from msgspec.structs import replace
 
 from identity.spiffe import SpiffeID
-from kernel.inet import Address
+from kernel.inet import Address, host_and_port
 from policy.ambient import may_speak_hbone
 from policy.decide import is_refused
 from policy.events import Change
@@ -36,7 +36,7 @@ from policy.ports import Protocol
 from proxy import limits
 from proxy.capture.hold import HeldSyn
 from proxy.capture.marks import Mark
-from proxy.connection_log import LoggedDecision, log_cut
+from proxy.connection_log import LoggedDecision, Usage, log_cut, service_at
 from proxy.guards import ConnectionGuard, GuardIndex
 from proxy.node_context import NodeContext
 from proxy.relay.frames import ConnectResult
@@ -51,6 +51,7 @@ class Authorizer:
         self._direction = direction
         self.guards = GuardIndex(direction)
         self._decisions: dict[tuple[Address, Address, int, bool, SpiffeID | None], LoggedDecision | None] = {}
+        self._services: dict[str, str | None] = {}  # by the address and port that were dialled
         self._silenced_until: dict[object, float] = {}
 
     def authorize(
@@ -87,6 +88,7 @@ class Authorizer:
     def review(self, change: Change) -> None:
         """Decide again each guarded flow that a change in the cluster may affect, and cut those that must not go on."""
         self._decisions.clear()
+        self._services.clear()
         if self.guards.is_empty():
             return
         affects_all = change.policies or not change.addresses.isdisjoint(self._pod.addresses)
@@ -108,21 +110,51 @@ class Authorizer:
         if ruling.answer.allowed:
             ruling.log(syn.ends.source_port, "direct")
             syn.release(Mark.DIRECT)
-        elif self.deny(ruling, syn.ends.source_port) is ConnectResult.REFUSED:
+        elif self.deny(ruling, syn.ends.source_port, self.service_of(syn, ruling)) is ConnectResult.REFUSED:
             syn.release(Mark.REFUSE)  # the pod's rules answer this mark with a reset
         # Otherwise the denial is silent, and the SYN is never released.
 
-    def deny(self, denial: LoggedDecision, source_port: int) -> ConnectResult:
+    def deny(self, denial: LoggedDecision, source_port: int, service: str | None = None) -> ConnectResult:
         """Log a denial, and return how the client is to be answered: REFUSED or SILENT."""
         refused = is_refused(denial.answer, denial.flow, self._direction)
         outcome = ConnectResult.REFUSED if refused else ConnectResult.SILENT
-        self.log(denial, source_port, outcome)
+        self.log(denial, source_port, outcome, service)
         return outcome
 
-    def log(self, ruling: LoggedDecision, source_port: int, outcome: ConnectResult, **more: object) -> None:
+    def log(
+        self,
+        ruling: LoggedDecision,
+        source_port: int,
+        outcome: ConnectResult,
+        service: str | None = None,
+        **more: object,
+    ) -> None:
         """Log and count a connection's outcome. A SYN that goes unanswered is logged once, however often it is sent."""
+        if service:
+            more["service"] = service
         if outcome is not ConnectResult.SILENT or self.is_first_silence(ruling.flow, source_port):
             ruling.log(source_port, outcome.name.lower(), **more)
+
+    def log_syn(self, ruling: LoggedDecision, syn: HeldSyn, outcome: ConnectResult, **more: object) -> Usage:
+        """Like `log`, for a client's held SYN. If that has connected, the result is for the line at its end."""
+        usage = Usage(syn.ends.source_port, self.service_of(syn, ruling))
+        self.log(ruling, usage.source_port, outcome, usage.service, **more)
+        return usage
+
+    def service_of(self, syn: HeldSyn, ruling: LoggedDecision) -> str | None:
+        """The Service that a client has dialled, if any, as the log names it."""
+        ends = syn.cluster_ends
+        is_direct = ends.destination == ruling.flow.destination.address
+        return None if is_direct else self.service_at(host_and_port(ends.destination, ends.destination_port))
+
+    def service_at(self, dialled: str | None) -> str | None:
+        if dialled is None:
+            return None
+        if dialled not in self._services:
+            if len(self._services) >= limits.MAX_CACHED_DECISIONS:
+                self._services.clear()
+            self._services[dialled] = service_at(self._context.cluster, dialled)
+        return self._services[dialled]
 
     def is_first_silence(self, flow: Flow, source_port: int) -> bool:
         """Note that a SYN goes unanswered. Returns False if it is a retransmission of one that was noted before."""

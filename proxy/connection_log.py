@@ -1,16 +1,33 @@
 """Logging and counting each connection, denial and cut. The counts stay exact even when the log is rate-limited."""
 
-import structlog
+import time
 
+import structlog
+from msgspec import Struct, field
+
+from kernel.inet import address_from
+from policy.cluster import Cluster
 from policy.decide import Answer
 from policy.federated_egress import decide_before_handshake
 from policy.flow import Direction, Flow
+from policy.frontends import ServiceTarget
 from proxy.meter import TrafficCounter, pair_labels, verdict_labels
 from proxy.node_context import NodeContext
 
 _OPENED_OUTCOMES = ("connected", "direct")
 
 log = structlog.get_logger()
+
+
+class Usage(Struct, gc=False):
+    """What is kept of one connection that the proxy carries, for the line that the log gets at its end."""
+
+    source_port: int
+    service: str | None = None  # that the client dialled
+    sent: int = 0  # the application's bytes, from this node's pod
+    received: int = 0
+    since: float = field(default_factory=time.monotonic)
+    seconds: float | None = None  # how long it lasted, if the relay has measured that
 
 
 class LoggedDecision:
@@ -20,7 +37,7 @@ class LoggedDecision:
     """
 
     __slots__ = (
-        *("_counters", "_direction", "_line", "_seen", "_source", "_unenforced_denial"),
+        *("_counters", "_described", "_direction", "_line", "_seen", "_source", "_unenforced_denial"),
         *("answer", "far_end", "flow", "pair"),
     )
 
@@ -43,7 +60,8 @@ class LoggedDecision:
         self.far_end: LoggedDecision | None = None  # the other direction's, if no other agent logs that
         self._direction = direction
         self._source = flow.source.fields()
-        self._line = {**_describe(self._seen, 0, direction), **answer.fields(), "by": by}
+        self._described = _describe(self._seen, 0, direction)
+        self._line = {**self._described, **answer.fields(), "by": by}
         meter = view.meter
 
         # The node table reports only some of what it allows, so its connections go to a counter that nobody reads.
@@ -84,6 +102,31 @@ class LoggedDecision:
         )
         if self.far_end:
             self.far_end.log(source_port, outcome)
+
+    def log_end(self, usage: Usage) -> None:
+        """Like the function `log_end`, and faster."""
+        _log_end(self._described | {"source": {**self._source, "port": usage.source_port}}, usage)
+
+
+def service_at(cluster: Cluster, dialled: str) -> str | None:
+    """The Service that a TCP client reaches at this ADDRESS:PORT, as NAMESPACE/svc/NAME:PORT."""
+    host, _, port = dialled.rpartition(":")
+    target = cluster.frontends.target(cluster.endpoint(address_from(host.strip("[]"))), int(port))
+    if not isinstance(target, ServiceTarget):
+        return None
+    return f"{target.service.ref.namespace}/svc/{target.service.ref.name}:{target.port.number}"
+
+
+def log_end(flow: Flow, direction: Direction, usage: Usage) -> None:
+    """Log the end of a connection that the proxy has carried, whatever has ended it."""
+    _log_end(_describe(flow, usage.source_port, direction), usage)
+
+
+def _log_end(line: dict[str, object], usage: Usage) -> None:
+    if usage.service:
+        line["service"] = usage.service
+    seconds = round(time.monotonic() - usage.since, 6) if usage.seconds is None else usage.seconds
+    log.info("connection ended", **line, sent_bytes=usage.sent, received_bytes=usage.received, seconds=seconds)
 
 
 def log_observation(flow: Flow, source_port: int, direction: Direction, denial: Answer) -> None:

@@ -10,6 +10,7 @@ from socket import SocketType
 from msgspec import Struct
 
 from policy.objects import Pod
+from proxy.connection_log import Usage
 
 
 class PodName(Struct, frozen=True):
@@ -39,6 +40,7 @@ class TunnelState(Struct, omit_defaults=True):
     requests: int  # how many connections have been asked for so far
     tunnel_port: int = 0  # the source port of the tunnel itself. Only the receiving end sets it
     metered: tuple[int, int] = (0, 0)  # the bytes sent and received that an agent has put in its metrics already
+    usage: Usage | None = None  # of the connection that it is carrying
 
 
 class SocketState(Struct):

@@ -36,7 +36,7 @@ from proxy import limits
 from proxy.authorizer import Authorizer
 from proxy.capture.dial import Dialler, is_tunnel_port
 from proxy.capture.hold import HeldSyn
-from proxy.connection_log import LoggedDecision, log_tunnel_failure
+from proxy.connection_log import LoggedDecision, Usage, log_tunnel_failure
 from proxy.guards import ConnectionGuard
 from proxy.hbone.server import HboneInbound
 from proxy.links.pod_links import PodLinks
@@ -193,7 +193,7 @@ class Inbound:
         with application:
             if tunnel.alive:
                 self._authorizer.log(decision, source_port, ConnectResult.CONNECTED, peer_serial=tunnel.peer_serial)
-                tunnel.carry(application)
+                tunnel.carry(application, Usage(source_port))
 
     def _fail(self, tunnel: ServerTunnel, decision: LoggedDecision, source_port: int, error: OSError) -> None:
         """Tell the sender that the connection is allowed but the application did not accept it."""

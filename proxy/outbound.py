@@ -184,12 +184,12 @@ class Outbound:
                 self._fail(syn, decision, ConnectResult.UNREACHABLE)
             else:
                 with endpoint:
-                    self._authorizer.log(decision, syn.ends.source_port, ConnectResult.CONNECTED)
+                    usage = self._authorizer.log_syn(decision, syn, ConnectResult.CONNECTED)
                     application = await syn.accept(Mark.OUTBOUND)
                     if application and self._links:
-                        self._links.plaintext.join(application, endpoint, decision)
+                        self._links.plaintext.join(application, endpoint, decision, syn.ends)
                     elif application:
-                        self._plaintext.join(application, endpoint, decision.pair)
+                        self._plaintext.join(application, endpoint, decision.pair, usage, decision.log_end)
 
     def _open_on_link(self, syn: HeldSyn, decision: LoggedDecision, *, accept_busy: bool) -> bool:
         """Leave the SYN to the relay process, if a `watchword/2` tunnel has room for it. Raises QuotaError."""
@@ -280,8 +280,8 @@ class Outbound:
         """Give the application the far proxy's answer. After this, a tunnel that fails shows as a reset."""
         try:
             if outcome is ConnectResult.CONNECTED:
-                self._authorizer.log(decision, syn.ends.source_port, outcome, peer_serial=tunnel.peer_serial)
-                tunnel.carry(await syn.accept(Mark.OUTBOUND))
+                usage = self._authorizer.log_syn(decision, syn, outcome, peer_serial=tunnel.peer_serial)
+                tunnel.carry(await syn.accept(Mark.OUTBOUND), usage)
             else:
                 self._fail(syn, decision, outcome)
                 tunnel.idle()
@@ -306,7 +306,7 @@ class Outbound:
         return _Retry(decision.flow, str(error), pause=not has_waited)
 
     def _fail(self, syn: HeldSyn, decision: LoggedDecision, outcome: ConnectResult, **more: object) -> None:
-        self._authorizer.log(decision, syn.ends.source_port, outcome, **more)
+        self._authorizer.log_syn(decision, syn, outcome, **more)
         if outcome in _FAILURE_MARKS:
             syn.release(_FAILURE_MARKS[outcome])
 

@@ -68,14 +68,14 @@ class HboneOutbound:
         if status != b"200":
             silent = SILENT.items() <= response.items()
             outcome = ConnectResult.SILENT if silent else ConnectResult.REFUSED
-            self._authorizer.log(decision, syn.ends.source_port, outcome, status=status[:3].decode("latin-1"))
+            self._authorizer.log_syn(decision, syn, outcome, status=status[:3].decode("latin-1"))
             if not silent:
                 syn.release(Mark.REFUSE)
             return False
-        self._authorizer.log(decision, syn.ends.source_port, ConnectResult.CONNECTED, peer_serial=link.peer_serial)
+        usage = self._authorizer.log_syn(decision, syn, ConnectResult.CONNECTED, peer_serial=link.peer_serial)
         application = await syn.accept(Mark.OUTBOUND)
         if application:
-            self._links.start(stream.carry, application, decision.pair)
+            self._links.start(stream.carry_and_log, application, decision, usage)
         return application is not None
 
     async def _get_link(self, flow: Flow) -> HboneLink:

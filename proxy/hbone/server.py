@@ -14,7 +14,7 @@ from proxy import limits
 from proxy.authorizer import Authorizer
 from proxy.capture.dial import Dialler
 from proxy.capture.hold import HeldSyn
-from proxy.connection_log import LoggedDecision, log_tunnel_failure
+from proxy.connection_log import LoggedDecision, Usage, log_tunnel_failure
 from proxy.hbone.http2 import SILENT, response
 from proxy.hbone.limits import MAX_UNAUTHENTICATED_LINKS
 from proxy.hbone.link import HboneLink
@@ -114,7 +114,7 @@ class HboneInbound:
                 self._authorizer.log(decision, source_port, ConnectResult.CONNECTED, peer_serial=link.peer_serial)
                 link.answer(stream, response(HTTPStatus.OK), final=False)
                 guard.mark_established()
-                await stream.carry(application, decision.pair)
+                await stream.carry_and_log(application, decision, Usage(source_port))
 
     async def _dial(self, decision: LoggedDecision) -> Socket:
         flow = decision.flow

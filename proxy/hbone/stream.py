@@ -11,6 +11,7 @@ from typing import Protocol
 import trio
 
 from proxy import limits
+from proxy.connection_log import LoggedDecision, Usage
 from proxy.hbone.http2 import MAX_FRAME_SIZE, Headers
 from proxy.hbone.window import Window
 from proxy.meter import TrafficCounter
@@ -41,6 +42,7 @@ class HboneStream:
         self.window = window
         self.when_over: Callable[[], None] | None = None  # `close` calls it, once
         self._link = carrier
+        self._usage = Usage(0)
         self._undelivered = bytearray()
         self._changed = trio.Event()
         self._received_end = self._sent_end = self._application_failed = False
@@ -118,6 +120,14 @@ class HboneStream:
         finally:
             self.close()
 
+    async def carry_and_log(self, application: Socket, decision: LoggedDecision, usage: Usage) -> None:
+        """Like `carry`, and log the connection's end."""
+        self._usage = usage
+        try:
+            await self.carry(application, decision.pair)
+        finally:
+            decision.log_end(usage)
+
     def _break(self, reason: str) -> None:
         self._failure = reason
         if self._setup_scope:
@@ -128,6 +138,7 @@ class HboneStream:
             try:
                 while data := await application.receive(MAX_FRAME_SIZE):
                     pair.sent += len(data)
+                    self._usage.sent += len(data)
                     await self._link.send(self, data)
                 if self._application_failed:  # once a socket's error has been taken, its reset reads like an end
                     self._carry_scope.cancel()
@@ -146,6 +157,7 @@ class HboneStream:
                     data, self._undelivered, size = self._undelivered, bytearray(), len(self._undelivered)
                     await application.send(data)
                     pair.received += size
+                    self._usage.received += size
                     self._link.delivered(self, size)
                 else:
                     await self._wait_for_peer()

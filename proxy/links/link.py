@@ -1,7 +1,8 @@
 """The agent's books for one link: how many connections it has, and the decision that each of its ports rests on.
 
 All of a link's connections to one port have the same flow, so they share one decision and one `LinkGuard`. The agent
-keeps nothing for a single connection. The relay reports each outcome, and the agent logs it under that decision.
+keeps nothing for a single connection. The relay reports each outcome and each end, and the agent logs it under that
+decision.
 
 When the agent allows a connection it usually leaves a *grant*, with which the relay opens the next ones by itself. A
 grant is for one port of one link, and so for two pods, by UID, whose certificates have been verified. It ends:
@@ -24,7 +25,7 @@ from identity.tls import HandshakeFailure
 from policy.flow import Direction, Flow
 from proxy.authorizer import Authorizer
 from proxy.capture.hold import HeldSyn
-from proxy.connection_log import LoggedDecision, log_cut, log_tunnel_failure
+from proxy.connection_log import LoggedDecision, Usage, log_cut, log_tunnel_failure
 from proxy.fairness import PodBudget
 from proxy.guards import ConnectionGuard
 from proxy.handover_state import PodName
@@ -59,6 +60,10 @@ class LinkOwner(Struct):
     meter: Meter
     on_request: Callable[["Link", messages.Asked], None]
     on_report: Callable[["Link", messages.Report], None]
+
+
+def usage_of(ending: messages.Ending, source_port: int, service: str | None) -> Usage:
+    return Usage(source_port, service, ending.sent, ending.received, seconds=ending.microseconds / 1e6)
 
 
 class LinkGuard(ConnectionGuard):
@@ -225,6 +230,8 @@ class Link:
         self._counter.received += tally.received
         for outcome in tally.outcomes:
             self._log(outcome)
+        for ending in tally.endings:
+            self._log_end(ending)
         failure = self.status.failure
         if failure and not earlier.failure and failure.cause == HandshakeFailure.PROTOCOL:
             log_tunnel_failure(self.flow, self.note.source_port, self.direction, failure.reason)
@@ -252,7 +259,13 @@ class Link:
                 more = {"status": str(outcome.status)} if self.is_hbone else {}
         elif outcome.result is ConnectResult.UNREACHABLE:
             log_tunnel_failure(decision.flow, source_port, self.direction, "the application cannot be dialled")
-        self._owner.authorizer.log(decision, source_port, outcome.result, **more)
+        authorizer = self._owner.authorizer
+        authorizer.log(decision, source_port, outcome.result, authorizer.service_at(outcome.dialled), **more)
+
+    def _log_end(self, ending: messages.Ending) -> None:
+        if decision := self._decisions.get(ending.port) or self.authorize(ending.port):
+            source_port = ending.source_port or self.note.source_port
+            decision.log_end(usage_of(ending, source_port, self._owner.authorizer.service_at(ending.dialled)))
 
     def _count(self, connections: int) -> None:
         """A link counts as one connection even while it has none, since it takes its first without asking for room."""

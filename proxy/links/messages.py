@@ -118,6 +118,14 @@ class Adopt(Command, tag="adopt"):
         return f"Adopt(link={self.link})"  # so that no log can show the keys
 
 
+class Details(Struct):
+    """What the relay keeps of a connection with no tunnel, to give back in its `Ending`."""
+
+    port: int
+    source_port: int
+    dialled: str
+
+
 class Join(Command, tag="join"):
     """Relay between two sockets with no tunnel. Its descriptors are the application's, and the endpoint's.
 
@@ -126,6 +134,7 @@ class Join(Command, tag="join"):
 
     link: int
     terms: Terms
+    details: Details
 
 
 class Open(Command, tag="open"):
@@ -240,6 +249,18 @@ class Outcome(Struct, array_like=True):
     result: ConnectResult
     status: int  # the HTTP status of the response
     microseconds_held: int
+    dialled: str | None  # at the client's end, the address and port that it asked for, unless those are the server's
+
+
+class Ending(Struct, array_like=True):
+    """A connection that was made, and has ended."""
+
+    port: int
+    source_port: int
+    sent: int
+    received: int
+    microseconds: int
+    dialled: str | None  # as in `Outcome`
 
 
 class Tally(Struct):
@@ -250,6 +271,7 @@ class Tally(Struct):
     sent: int
     received: int
     outcomes: list[Outcome]
+    endings: list[Ending]
 
 
 class Failure(Struct):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import trio
 
 from proxy import limits
+from proxy.connection_log import Usage
 from proxy.handover_state import SocketState
 from proxy.meter import TrafficCounter
 from proxy.sockets import Socket
@@ -32,16 +33,29 @@ class PlaintextRelay:
             task_status.started()
             await trio.sleep_forever()
 
-    def join(self, application: Socket, endpoint: Socket, pair: TrafficCounter) -> None:
-        """Take ownership of two sockets and relay between them, counting the bytes in `pair`."""
+    def join(
+        self,
+        application: Socket,
+        endpoint: Socket,
+        pair: TrafficCounter,
+        usage: Usage | None = None,
+        on_end: Callable[[Usage], None] | None = None,
+    ) -> None:
+        """Take ownership of two sockets and relay between them, counting the bytes in `pair` and in `usage`."""
         near, far = (SocketState(sock.unwrapped(), bytearray(), False) for sock in (application, endpoint))
-        self.resume((near, far), pair)
+        self.resume((near, far), pair, usage, on_end)
 
-    def resume(self, joint: SocketPair, pair: TrafficCounter) -> None:
+    def resume(
+        self,
+        joint: SocketPair,
+        pair: TrafficCounter,
+        usage: Usage | None = None,
+        on_end: Callable[[Usage], None] | None = None,
+    ) -> None:
         """Relay a connection from the state that it is in, such as one that the previous agent handed over."""
         self.live[id(joint)] = joint
         self._count(1)
-        self._nursery.start_soon(self._relay, joint, pair)
+        self._nursery.start_soon(self._relay, joint, pair, usage or Usage(0), on_end)
 
     def take_all(self) -> list[SocketPair]:
         """Give up every connection, still open. Call this only after `run` has been cancelled."""
@@ -49,7 +63,9 @@ class PlaintextRelay:
         self._count(-len(connections))
         return connections
 
-    async def _relay(self, sockets: SocketPair, counter: TrafficCounter) -> None:
+    async def _relay(
+        self, sockets: SocketPair, counter: TrafficCounter, usage: Usage, on_end: Callable[[Usage], None] | None
+    ) -> None:
         """Move bytes both ways until the connection is over. Both sockets are reset unless both ended cleanly."""
         broken = over = False
 
@@ -64,8 +80,10 @@ class PlaintextRelay:
                 sink.unsent += data
                 if source is sockets[0]:
                     counter.sent += len(data)
+                    usage.sent += len(data)
                 else:
                     counter.received += len(data)
+                    usage.received += len(data)
                 # A socket reports a reset only once, and then reads like a clean end. Do not pass that on as a FIN.
                 if broken and not sink.unsent:
                     return nursery.cancel_scope.cancel()
@@ -89,6 +107,8 @@ class PlaintextRelay:
             if over or broken:  # otherwise `run` was cancelled, and the connection stays open for `take_all`
                 del self.live[id(sockets)]
                 self._count(-1)
+                if on_end:
+                    on_end(usage)
                 for side in sockets:
                     if broken:
                         side.socket.close()

@@ -33,7 +33,7 @@ from cryptography import x509
 from identity.tls import Session, TlsError
 from kernel.inet import text_of
 from policy.flow import Direction, Flow
-from proxy.connection_log import log_cut
+from proxy.connection_log import Usage, log_cut, log_end
 from proxy.fairness import PodBudget
 from proxy.guards import ConnectionGuard
 from proxy.handover_state import TunnelState, name_of
@@ -95,7 +95,7 @@ class Tunnel:
     """What the two ends of a tunnel have in common. It is the `ChannelOwner` that the relay calls back."""
 
     __slots__ = (
-        *("_connection_guard", "_counter", "_descriptor_reserved", "_expiry", "_metered", "_tunnels"),
+        *("_connection_guard", "_counter", "_descriptor_reserved", "_expiry", "_metered", "_tunnels", "_usage"),
         *("alive", "channel", "flow", "peer_root", "peer_serial", "requests"),
     )
 
@@ -107,6 +107,7 @@ class Tunnel:
         self._connection_guard: ConnectionGuard | None = None
         self._counter = tunnels.meter.pairs[pair_labels(flow, self.direction)]
         self._metered = _NO_TRAFFIC
+        self._usage: Usage | None = None  # of the current connection. Its bytes are the channel's totals at its start
         self._descriptor_reserved = False
         self.flow = flow
         self.alive = False
@@ -129,7 +130,7 @@ class Tunnel:
     def resume(self, estate: TunnelState, peer_root: x509.Certificate, carried: ConnectionGuard | None) -> None:
         """Go on from what `export` returned. `carried` is the guard for its connection, if it has one."""
         state = estate
-        self.requests, self._metered = state.requests, Traffic(*state.metered)
+        self.requests, self._metered, self._usage = state.requests, Traffic(*state.metered), state.usage
         self._expiry, self.peer_root, self.peer_serial = state.expiry, peer_root, state.peer_serial
         try:
             self._begin(self._tunnels.relay.resume(ExportedChannel(state.state, state.wire, state.application), self))
@@ -152,8 +153,10 @@ class Tunnel:
         peer = name_of(flow.peer(self.direction).pod)
         if peer is None or not self.alive:
             return None
+        usage, self._usage = self._usage, None  # exporting calls `ended`, though the connection goes on
         exported = self.channel.export()
         if exported is None:
+            self._usage = usage
             return None
         return TunnelState(
             server=self.direction is Direction.INGRESS,
@@ -170,6 +173,7 @@ class Tunnel:
             requests=self.requests,
             carried_port=guard.source_port if guard else None,
             metered=self._metered,
+            usage=usage,
         )
 
     def update_meter(self) -> None:
@@ -201,8 +205,10 @@ class Tunnel:
         if not self.alive:
             self._release_connection_guard()
 
-    def carry(self, application: Socket | None) -> None:
+    def carry(self, application: Socket | None, usage: Usage | None = None) -> None:
         """Have the relay carry the current connection, which must be guarded. With no socket, the far side is reset."""
+        if usage:
+            self._usage, (usage.sent, usage.received) = usage, self.channel.traffic
         if self._connection_guard:
             self._connection_guard.mark_established()
             self._reserve_descriptor(False)
@@ -229,11 +235,13 @@ class Tunnel:
         self.abort()  # only the sending end may be answered
 
     def idle(self) -> None:
+        self._log_end()
         self._release_connection_guard()
         self._reserve_descriptor(self.alive)
 
     def ended(self, reason: str) -> None:
         self.alive = False
+        self._log_end()
         self._release_guards()
         self._reserve_descriptor(False)
         self._tunnels.retire(self)
@@ -244,6 +252,13 @@ class Tunnel:
         self._tunnels.shares[self.direction].count(1, self.flow.peer(self.direction).address)
         self._reserve_descriptor(True)
         self._tunnels.peer_roots.add(self.peer_root)
+
+    def _log_end(self) -> None:
+        usage, self._usage = self._usage, None
+        if usage:
+            total = self.channel.traffic
+            usage.sent, usage.received = total.sent - usage.sent, total.received - usage.received
+            log_end(self.flow, self.direction, usage)
 
     def _reserve_descriptor(self, reserved: bool) -> None:
         """Set a descriptor aside for the next application's socket, or stop doing so.

@@ -188,6 +188,7 @@ def test_connections_leave_the_agent_its_reserve_whatever_else_it_has_open(new_s
     # An idle tunnel has only one descriptor, and takes a second without asking when it is used again.
     for end in itertools.chain(*connections):
         end.close()
+    eventually(lambda: len(site.logs("connection ended", direction="egress")) == len(connections))
     eventually(lambda: left() > 130)
     with suppress(ConnectionRefusedError):
         for name in pods:

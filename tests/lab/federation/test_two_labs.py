@@ -3,12 +3,13 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import permutations
 
 import pytest
 
 from tests.lab.federation.parties import APP, STRANGER, LabParty, SidecarParty
-from tests.lab.site import eventually, is_cut, leaked, sites, talks
+from tests.lab.site import eventually, is_cut, leaked, read, sites, talks
 
 SECRET = b"a secret"
 PORT, LOOP_PORTS = 8080, range(9000, 9006)
@@ -49,6 +50,16 @@ def test_each_talks_with_each_by_identity_and_never_in_the_clear(parties):
         for direction, peer in (("ingress", "source"), ("egress", "destination")):
             lines = party.logs("connection", direction=direction, mtls=True, outcome="connected")
             assert {line[peer]["identity"] for line in lines} >= others
+
+
+def test_both_parties_log_the_bytes_at_a_connections_end(parties):
+    for size, (client, server) in enumerate(permutations(parties, 2), 70_000):
+        near, far = connect(client, server)
+        with near, far:
+            near.sendall(bytes(size))
+            assert len(read(far, size)) == size
+        eventually(partial(client.logs, "connection ended", direction="egress", sent_bytes=size, received_bytes=0))
+        eventually(partial(server.logs, "connection ended", direction="ingress", sent_bytes=0, received_bytes=size))
 
 
 def test_a_workload_that_no_rule_names_is_refused_in_both_directions(parties):

@@ -124,6 +124,7 @@ class LogRecord(LoggedAnswer, kw_only=True, omit_defaults=True):
     by: str | None = None  # "proxy" or "table"
     audit: LoggedAudit | None = None
     peer_serial: str | None = None
+    service: str | None = None  # that the client dialled
     limit: str | None = None  # the limit that refused a connection which policy allows
     predates_enrolment: bool = False  # it is plaintext, and would be under mTLS if it were made again
 

@@ -4,6 +4,7 @@
 //! direction reads only when it has written all that it last read, so TCP's window is the only flow control.
 
 use std::io::IoSlice;
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Time;
-use crate::link::report::Tally;
+use crate::link::report::{Tally, Usage};
 use crate::link::{token, Terms};
 use crate::socket::Socket;
 use crate::stream::discard_front;
@@ -34,6 +35,14 @@ struct End {
     gone: bool,
 }
 
+/// What the agent says of a connection, for the log. The names of the fields are part of the hand-over's format.
+#[derive(Serialize, Deserialize)]
+pub struct Details {
+    port: u16,
+    source_port: u16,
+    dialled: SocketAddr,
+}
+
 /// Dropping it resets both its sockets. The names of the fields are part of the hand-over's format.
 #[derive(Serialize, Deserialize)]
 pub struct Plain {
@@ -42,6 +51,10 @@ pub struct Plain {
     pub terms: Terms,
     /// The application's, and the endpoint's.
     ends: [End; 2],
+    /// The endpoint's, and the application's.
+    ports: (u16, u16),
+    usage: Usage,
+    opened_at: Time,
     moved_at: Time,
     /// Its pod is being removed, so it ends once the endpoint has all that the application wrote.
     pub is_leaving: bool,
@@ -49,9 +62,16 @@ pub struct Plain {
 }
 
 impl Plain {
-    pub fn new(id: u32, terms: Terms, sockets: [OwnedFd; 2], now: Time) -> Self {
+    pub fn new(id: u32, terms: Terms, details: Details, sockets: [OwnedFd; 2], now: Time) -> Self {
         let ends = sockets.map(|socket| End { socket: Some(Socket::new(socket)), ..End::default() });
-        Self { id, terms, ends, moved_at: now, is_leaving: false, tally: Tally::default() }
+        let (ports, tally) = ((details.port, details.source_port), Tally::default());
+        let usage = Usage { dialled: Some(details.dialled), ..Usage::default() };
+        Self { id, terms, ends, ports, usage, opened_at: now, moved_at: now, is_leaving: false, tally }
+    }
+
+    /// Put its end in the tally.
+    pub fn note_end(&mut self, now: Time) {
+        self.tally.endings.push(self.usage.ending(self.ports.0, self.ports.1, self.opened_at, now));
     }
 
     /// Each socket with its index, for a hand-over.
@@ -80,6 +100,8 @@ impl Plain {
         let (Ok(sent), Ok(received)) = (pump(near, far, buffer), pump(far, near, buffer)) else { return false };
         self.tally.sent += sent as u64;
         self.tally.received += received as u64;
+        self.usage.sent += sent as u64;
+        self.usage.received += received as u64;
         if sent + received > 0 {
             self.moved_at = now;
         }

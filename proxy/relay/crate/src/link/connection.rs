@@ -14,6 +14,7 @@ use std::io::IoSlice;
 use serde::{Deserialize, Serialize};
 
 use super::buffers::Buffers;
+use super::report::Usage;
 use super::window::Window;
 use crate::clock::Time;
 use crate::http2::message::Request;
@@ -43,6 +44,7 @@ pub struct Connection {
     pub since: Time,
     /// When its SYN was first held, or its request came.
     pub held_since: Time,
+    pub(super) usage: Usage,
     #[serde(skip)]
     pub socket: Option<Socket>,
     /// It is negative if the peer has lowered its initial window.
@@ -85,6 +87,7 @@ impl Connection {
             source_port,
             since: now,
             held_since: now,
+            usage: Usage::default(),
             socket: None,
             send_window: send_window.into(),
             window: Window::default(),
@@ -189,6 +192,7 @@ impl Connection {
         (self.application_gone, self.is_writable) = (result.is_err(), false);
         let written = result.unwrap_or(0);
         self.window.consume(written as u32);
+        self.usage.received += written as u64;
         written
     }
 }

@@ -292,6 +292,7 @@ impl Link {
             Ok(Some(count @ 1..)) => {
                 self.session.spend_window(count as u32);
                 self.tally.sent += count as u64;
+                connection.usage.sent += count as u64;
                 self.lifetime.note_traffic(count);
                 if count >= FULL_DATA {
                     connection.buffers.fit_receiving(socket, connection.send_window);
@@ -394,6 +395,10 @@ impl Link {
         self.growth -= connection.window.growth();
         // The agent has counted only the requests that were admitted.
         self.tally.closed += u32::from(!matches!(connection.stage, Stage::Asked(_)));
+        if matches!(connection.stage, Stage::Answered(_) | Stage::Steered(_) | Stage::Open) {
+            let Connection { usage, port, source_port, held_since, .. } = &connection;
+            self.tally.endings.push(usage.ending(*port, *source_port, *held_since, now));
+        }
         self.lifetime.quiet_since = now;
         Some(connection)
     }

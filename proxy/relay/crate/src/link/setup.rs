@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use rustix::io::Errno;
 
-use super::report::{ConnectResult, Outcome};
+use super::report::{ConnectResult, Outcome, Usage};
 use super::{Connection, Link, Rebuff, Stage};
 use crate::clock::Time;
 use crate::http2::frame::code;
@@ -24,10 +24,12 @@ impl Link {
     /// As a client, ask the peer for a connection to this port. Returns its stream.
     pub fn request(&mut self, syn: Syn, port: u16, held_since: Time, now: Time) -> u32 {
         let source = SocketAddr::new(self.terms.address, syn.ends.0.port());
-        let stream = self.session.send_request(&Request::encode(source, SocketAddr::new(self.terms.peer, port)));
+        let server = SocketAddr::new(self.terms.peer, port);
+        let stream = self.session.send_request(&Request::encode(source, server));
+        let usage = Usage { dialled: Some(syn.ends.1).filter(|&dialled| dialled != server), ..Usage::default() };
         let window = self.session.peer_initial_window();
         let connection = Connection::new(Stage::Requested(syn.into()), port, source.port(), window, now);
-        self.connections.insert(stream, Connection { held_since, ..connection });
+        self.connections.insert(stream, Connection { held_since, usage, ..connection });
         self.watched.insert(stream);
         self.lifetime.note_request(now);
         stream
@@ -159,9 +161,9 @@ impl Link {
 
     /// Note a connection's outcome, for the agent's log.
     pub(super) fn record(&mut self, stream: u32, result: ConnectResult, status: u16, now: Time) {
-        if let Some(Connection { port, source_port, held_since, .. }) = self.connections.get(&stream) {
+        if let Some(Connection { port, source_port, held_since, usage, .. }) = self.connections.get(&stream) {
             let held = (now - *held_since).as_micros().try_into().unwrap_or(u32::MAX);
-            self.tally.outcomes.push(Outcome(*port, *source_port, result as u8, status, held));
+            self.tally.outcomes.push(Outcome(*port, *source_port, result as u8, status, held, usage.dialled));
         }
     }
 

@@ -133,9 +133,9 @@ impl Worker {
                 let records = Records::new(role, key(sending)?, key(receiving)?, RECORDS_PER_KEY);
                 self.add_link(Link::new(link, terms, wire, Stream::new(records, unread.to_vec()), now));
             }
-            Command::Join { link, terms } => {
+            Command::Join { link, terms, details } => {
                 let sockets = self.sockets_for(link, descriptors)?;
-                self.add_plain(Plain::new(link, terms, sockets, now), now);
+                self.add_plain(Plain::new(link, terms, details, sockets, now), now);
             }
             Command::Open { link, port, syn, microseconds_held, grant } => {
                 self.open(link, port, Syn::parse(syn), grant, now - Duration::from_micros(microseconds_held));

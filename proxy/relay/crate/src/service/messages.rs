@@ -8,6 +8,7 @@ use serde_bytes::Bytes;
 use crate::http2::message::Request;
 use crate::link::report::{Status, Tally};
 use crate::link::Terms;
+use crate::plain::Details;
 
 /// The version of these messages, and of a link's serialised state. `Export` and `Abort` must never change, since they
 /// pass between versions.
@@ -65,6 +66,7 @@ pub enum Command<'a> {
     Join {
         link: u32,
         terms: Terms,
+        details: Details,
     },
     Open {
         link: u32,

@@ -19,8 +19,14 @@ impl Worker {
         }
     }
 
-    /// Drop one, which resets any socket that it still has, and tell the agent that it has ended here.
+    /// End one, which resets any socket that it still has.
     pub(super) fn remove_plain(&mut self, id: u32) {
+        self.plains.entry(id).and_modify(|plain| plain.note_end(Time::now()));
+        self.forget_plain(id);
+    }
+
+    /// Drop one, and tell the agent that this relay no longer has it.
+    pub(super) fn forget_plain(&mut self, id: u32) {
         if let Some(Plain { tally, .. }) = self.plains.remove(&id) {
             self.tell(&Event::Report { link: id, tally, status: &Status { ended: true, ..Status::default() } });
         }

@@ -7,7 +7,8 @@ use crate::clock::Time;
 use crate::link::report::{Status, Tally};
 use crate::link::Link;
 
-const MAX_OUTCOMES_PER_REPORT: usize = 4096;
+/// This many outcomes and this many endings fit in one packet, even with IPv6 addresses.
+const MAX_PER_REPORT: usize = 512;
 
 impl Worker {
     pub(super) fn report_unreported(&mut self, now: Time) {
@@ -46,10 +47,13 @@ impl Worker {
 
 pub(super) fn queue_report(agent: &mut Channel, link: &mut Link, status: &Status) {
     let mut tally = std::mem::take(&mut link.tally);
-    while tally.outcomes.len() > MAX_OUTCOMES_PER_REPORT {
-        let outcomes = tally.outcomes.drain(..MAX_OUTCOMES_PER_REPORT).collect();
-        let (tally, status) = (Tally { outcomes, ..Tally::default() }, &Status { ended: false, ..status.clone() });
-        agent.queue(&Event::Report { link: link.id, tally, status }, None);
+    // Every outcome goes before any ending, so that no connection's end is logged before its opening.
+    if tally.outcomes.len().max(tally.endings.len()) > MAX_PER_REPORT {
+        let (outcomes, endings) = (std::mem::take(&mut tally.outcomes), std::mem::take(&mut tally.endings));
+        let opening = outcomes.chunks(MAX_PER_REPORT).map(|some| Tally { outcomes: some.into(), ..Tally::default() });
+        let ending = endings.chunks(MAX_PER_REPORT).map(|some| Tally { endings: some.into(), ..Tally::default() });
+        let status = &Status { ended: false, ..status.clone() };
+        opening.chain(ending).for_each(|tally| agent.queue(&Event::Report { link: link.id, tally, status }, None));
     }
     agent.queue(&Event::Report { link: link.id, tally, status }, None);
 }

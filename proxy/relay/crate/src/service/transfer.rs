@@ -102,7 +102,7 @@ impl Worker {
                 return;
             }
             plain.tally = Default::default();
-            self.remove_plain(id);
+            self.forget_plain(id);
         }
         let end = rmp_serde::to_vec_named(&None::<Heading>).expect("it can be encoded");
         let _ = channel::send(new, &end, &[], SendFlags::empty());

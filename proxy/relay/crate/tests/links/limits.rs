@@ -200,6 +200,6 @@ fn a_grant_is_not_used_while_the_agent_is_far_behind_with_its_outcomes() {
     let (_, mut driver) = greeted(Role::Server, TUNNEL);
     driver.link.grants.insert(PORT, 10);
     assert_eq!([PORT, PORT + 1].map(|port| driver.link.granted(port)), [10, 0]);
-    driver.link.tally.outcomes = vec![Outcome(PORT, 40_000, 1, 503, 0); 100_000];
+    driver.link.tally.outcomes = vec![Outcome(PORT, 40_000, 1, 503, 0, None); 100_000];
     assert_eq!(driver.link.granted(PORT), 0);
 }

@@ -272,7 +272,7 @@ fn each_failure_to_dial_reaches_the_client() {
         pair.until(|pair| pair.client.link.connections().is_empty());
         let client = &pair.client.link;
         assert_eq!(client.turned_back.first().map(|(_, rebuff)| *rebuff), rebuff);
-        assert!(matches!(client.tally.outcomes[..], [Outcome(PORT, 40_000, a, b, _)] if (a, b) == (result, status)));
+        assert!(matches!(client.tally.outcomes[..], [Outcome(PORT, 40_000, a, b, ..)] if (a, b) == (result, status)));
         assert_eq!((client.tally.closed, pair.server.link.tally.closed), (1, error.is_some().into()));
         assert!(!client.is_draining());
     }
