@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from bench import disruption, dns_names, docs, limits, programs, report, repository, scale
+from bench import disruption, dns_names, docs, flow_record, limits, programs, report, repository, scale
 from bench.chart import chart
 from bench.figures import HAPROXY, HBONE, NO_MESH, TITLES, WATCHWORD, ZTUNNEL
 from bench.loads import LOADS, Load
@@ -25,8 +25,8 @@ from watchword.errors import WatchwordError
 
 _RESULT = Path(__file__).parent.parent / "build/bench.json"
 _DATA_PATH = list(dict.fromkeys(measure for load in LOADS for measure in load.measures))
-_MEASURES = [*_DATA_PATH, "disruption", "dns", "repository", "scale", "pod_tables"]
-_NEED_ROOT = {"scale", "pod_tables"}
+_MEASURES = [*_DATA_PATH, "disruption", "dns", "repository", "scale", "pod_tables", "flow_record"]
+_NEED_ROOT = {"scale", "pod_tables", "flow_record"}
 
 
 @click.command()
@@ -57,8 +57,8 @@ def main(
         raise click.UsageError("--docs needs the whole table: every contender, and every measure of the data path")
     if measures & _NEED_ROOT and os.geteuid() != 0:
         if only:
-            raise click.UsageError("the measures scale and pod_tables need root")
-        click.echo("Leaving out the measures scale and pod_tables, which need root.", err=True)
+            raise click.UsageError("the measures scale, pod_tables and flow_record need root")
+        click.echo("Leaving out the measures scale, pod_tables and flow_record, which need root.", err=True)
         measures -= _NEED_ROOT
 
     raise_descriptor_limit()
@@ -83,6 +83,9 @@ def main(
         programs.fetch_missing()
         result.pod_tables = pod_tables.measure()
         _publish(result, "pod tables", pod_tables.table(result.pod_tables), into_docs=into_docs)
+    if "flow_record" in measures:
+        result.flow_record = flow_record.measure()
+        _publish(result, "flow record", flow_record.table(result.flow_record), into_docs=into_docs)
 
 
 def choose_contenders(named: Collection[str], *, has_ztunnel: bool, only_hbone: bool = False) -> set[str]:

@@ -38,6 +38,7 @@ class Result(Struct):
     repository: dict[str, dict[int, float]] | None = None
     scale: dict[str, Any] | None = None
     pod_tables: dict[str, Any] | None = None
+    flow_record: dict[str, Any] | None = None
 
 
 def this_machine() -> Machine:

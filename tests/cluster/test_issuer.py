@@ -31,17 +31,14 @@ from tests.cluster.mesh import RELEASE, SLOW, pod
 from tests.identity.intermediate import company_ca
 from tests.lab.site import eventually
 from tests.watchword.agent.recording.flows import START, flow
-from watchword.agent.recording.destinations import ReportChangedError, ReportForbiddenError, ReportRejectedError
-from watchword.agent.recording.kubernetes import KubernetesDestination
 from tests.watchword.issuer.recording.flows import DENY, NOW, egress, ingress
-from watchword.agent.recording.destinations import ReportForbiddenError, ReportRejectedError
+from watchword.agent.recording.destinations import ReportChangedError, ReportForbiddenError, ReportRejectedError
 from watchword.agent.recording.kubernetes import KubernetesDestination
 from watchword.agent.signer import KubernetesSigner
 from watchword.kube.api import Api, ApiError
 from watchword.kube.node_objects import write_claim
 from watchword.kube.resources import CLUSTER_VIEW, CONTROLLERS, DEFINITIONS, POD_POOLS
 from watchword.observability.flow_record import FlowBatch, FlowReport, RecordedAnswer
-from watchword.observability.flow_record import FlowBatch, FlowReport
 from watchword.sources.kubernetes import KubernetesSource
 from watchword.sources.listing import Listing
 
@@ -254,7 +251,7 @@ async def test_a_node_gets_only_its_own_pods_flows_recorded(kubernetes, tmp_path
     api = await api_as(kubernetes, tmp_path, nursery, "watchword-agent", *binding)
     own, forged = ingress("shop/web", "shop/db", 5432, DENY, count=3), egress("shop/web", "shop/db", count=5)
     with Issuer(kubernetes, tmp_path / "recorder").running("--flow-record-interval=1s"):
-        with pytest.raises(ReportForbiddenError, match="only the FlowReport of the node"):
+        with pytest.raises(ReportRejectedError, match="only the FlowReport of the node"):
             await report("b", forged)
         with pytest.raises(ReportRejectedError, match="at most 2000"):
             await report("a", *[own] * 2001)

@@ -149,7 +149,7 @@ class RecordStore:
 
         async def write() -> None:
             if ref not in self._copies:
-                return None
+                return
             document = self._unpack(record_id)
             record, merged = expire(document.spec, cutoff), self._inbox.advance(document.status.merged, ())
             if record.flows or record.left_out or merged:
