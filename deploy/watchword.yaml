@@ -1455,6 +1455,7 @@ spec:
                         outcome: {type: string, maxLength: 63}
                         dialled: {type: string, maxLength: 320, description: "On egress, the Service or address that the client asked for."}
                         deniedByDestination: {type: boolean}
+                        predatesEnrolment: {type: boolean}
                     firstSeen: {type: string, format: date-time, maxLength: 40}
                     lastSeen: {type: string, format: date-time, maxLength: 40}
                     count: {type: integer, format: int64, minimum: 0}
@@ -1584,6 +1585,7 @@ spec:
                               outcome: {type: string, maxLength: 63}
                               dialled: {type: string, maxLength: 320, description: "On egress, the Service or address that the client asked for."}
                               deniedByDestination: {type: boolean}
+                              predatesEnrolment: {type: boolean}
                           firstSeen: {type: string, format: date-time, maxLength: 40}
                           lastSeen: {type: string, format: date-time, maxLength: 40}
                           count: {type: integer, format: int64, minimum: 0}
@@ -1633,6 +1635,13 @@ spec:
           spec:
             type: object
             properties:
+              excerpt:
+                description: >-
+                  The settings, cluster-wide policies and health of nodes that bear on this namespace's pods, with
+                  nothing about other namespaces. The watchword command reads it.
+                type: object
+                x-kubernetes-map-type: atomic
+                x-kubernetes-preserve-unknown-fields: true
               coverage:
                 description: The period for which this namespace's FlowRecords speak. It is absent while nothing is recorded.
                 type: object
@@ -1748,6 +1757,9 @@ rules:
   verbs: [get, list, watch]
 - apiGroups: [""]
   resources: [services]
+  verbs: [list, watch]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
   verbs: [list, watch]
 - apiGroups: [networking.k8s.io]
   resources: [servicecidrs]
@@ -1891,6 +1903,20 @@ rules:
   resources: [leases]
   verbs: [create, patch]
 ---
+# Source: watchword/templates/excerpt-rbac.yaml
+# Every tenant may read one Lease, which says whether the NamespaceReports are up to date. It holds only a time and UIDs.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: watchword-excerpt-heartbeat
+  namespace: "watchword"
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+rules:
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [watchword-namespace-reports]
+  verbs: [get]
+---
 # Source: watchword/templates/issuer-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -1905,7 +1931,15 @@ rules:
   verbs: [create]
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  verbs: [create, list]
+  verbs: [create, list, watch]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [watchword-namespace-reports]
+  verbs: [patch]
+- apiGroups: [apps]
+  resources: [daemonsets]
+  resourceNames: [watchword-agent]
+  verbs: [list, watch]
 - apiGroups: [""]
   resources: [secrets]
   resourceNames: [watchword-ca-rotation, watchword-ca]
@@ -1929,6 +1963,17 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: watchword-agent}
 subjects:
 - {kind: ServiceAccount, name: watchword-agent, namespace: "watchword"}
+---
+# Source: watchword/templates/excerpt-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: watchword-excerpt-heartbeat
+  namespace: "watchword"
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: watchword-excerpt-heartbeat}
+subjects:
+- {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}
 ---
 # Source: watchword/templates/issuer-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -2001,6 +2046,7 @@ spec:
         - "--dns-ttl-floor=1m"
         - "--dns-grace=1m"
         - --log-rate=500
+        - --flow-report-interval=1m
         - --metrics-address=[$(NODE_IP)]:9755
         - --relay-name=$(POD_UID)
         - --take-over
@@ -2146,6 +2192,7 @@ spec:
         - --health-dir=/health
         - --flow-retention-days=30
         - --flow-record-mebibytes=64
+        - --flow-record-interval=10s
         securityContext:
           runAsNonRoot: true
           runAsUser: 65532
