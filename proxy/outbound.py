@@ -34,8 +34,6 @@ from identity.tls import HandshakeFailure
 from kernel.inet import Address
 from policy.ambient import is_link
 from policy.flow import Direction, Flow
-from policy.frontend_decision import Dialled
-from policy.ports import Protocol
 from proxy import limits
 from proxy.authorizer import Authorizer
 from proxy.balancer import Balancer
@@ -54,7 +52,6 @@ from proxy.relay.plaintext import PlaintextRelay
 from proxy.tunnels.handshake import LINK_ALPN, HandshakeError, new_session, secure
 from proxy.tunnels.pool import TunnelPool
 from proxy.tunnels.tunnel import ClientTunnel, Tunnels
-from proxy.unproxied.routes import route_via
 
 _TRANSIENT_CAUSES = (HandshakeFailure.NO_OWN_CERTIFICATE, HandshakeFailure.CLOSED, HandshakeFailure.TIMEOUT)
 # How a SYN is released to report each failure. For SILENT it is not released at all.
@@ -159,22 +156,25 @@ class Outbound:
             elif flow.destination.federated or flow.via_ztunnel:
                 await self._hbone.connect(syn, decision)
             elif not self._open_on_link(syn, decision, accept_busy=last is not None):
-                if last is None:
-                    self._record_if_dropped(syn, decision)
                 return await self._via_tunnel(syn, decision)
             if picked and self._links and syn.left_to_relay:
                 self._links.offer_route(syn.cluster_ends, self._balancer.random_choices(syn.cluster_ends))
         except QuotaError as error:
             self._fail(syn, decision, ConnectResult.REFUSED, limit=str(error))
         except TunnelError as error:
+            if isinstance(error, DialError) and error.timed_out:
+                self._record_if_dropped(syn, decision)
             return self._fail_or_retry(syn, decision, error, refuse_after)
+        except trio.Cancelled:
+            self._record_if_dropped(syn, decision)
+            raise
         return None
 
     def _record_if_dropped(self, syn: HeldSyn, decision: LoggedDecision) -> None:
-        """A tunnel's dial that the server's policy drops never has an outcome, so the flow record is told now."""
-        if self._context.counted is not None and decision.is_dropped_at_destination():
-            dialled = Dialled(syn.cluster_ends.destination, Protocol.TCP, syn.cluster_ends.destination_port)
-            decision.record("silent", route_via(self._context.cluster, dialled).service)
+        """A tunnel's dial that the server's node drops never has an outcome, and so no line that would count it."""
+        is_dropped = decision.flow.mtls and decision.is_dropped_at_destination()
+        if is_dropped and self._authorizer.is_first_silence(decision.flow, syn.ends.source_port):
+            decision.record("silent", self._authorizer.service_of(syn, decision))
 
     async def _via_plaintext(self, syn: HeldSyn, decision: LoggedDecision) -> None:
         """Relay to the endpoint that the balancer picked, with no tunnel.
@@ -195,12 +195,12 @@ class Outbound:
                 self._fail(syn, decision, ConnectResult.UNREACHABLE)
             else:
                 with endpoint:
-                    self._authorizer.log(decision, syn.ends.source_port, ConnectResult.CONNECTED)
+                    usage = self._authorizer.log_syn(decision, syn, ConnectResult.CONNECTED)
                     application = await syn.accept(Mark.OUTBOUND)
                     if application and self._links:
-                        self._links.plaintext.join(application, endpoint, decision)
+                        self._links.plaintext.join(application, endpoint, decision, syn.ends)
                     elif application:
-                        self._plaintext.join(application, endpoint, decision.pair)
+                        self._plaintext.join(application, endpoint, decision.pair, usage, decision.log_end)
 
     def _open_on_link(self, syn: HeldSyn, decision: LoggedDecision, *, accept_busy: bool) -> bool:
         """Leave the SYN to the relay process, if a `watchword/2` tunnel has room for it. Raises QuotaError."""
@@ -291,8 +291,8 @@ class Outbound:
         """Give the application the far proxy's answer. After this, a tunnel that fails shows as a reset."""
         try:
             if outcome is ConnectResult.CONNECTED:
-                self._authorizer.log(decision, syn.ends.source_port, outcome, peer_serial=tunnel.peer_serial)
-                tunnel.carry(await syn.accept(Mark.OUTBOUND))
+                usage = self._authorizer.log_syn(decision, syn, outcome, peer_serial=tunnel.peer_serial)
+                tunnel.carry(await syn.accept(Mark.OUTBOUND), usage)
             else:
                 self._fail(syn, decision, outcome)
                 tunnel.idle()
@@ -317,7 +317,7 @@ class Outbound:
         return _Retry(decision.flow, str(error), pause=not has_waited)
 
     def _fail(self, syn: HeldSyn, decision: LoggedDecision, outcome: ConnectResult, **more: object) -> None:
-        self._authorizer.log(decision, syn.ends.source_port, outcome, **more)
+        self._authorizer.log_syn(decision, syn, outcome, **more)
         if outcome in _FAILURE_MARKS:
             syn.release(_FAILURE_MARKS[outcome])
 
