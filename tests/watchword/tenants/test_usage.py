@@ -17,7 +17,8 @@ def test_a_client_of_another_namespace_that_would_be_shut_out_is_named(watchword
     clients = "bank/deploy/ledger", "bank/deploy/audit", "edge/deploy/ingress"
     used = records(*(flow("ingress", "shop/web", client, 8080, count=7) for client in clients))
     ledger, bank, edge = m.account("bank/ledger"), {"namespace": "bank"}, {"namespace": "edge"}
-    server = ApiServer(monkeypatch, *CLUSTER, to_web(ledger, bank, edge), *used)
+    server = ApiServer(monkeypatch, *CLUSTER, to_web(ledger, bank, edge))
+    server.documents += used
     server.reports["shop"]["spec"] |= report("shop")["spec"]
 
     def diff(policy, output="json"):

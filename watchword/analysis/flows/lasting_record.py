@@ -124,11 +124,14 @@ class LastingRecord:
 
         With `since`, a total is dropped if nothing has been added to it since then.
         """
-        totals = [((namespace, ""), coverage) for namespace, coverage in self.coverage.items()]
-        found = Counter[tuple[str, str]]()
-        for owner, total in (*totals, *((_workload(read.record), read.record) for read in self._records.values())):
+        totals: list[tuple[tuple[str, str], Coverage | FlowRecord]] = [
+            *(((namespace, ""), coverage) for namespace, coverage in self.coverage.items()),
+            *((_workload(read.record), read.record) for read in self._records.values()),
+        ]
+        found = Counter[tuple[str, str]]()  # a workload's two records may have lost the same connections
+        for owner, total in totals:
             if not (since and total.last_left_out and total.last_left_out < since):
-                found[owner] = max(found[owner], total.left_out)  # a workload's two records may have lost the same
+                found[owner] = max(found[owner], total.left_out)
         return +found
 
     def incomplete(self) -> set[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
 from ipaddress import ip_address, ip_network
@@ -13,7 +14,8 @@ from watchword.analysis.flows.recorded import SummedEnd
 EndTest = Callable[[LoggedEnd], bool]
 
 
-class _Test(NamedTuple):
+@dataclass(frozen=True)
+class _Test:
     """The test of one END."""
 
     text: str
