@@ -37,7 +37,7 @@ from watchword.agent.recording.kubernetes import KubernetesDestination
 from watchword.agent.signer import KubernetesSigner
 from watchword.kube.api import Api, ApiError
 from watchword.kube.node_objects import write_claim
-from watchword.kube.resources import CLUSTER_VIEW, CONTROLLERS, DEFINITIONS, POD_POOLS
+from watchword.kube.resources import CLUSTER_VIEW, CONTROLLERS, DEFINITIONS, FLOW_REPORTS, POD_POOLS
 from watchword.observability.flow_record import FlowBatch, FlowReport, RecordedAnswer
 from watchword.sources.kubernetes import KubernetesSource
 from watchword.sources.listing import Listing
@@ -207,7 +207,7 @@ async def test_an_agent_writes_only_its_own_claim_and_learns_of_claims_and_pools
     kubernetes.kubectl("delete", "crd", f"ippools.{calico.group}")
 
 
-async def test_an_agent_writes_its_flow_report_and_tells_why_it_cannot(kubernetes, tmp_path, nursery):
+async def test_an_agent_writes_its_flow_report_and_tells_why_it_cannot(kubernetes, tmp_path, nursery, monkeypatch):
     binding = "--bound-object-kind=Pod", "--bound-object-name=watchword-agent"
     destination = KubernetesDestination(await api_as(kubernetes, tmp_path, nursery, "watchword-agent", *binding), "a")
     answer = RecordedAnswer("deny", Step.IDENTITY, "IdentityPolicy", "shop/p", 'a"\n\x7f\U0001f600')
@@ -232,6 +232,12 @@ async def test_an_agent_writes_its_flow_report_and_tells_why_it_cannot(kubernete
     without_role = await api_as(kubernetes, tmp_path / "other", nursery, "watchword-issuer")
     with pytest.raises(ReportForbiddenError, match="permission is lacking"):
         await KubernetesDestination(without_role, "a").read()
+
+    unserved = FLOW_REPORTS._replace(api_version="watchword.dev/v0")
+    monkeypatch.setattr("watchword.agent.recording.kubernetes.FLOW_REPORTS", unserved)
+    assert await destination.read() == (None, 0)
+    with pytest.raises(ReportForbiddenError, match="has no CRD flowreports"):
+        await destination.write(report)
 
 
 async def test_a_node_gets_only_its_own_pods_flows_recorded(kubernetes, tmp_path, nursery):
