@@ -9,10 +9,9 @@ from policy.steps import Step
 from watchword.kube.api import Json
 from watchword.observability.flow_record import FlowKey, RecordedAnswer, RecordedEnd, RecordedFlow
 
-NODES, PODS_PER_NODE, WORKLOADS, NAMESPACES = 1000, 2, 400, 40
+NODES, PODS_PER_NODE, WORKLOADS, NAMESPACES = 1000, 2, 200, 20
 # A workload calls those that are this far from it. The last is in another namespace, and the rest are in its own.
 _CALLS = (NAMESPACES, 2 * NAMESPACES, 3 * NAMESPACES, 1)
-FLOWS_PER_NODE = PODS_PER_NODE * 2 * len(_CALLS)
 PORT = 8080
 
 
@@ -25,7 +24,7 @@ def namespace_name(number: int) -> str:
 
 
 def workloads_on(node: int) -> list[int]:
-    """Each workload has five pods, on five nodes."""
+    """Each workload has ten pods, on ten nodes."""
     return [(PODS_PER_NODE * node + slot) % WORKLOADS for slot in range(PODS_PER_NODE)]
 
 

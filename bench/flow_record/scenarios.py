@@ -26,10 +26,10 @@ from watchword.kube.resources import (
 from watchword.observability.flow_record import FlowReport, RecordedFlow
 
 _THREADS = 4
-_IDLE_SECONDS, _STEADY_SECONDS, _SCAN_SECONDS = 4, 15, 12
+_IDLE_SECONDS, _STEADY_SECONDS, _SCAN_SECONDS = 3, 12, 6
 _QUIET_SECONDS = 22.5 * INTERVAL.total_seconds()  # the mean time between the reports of a node that has no news
-SCANNED_NODES, SCANNED_PORTS = 200, 100
-_DRAIN_TIMEOUT, _POLL_INTERVAL = 600, 1.0
+SCANNED_NODES, SCANNED_PORTS = 100, 100
+_DRAIN_TIMEOUT, _POLL_INTERVAL, _SETTLE_SECONDS = 600, 1.0, 3.0
 
 
 class _Agents:
@@ -128,11 +128,15 @@ def _populate(server: ControlPlane) -> None:
     pods = [population.pod(each, node) for node in range(population.NODES) for each in population.workloads_on(node)]
     with ThreadPoolExecutor(_THREADS) as threads:
         list(threads.map(lambda pod: server.call("POST", PODS.path(pod["metadata"]["namespace"]), pod), pods))
-    deadline = time.monotonic() + _DRAIN_TIMEOUT
-    while sum("coverage" in each["spec"] for each in _list(server, NAMESPACE_REPORTS)) <= population.NAMESPACES:
+    deadline, earlier = time.monotonic() + _DRAIN_TIMEOUT, None
+    while True:  # until every namespace has its coverage, and the issuer has nothing more to say of the new pods
+        reports = _list(server, NAMESPACE_REPORTS)
+        if reports == earlier and sum("coverage" in each["spec"] for each in reports) > population.NAMESPACES:
+            return
         if time.monotonic() > deadline:
             raise BenchError("the issuer has not started to record")
-        time.sleep(_POLL_INTERVAL)
+        earlier = reports
+        time.sleep(_SETTLE_SECONDS)
 
 
 def _rates(before: Mapping[str, float], after: Mapping[str, float]) -> Json:
