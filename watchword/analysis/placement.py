@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from policy.addresses import Address, Network
 from policy.objects import MESH_LABEL, Mesh, Namespace, Node, Pod, Ref
 from policy.readers.field import Field
@@ -77,9 +79,8 @@ def place(
         node, addresses = placement.node_of[pod.ref], placement.addresses_of[pod.ref]
         uid = pod.uid or str(uuid.uuid5(uuid.NAMESPACE_URL, f"{pod.ref} {pod.service_account} {node} {addresses}"))
         status = {"podIPs": [{"ip": str(address)} for address in addresses]}
-        placed[pod.ref] = edited(
-            placed[pod.ref].document, metadata={"uid": uid}, spec={"nodeName": node}, status=status
-        )
+        document = _merged(placed[pod.ref].document, metadata={"uid": uid}, spec={"nodeName": node}, status=status)
+        placed[pod.ref] = Manifest(replace(pod, uid=uid, node=node, addresses=addresses), document)
     return list(placed.values())
 
 

@@ -92,11 +92,26 @@ class Document(NamedTuple):
 
     def repeated_keys(self, path: FieldPath = ()) -> Iterator[tuple[FieldPath, int]]:
         """Yield the path and line of every repeated key, at any depth."""
+        if not _has_repeats(self.value):
+            return
         if isinstance(self.value, Mapping):
             yield from (((*path, key), line) for key, line in self.value.repeats)
         for key, child in self.children():
-            if isinstance(child.value, dict | list):
-                yield from child.repeated_keys((*path, key))
+            yield from child.repeated_keys((*path, key))
+
+
+def _has_repeats(value: object) -> bool:
+    """Almost no document has any, and this finds that out far faster than a walk that keeps paths and lines."""
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if type(value) is Mapping:
+            if value.repeats:
+                return True
+            pending += value.values()
+        elif type(value) is Sequence:
+            pending += value
+    return False
 
 
 def parse(text: str) -> Iterator[Document]:

@@ -30,6 +30,7 @@ from policy.readers.endpoints import is_endpoints, is_mirrored, mirror
 from policy.readers.field import Field, FieldPath, Problem, spell
 from policy.rules import Policy, ties
 from watchword.errors import WatchwordError, printable
+from watchword.progress import with_progress
 from watchword.sources.documents import Document, parse
 from watchword.sources.folders import FileSearch, is_kustomization, kustomization_warning
 from watchword.sources.installation import Installation
@@ -183,7 +184,8 @@ class Manifests:
         return FileFinding(file, document.line_of(path), spell(path) or None, message, warning=True)
 
     def _read_paths(self, paths: list[str]) -> None:
-        for file in dict.fromkeys(file for path in paths for file in self._files_in(path)):
+        files = dict.fromkeys(file for path in paths for file in self._files_in(path))
+        for file in with_progress(files, "Reading files"):
             # A file that the user has named is meant as a manifest.
             self._read_file(file, may_skip=self._skip_neighbours and file not in paths)
         if self.skipped_files and not (self.files or self.findings):
@@ -214,7 +216,7 @@ class Manifests:
             if not text.strip():
                 self._blank_files.append(file)
                 self._leave_out(file, None, "is empty, as after a failed export")
-            for document in documents:
+            for document in with_progress(documents, "Reading objects"):
                 self._read(file, document)
             if syntax_error:
                 raise syntax_error
@@ -342,7 +344,7 @@ def tie_warnings(policies: Iterable[Policy]) -> Iterator[tuple[Ref, FieldPath, s
 def _parse_until_error(text: str) -> tuple[list[Document], UnreadableError | None]:
     documents: list[Document] = []
     try:
-        documents.extend(parse(text))
+        documents.extend(with_progress(parse(text), "Parsing"))
     except UnreadableError as error:
         return documents, error
     return documents, None
