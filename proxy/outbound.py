@@ -162,8 +162,19 @@ class Outbound:
         except QuotaError as error:
             self._fail(syn, decision, ConnectResult.REFUSED, limit=str(error))
         except TunnelError as error:
+            if isinstance(error, DialError) and error.timed_out:
+                self._record_if_dropped(syn, decision)
             return self._fail_or_retry(syn, decision, error, refuse_after)
+        except trio.Cancelled:
+            self._record_if_dropped(syn, decision)
+            raise
         return None
+
+    def _record_if_dropped(self, syn: HeldSyn, decision: LoggedDecision) -> None:
+        """A tunnel's dial that the server's node drops never has an outcome, and so no line that would count it."""
+        is_dropped = decision.flow.mtls and decision.is_dropped_at_destination()
+        if is_dropped and self._authorizer.is_first_silence(decision.flow, syn.ends.source_port):
+            decision.record("silent", self._authorizer.service_of(syn, decision))
 
     async def _via_plaintext(self, syn: HeldSyn, decision: LoggedDecision) -> None:
         """Relay to the endpoint that the balancer picked, with no tunnel.

@@ -16,13 +16,19 @@ from watchword.analysis.matrix.evaluator import MatrixEvaluator
 from watchword.analysis.matrix.grid import Block, PairResult, count_pairs, evaluate_pairs, regroup
 from watchword.analysis.matrix.ports import PortSet
 from watchword.analysis.matrix.report import MatrixReport, spell_ports
+from watchword.analysis.matrix.usage import Use
 from watchword.analysis.named_accounts import accounts_without_pods, with_accounts
 from watchword.analysis.snapshot import Snapshot
+from watchword.analysis.tenants.matrix import TenantMatrix, UncertainPair
+from watchword.analysis.tenants.snapshot import TenantSnapshot
 from watchword.analysis.unseen_changes import unseen_changes
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions, with_cluster_options
 from watchword.cli.diff_output import DiffSummary, print_markdown, print_text
-from watchword.cli.output import count, left_out_fields, print_findings, print_json, print_warnings
+from watchword.cli.diff_use import HIDDEN_SERVERS, UseMarks, closes_any, row_of
+from watchword.cli.output import UNKNOWN_STATUS, count, left_out_fields, print_findings, print_json, print_warnings
+from watchword.cli.tenant_pairs import diff_entries, diff_rows
+from watchword.cli.usage_input import check_standard_input, flows_option, read_use
 from watchword.errors import WatchwordError
 
 _EFFECT_LABELS = {
@@ -53,16 +59,27 @@ _EFFECT_LABELS = {
     help="Treat namespaces and policies in audit mode as enforced, in the new state or in both. With no value, it"
     " means new.",
 )
+@flows_option
 @options.formats("table", "json", "markdown", help_text="markdown is for a comment on a pull request.")
-def diff(origin: ClusterOptions, new_files: tuple[str, ...], overlay: bool, enforce: str | None, output: str) -> None:
+def diff(
+    origin: ClusterOptions,
+    new_files: tuple[str, ...],
+    overlay: bool,
+    enforce: str | None,
+    output: str,
+    flow_files: tuple[str, ...] = (),
+) -> None:
     """List the connections that a change would open or close.
 
     Without -f, the cluster is the old state, and the manifests of --to are applied on top of it, as `kubectl diff`
     does. With -f, those files are the old state, and the files of --to are the whole new state. Nothing is changed in
     either case.
 
+    A connection that closes is marked if it is really in use, by the cluster's flow record or by the files of --flows.
+
     The exit status is 1 if any connection opens, closes, or gains or loses mTLS. Whatever was left out and could
-    change the answer gets a warning, and with --strict the status is then 2.
+    change the answer gets a warning, and with --strict the status is then 2. If you may read only your own namespace,
+    it is 3 if nothing is certain to change, but a connection with something that you may not read could.
 
     \b
     Examples:
@@ -76,12 +93,15 @@ def diff(origin: ClusterOptions, new_files: tuple[str, ...], overlay: bool, enfo
         raise WatchwordError("there is nothing to compare; give --to NEW, or --enforce alone")
     if "-" in origin.files and "-" in new_files:
         raise WatchwordError("standard input can be only one of the two states; put the other in a file")
+    check_standard_input(flow_files, *origin.files, *new_files)
     manifests = origin.read(new_files)
     print_warnings(manifests)
     applied = manifests.checked()
-    old = origin.snapshot()
+    old = origin.readable_snapshot(found.ref.namespace for found, _ in applied if found.ref.namespace)
     if origin.files and new_files and not overlay:
         new = Snapshot(applied, old.installation, previous=old.manifests)
+    elif isinstance(old, TenantSnapshot):
+        new = old.after(applied)
     else:
         new = old.with_applied(applied)
     # A new object can be refused because it conflicts with one of the old state, so check again with both.
@@ -94,26 +114,47 @@ def diff(origin: ClusterOptions, new_files: tuple[str, ...], overlay: bool, enfo
 
     before, after = MatrixEvaluator(old, enforce=enforce == "both"), MatrixEvaluator(new, enforce=enforce is not None)
     ends = ends_of(before, after)
+    tenant = TenantMatrix(ends, before, after) if isinstance(old, TenantSnapshot) else None
+    ends = tenant.ends if tenant else ends
     results = list(evaluate_pairs(ends, ends, changed))
     if not (has_workloads or count_pairs(results)):
         raise WatchwordError("neither state has a workload, so no connection can be compared; add their manifests")
-    unseen = list(unseen_changes(old, new))
+    unseen = [*unseen_changes(old, new), *(finding for finding in new.left_out if finding not in old.left_out)]
+    pairs: list[UncertainPair] = []
+    uncertain: list[UncertainPair] = []
+    is_unknown = False
+    if tenant:
+        results, pairs = tenant.certain(results), tenant.uncertain()
+        uncertain, is_unknown = [pair for pair in pairs if pair.changes], tenant.may_hide_changes(pairs)
+        unseen += [tenant.snapshot.limit()] if is_unknown else []
     print_findings(unseen)
     left_out = list(dict.fromkeys([*old.left_out, *manifests.left_out, *unseen]))
+    use_matters = flow_files or closes_any(results) or any(pair.may_close for pair in uncertain)
+    usage, remarks = read_use(origin, flow_files, ends, old, new) if use_matters else (None, [])
+    marks, use_notes = UseMarks(usage), [remark.text for remark in remarks]
+    if any(pair.may_close and not isinstance(pair.destination, MatrixEnd) for pair in uncertain):
+        use_notes.append(HIDDEN_SERVERS)
+    at_risk = marks.uncertain_uses(pairs)
     if output == "json":
-        print_json(_as_json(ends, results) | left_out_fields(left_out))
+        for_tenant = (
+            {"uncertain": diff_entries(uncertain), "uncertainUse": list(map(Use.fields, at_risk))} if tenant else {}
+        )
+        print_json(_as_json(ends, results, marks) | for_tenant | {"useNotes": use_notes} | left_out_fields(left_out))
     else:
-        summary = _summary(ends, results, audits=after.audits)
+        summary = _summary(ends, results, marks, audits=after.audits)._replace(use_notes=use_notes)
+        summary = summary._replace(uncertain=list(diff_rows(uncertain)), uncertain_use=list(map(row_of, at_risk)))
         (print_markdown if output == "markdown" else print_text)(summary, left_out)
-    sys.exit(1 if count_pairs(results) else 0)
+    sys.exit(1 if count_pairs(results) else UNKNOWN_STATUS if is_unknown else 0)
 
 
-def _as_json(ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]]) -> dict[str, object]:
+def _as_json(
+    ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]], marks: UseMarks
+) -> dict[str, object]:
     return {
         "ends": [end.fields() for end in ends],
         "added": _missing_from(0, ends),
         "removed": _missing_from(1, ends),
-        "changes": MatrixReport(ends).entries(regroup(results, iter)),
+        "changes": MatrixReport(ends).entries(regroup(results, iter), marks.fields),
     }
 
 
@@ -125,13 +166,18 @@ def _missing_from(state: int, ends: list[MatrixEnd]) -> list[str]:
 class _Row(NamedTuple):
     effect: Effect
     cells: tuple[str | None, ...]
+    ports: PortSet
 
 
-def _summary(ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]], *, audits: bool) -> DiffSummary:
+def _summary(
+    ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange]]], marks: UseMarks, *, audits: bool
+) -> DiffSummary:
     report, blocks = MatrixReport(ends), regroup(results, _rows)
     rows, totals, remarks = [], [], []
     for effect, words in _EFFECT_LABELS.items():
         matching = [block for block in blocks if block.value.effect is effect]
+        if marks.usage:
+            matching = [_with_use(block, marks) for block in matching]
         if matching:
             rows += [[words if row[2] else "", *row] for row in report.rows(matching, lambda row: row.cells)]
             totals.append(f"{words}: {count_pairs(matching):,}")
@@ -142,8 +188,24 @@ def _summary(ends: list[MatrixEnd], results: list[Block[PairResult[VerdictChange
             remarks.append(f"Between two ambient pods only port {HBONE_PORT} is decided, and the mTLS is Istio's own.")
     if audits:
         remarks.append("Audit mode denies nothing yet; add --enforce to see what enforcing it would change.")
-    header = ("CHANGE", "FROM", "TO", "PORTS", "DIRECTION", "STEP", "POLICY", "RULE")
-    return DiffSummary(_missing_from(0, ends), _missing_from(1, ends), header, rows, remarks)
+    header = (
+        "CHANGE",
+        "FROM",
+        "TO",
+        "PORTS",
+        "DIRECTION",
+        "STEP",
+        "POLICY",
+        "RULE",
+        *(["IN USE"] if marks.usage else []),
+    )
+    return DiffSummary(_missing_from(0, ends), _missing_from(1, ends), header, rows, remarks, marks.rows(results))
+
+
+def _with_use(block: Block[_Row], marks: UseMarks) -> Block[_Row]:
+    row = block.value
+    label = marks.label(block, row.ports) if row.effect is Effect.CLOSES else None
+    return block._replace(value=row._replace(cells=(*row.cells, label)))
 
 
 def _rows(result: PairResult[VerdictChange]) -> Iterator[_Row]:
@@ -153,7 +215,7 @@ def _rows(result: PairResult[VerdictChange]) -> Iterator[_Row]:
         step, policy, rule = _cause(change)
         merged[change.effect, version, (change.direction, f"{step}{_ambient_remark(change)}", policy, rule)] |= ports
     for (effect, version, cause), ports in merged.items():
-        yield _Row(effect, (spell_ports(ports, version), *cause))
+        yield _Row(effect, (spell_ports(ports, version), *cause), ports)
 
 
 def _cause(change: VerdictChange) -> tuple[str | None, str | None, str | None]:

@@ -63,6 +63,17 @@ spec:
         - --bundle-refresh-hint={{ .refreshHint }}
         {{- end }}
         {{- end }}
+        {{- with include "watchword.flowRecord" . | fromJson }}
+        - --flow-retention-days={{ int .retentionDays }}
+        - --flow-record-mebibytes={{ int .maxMebibytes }}
+        - --flow-record-interval={{ include "watchword.seconds" .reportInterval | atoi | min 10 }}s
+        {{- if not .enabled }}
+        - --no-flow-record
+        {{- end }}
+        {{- if not .events }}
+        - --no-denial-events
+        {{- end }}
+        {{- end }}
         securityContext:
           {{- include "watchword.unprivileged" . | nindent 10 }}
         resources: {{ .Values.issuer.resources | default dict | toJson }}

@@ -49,10 +49,9 @@ class Guide:
 
 
 def steady(output):
-    """Without what differs from run to run: counts, times, addresses, and so the columns' widths."""
-    return " ".join(
-        re.sub(r"\d+ +\d+[sm]\b|\d+(?= ok)|10\.96\.[\d.]+|203\.0\.113\.\d+(, \+\d+)?|─+", "", output).split()
-    )
+    """Without what differs from run to run: periods, counts, times, addresses, and so the columns' widths."""
+    varying = r"^note: .*|(>=)?\d+ +\d+[sm]\b|\d+(?= ok)|10\.96\.[\d.]+| \(203\.0\.113\.\d+(, \+\d+)?\)|─+"
+    return " ".join(re.sub(varying, "", output, flags=re.MULTILINE).split())
 
 
 def test_the_guide_reaches_enforce_with_no_failed_request_and_the_intruder_is_refused(mesh, tmp_path):
