@@ -133,5 +133,5 @@ class HboneInbound:
         outcome: ConnectResult,
         **more: object,
     ) -> None:
-        self._authorizer.log(decision, source_port, outcome, peer_serial=link.peer_serial, **more)
+        self._authorizer.log(decision, source_port, outcome, None, peer_serial=link.peer_serial, **more)
         link.answer(stream, response(HTTPStatus.SERVICE_UNAVAILABLE), final=True)

@@ -1,11 +1,14 @@
 """The log's line at the end of each connection that the proxy carries."""
 
+import json
 import time
 
 import pytest
+from click.testing import CliRunner
 
 from tests import manifests as m
 from tests.lab.site import CLIENT, SERVER, abort, eventually, read, read_to_end, two_pods
+from watchword.cli.main import main
 
 SERVICE, ENDED = ("10.96.0.9", 80), "connection ended"
 
@@ -65,6 +68,16 @@ def test_each_side_logs_a_connections_own_bytes_its_duration_and_the_service(new
         assert at_least <= lines["egress"]["seconds"] <= time.monotonic() - began
         assert (lines["egress"]["service"], lines["egress"]["destination"]["pod"]) == ("shop/svc/api:80", SERVER)
     assert [line["service"] for line in site.logs("connection", direction="egress")] == ["shop/svc/api:80"] * 3
+
+    # As a collector would ship it.
+    shipped = "".join(json.dumps({"stream": "stdout", "log": json.dumps(line)}) + "\n" for line in site.logs())
+    table = CliRunner().invoke(main, ["flows", "--ended", "-n", "shop", "-f", "-"], input=shipped).stdout
+    assert [row.split()[:-1] for row in table.splitlines()[2:]] == [
+        ["shop/sa/client", "shop/sa/server", "8080/TCP", side, service, "3", "6,000", "1,200,000"]
+        for side, service in (("egress", "shop/svc/api:80"), ("ingress", "-"))
+    ]
+    printed = CliRunner().invoke(main, ["flows", "--ended", "-o", "json", "-f", "-"], input=shipped).stdout
+    assert [json.loads(line) | {"level": "info"} for line in printed.splitlines()] == site.logs(ENDED)
 
     client, server = site.connect()
     port = client.getsockname()[1]

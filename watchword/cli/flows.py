@@ -10,11 +10,13 @@ import click
 import msgspec
 
 from policy.ports import MAX_PORT, Protocol
+from watchword.analysis.flows.lines import ENDED
 from watchword.analysis.flows.period import Remark, timestamp
 from watchword.analysis.flows.record import LogRecord
 from watchword.analysis.flows.selection import Selection, end_test
 from watchword.analysis.flows.summary import Row, Summary
 from watchword.cli import options
+from watchword.cli.flow_ends import EndPrinter
 from watchword.cli.flow_input import FlowInput, print_remarks
 from watchword.cli.output import print_json, print_table, rough_duration
 from watchword.errors import printable
@@ -80,6 +82,11 @@ def _filter(*names: str, help: str, **settings: Any) -> Callable[[options.Comman
     "--audit", is_flag=True, help="Show only connections whose verdict would change if audit mode were enforced."
 )
 @click.option("--plaintext", is_flag=True, help="Show only TCP connections that are not under mTLS.")
+@click.option(
+    "--ended",
+    is_flag=True,
+    help="Show the connections that have ended, with their bytes, duration and Service. It reads only the logs.",
+)
 @options.kubeconfig
 @options.context
 @options.system_namespace
@@ -99,6 +106,7 @@ def flows(
     context: str | None,
     system_namespace: str,
     output: str,
+    ended: bool = False,
     **filters: Any,
 ) -> None:
     """Show the connections that were allowed and denied.
@@ -126,6 +134,21 @@ def flows(
         raise click.UsageError("To follow a file, pipe it in: tail -F FILE | watchword flows --follow -f -")
     selection = Selection(since=datetime.now(UTC) - since if since is not None else None, **filters)
     source = FlowInput(selection, system_namespace)
+    if ended:
+        if output not in ("table", "json") or (follow and output == "table") or selection.verdict or selection.audit:
+            raise click.UsageError(
+                "--ended prints a table or JSON, and only JSON with --follow. Its lines have no verdict to filter by."
+            )
+        source.gaps.event, ends = ENDED, EndPrinter(as_json=output == "json")
+        if files:
+            for record in source.read_files(files, logs_only="--ended"):
+                ends.take(record)
+        else:
+            source.read_logs(kubeconfig, context, ends.take, follow=follow)
+        ends.finish()
+        print_remarks(source.remarks())
+        source.gaps.sum_up()
+        sys.exit(0 if source.complete else 1)
     if output == "record":
         if files or follow or selection != Selection(selection.namespaces):
             raise click.UsageError("-o record saves the cluster's record as it is, so only -n can narrow it.")

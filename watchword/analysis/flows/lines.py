@@ -15,7 +15,7 @@ from typing import IO, Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from watchword.analysis.flows.record import LogRecord
+from watchword.analysis.flows.record import EndRecord, LogRecord
 from watchword.errors import WatchwordError
 from watchword.sources.text import STANDARD_INPUT, display_name
 
@@ -24,6 +24,9 @@ NOT_FLOWS = (
     "is not a flow log or a saved record; give what `watchword flows` prints with -o json or -o record, or an"
     " agent's log"
 )
+
+OPENED, ENDED = "connection", "connection ended"
+_RECORD_TYPES = {OPENED: LogRecord, ENDED: EndRecord}  # by event
 
 _MAX_REPORTS = 20  # damaged lines that are reported one by one, for each log
 _MAX_REASON_LENGTH = 160
@@ -57,10 +60,12 @@ class LogGaps:
     """Counts what the logs lack: lines that are damaged, by log, and lines that an agent's rate limit dropped, by node.
 
     `say` is called with each warning. A warning may quote a log, so it must be made printable before it is shown.
+    `event` is that of the lines which are wanted. The others are passed over, and so are their gaps.
     """
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self.say = say
+        self.event = OPENED
         self.damaged: Counter[str] = Counter()
         self.left_out: Counter[str] = Counter()
         self.period: tuple[datetime, datetime] | None = None  # the times of the earliest line and the latest
@@ -136,9 +141,9 @@ class LineReader:
             self._gaps.note_time(datetime.fromisoformat(line.time).astimezone(UTC))  # type: ignore[arg-type]
         if line.event == "lines left out":
             left_out = msgspec.json.decode(text, type=_LeftOut)
-            if left_out.like.event == "connection":
+            if left_out.like.event == self._gaps.event:
                 self._gaps.note_left_out(left_out.node, left_out.count)
-        return msgspec.json.decode(text, type=LogRecord) if line.event == "connection" else None
+        return msgspec.json.decode(text, type=_RECORD_TYPES[line.event]) if line.event == self._gaps.event else None
 
 
 def read_files(

@@ -186,3 +186,24 @@ class LogRecord(LoggedAnswer, kw_only=True, omit_defaults=True):
     def went_through(self) -> bool:
         """Whether it connected, as far as this agent knows. It does not learn the fate of one that is not proxied."""
         return self.outcome in ("connected", "direct", "open") and not self.denied_by_destination
+
+
+class EndRecord(LogRecord, kw_only=True, omit_defaults=True):
+    """The `connection ended` line. It has no decision, but the connection was allowed, so the filters take it so."""
+
+    event: Literal["connection ended"]  # type: ignore[assignment]
+    sent_bytes: Annotated[int, Meta(ge=0)]
+    received_bytes: Annotated[int, Meta(ge=0)]
+    seconds: Annotated[float, Meta(ge=0)]
+    verdict: Literal["allow"] = "allow"
+    step: Step = Step.DEFAULT
+    kind: None = None
+    policy: None = None
+    rule: None = None
+    outcome: str = "connected"
+
+    @property
+    def bytes_by_sender(self) -> tuple[int, int]:
+        """The client's, and the server's."""
+        own = self.sent_bytes, self.received_bytes
+        return own if self.direction is Direction.EGRESS else own[::-1]
