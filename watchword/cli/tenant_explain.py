@@ -80,12 +80,12 @@ def _unknowns(snapshot: TenantSnapshot, outcome: TenantOutcome) -> Iterator[str]
 
 def _advice(outcome: TenantOutcome) -> str:
     hidden = outcome.cases[0].hidden[0]
-    narrower = "to narrow it down, name the pods as spiffe://TRUST_DOMAIN/ns/NAMESPACE/sa/SERVICE_ACCOUNT"
+    narrower = "to narrow it down, name the pods as NAMESPACE/sa/SERVICE_ACCOUNT"
     if hidden.translated:
         return f"that depends on the pods and the port that {hidden.name} leads to; {narrower}, and give their own port"
     if hidden.owner is Owner.NODE:
         return "that depends on the node's labels and addresses"
-    if hidden.service_account and Owner.NODE not in hidden.owner:
+    if hidden.service_account:
         return "that depends on the other pods' labels, addresses or enrolment, or on a withheld rule"
     return f"that depends on what {hidden.name} is: a hostNetwork pod would count as its node; {narrower}"
 

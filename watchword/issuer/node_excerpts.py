@@ -28,7 +28,9 @@ def node_excerpt(node: str, state: Condition | NoReport, namespace: str, trust_d
     for field in (*_LISTS, *_LISTS_WITHOUT_REMARKS):
         listed: NamedCount = getattr(state, field)
         entries = {
-            name: text if field in _LISTS else _NO_REMARK for name, text in listed.entries.items() if name.startswith(own)
+            name: text if field in _LISTS else _NO_REMARK
+            for name, text in listed.entries.items()
+            if name.startswith(own)
         }
         if entries:
             pods[field] = entries

@@ -12,7 +12,7 @@ from watchword.kube.excerpt import Heartbeat
 from watchword.observability.agent_state import NoReport
 from watchword.observability.condition import HealthIssue, NamedCount
 
-LEDGER = "spiffe://cluster.local/ns/bank/sa/ledger"
+LEDGER = "bank/sa/ledger"
 SECRETS = ("vault", "teller", "node-c", "10.244.3.", "keep-out", "robbers")
 CLUSTER = (
     *(m.node(f"node-{name}", [f"172.18.0.{n}"], [f"10.244.{n}.0/24"]) for n, name in enumerate("abc", start=1)),
@@ -57,7 +57,12 @@ def written(*documents):
 
 @pytest.mark.parametrize(
     ("question", "status"),
-    [(("web", "db", 5432), 0), (("db", "web", 80), 1), (("web", "203.0.113.9", 23), 1), (("web", "example.org", 443), 0)],
+    [
+        (("web", "db", 5432), 0),
+        (("db", "web", 80), 1),
+        (("web", "203.0.113.9", 23), 1),
+        (("web", "example.org", 443), 0),
+    ],
 )
 def test_within_its_namespace_and_to_the_outside_a_tenant_is_told_just_what_an_administrator_is(
     tenant, monkeypatch, question, status
@@ -66,14 +71,19 @@ def test_within_its_namespace_and_to_the_outside_a_tenant_is_told_just_what_an_a
     own = [tenant("explain", *question, "-o", output) for output in ("table", "json")]
     assert [(result.exit_code, result.stderr) for result in own] == [(status, "")] * 2
     server.readable = None
-    assert [result.stdout for result in own] == [tenant("explain", *question, "-o", o).stdout for o in ("table", "json")]
+    assert [result.stdout for result in own] == [
+        tenant("explain", *question, "-o", o).stdout for o in ("table", "json")
+    ]
 
 
 def test_the_other_side_of_a_connection_is_unknown_and_never_allowed(tenant, monkeypatch):
     ApiServer(monkeypatch, *CLUSTER)
     status, found = as_json(tenant, "explain", "web", LEDGER, 80)
     assert (status, found["verdict"], found["egress"]["verdict"]) == (3, "unknown", "allow")
-    assert found["ingress"] == dict.fromkeys(("step", "kind", "policy", "rule")) | {"verdict": "unknown", "possible": []}
+    assert found["ingress"] == dict.fromkeys(("step", "kind", "policy", "rule")) | {
+        "verdict": "unknown",
+        "possible": [],
+    }
     assert found["unknown"] == [f"the ingress policies of {LEDGER}, which you may not read"]
     assert "only namespace shop was read" in found["leftOut"][0]["message"]
     assert tenant("explain", "web", LEDGER, 80).stdout.startswith(f"unknown: shop/web -> {LEDGER} 80/TCP\n")
@@ -155,7 +165,9 @@ def test_another_namespaces_outdated_report_does_not_matter(tenant, monkeypatch)
     assert tenant("explain", "web", "db", 80).exit_code == 0
 
 
-@pytest.mark.parametrize("command", [("explain", "web", "db", 80), ("check",), ("matrix",), ("status",), ("diff", "--enforce")])
+@pytest.mark.parametrize(
+    "command", [("explain", "web", "db", 80), ("check",), ("matrix",), ("status",), ("diff", "--enforce")]
+)
 def test_a_user_who_may_read_nothing_is_told_to_name_a_namespace(tenant, monkeypatch, command):
     ApiServer(monkeypatch, *CLUSTER, readable=())
     result = tenant(*command)
@@ -165,14 +177,18 @@ def test_a_user_who_may_read_nothing_is_told_to_name_a_namespace(tenant, monkeyp
 
 
 def test_the_matrix_keeps_what_is_certain_apart_from_the_rest(tenant, monkeypatch):
-    from_ledger = m.identity_policy("shop/ledger", ingress=[m.ingress("Allow", m.account("bank/ledger"), ports=[{"port": 80}])])
+    from_ledger = m.identity_policy(
+        "shop/ledger", ingress=[m.ingress("Allow", m.account("bank/ledger"), ports=[{"port": 80}])]
+    )
     ApiServer(monkeypatch, *CLUSTER, WEB_TO_DB, from_ledger)
     status, found = as_json(tenant, "matrix")
     assert status == 3
     assert {end["kind"] for end in found["ends"]} == {"workload", "outside"}
     assert (["shop/web"], ["shop/db"]) in [(each["from"], each["to"]) for each in found["connections"]]
     inward = [each for each in found["uncertain"] if "shop/db" in each["to"]]
-    assert [(each["from"], each["ports"]) for each in inward] == [([LEDGER], [{"protocol": "TCP", "first": 80, "last": 80}])]
+    assert [(each["from"], each["ports"]) for each in inward] == [
+        ([LEDGER], [{"protocol": "TCP", "first": 80, "last": 80}])
+    ]
     assert "depend on what you may not read" in tenant("matrix").stdout
     assert "without the uncertain connections" in tenant("matrix", "-o", "html").stdout
     assert [each["from"] for each in as_json(tenant, "matrix", "--from", "bank/*")[1]["uncertain"]] == [["bank/*"]]
@@ -201,7 +217,10 @@ def test_a_diff_is_unqualified_only_if_nothing_can_change(tenant, monkeypatch):
 @pytest.mark.parametrize(
     ("document", "words"),
     [
-        (m.cluster_identity_policy("all", ingress=[m.ingress("Allow", m.ANYONE)]), "not in a namespace that you may read"),
+        (
+            m.cluster_identity_policy("all", ingress=[m.ingress("Allow", m.ANYONE)]),
+            "not in a namespace that you may read",
+        ),
         (m.identity_policy("bank/all", ingress=[m.ingress("Allow", m.ANYONE)]), "not in a namespace that you may read"),
         (m.namespace("shop", "enforce", team="b"), "other cluster-wide policies may apply"),
         (m.pod("shop/web", "node-a", "10.244.1.10", tier="front"), "only namespace shop was read"),
@@ -220,7 +239,9 @@ def test_check_finds_the_namespaces_own_mistakes_and_says_what_it_could_not_chec
 
     peers = m.account("shop/wbe"), m.account("bank/nobody"), {"namespace": "shops"}
     telnet = m.egress("Allow", m.ANYONE, ports=[{"port": 23}])
-    ApiServer(monkeypatch, *CLUSTER, m.identity_policy("shop/typo", ingress=[m.ingress("Allow", *peers)], egress=[telnet]))
+    ApiServer(
+        monkeypatch, *CLUSTER, m.identity_policy("shop/typo", ingress=[m.ingress("Allow", *peers)], egress=[telnet])
+    )
     status, found = as_json(tenant, "check")
     assert (status, [each["message"] for each in found["warnings"]]) == (
         0,
@@ -243,7 +264,9 @@ def test_status_shows_the_health_of_the_namespaces_own_pods_and_nodes(tenant, mo
     states = {
         "node-a": healthy(
             "node-a",
-            failed_pods=NamedCount.of({"shop/web": "no loopback", "bank/teller": "it is a vault", "shopping/teller": ""}),
+            failed_pods=NamedCount.of(
+                {"shop/web": "no loopback", "bank/teller": "it is a vault", "shopping/teller": ""}
+            ),
             plaintext_pods=NamedCount.of({"shop/web": "2 from bank/vault"}),
             unready=HealthIssue("bank/vault is stuck", "delete the vault"),
             warnings=(HealthIssue("bank/vault may be denied names"),),

@@ -349,7 +349,8 @@ class EndResolver:
     def _hosts_of_account(self, account: Ref) -> list[ResolvedEnd]:
         workloads = (workload for ref, workload in self._workloads.items() if ref.namespace == account.namespace)
         hosts = (host for workload in workloads for host in self._hosts_of(workload))
-        return [host for host in hosts if host.pod and host.pod.service_account == account.name]
+        own = (host for host in hosts if host.pod and host.pod.service_account == account.name)
+        return [host for host in own if host.pod and not host.pod.host_network]  # which has no identity
 
     def _advice(self, end: str) -> str:
         names = self.names()

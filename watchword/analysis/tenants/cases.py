@@ -172,9 +172,10 @@ class TenantResolver(EndResolver):
     def _hidden_object(self, end: str, ref: Ref, dialled: bool) -> HiddenEnd:
         if not (is_usable_name(ref.namespace) and is_usable_name(ref.name)):
             raise WatchwordError(f"{quote(end)} is not a valid name; write lower-case letters, digits, '-' and '.'")
+        if ref.kind == "ServiceAccount":
+            return HiddenEnd(end, Owner.POD, ref.namespace, ref.name)
         if ref.kind != "Service":
-            account = ref.name if ref.kind == "ServiceAccount" else None
-            return HiddenEnd(end, Owner.POD | Owner.NODE, ref.namespace, account)
+            return HiddenEnd(end, Owner.POD | Owner.NODE, ref.namespace)
         may_be_own = bool(self._snapshot.backing_other_services)
         return HiddenEnd(end, Owner.ANY, service=ref if dialled else None, translated=dialled, may_be_own=may_be_own)
 

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from identity.spiffe import SpiffeID
 from policy.addresses import AddressSet
 from policy.cluster import policies_of
 from policy.flow import Direction, Endpoint
@@ -223,9 +222,7 @@ class TenantMatrix:
         ends = []
         for namespace, account in sorted(named):
             if namespace not in self.snapshot.namespaces:
-                name = (
-                    str(SpiffeID.of_service_account(trust_domain, namespace, account)) if account else f"{namespace}/*"
-                )
+                name = f"{namespace}/sa/{account}" if account else f"{namespace}/*"
                 if not account and any(other == namespace and own for other, own in named):
                     name += " (other ServiceAccounts)"
                 ends.append(HiddenEnd(name, self._pod_owner, namespace, account or NO_ACCOUNT))
