@@ -47,8 +47,9 @@ class Server:
         take([])
         self.watchers[plural].append(take)
         try:
-            while self._served(path):
+            while True:
                 await trio.sleep(5)
+                self._served(path)
         finally:
             self.watchers[plural].remove(take)
 
@@ -75,7 +76,7 @@ class Server:
 
 
 @pytest.fixture
-def writing(autojump_clock, monkeypatch):
+def writing(monkeypatch):
     """Starts the writer on a cluster with this many namespaces."""
 
     async def in_line(work, **_):  # the clock would jump while a thread worked
@@ -95,7 +96,7 @@ def writing(autojump_clock, monkeypatch):
     return start
 
 
-async def test_an_excerpt_is_written_only_when_it_changes_or_has_gone(writing):
+async def test_an_excerpt_is_written_only_when_it_changes_or_has_gone(writing, autojump_clock):
     async with writing(3) as server:
         assert server.written() == ["n0", "n1", "n2"]
         server.put(m.service_account("n1/web", "audit"))
@@ -111,7 +112,7 @@ async def test_an_excerpt_is_written_only_when_it_changes_or_has_gone(writing):
         assert server.written() == ["n0", "n2"]
 
 
-async def test_writes_keep_to_the_rate_and_the_heartbeat_names_those_that_wait(writing):
+async def test_writes_keep_to_the_rate_and_the_heartbeat_names_those_that_wait(writing, autojump_clock):
     async with writing(750) as server:
         await trio.sleep(120)
         times = [time for time, _ in server.writes]
@@ -121,7 +122,7 @@ async def test_writes_keep_to_the_rate_and_the_heartbeat_names_those_that_wait(w
         assert not server.heartbeats[0].vouches_for("n0")  # there were too many to name
 
 
-async def test_a_namespace_that_refuses_its_report_is_named_and_holds_up_no_other(writing):
+async def test_a_namespace_that_refuses_its_report_is_named_and_holds_up_no_other(writing, autojump_clock):
     async with writing(2) as server:
         server.written()
         server.refusing.add("n0")
@@ -137,7 +138,7 @@ async def test_a_namespace_that_refuses_its_report_is_named_and_holds_up_no_othe
         assert server.heartbeats[-1].outdated == ()
 
 
-async def test_there_is_no_heartbeat_while_a_watch_is_held_up(writing):
+async def test_there_is_no_heartbeat_while_a_watch_is_held_up(writing, autojump_clock):
     async with writing(1) as server:
         server.broken.add("clusteridentitypolicies")
         await trio.sleep(10)
@@ -149,7 +150,7 @@ async def test_there_is_no_heartbeat_while_a_watch_is_held_up(writing):
         assert server.heartbeats
 
 
-async def test_a_fault_is_logged_and_the_writer_starts_again(writing, monkeypatch):
+async def test_a_fault_is_logged_and_the_writer_starts_again(writing, autojump_clock, monkeypatch):
     async with writing(1) as server:
         server.written()
         with monkeypatch.context() as patch, structlog.testing.capture_logs() as logs:
