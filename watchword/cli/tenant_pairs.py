@@ -16,7 +16,7 @@ _Group = tuple[list[str], list[str], PortSet, tuple[Verdicts, ...]]
 
 def print_uncertain(pairs: Sequence[UncertainPair]) -> None:
     if pairs:
-        click.echo("\nThese connections are not certain to be denied, and depend on what you may not read:\n")
+        click.echo("\nThese may be allowed too. Each has an end, or a rule, that you may not read:\n")
         groups = _grouped(pairs)
         rows = (row for sources, ends, ports, [now] in groups for row in _rows(sources, ends, str(ports), *now))
         print_table(DIFF_HEADER[1:], rows)

@@ -89,7 +89,7 @@ def test_a_tenant_finds_their_own_denials_and_mends_them(mesh, tmp_path):
         assert (status, found["verdict"], found["ingress"]["step"]) == (1, "deny", "default")
         assert mesh.is_refused(name, server, 5432)
         kubectl("apply", "-f", "-", stdin=found["remedy"]["yaml"])
-        eventually(lambda name=name: mesh.is_open(name, server, 5432), SLOW)
+        eventually(lambda name=name: mesh.dial(name, server, 5432) == "connected", SLOW)
 
     assert tenant("explain", "client", "server", "5432").returncode == 0
     assert tenant("explain", "visiting/sa/guest", "server", "5432").returncode == 3  # its egress cannot be read

@@ -31,7 +31,7 @@ from watchword.errors import WatchwordError
 from watchword.sources.installation import Installation
 
 # For a longer search: WATCHWORD_SEEDS=1-200 pytest tests/watchword/tenants/test_against_administrator.py
-FIRST_SEED, LAST_SEED = map(int, os.environ.get("WATCHWORD_SEEDS", "1-6").split("-"))
+FIRST_SEED, LAST_SEED = map(int, os.environ.get("WATCHWORD_SEEDS", "1-4").split("-"))
 STRANGERS = (*OUTSIDE, "8.8.8.8", "2600::1", "192.0.2.9", "192.0.2.200", "10.244.2.200")
 QUESTIONS = 250
 

@@ -189,7 +189,7 @@ def test_the_matrix_keeps_what_is_certain_apart_from_the_rest(tenant, monkeypatc
     assert [(each["from"], each["ports"]) for each in inward] == [
         ([LEDGER], [{"protocol": "TCP", "first": 80, "last": 80}])
     ]
-    assert "depend on what you may not read" in tenant("matrix").stdout
+    assert "These may be allowed too" in tenant("matrix").stdout
     assert "without the uncertain connections" in tenant("matrix", "-o", "html").stdout
     assert [each["from"] for each in as_json(tenant, "matrix", "--from", "bank/*")[1]["uncertain"]] == [["bank/*"]]
     assert tenant("matrix", "--from", "nodes").exit_code == 0

@@ -105,8 +105,8 @@ class TenantSnapshot(Snapshot):
     def limit(self) -> FileFinding:
         """The warning for an answer that depends on what could not be read."""
         read = some_of(list(self.namespaces))
-        message = f"only namespace {read} was read, so the other namespaces' pods and policies, and nodes, are unknown"
-        return FileFinding("the cluster", None, None, message, warning=True)
+        message = f"their pods and policies are unknown, as are the nodes, since only namespace {read} was read"
+        return FileFinding("other namespaces", None, None, message, warning=True)
 
 
 def _warning(ref: Ref, message: str) -> FileFinding:
