@@ -47,6 +47,8 @@ _KINDS = _POLICIES | {
     "ServiceCIDR": _Kind("networking.k8s.io/v1", services.read_service_cidr, False),
     "TrustDomain": _Kind(f"{_OWN_GROUP}/v1alpha1", trust_domain.read_trust_domain, False),
 }
+# What Watchword itself writes. A saved copy may lie among manifests, and decides nothing.
+_REPORTS = ("FlowRecord", "FlowReport", "NamespaceReport")
 
 
 class ReadResult(NamedTuple):
@@ -121,6 +123,8 @@ def _identify(document: Field) -> str | None:
             document["apiVersion"].error(f"is {quote(version)}; for a {name} write {kind.api_version}")
         elif name in _POLICIES:
             document["apiVersion"].warn(f"this {name} of {quote(group)} is another project's, and is skipped")
+    elif group == _OWN_GROUP and name in _REPORTS:
+        return None
     elif group in (_UPSTREAM_GROUP, _OWN_GROUP):
         known = [other for other, kind in _KINDS.items() if kind.api_version.startswith(f"{group}/")]
         document["kind"].error(f"is {quote(name)}; write {closest(name, known) or one_of(known)}")

@@ -29,7 +29,7 @@ def about_record(record: LastingRecord, namespaces: Collection[str], since: date
     flows = [flow for flow in record.flows() if flow.subject.account]
     subjects = {flow.subject.account.namespace for flow in flows if flow.subject.account}
     until = record.until()
-    end = "now" if record.read_at else f"its latest flow, at {timestamp(until)}" if until else "when it was saved"
+    end = f"{'' if record.read_at else 'its latest flow, at '}{timestamp(until)}" if until else "when it was saved"
     if starts:
         first = min(starts.values())
         later = sorted(name for name, start in starts.items() if start > first + _SAME_START)
@@ -64,7 +64,7 @@ def about_lag(now: datetime, since: datetime | None) -> Remark:
     """A node reports a new flow soon, but one that merely goes on only now and then."""
     if since and since > now - _MAX_LAG:
         return Remark("--since may hide flows that still go on, since the record's times lag by up to 30 minutes", True)
-    return Remark("the record has a new flow within about two minutes, and its counts and times lag by up to 30")
+    return Remark("the record has a new flow within about two minutes, but counts and times lag by up to 30 minutes")
 
 
 def about_agents_logs(begins: Mapping[str, datetime], since: datetime | None) -> Iterator[Remark]:

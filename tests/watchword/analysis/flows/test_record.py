@@ -144,6 +144,11 @@ def test_two_copies_of_a_record_count_a_flow_once_and_keep_what_has_expired(watc
     assert [row[-1] for row in rows_of(watchword("flows", "-f", "new", "-f", "old"))] == ["9", "7"]
 
 
+def test_a_saved_record_among_manifests_is_no_error(watchword):
+    result = watchword("check", "-", stdin=saved(*WEEK, *SHOP))
+    assert (result.exit_code, "0 errors" in result.stdout) == (0, True)
+
+
 def test_a_tenant_sees_what_was_dialled_and_an_administrator_who_answered(watchword):
     denial = {"deniedByDestination": True, "count": 3, **REFUSED}
     tenants = records(withheld(WEB, "pay/svc/gateway:80", **denial), withheld(WEB, "*", count=2))

@@ -61,7 +61,7 @@ def ask(watchword):
 @pytest.mark.parametrize(
     ("paths", "count", "sentence"),
     [
-        (WHOLE | LOGS, "101", f"note: the record covers {ago(days=7)} to now"),
+        (WHOLE | LOGS, "101", f"note: the record covers {ago(days=7)} to 2"),
         (OWN, "100", "note: you may read only the record of shop"),
         (WHOLE, "100", "note: only the record was read: you may not read the agents' logs"),
         (WHOLE | {AGENTS: []}, "100", "warning: only the record was read: namespace watchword holds no"),

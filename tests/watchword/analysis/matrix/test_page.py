@@ -143,6 +143,13 @@ def test_the_graph_follows_the_calls_and_shows_what_was_not_used(watchword):
         assert texts(browser, ".row.end.framed .name") == ["db", "web"]
         assert browser.execute_script(TANGLED) == []
 
+        # A namespace that is open within itself has an arrow for each workload, and not one for each pair.
+        small = [m.controller(f"shop/{name}") for name in ("web", "api", "db", "cart", "pay")]
+        browser.get(page_of(watchword, "open.html", small, "--flows", "-", stdin=saved(report("shop"), *flows)))
+        shown().select_by_value("inside")
+        assert (len(texts(browser, ".edge")), browser.execute_script(TANGLED)) == (5 + 4, [])
+        assert "All of shop → shop/deploy/web: all" in texts(browser, ".edge.unused title")
+
         # With no report of what the record covers, nothing may be called unused.
         browser.get(page_of(watchword, "vague.html", cluster, "--flows", "-", stdin=saved(*flows)))
         assert texts(browser, ".edge.unused") == []

@@ -16,10 +16,13 @@ function noteOf(group) {
 }
 
 function widthOf(item) {
-  const measured = (text, font) => Object.assign(ruler, { font: `${font} system-ui, sans-serif` }).measureText(text).width;
+  const measured = (text, font) => {
+    ruler.font = `${font} system-ui, sans-serif`;
+    return ruler.measureText(text).width;
+  };
   if (item.group) return measured(shortened(item.label, MAX_LABEL), "13px") + 2 * GAP;
   const name = measured(shortened(item.name, MAX_LABEL), "600 13px");
-  return item === hub ? name + 2 * GAP : 24 + name + measured(noteOf(item), "11px") + 2 * GAP;
+  return item.isHub ? name + 2 * GAP : 24 + name + measured(noteOf(item), "11px") + 2 * GAP;
 }
 
 class Graph {
@@ -41,7 +44,7 @@ class Graph {
     [this.#edges, this.#routes] = [edges, routes];
 
     const boxesOf = Map.groupBy(boxes, (box) => box.item);
-    const items = [hub, ...groups.flatMap((group) => [group, ...group.members])].filter((item) => boxesOf.has(item));
+    const items = [...hubs, ...groups.flatMap((group) => [group, ...group.members])].filter((item) => boxesOf.has(item));
     this.#rows = new Map(items.map((item) => [item, boxesOf.get(item).map((box) => this.#row(box))]));
     const linked = new Set(edges.flatMap(({ from, to }) => [from, to, from.group, to.group]));
     this.#mark("chosen", (item) => item === focus);
@@ -84,12 +87,12 @@ class Graph {
 
   #row({ item, x, y, width, framed }) {
     const isGroup = groups.includes(item);
-    const indent = item === hub ? width / 2 : framed ? GAP : 24;
+    const indent = item.isHub ? width / 2 : framed ? GAP : 24;
     const touches = (edge) => [edge.from, edge.to].some((other) => other === item || other.group === item);
     return svg(
       "g",
       {
-        class: `row ${item === hub ? "hub" : isGroup ? "group" : "end"}${framed ? " framed" : ""}`,
+        class: `row ${item.isHub ? "hub" : isGroup ? "group" : "end"}${framed ? " framed" : ""}`,
         transform: `translate(${x} ${y})`,
         role: "button",
         tabindex: -1,
@@ -101,7 +104,7 @@ class Graph {
         pointerleave: () => this.light(null),
       },
       svg("title", {}, item.name),
-      svg("rect", { width, height: ROW, rx: item === hub ? ROW / 2 : 6 }),
+      svg("rect", { width, height: ROW, rx: item.isHub ? ROW / 2 : 6 }),
       isGroup ? this.#heading(item, width) : label(indent, item.label ?? item.name, MAX_LABEL),
     );
   }

@@ -3,7 +3,7 @@
 // The library dagre lays out whatever has an arrow, from left to right along the calls, and keeps each expanded group
 // together. The rest is listed below that, in columns. So after a filter, the graph holds only what is left.
 //
-// The hub and the groups that are not namespaces, such as Outside, get one place as clients and another as servers.
+// The hubs and the groups that are not namespaces, such as Outside, get one place as clients and another as servers.
 // With a single place, each would close a cycle through the whole graph.
 
 // Sizes are in pixels.
@@ -25,8 +25,8 @@ function layOut(edges, widthOf, room) {
   const routed = edges.length <= MAX_ROUTED_EDGES;
   const drawing = routed && edges.length ? alongCalls(edges, widthOf) : emptyDrawing();
   const placed = new Set(drawing.boxes.map((box) => box.item));
-  const withHub = !routed && edges.some((edge) => edge.from === hub || edge.to === hub);
-  listTheRest(drawing, placed, withHub, Math.max(room, drawing.width));
+  const inUse = new Set(routed ? [] : edges.flatMap(({ from, to }) => [from, to]));
+  listTheRest(drawing, placed, hubs.filter((hub) => inUse.has(hub)), Math.max(room, drawing.width));
   if (!routed) {
     const boxOf = new Map(drawing.boxes.map((box) => [box.item, box]));
     for (const edge of edges) drawing.routes.set(edge, straight(boxOf.get(edge.from), boxOf.get(edge.to)));
@@ -38,7 +38,7 @@ const emptyDrawing = () => ({ boxes: [], cards: [], routes: new Map(), width: 0,
 
 /** A heavier edge is kept shorter and straighter, and is the last to be drawn backwards in a cycle. */
 function weightOf(edge) {
-  if (edge.from === hub || edge.to === hub) return 1;
+  if (edge.from.isHub || edge.to.isHub) return 1;
   return edge.use === "unused" ? 2 : 4;
 }
 
@@ -57,7 +57,8 @@ function alongCalls(edges, widthOf) {
   const nodesOf = new Map(edges.map((edge) => [edge, [nodeOf(edge.from, "client"), nodeOf(edge.to, "server")]]));
   for (const [edge, [from, to]] of nodesOf) if (from !== to) graph.setEdge(from, to, { weight: weightOf(edge) });
   // An expanded group must be as wide as its heading. One with an arrow inside has two columns, which is enough.
-  const wide = new Set(graph.edges().filter(({ v, w }) => graph.parent(v) === graph.parent(w)).map(({ v }) => graph.parent(v)));
+  const inner = graph.edges().filter(({ v, w }) => graph.parent(v) === graph.parent(w));
+  const wide = new Set(inner.map(({ v }) => graph.parent(v)));
   for (const id of graph.nodes().filter((each) => graph.parent(each) && !wide.has(graph.parent(each)))) {
     graph.node(id).width = Math.max(graph.node(id).width, widthOf(graph.node(graph.parent(id)).item) - 2 * GAP);
   }
@@ -68,7 +69,7 @@ function alongCalls(edges, widthOf) {
   dagre.layout(graph);
 
   const nodes = graph.nodes().map((id) => graph.node(id));
-  const [outlines, leaves] = [true, false].map((wanted) => nodes.filter(({ item }) => Boolean(item.expanded) === wanted));
+  const [outlines, leaves] = [nodes.filter(({ item }) => item.expanded), nodes.filter(({ item }) => !item.expanded)];
   // dagre leaves no room for a group's heading, so whatever is below a group's top edge moves down by one row.
   const tops = [...new Set(outlines.map(({ y, height }) => Math.round(y - height / 2)))];
   const lowered = (y) => y + ROW * tops.filter((top) => top + 1 < y).length;
@@ -103,7 +104,8 @@ function alongCalls(edges, widthOf) {
       // dagre keeps a lane free for the edge in each column that it passes, and the route runs the length of that.
       const lanes = graph.edge(from, to).points.slice(1, -1).filter(({ x }) => columns.has(x));
       const sides = start.x < end.x ? [-0.5, 0.5] : [0.5, -0.5];
-      route.splice(1, 0, ...lanes.flatMap(({ x, y }) => sides.map((side) => ({ x: x + side * columns.get(x), y: lowered(y) }))));
+      const endsOf = ({ x, y }) => sides.map((side) => ({ x: x + side * columns.get(x), y: lowered(y) }));
+      route.splice(1, 0, ...lanes.flatMap(endsOf));
       for (const [box, point, next] of [[start, route[0], route[1]], [end, route.at(-1), route.at(-2)]]) {
         getOrAdd(getOrAdd(meetings, box, () => new Map()), point.x, () => []).push({ point, toward: next.y });
       }
@@ -123,18 +125,19 @@ function spread(meeting) {
 
 /** The two ends of a route. `facing` is 1 on a box's right side, and -1 on its left. */
 function straight(start, end) {
-  const side = (box, facing, offset = 0) => ({ x: box.x + (facing > 0 ? box.width : 0), y: box.y + ROW / 2 + offset, facing });
+  const side = ({ x, y, width }, facing, offset = 0) =>
+    ({ x: facing > 0 ? x + width : x, y: y + ROW / 2 + offset, facing });
   if (start.x === end.x) return [side(start, 1, -7), side(end, 1, 7)];
   const forward = start.x < end.x ? 1 : -1;
   return [side(start, forward), side(end, -forward)];
 }
 
 /** Adds a card for each group that has items with no place yet, to whichever column is shortest. */
-function listTheRest(drawing, placed, withHub, room) {
+function listTheRest(drawing, placed, usedHubs, room) {
   const count = Math.max(1, Math.floor((room - 2 * MARGIN + 3 * GAP) / (LISTED_WIDTH + 3 * GAP)));
   const bottoms = new Array(count).fill(drawing.height + MARGIN);
   const pitch = count > 1 ? (room - 2 * MARGIN - LISTED_WIDTH) / (count - 1) : 0;
-  for (const group of withHub ? [hub, ...groups] : groups) {
+  for (const group of [...usedHubs, ...groups]) {
     const members = group.expanded ? group.members.filter((end) => !placed.has(end)) : [];
     if (placed.has(group) && !members.length) continue;
     const column = bottoms.indexOf(Math.min(...bottoms));

@@ -3,25 +3,28 @@
 // An end is a workload, a node, a range of outside addresses, a foreign identity or a DNS name. A block says that each
 // of some ends can reach each of some others, on certain ports.
 //
-// An item is something that an arrow can start or stop at: a collapsed group, one end of an expanded group, or the hub.
+// An item is something that an arrow can start or stop at: a collapsed group, one end of an expanded group, or a hub.
 // An edge gathers all the allowed pairs from one item's ends to another's.
 //
-// The hub stands for most of the cluster. If most workloads reach one end on the same ports, as they do with DNS, those
-// pairs are drawn as one arrow from the hub. The same goes for one end that reaches most workloads. A pair
-// that was really used keeps its own arrow, unless most of the cluster used that end.
+// A hub stands for most of the cluster, or for all of one namespace. If most workloads reach one end on the same ports,
+// as they do with DNS, those pairs are drawn as one arrow from the cluster's hub. If all of a namespace's do, as where
+// it is open within itself, they are one arrow from that namespace's hub. The same goes for one end that reaches them.
+// A pair that was really used keeps its own arrow, unless the hub's other workloads have used that end too.
 
 const { ends, portResults, blocks, notes, useNotes } = JSON.parse(byId("data").textContent);
 
 // This share of the workloads, or of the namespaces, counts as most of the cluster, if there are more than FEW in all.
 const COMMON_SHARE = 2 / 3;
 const FEW = 7;
+const MIN_HUB_SIZE = 4; // a namespace with fewer workloads has no hub
 
 const workloads = ends.filter((end) => end.kind === "workload");
 
 const GROUP_NAMES = { node: "Nodes", outside: "Outside", foreign: "Foreign", name: "DNS names" };
 
 /** An end's name within its group. Most workloads are Deployments, so that kind goes without saying. */
-const shortName = ({ name, namespace }) => (namespace ? name.slice(namespace.length + 1).replace(/^deploy\//, "") : name);
+const shortName = ({ name, namespace }) =>
+  (namespace ? name.slice(namespace.length + 1).replace(/^deploy\//, "") : name);
 
 /** A group for each namespace, and one for each other kind of end. */
 const groups = [...Map.groupBy(ends, (end) => `${end.kind} ${end.namespace}`).values()].map((members) => {
@@ -35,7 +38,9 @@ const groups = [...Map.groupBy(ends, (end) => `${end.kind} ${end.namespace}`).va
 
 const namespaces = groups.filter((group) => group.kind === "workload");
 
-const hub = { name: "Most of the cluster", members: workloads };
+const clusterHub = { name: "Most of the cluster", members: workloads, isHub: true };
+for (const group of namespaces) group.hub = { name: `All of ${group.name}`, members: group.members, isHub: true };
+const hubs = [clusterHub, ...namespaces.map((group) => group.hub)];
 
 const itemOf = (end) => (end.group.expanded ? end : end.group);
 
@@ -89,8 +94,8 @@ function getOrAdd(map, key, make) {
   return map.get(key);
 }
 
-/** For each end, the ports on which most of the cluster reaches it ("in"), or is reached by it ("out"). */
-function commonPorts(direction, some = blocks) {
+/** For each end, by the ports: the hubs that reach it ("in"), or are reached by it ("out"). */
+function commonHubs(direction, some = blocks) {
   const peers = new Map();
   for (const block of some) {
     const [own, others] = direction === "in" ? [block.to, block.from] : [block.from, block.to];
@@ -98,15 +103,28 @@ function commonPorts(direction, some = blocks) {
     for (const end of own) getOrAdd(getOrAdd(peers, end, () => new Map()), block.ports, () => []).push(inside);
   }
   const isMost = (number, all) => all.length > FEW && number >= all.length * COMMON_SHARE;
-  const isCommon = (others) =>
-    isMost(new Set(others).size, workloads) || isMost(new Set(others.map((end) => end.group)).size, namespaces);
-  const portsOf = (end) => [...(peers.get(end) ?? [])].filter(([, lists]) => isCommon(lists.flat()));
-  return new Map(ends.map((end) => [end, new Set(portsOf(end).map(([ports]) => ports))]));
+  const hubsOf = (end, lists) => {
+    const others = new Set(lists.flat());
+    const byGroup = Map.groupBy(others, (other) => other.group);
+    if (isMost(others.size, workloads) || isMost(byGroup.size, namespaces)) return [clusterHub];
+    const isWhole = (group, own) => own.length + (group === end.group && !others.has(end)) === group.members.length;
+    const whole = [...byGroup].filter(([group, own]) => group.members.length >= MIN_HUB_SIZE && isWhole(group, own));
+    return whole.map(([group]) => group.hub);
+  };
+  const byPorts = (end) => [...(peers.get(end) ?? [])].map(([ports, lists]) => [ports, hubsOf(end, lists)]);
+  return new Map(ends.map((end) => [end, new Map(byPorts(end))]));
 }
 
-const [commonIn, commonOut] = [commonPorts("in"), commonPorts("out")];
-const usedPairs = blocks.flatMap(({ used = [], ports }) => used.map(({ from, to }) => ({ from: [from], to: [to], ports })));
-const [usedIn, usedOut] = [commonPorts("in", usedPairs), commonPorts("out", usedPairs)];
+/** The hub that stands for `peer` among those that `end` has on these ports, if any. A collapsed group needs none. */
+function hubFor(common, end, peer, ports) {
+  const found = (peer.kind === "workload" && common.get(end).get(ports)) || [];
+  return found.find((hub) => hub === clusterHub || (hub === peer.group.hub && peer.group.expanded));
+}
+
+const [commonIn, commonOut] = [commonHubs("in"), commonHubs("out")];
+const usedPairs = blocks.flatMap(({ used = [], ports }) =>
+  used.map(({ from, to }) => ({ from: [from], to: [to], ports })));
+const [usedIn, usedOut] = [commonHubs("in", usedPairs), commonHubs("out", usedPairs)];
 
 /** All the allowed pairs from the ends of one item to those of another. */
 class Edge {
@@ -154,18 +172,22 @@ class Edge {
   }
 }
 
-/** The edges to draw. With an item in focus, only its own. They bypass the hub, unless the focus is the hub itself. */
+/** The edges to draw. With an item in focus, only its own. They bypass the hubs, unless the focus is a hub. */
 function edgesFor(shown, focus) {
   const edges = new Map();
-  const focused = new Set(focus === hub ? [] : focus?.members);
+  const focused = new Set(focus?.isHub ? [] : focus?.members);
   forEachPair(shown, (source, destination, block) => {
     let [from, to] = [itemOf(source), itemOf(destination)];
     const [into, outOf] = SHOWN.used(source, destination, block) ? [usedIn, usedOut] : [commonIn, commonOut];
     if (focused.size) {
       if (!focused.has(source) && !focused.has(destination)) return;
-    } else if (source.kind === "workload" && into.get(destination).has(block.ports)) from = hub;
-    else if (destination.kind === "workload" && outOf.get(source).has(block.ports)) to = hub;
-    else if (focus === hub) return;
+    } else {
+      const fromHub = hubFor(into, destination, source, block.ports);
+      const toHub = hubFor(outOf, source, destination, block.ports);
+      if (fromHub && (fromHub === clusterHub || toHub !== clusterHub)) from = fromHub;
+      else to = toHub ?? to;
+      if (focus && from !== focus && to !== focus) return;
+    }
     const outgoing = getOrAdd(edges, from, () => new Map());
     getOrAdd(outgoing, to, () => new Edge(from, to)).add(source, destination, block);
   });

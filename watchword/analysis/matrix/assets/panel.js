@@ -33,7 +33,7 @@ function showItem(item, edges, on) {
     crowdNotice(edges),
     html("h2", {}, item.name),
     html("div", { class: "faint" }, aboutItem(item)),
-    item.members.length > 1 && item !== hub && !item.expanded &&
+    item.members.length > 1 && !item.isHub && !item.expanded &&
       html("p", {}, html("button", { click: () => on.expand(item, true) }, "Expand")),
     listed("Reached by", having(false, true), (edge) => edge.nameOf("sources")),
     listed("Reaches", having(true, false), (edge) => edge.nameOf("destinations")),
@@ -43,7 +43,8 @@ function showItem(item, edges, on) {
 }
 
 function aboutItem(item) {
-  if (item === hub) return "Two thirds of the workloads, or some in two thirds of the namespaces.";
+  if (item.isHub && item !== clusterHub) return "What every workload of this namespace has in common.";
+  if (item.isHub) return "Two thirds of the workloads, or some in two thirds of the namespaces.";
   if (!item.group) return counted(item.members.length, { outside: "range", foreign: "end" }[item.kind] ?? item.kind);
   if (item.otherMesh) return `Not enrolled, and left to ${item.otherMesh}`;
   if (item.kind === "workload") return item.mesh === "disabled" ? "Not enrolled" : `Enrolled, in ${item.mesh}`;
