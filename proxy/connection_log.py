@@ -1,15 +1,34 @@
 """Logging and counting each connection, denial and cut. The counts stay exact even when the log is rate-limited."""
 
-import structlog
+import time
 
+import structlog
+from msgspec import Struct, field
+
+from kernel.inet import address_from
+from policy.cluster import Cluster
 from policy.decide import Answer, decide, is_silent
 from policy.federated_egress import decide_before_handshake
 from policy.flow import Direction, Flow
+from policy.frontend_decision import Dialled
+from policy.ports import Protocol
 from proxy.flow_counter import OPENED_OUTCOMES, FlowCounter, destination_denial
 from proxy.meter import TrafficCounter, pair_labels, verdict_labels
 from proxy.node_context import NodeContext
+from proxy.unproxied.routes import route_via
 
 log = structlog.get_logger()
+
+
+class Usage(Struct, gc=False):
+    """What is kept of one connection that the proxy carries, for the line that the log gets at its end."""
+
+    source_port: int
+    service: str | None = None  # that the client dialled
+    sent: int = 0  # the application's bytes, from this node's pod
+    received: int = 0
+    since: float = field(default_factory=time.monotonic)
+    seconds: float | None = None  # how long it lasted, if the relay has measured that
 
 
 class LoggedDecision:
@@ -19,9 +38,9 @@ class LoggedDecision:
     """
 
     __slots__ = (
-        *("_counters", "_direction", "_line", "_seen", "_source", "_unenforced_denial"),
+        *("_counters", "_described", "_direction", "_line", "_seen", "_source", "_unenforced_denial"),
         *("answer", "far_end", "flow", "pair"),
-        *("_audit", "_context", "_flow_counters", "_is_dropped", "maybe_translated"),
+        *("_audit", "_context", "_flow_counters", "maybe_translated"),
     )
 
     def __init__(
@@ -43,11 +62,11 @@ class LoggedDecision:
         self.far_end: LoggedDecision | None = None  # the other direction's, if no other agent logs that
         self._direction = direction
         self._source = flow.source.fields()
-        self._line = {**_describe(self._seen, 0, direction), **answer.fields(), "by": by}
+        self._described = _describe(self._seen, 0, direction)
+        self._line = {**self._described, **answer.fields(), "by": by}
         meter = view.meter
         self._context = view
         self._flow_counters: dict[tuple[str, object], FlowCounter] = {}  # for the flow record, by outcome and Service
-        self._is_dropped: bool | None = None
         self.maybe_translated = False  # the client may have dialled another address, though no Service is known
 
         # The node table reports only some of what it allows, so its connections go to a counter that nobody reads.
@@ -90,10 +109,8 @@ class LoggedDecision:
 
     def is_dropped_at_destination(self) -> bool:
         """Whether the server's side denies this flow in silence."""
-        if self._is_dropped is None:
-            denial = destination_denial(self._context.cluster, self.flow, observing=self._context.observing)
-            self._is_dropped = denial is not None and is_silent(denial, self.flow, Direction.INGRESS)
-        return self._is_dropped
+        denial = destination_denial(self._context.cluster, self.flow, observing=self._context.observing)
+        return denial is not None and is_silent(denial, self.flow, Direction.INGRESS)
 
     def _new_flow_counter(self, outcome: str, service: str) -> FlowCounter:
         context, direction, answer, audit = self._context, self._direction, self.answer, self._audit
@@ -129,6 +146,28 @@ class LoggedDecision:
         )
         if self.far_end:
             self.far_end.log(source_port, outcome)
+
+    def log_end(self, usage: Usage) -> None:
+        """Like the function `log_end`, and faster."""
+        _log_end(self._described | {"source": {**self._source, "port": usage.source_port}}, usage)
+
+
+def service_at(cluster: Cluster, dialled: str) -> str | None:
+    """The Service that a TCP client reaches at this ADDRESS:PORT, as NAMESPACE/svc/NAME:PORT."""
+    host, _, port = dialled.rpartition(":")
+    return route_via(cluster, Dialled(address_from(host.strip("[]")), Protocol.TCP, int(port))).service or None
+
+
+def log_end(flow: Flow, direction: Direction, usage: Usage) -> None:
+    """Log the end of a connection that the proxy has carried, whatever has ended it."""
+    _log_end(_describe(flow, usage.source_port, direction), usage)
+
+
+def _log_end(line: dict[str, object], usage: Usage) -> None:
+    if usage.service:
+        line["service"] = usage.service
+    seconds = round(time.monotonic() - usage.since, 6) if usage.seconds is None else usage.seconds
+    log.info("connection ended", **line, sent_bytes=usage.sent, received_bytes=usage.received, seconds=seconds)
 
 
 def log_observation(flow: Flow, source_port: int, direction: Direction, denial: Answer) -> None:
