@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import click
 
 from watchword.analysis.matrix.ports import PortSet
-from watchword.analysis.tenants.matrix import UncertainPair, Verdicts
+from watchword.analysis.tenants.matrix import UncertainPair
+from watchword.analysis.tenants.pairs import Verdicts
 from watchword.analysis.tenants.verdicts import TenantVerdict
 from watchword.cli.output import print_table
 

@@ -25,7 +25,7 @@ from policy.objects import Ref
 from watchword.issuer.excerpts import Excerpter
 from watchword.kube import names, shapes
 from watchword.kube.api import Api, ApiError, Json
-from watchword.kube.excerpt import HEARTBEAT_INTERVAL, HEARTBEAT_LEASE, Heartbeat
+from watchword.kube.excerpt import HEARTBEAT_INTERVAL, HEARTBEAT_LEASE, ExcerptHeartbeat
 from watchword.kube.resources import (
     CLUSTER_VIEW,
     DAEMON_SETS,
@@ -183,7 +183,9 @@ class ExcerptWriter:
     async def _vouch(self, time: datetime, outdated: tuple[str, ...]) -> None:
         last_time, last_outdated = self._vouched
         is_due = outdated != last_outdated or trio.current_time() - last_time >= HEARTBEAT_INTERVAL.total_seconds()
-        if is_due and await self._send(LEASES, self._namespace, HEARTBEAT_LEASE, Heartbeat(time, outdated).to_lease()):
+        if is_due and await self._send(
+            LEASES, self._namespace, HEARTBEAT_LEASE, ExcerptHeartbeat(time, outdated).to_lease()
+        ):
             self._vouched = trio.current_time(), outdated
 
     async def _send(self, resource: Resource, namespace: str, name: str, body: Json) -> bool:

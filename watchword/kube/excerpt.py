@@ -136,7 +136,7 @@ class Excerpt(_Part, frozen=True):
     nodes: tuple[NodeExcerpt, ...] = ()
 
 
-class Heartbeat(NamedTuple):
+class ExcerptHeartbeat(NamedTuple):
     """The leader's word that the excerpts were up to date at some time, except for some namespaces'."""
 
     time: datetime

@@ -6,6 +6,7 @@ matches it. watchword.analysis.tenants knows them, and takes them as "may match"
 
 from collections.abc import Iterable, Iterator
 from ipaddress import ip_address, ip_network
+from typing import Any
 
 from identity.bundle import TrustBundle
 from identity.bundle_text import read_pem_bundle
@@ -83,7 +84,7 @@ def manifests_in(excerpt: Excerpt, namespace: str) -> Iterator[Manifest]:
         subject = Subject(tuple(each for each in selections if isinstance(each, Pods | LocalIdentities)))
         ingress, egress = (tuple(_rule(rule, namespace) for rule in rules) for rules in (policy.ingress, policy.egress))
         tier = Tier[policy.tier.upper()]
-        document = {"spec": {"ingress": [{}] * len(ingress), "egress": [{}] * len(egress)}}
+        document: dict[str, Any] = {"spec": {"ingress": [{}] * len(ingress), "egress": [{}] * len(egress)}}
         yield Manifest(Policy(ref, tier, subject, ingress, egress, rank, policy.isolates, policy.audit_only), document)
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from identity.svid import CertificateError
 from policy.objects import Namespace
-from watchword.kube.excerpt import STALE_AFTER, Excerpt, Heartbeat
+from watchword.kube.excerpt import STALE_AFTER, Excerpt, ExcerptHeartbeat
 from watchword.sources.excerpts import addresses_in, installation_of, manifests_in
 from watchword.sources.files import FileFinding, Manifest
 
@@ -46,7 +46,7 @@ class NamespaceFacts(NamedTuple):
             return self._replace(doubt=f"cannot be read ({error}); use the same version of watchword as the cluster")
         return self._replace(excerpt=excerpt, doubt=f"may be out of date, since no issuer vouches for it; {_ASK}")
 
-    def with_heartbeat(self, heartbeat: Heartbeat | None, now: datetime) -> "NamespaceFacts":
+    def with_heartbeat(self, heartbeat: ExcerptHeartbeat | None, now: datetime) -> "NamespaceFacts":
         if self.excerpt is None or heartbeat is None:
             return self
         document = next(document for found, document in self.manifests if isinstance(found, Namespace))

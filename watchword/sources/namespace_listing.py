@@ -8,7 +8,7 @@ import trio
 
 from watchword.kube import names
 from watchword.kube.api import Api, ApiError, Json
-from watchword.kube.excerpt import HEARTBEAT_LEASE, Heartbeat
+from watchword.kube.excerpt import HEARTBEAT_LEASE, ExcerptHeartbeat
 from watchword.kube.resources import (
     ADDRESS_CLAIMS,
     LEASES,
@@ -48,8 +48,8 @@ def read_namespaces(api: Api, wanted: Iterable[str], refusal: ApiError) -> list[
                 raise
             errors[name] = error
     if not found:
-        name, error = next(iter(errors.items()))
-        advice = f"nor can namespace {name} be read by itself ({error}); name a namespace of yours with -n"
+        name, reason = next(iter(errors.items()))
+        advice = f"nor can namespace {name} be read by itself ({reason}); name a namespace of yours with -n"
         raise ApiError(f"{refusal}; {advice}", refusal.status)
     return found
 
@@ -64,7 +64,7 @@ def _read(api: Api, name: str) -> NamespaceFacts:
     if first.excerpt is None:
         return first
     lease = _find(api, LEASES.path(first.excerpt.settings.system_namespace, HEARTBEAT_LEASE))
-    heartbeat = Heartbeat.from_lease(lease) if lease else None
+    heartbeat = ExcerptHeartbeat.from_lease(lease) if lease else None
     return facts.with_report(_find(api, path)).with_heartbeat(heartbeat, datetime.now(UTC))
 
 

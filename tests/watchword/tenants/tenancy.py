@@ -10,7 +10,7 @@ from watchword.analysis.placement import manifest_of
 from watchword.analysis.tenants.snapshot import TenantSnapshot
 from watchword.issuer.excerpts import Excerpter
 from watchword.kube.api import Api, ApiError
-from watchword.kube.excerpt import Heartbeat
+from watchword.kube.excerpt import ExcerptHeartbeat
 from watchword.observability.condition import Condition
 from watchword.sources.files import objects_of
 from watchword.sources.installation import Installation
@@ -43,7 +43,7 @@ def tenant_snapshot(documents, namespaces, installation=INSTALLATION):
     facts = [
         NamespaceFacts(name, [manifest_of(each) for each in documents if is_in(each, name)])
         .with_report(reports[name])
-        .with_heartbeat(Heartbeat(now), now)
+        .with_heartbeat(ExcerptHeartbeat(now), now)
         for name in namespaces
     ]
     return TenantSnapshot(facts, Installation())
@@ -58,7 +58,7 @@ class ApiServer:
             each | {"metadata": each["metadata"] | {"uid": each["metadata"]["name"]}} for each in documents
         ]
         self.reports = reports_of(documents, state_of=state_of)
-        self.heartbeat = Heartbeat(datetime.now(UTC))
+        self.heartbeat = ExcerptHeartbeat(datetime.now(UTC))
         monkeypatch.setenv("KUBECONFIG", "/nonexistent")
         monkeypatch.setattr(Api, "_connect", lambda _: None)
         monkeypatch.setattr(Api, "call", self._call)

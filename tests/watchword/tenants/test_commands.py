@@ -8,7 +8,7 @@ import pytest
 
 from tests import manifests as m
 from tests.watchword.tenants.tenancy import ApiServer, healthy
-from watchword.kube.excerpt import Heartbeat
+from watchword.kube.excerpt import ExcerptHeartbeat
 from watchword.observability.agent_state import NoReport
 from watchword.observability.condition import HealthIssue, NamedCount
 
@@ -123,7 +123,7 @@ def test_a_denial_of_another_namespaces_client_comes_with_a_remedy_that_works(te
 
 
 def stale(server):
-    server.heartbeat = Heartbeat(server.heartbeat.time - timedelta(minutes=2))
+    server.heartbeat = ExcerptHeartbeat(server.heartbeat.time - timedelta(minutes=2))
 
 
 def excerpt_of(server):
@@ -212,6 +212,11 @@ def test_a_diff_is_unqualified_only_if_nothing_can_change(tenant, monkeypatch):
     for output in ("table", "markdown"):
         shown = tenant("diff", "--to", "new.json", "-o", output).stdout
         assert ("No connection is certain to change." in shown, "may open" in shown) == (True, True)
+
+
+def test_enforcing_may_close_what_another_namespace_only_audits(tenant, monkeypatch):
+    ApiServer(monkeypatch, *CLUSTER)
+    assert tenant("diff", "--enforce").exit_code == 3
 
 
 @pytest.mark.parametrize(

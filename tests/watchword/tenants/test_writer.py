@@ -12,7 +12,7 @@ from tests import manifests as m
 from watchword.issuer import excerpt_writer
 from watchword.issuer.excerpts import Excerpter
 from watchword.kube.api import ApiError
-from watchword.kube.excerpt import Heartbeat
+from watchword.kube.excerpt import ExcerptHeartbeat
 
 AGENTS = m.controller("watchword/watchword-agent", "DaemonSet")
 DENY_ALL = m.cluster_identity_policy("closed", subject={"namespaces": ["n0"]}, defaultDeny=["Ingress"])
@@ -56,7 +56,7 @@ class Server:
     async def call(self, method, path, body, **query):
         namespace = path.split("/")[-3]
         if body["kind"] == "Lease":
-            self.heartbeats.append(Heartbeat.from_lease(body))
+            self.heartbeats.append(ExcerptHeartbeat.from_lease(body))
             return
         self.writes.append((trio.current_time(), namespace))
         if namespace in self.refusing:

@@ -7,5 +7,6 @@ the same one. The modules build on each other in this order:
 - hidden_ends describes an end that the user may not read, by what is known of it.
 - matching says whether a rule matches: yes, no or maybe.
 - verdicts finds every answer that `decide` could give.
+- pairs does that on every port.
 - cases (for `explain`), matrix (for `matrix` and `diff`) and lint (for `check`) ask the commands' questions.
 """

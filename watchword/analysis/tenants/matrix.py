@@ -7,35 +7,29 @@ every other namespace, the nodes, and the other addresses in the cluster's netwo
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from policy.addresses import AddressSet
-from policy.cluster import policies_of
-from policy.flow import Direction, Endpoint
+from policy.flow import Direction
 from policy.objects import NAMESPACE_NAME_LABEL, NO_ACCOUNT
 from policy.peers import Identity, LocalIdentities, Peer, Pods, ServiceEndpoints
 from policy.rules import Policy, Rule
 from watchword.analysis.foreign_identities import shared_networks
 from watchword.analysis.matrix.ends import EndKind, MatrixEnd
-from watchword.analysis.matrix.evaluator import MatrixEvaluator, port_sets_of
+from watchword.analysis.matrix.evaluator import MatrixEvaluator
 from watchword.analysis.matrix.grid import Block, Value
-from watchword.analysis.matrix.ports import EVERY_PORT, PortSet, partition
+from watchword.analysis.matrix.ports import EVERY_PORT, PortSet
 from watchword.analysis.matrix.selection import select
 from watchword.analysis.ranges import describe
 from watchword.analysis.tenants.cases import TenantResolver
 from watchword.analysis.tenants.hidden_ends import UNNAMED, HiddenEnd, Owner
 from watchword.analysis.tenants.matching import may_match_pods_of
+from watchword.analysis.tenants.pairs import PairEvaluator, Row, Verdicts
 from watchword.analysis.tenants.snapshot import TenantSnapshot
-from watchword.analysis.tenants.verdicts import End, PossibleAnswers, Sides, TenantVerdict, sides_of
+from watchword.analysis.tenants.verdicts import TenantVerdict
 from watchword.sources.excerpts import WITHHELD_PODS
-
-Row = MatrixEnd | HiddenEnd
-Verdicts = tuple[TenantVerdict, TenantVerdict]  # of egress and of ingress
-_ABSENT = TenantVerdict.DENY, TenantVerdict.DENY  # of a pair that has no IP version in common, or that a state lacks
 
 
 class UncertainPair(NamedTuple):
@@ -70,7 +64,9 @@ class TenantMatrix:
         self.snapshot = self._snapshots[-1]
         self.ends = list(filter(None, map(self._known_part, all_ends)))
         self._workloads = [end for end in self.ends if end.kind is EndKind.WORKLOAD]
-        self._cache: dict[Hashable, dict[Verdicts, PortSet]] = {}
+        self._states = [
+            PairEvaluator(snapshot, state, evaluators[state].enforce) for state, snapshot in enumerate(self._snapshots)
+        ]
 
     def select(
         self, source_names: Sequence[str], destination_names: Sequence[str], namespace: str, shown: set[MatrixEnd]
@@ -86,7 +82,7 @@ class TenantMatrix:
         """The blocks without the pairs of workloads whose verdicts depend on something that is not known."""
         if not self._uncertain_clients:
             return list(blocks)
-        kept = []
+        kept: list[Block[Value]] = []
         for block in blocks:
             by_sources = defaultdict(list)
             for destination in block.destinations:
@@ -98,11 +94,11 @@ class TenantMatrix:
         self, sources: Sequence[Row] | None = None, destinations: Sequence[Row] | None = None
     ) -> list[UncertainPair]:
         """The other pairs, with the ports on which they are not sure to be denied in every state."""
-        found = []
+        found: list[UncertainPair] = []
         for source, destination in self._pairs(sources, destinations):
             parts: dict[tuple[Verdicts, ...], PortSet] = {(): EVERY_PORT}
-            for state in range(len(self._snapshots)):
-                verdicts = self._verdicts(state, source, destination)
+            for state in self._states:
+                verdicts = state.verdicts(source, destination)
                 crossed = (
                     ((*seen, now), ports & own) for seen, ports in parts.items() for now, own in verdicts.items()
                 )
@@ -127,13 +123,13 @@ class TenantMatrix:
         if not all(isinstance(found, Policy) for found in differing):
             return True  # the other namespaces' policies may treat a changed pod or Service differently
         for pair in pairs:
-            if pair.changes:
+            if pair.changes or (enforces_more and pair.is_unknown):
                 return True
             for side, end in enumerate((pair.source, pair.destination)):
                 direction = (Direction.EGRESS, Direction.INGRESS)[side]
                 if isinstance(end, MatrixEnd) and pair.states[0][side] is TenantVerdict.UNKNOWN:
-                    old, new = (self._policies(state, end, direction) for state in (0, 1))
-                    if enforces_more or old != new:
+                    old, new = (state.policies(end, direction) for state in self._states)
+                    if old != new:
                         return True
         return False
 
@@ -193,11 +189,9 @@ class TenantMatrix:
         namespace, _, rest = name.partition("/")
         if rest == "*":
             return [] if namespace in self.snapshot.namespaces else [HiddenEnd(name, self._pod_owner, namespace)]
-        hidden = (
-            None
-            if name in ("foreign", *(end.name for end in self.ends)) or name.endswith("/*")
-            else resolver.hidden(name)
-        )
+        if name.endswith("/*") or any(end.name == name for end in self.ends):
+            return []
+        hidden = resolver.hidden(name)
         return [hidden] if hidden else []
 
     def _pairs(self, sources: Sequence[Row] | None, destinations: Sequence[Row] | None) -> Iterator[tuple[Row, Row]]:
@@ -209,13 +203,9 @@ class TenantMatrix:
         for end in self._workloads:
             if destinations is None or end in destinations:
                 yield from ((peer, end) for peer in hidden_peers(end, Direction.INGRESS, sources))
-                clients = self._uncertain_clients.get(end, set())
-                if clients:
-                    yield from (
-                        (client, end)
-                        for client in (self._workloads if sources is None else sources)
-                        if client in clients and (client is not end or end.replicated)
-                    )
+                clients = self._uncertain_clients.get(end, set()) - (set() if end.replicated else {end})
+                candidates = self._workloads if sources is None else sources
+                yield from ((client, end) for client in (candidates if clients else ()) if client in clients)
         for end in self._workloads:
             if sources is None or end in sources:
                 yield from ((end, peer) for peer in hidden_peers(end, Direction.EGRESS, destinations))
@@ -223,7 +213,7 @@ class TenantMatrix:
     def _named_by(self, end: MatrixEnd, direction: Direction) -> list[HiddenEnd]:
         """An end for each unreadable ServiceAccount and namespace that the workload's rules name."""
         trust_domain = self.snapshot.cluster.trust_domain
-        rules = (rule for state in range(len(self._snapshots)) for rule in self._rules(state, end, direction))
+        rules = (rule for state in self._states for rule in state.rules(end, direction))
         named = {pair for peer in _peers_of(rules) if peer != WITHHELD_PODS for pair in _names_in(peer, trust_domain)}
         ends = []
         for namespace, account in sorted(named):
@@ -251,68 +241,8 @@ class TenantMatrix:
         return dict(found)
 
     def _may_match(self, end: MatrixEnd, direction: Direction, namespace: str) -> bool:
-        peers = (
-            peer for state in range(len(self._snapshots)) for peer in _peers_of(self._rules(state, end, direction))
-        )
+        peers = (peer for state in self._states for peer in _peers_of(state.rules(end, direction)))
         return any(may_match_pods_of(self.snapshot, peer, end.namespace or "", namespace) for peer in peers)
-
-    def _policies(self, state: int, end: MatrixEnd, direction: Direction) -> list[tuple[object, ...]]:
-        """All that the workload's policies say about one direction."""
-        cluster = self._snapshots[state].cluster
-        policies = (
-            policy for _, own in end.roles[state][:1] for policy in policies_of(cluster.policies_for(own.example))
-        )
-        return [
-            (policy.tier, policy.audit_only, direction in policy.isolates, policy.rules(direction))
-            for policy in policies
-            if policy.rules(direction) or direction in policy.isolates
-        ]
-
-    def _rules(self, state: int, end: MatrixEnd, direction: Direction) -> list[Rule]:
-        classes = [own for _, own in end.roles[state][:1]]
-        return [
-            rule for own in classes for rule in (own.egress if direction is Direction.EGRESS else own.ingress).rules
-        ]
-
-    def _verdicts(self, state: int, source: Row, destination: Row) -> dict[Verdicts, PortSet]:
-        key = state, *(end.roles[state] if isinstance(end, MatrixEnd) else end for end in (source, destination))
-        key += (getattr(source, "namespace", None), getattr(destination, "namespace", None))
-        if key not in self._cache:
-            self._cache[key] = self._evaluate(state, source, destination)
-        return self._cache[key]
-
-    def _evaluate(self, state: int, source: Row, destination: Row) -> dict[Verdicts, PortSet]:
-        snapshot, audit = self._snapshots[state], self._evaluators[state].enforce
-        clients, servers = self._endpoints(state, source, "client"), self._endpoints(state, destination, "server")
-        pairs = [(clients[version], servers[version]) for version in clients.keys() & servers.keys()]
-        if not pairs:
-            return {_ABSENT: EVERY_PORT}
-        own = ((source, Direction.EGRESS), (destination, Direction.INGRESS))
-        rules = [rule for end, side in own if isinstance(end, MatrixEnd) for rule in self._rules(state, end, side)]
-        examples = (
-            server if isinstance(server, Endpoint) else Endpoint(server.address or client.address)
-            for client, server in pairs
-            if isinstance(server, Endpoint) or isinstance(client, Endpoint)
-        )
-        port_sets = frozenset(ports for server in examples for ports in port_sets_of(rules, snapshot.cluster, server))
-        found = defaultdict[Verdicts, PortSet](PortSet)
-        for ports in partition(port_sets):
-            sample = ports.ranges()[0]
-            by_version = [sides_of(snapshot, *pair, sample.protocol, sample.first, audit=audit) for pair in pairs]
-            sides = Sides(*map(PossibleAnswers.union, zip(*by_version, strict=True)))
-            found[sides.egress.verdict, sides.ingress.verdict] |= ports
-        return found
-
-    def _endpoints(self, state: int, end: Row, uid: str) -> dict[int, End]:
-        """The end in each IP version that it may have. Two replicas get different UIDs, so that neither is `self`."""
-        if isinstance(end, HiddenEnd):
-            return dict.fromkeys([end.address.version] if end.address else (4, 6), end)
-        # A class's example may be a pod of another namespace than the end's.
-        found = {version: own.example for version, own in end.roles[state]}
-        for each in map(self._snapshots[state].cluster.endpoint, end.addresses.members() if found else ()):
-            if each.pod and each.pod.ref.namespace == end.namespace and each.pod.ref.name in end.pods:
-                found[each.address.version] = each
-        return {version: replace(each, pod=each.pod and replace(each.pod, uid=uid)) for version, each in found.items()}
 
 
 def _peers_of(rules: Iterable[Rule]) -> Iterator[Peer]:
