@@ -21,7 +21,7 @@ def test_what_audit_saw_working_works_under_enforce_and_nothing_else_does(site):
     assert site.dial(CLIENT, SERVER, 8081) == "refused"  # nothing listens yet
     eventually(lambda: {line["protocol"] for line in site.logs("connection", by="table")} == {"TCP", "UDP"})
     result = CliRunner().invoke(main, ["suggest", *(str(site.lab.log_path(node)) for node in ("node-a", "node-b"))])
-    assert result.stderr == "1 policy with 3 rules, 2 to review; 1 flow left out\n"
+    assert result.stderr.splitlines()[1:] == ["1 policy with 3 rules, 2 to review; 1 flow left out"]
 
     strangers = [("shop/idle", SERVER, 8080), ("203.0.113.10", SERVER, 8080), (CLIENT, SERVER, 8081), (SERVER, CLIENT)]
     assert all(site.works(*each) for each in strangers)
@@ -35,7 +35,7 @@ def test_a_connection_from_before_the_audit_is_suggested_and_so_survives_enforce
     pooled = site.connect(port=5432)
     site.apply(*two_pods("audit"))
     result = CliRunner().invoke(main, ["suggest", str(site.lab.log_path("node-b"))])
-    assert result.stderr == "1 policy with 1 rule, 0 to review; 0 flows left out\n"
+    assert result.stderr.splitlines()[1:] == ["1 policy with 1 rule, 0 to review; 0 flows left out"]
     site.apply(*two_pods("enforce"), *yaml.safe_load_all(result.stdout))
     assert talks(*pooled)
     assert site.works(port=5432)

@@ -11,6 +11,7 @@ const ROW = 26;
 const GAP = 10;
 const MARGIN = 20;
 const LISTED_WIDTH = 236;
+const ARC_ROOM = 80; // to the right of a list, for the arrows within its last column
 const SPACING = { nodesep: 14, edgesep: 8, marginx: MARGIN, marginy: MARGIN };
 const [MIN_COLUMN_GAP, MAX_COLUMN_GAP] = [44, 200];
 const MAX_SPREAD = 5; // between the arrows that meet one side of a name
@@ -134,9 +135,10 @@ function straight(start, end) {
 
 /** Adds a card for each group that has items with no place yet, to whichever column is shortest. */
 function listTheRest(drawing, placed, usedHubs, room) {
-  const count = Math.max(1, Math.floor((room - 2 * MARGIN + 3 * GAP) / (LISTED_WIDTH + 3 * GAP)));
+  const span = room - 2 * MARGIN - (drawing.routes.size ? 0 : ARC_ROOM);
+  const count = Math.max(1, Math.floor((span + 3 * GAP) / (LISTED_WIDTH + 3 * GAP)));
   const bottoms = new Array(count).fill(drawing.height + MARGIN);
-  const pitch = count > 1 ? (room - 2 * MARGIN - LISTED_WIDTH) / (count - 1) : 0;
+  const pitch = count > 1 ? (span - LISTED_WIDTH) / (count - 1) : 0;
   for (const group of [...usedHubs, ...groups]) {
     const members = group.expanded ? group.members.filter((end) => !placed.has(end)) : [];
     if (placed.has(group) && !members.length) continue;
