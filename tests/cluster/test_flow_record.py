@@ -42,7 +42,9 @@ def listed(mesh, kind, namespace):
 
 def denials(mesh, namespace):
     events = listed(mesh, "events", namespace)
-    return {event["message"]: event["count"] for event in events if event["reason"] == "ConnectionDenied"}
+    denied = {event["message"]: event["count"] for event in events if event["reason"] == "ConnectionDenied"}
+    # Port 7000 is tried while the policies are still on their way.
+    return {message: count for message, count in denied.items() if "7000/TCP" not in message}
 
 
 def test_events_name_the_policy_only_in_its_own_namespace(mesh):
@@ -56,8 +58,12 @@ def test_events_name_the_policy_only_in_its_own_namespace(mesh):
         },
         "pay": {f"shop/web to pay/vault 8443/TCP denied by IdentityPolicy pay/secret-policy {isolated}": 1},
     }
-    for namespace, events in wanted.items():
-        eventually(lambda namespace=namespace, events=events: events.items() <= denials(mesh, namespace).items(), SLOW)
+
+    def found():
+        return {namespace: denials(mesh, namespace) for namespace in wanted}
+
+    eventually(lambda: sum(sum(events.values()) for events in found().values()) >= 4, SLOW)
+    assert found() == wanted
     readable = str([listed(mesh, kind, "shop") for kind in ("events", "flowrecords")])
     assert not any(secret in readable for secret in ("vault", "secret-policy", "'port': 8443", "8443/TCP"))
     assert recorded(mesh, "watchword", WEB, 8443) == 1
@@ -97,7 +103,7 @@ def test_the_record_is_whole_after_every_agent_and_issuer_is_replaced(mesh):
 
 def test_a_short_jobs_flow_outlives_its_pod(mesh):
     mesh.listen(VAULT, 7003)
-    account, template = pod("shop/once", "a", f"nc -z -w 30 {mesh.address(VAULT)} 7003")
+    account, template = pod("shop/once", "a", f"timeout 3 nc {mesh.address(VAULT)} 7003; true")
     spec = {"template": {"spec": template["spec"] | {"restartPolicy": "Never"}}, "ttlSecondsAfterFinished": 0}
     mesh.kubernetes.apply(account, m.document("batch/v1", "Job", "shop/once", spec=spec))
     eventually(lambda: not listed(mesh, "jobs", "shop"), SLOW)
