@@ -18,9 +18,9 @@ def mesh(new_mesh):
     with new_mesh() as mesh:
         mesh.install("--set", "flowRecord.reportInterval=1s")
         ports = [{"port": port} for port in range(7000, 7004)]
-        only_web = m.identity_policy("shop/only-web", ingress=[m.ingress("Allow", m.account(WEB), ports=ports)])
+        rules = {"isolate": ["Ingress"], "ingress": [m.ingress("Allow", m.account(WEB), ports=ports)]}
+        only_web, secret = (m.identity_policy(name, **rules) for name in ("shop/only-web", "pay/secret-policy"))
         mesh.start("shop", "enforce", *pod(WEB, "a"), *pod(DB, "b"), only_web)
-        secret = m.identity_policy("pay/secret-policy", ingress=[m.ingress("Allow", m.ANYONE, ports=ports)])
         front = m.service("pay/front", {"app": "vault"}, [{"port": 443, "targetPort": 8443}])
         mesh.start("pay", "enforce", *pod(VAULT, "b"), secret, front)
         for server in (DB, VAULT):
