@@ -97,8 +97,8 @@ class ExcerptWriter:
                 await event.wait()
             while True:
                 self._changed = trio.Event()
-                worked = await self._round() if self._is_current() else 0
-                await trio.sleep(min(max(_MIN_ROUND_INTERVAL, _REST_PER_SECOND_OF_WORK * worked), _MAX_REST))
+                rest = await self._round() if self._is_current() else 0
+                await trio.sleep(max(_MIN_ROUND_INTERVAL, rest))
                 with trio.move_on_after(HEARTBEAT_INTERVAL.total_seconds() / 2):
                     await self._changed.wait()
 
@@ -133,7 +133,7 @@ class ExcerptWriter:
         return bool(self._agents) and not (self._source.stale_kinds or any(watch.stale for watch in self._watches))
 
     async def _round(self) -> float:
-        """Write what has changed, and renew the Lease. Returns the seconds that it took to work out the excerpts."""
+        """Write what has changed, and renew the Lease. Returns the seconds to rest before the next round."""
         now, began = datetime.now(UTC), trio.current_time()
         [agents] = self._agents.values()
         objects, state_of = list(self._objects.values()), self._agent_states(now)
@@ -143,7 +143,7 @@ class ExcerptWriter:
             return {name: (excerpt, _digest(excerpt)) for name, excerpt in excerpts.items()}
 
         wanted = await trio.to_thread.run_sync(work_out, abandon_on_cancel=True)
-        worked = trio.current_time() - began
+        rest = min(_REST_PER_SECOND_OF_WORK * (trio.current_time() - began), _MAX_REST)
         self._tried_at = {name: time for name, time in self._tried_at.items() if name in wanted}
         self._failed &= wanted.keys()
 
@@ -155,9 +155,10 @@ class ExcerptWriter:
                 outdated.remove(name)
             await trio.sleep(_WRITE_INTERVAL)
         if due[_MAX_WRITES:]:
+            rest = 0  # the writes have taken long enough
             self._changed.set()
         await self._vouch(now, tuple(sorted(self._uids.get(Ref("Namespace", "", name), "") for name in outdated)))
-        return worked
+        return rest
 
     def _agent_states(self, now: datetime) -> Callable[[str], Condition | NoReport]:
         """A function from a node's name to its agent's present state. Another thread may call it."""

@@ -5,9 +5,11 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from tests import manifests as m
 from tests.watchword.tenants.tenancy import ApiServer, healthy
+from watchword.cli.main import main
 from watchword.kube.excerpt import ExcerptHeartbeat
 from watchword.observability.agent_state import NoReport
 from watchword.observability.condition import HealthIssue, NamedCount
@@ -120,6 +122,31 @@ def test_a_denial_of_another_namespaces_client_comes_with_a_remedy_that_works(te
     assert tenant("explain", LEDGER, "db", 5432).exit_code == 0
     server.readable = None
     assert tenant("explain", LEDGER, "db", 5432).exit_code == 0
+
+
+@pytest.mark.parametrize(("traffic_policy", "administrators", "tenants"), [("Local", 0, 0), ("Cluster", 1, 3)])
+def test_an_outside_client_may_enter_by_a_node_that_the_tenant_does_not_know(
+    tenant, monkeypatch, traffic_policy, administrators, tenants
+):
+    ports = [{"port": 80, "nodePort": 30080}]
+    service = m.service("shop/web", {"app": "web"}, ports, type="NodePort", externalTrafficPolicy=traffic_policy)
+    rule = m.identity_policy("shop/office", ingress=[m.ingress("Allow", {"cidr": "203.0.113.0/24"})])
+    server = ApiServer(monkeypatch, *(each for each in CLUSTER if each["metadata"]["name"] != "db"), service, rule)
+    assert tenant("explain", "203.0.113.9", "svc/web", 80).exit_code == tenants
+    server.readable = None
+    assert CliRunner().invoke(main, ["explain", "203.0.113.9", "shop/svc/web", "80"]).exit_code == administrators
+
+
+def test_a_pair_of_own_pods_is_uncertain_if_a_rule_names_a_service_that_may_lead_to_them(tenant, monkeypatch):
+    deny = m.cluster_identity_policy(
+        "wall", egress=[m.egress("Deny", {"service": {"namespace": "bank", "name": "vault"}})]
+    )
+    service = m.service("bank/vault", None, [{"port": 80}])
+    for address, status, listed in (("10.244.3.10", 0, "connections"), ("10.244.2.10", 3, "uncertain")):
+        ApiServer(monkeypatch, *CLUSTER, WEB_TO_DB, deny, service, m.endpoint_slice("bank/vault", [address], 80))
+        assert tenant("explain", "web", "db", 80).exit_code == status
+        found = as_json(tenant, "matrix", "--from", "web", "--to", "db")[1]
+        assert [key for key in ("connections", "uncertain") if found[key]] == [listed]
 
 
 def stale(server):
