@@ -126,7 +126,7 @@ class RelayWorker:
         self._why_lost = self._why_lost or "the agent has disconnected"
         self._socket.close()
         for link, handle in list(self.links.items()):
-            handle(messages.Report(link, messages.Tally(0, 0, 0, 0, []), messages.LinkStatus(ended=True)))
+            handle(messages.Report(link, messages.Tally(0, 0, 0, 0, [], []), messages.LinkStatus(ended=True)))
         while self._syncs:
             self._syncs.pop().set()
 
