@@ -30,13 +30,14 @@ from msgspec.structs import replace
 
 from policy.addresses import Network
 from policy.flow import Direction
+from policy.objects import STATIC_ACCOUNT
 from policy.ports import Protocol
 from policy.rules import Tier
 from policy.steps import Step, opened_by
 from watchword.analysis.domain_names import parse_domain_name
 from watchword.analysis.flows import dns
 from watchword.analysis.flows.record import LoggedAccount, LoggedAnswer, LoggedEnd, LogRecord
-from watchword.analysis.flows.recorded import STATIC_ACCOUNT, SummedLine
+from watchword.analysis.flows.recorded import SummedLine
 from watchword.wording import some_of
 
 _MOST_USUAL_PORTS = 10  # a peer that uses more of one ServiceAccount's ports may be scanning them

@@ -10,6 +10,7 @@ from typing import Any
 from identity.spiffe import SpiffeID
 from policy.addresses import parse_address
 from policy.flow import Direction
+from policy.objects import STATIC_ACCOUNT
 from policy.ports import MAX_PORT
 from watchword.analysis.flows.record import (
     LOGGED_DOMAIN_NAME,
@@ -20,8 +21,6 @@ from watchword.analysis.flows.record import (
     LogRecord,
 )
 from watchword.observability.flow_record import ANY, RecordedAnswer, RecordedEnd, RecordedFlow
-
-STATIC_ACCOUNT = "_static"  # what a static pod's ServiceAccount counts as
 
 _NAME = re.compile(NAME)
 _WORKLOAD = re.compile(r"(?:[a-z][a-z0-9]{0,62}/)?[a-z0-9][a-z0-9.*-]{0,253}")

@@ -12,6 +12,7 @@ from ipaddress import ip_network
 from msgspec.structs import replace
 
 from policy.flow import Direction
+from policy.objects import STATIC_ACCOUNT
 from policy.ports import MAX_PORT
 from watchword.observability.flow_record import FlowKey, RecordedAnswer, RecordedEnd, RecordedFlow
 
@@ -22,6 +23,7 @@ _NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}"
 # Each of these also matches the empty text.
 _NAMESPACE = re.compile(r"([a-z0-9][a-z0-9-]{0,62})?")
 _OBJECT_NAME = re.compile(f"({_NAME})?")
+_ACCOUNT = re.compile(f"({_NAME}|{STATIC_ACCOUNT})?")
 _WORKLOAD = re.compile(rf"(([a-z0-9]{{1,63}}/)?{_NAME}\*?)?")
 _IDENTITY = re.compile(r"(spiffe://[A-Za-z0-9._/-]{1,2039})?")
 _ADDRESS = re.compile(r"[0-9a-f:./]{0,49}")
@@ -64,7 +66,7 @@ def _checked_key(key: FlowKey) -> FlowKey:
 def _checked_peer(peer: RecordedEnd) -> RecordedEnd:
     _require(_NAMESPACE.fullmatch(peer.namespace), "peer.namespace")
     _require(_WORKLOAD.fullmatch(peer.workload) and (peer.namespace or not peer.workload), "peer.workload")
-    _require(_OBJECT_NAME.fullmatch(peer.service_account), "peer.serviceAccount")
+    _require(_ACCOUNT.fullmatch(peer.service_account), "peer.serviceAccount")
     _require(_OBJECT_NAME.fullmatch(peer.node), "peer.node")
     _require(_IDENTITY.fullmatch(peer.identity), "peer.identity")
     _require(not peer.address or _is_address(peer.address), "peer.address")

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from msgspec.structs import replace
 
+from policy.objects import STATIC_ACCOUNT
 from tests.watchword.issuer.recording.flows import DENY, NOW, egress, ingress
 from watchword.issuer.recording.validation import InvalidFlowError, checked
 from watchword.observability.flow_record import RecordedEnd
@@ -23,6 +24,7 @@ def with_key(**fields):
         GOOD,
         with_key(peer=RecordedEnd("shop", "job/migrate-*", "default"), dialled="[fd00::1]:80"),
         with_key(peer=RecordedEnd("shop", "runner-*", "default")),
+        with_key(peer=RecordedEnd("lab", "mirror", STATIC_ACCOUNT)),
         with_key(peer=RecordedEnd(address="fd00::1")),
         with_key(peer=RecordedEnd(identity="spiffe://partner.example/a/B")),
         with_key(peer=RecordedEnd(node="ip-10-0-0-1.ec2.internal")),
