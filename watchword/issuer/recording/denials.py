@@ -14,7 +14,7 @@ class Denial(NamedTuple):
     """The denied connections of one workload that share a message, and so an Event."""
 
     message: str
-    source: str  # whose limit the Event counts against: the client's namespace, or one for the subject's other clients
+    client_namespace: str  # empty if the client is no pod
     subject: RecordedEnd
     pod: str
     connections: int
@@ -31,7 +31,7 @@ def denials(flows: Iterable[RecordedFlow]) -> dict[str, Denial]:
         if earlier := found.get(message):
             connections, first_seen = total((connections, earlier.connections)), min(first_seen, earlier.first_seen)
         found[message] = Denial(
-            message, _source(flow.key), flow.key.subject, flow.pod, connections, first_seen, flow.last_seen
+            message, _client(flow.key).namespace, flow.key.subject, flow.pod, connections, first_seen, flow.last_seen
         )
     return found
 
@@ -43,10 +43,8 @@ def _deserves_event(key: FlowKey) -> bool:
     return key.answer.verdict == "deny" or (key.denied_by_destination and key.peer.namespace != key.subject.namespace)
 
 
-def _source(key: FlowKey) -> str:
-    if key.direction is Direction.EGRESS:
-        return key.subject.namespace
-    return key.peer.namespace or f"outside {key.subject.namespace}"
+def _client(key: FlowKey) -> RecordedEnd:
+    return key.subject if key.direction is Direction.EGRESS else key.peer
 
 
 def _message(key: FlowKey) -> str:

@@ -6,6 +6,7 @@ gives one Event with the right count. Events are only a convenience: one that ca
 
 import hashlib
 from collections import Counter
+from collections.abc import Container
 from typing import NamedTuple, NoReturn
 
 import structlog
@@ -36,11 +37,12 @@ class _Waiting(NamedTuple):
 
 
 class DenialEvents:
-    """Queues the denials of each source namespace, and serves the queues in turn."""
+    """Queues the denials of each source namespace, and serves the queues in turn. `namespaces` are those that exist."""
 
-    def __init__(self, api: Api, placements: Placements) -> None:
+    def __init__(self, api: Api, placements: Placements, namespaces: Container[str]) -> None:
         self._api = api
         self._placements = placements
+        self._namespaces = namespaces
         self._queues: dict[str, dict[tuple[str, str], _Waiting]] = {}  # by source, then by namespace and message
         self._rested_at: dict[str, float] = {}  # by source, when it will have its whole burst again
         self._dropped: Counter[str] = Counter()  # by source
@@ -70,12 +72,18 @@ class DenialEvents:
                 self._dropped, log_at = Counter(), trio.current_time() + _LOG_INTERVAL
 
     def _enqueue(self, denial: Denial, is_new: bool) -> None:
-        queue, key = self._queues.setdefault(denial.source, {}), (denial.subject.namespace, denial.message)
+        source = self._source(denial)
+        queue, key = self._queues.setdefault(source, {}), (denial.subject.namespace, denial.message)
         queue[key] = _Waiting(denial, is_new or (key in queue and queue[key].is_new))
         if len(queue) > MAX_WAITING:
             del queue[min(queue, key=lambda waiting: queue[waiting].is_new)]  # the oldest repeat, or else the oldest
-            self._dropped[denial.source] += 1
+            self._dropped[source] += 1
         self._has_work.set()
+
+    def _source(self, denial: Denial) -> str:
+        """Whose limit an Event counts against. A node can make up a client's namespace, so that must exist."""
+        client = denial.client_namespace
+        return client if client in self._namespaces else f"outside {denial.subject.namespace}"
 
     def _take_next(self) -> Denial | None:
         now = trio.current_time()

@@ -76,7 +76,7 @@ class Recorder:
         self._namespaces: set[str] = set()  # but for those that are being deleted
         self._inbox = Inbox()
         self._writer = Writer()
-        self._events = DenialEvents(api, placements)
+        self._events = DenialEvents(api, placements, self._namespaces)
         self._records = RecordStore(api, self._writer, self._inbox, settings, self._note_merge)
         self._coverage = CoveragePublisher(api, self._writer, self._inbox, settings)
         self._reload_at = 0.0

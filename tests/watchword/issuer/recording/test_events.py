@@ -6,7 +6,7 @@ import trio
 from policy.steps import Step
 from tests.watchword.issuer.recording.flows import DENY, egress, ingress
 from watchword.issuer.recording.denials import denials
-from watchword.issuer.recording.events import CLUSTER_INTERVAL, SOURCE_BURST, SOURCE_INTERVAL
+from watchword.issuer.recording.events import CLUSTER_INTERVAL, MAX_WAITING, SOURCE_BURST, SOURCE_INTERVAL
 from watchword.observability.flow_record import RecordedAnswer, RecordedEnd
 
 ISOLATED = RecordedAnswer("deny", Step.NETWORK_POLICY, "NetworkPolicy", "pay/closed")
@@ -83,10 +83,23 @@ async def test_a_scan_uses_up_only_its_own_namespaces_events(autojump_clock, ser
 
 
 async def test_the_cluster_has_a_limit_too(autojump_clock, server):
-    server.report("b", *(ingress(f"n{number}/client", "shop/db", 1, DENY) for number in range(200)))
+    clients = [f"n{number}/client" for number in range(200)]
+    server.add_pods("a", *clients)
+    server.report("b", *(ingress(client, "shop/db", 1, DENY) for client in clients))
     async with server.issuer():
         await trio.sleep(30)
-    assert 10 < len(server.events("shop")) <= 30 / CLUSTER_INTERVAL
+    assert 2 * SOURCE_BURST < len(server.events("shop")) <= 30 / CLUSTER_INTERVAL
+
+
+async def test_made_up_namespaces_get_no_queues_of_their_own(autojump_clock, server):
+    server.report("b", *(ingress(f"made-up-{number}/client", "shop/db", 1, DENY) for number in range(200)))
+    async with server.issuer():
+        await server.settle()
+        server.report("b", ingress("lab/probe", "pay/api", 1, DENY))
+        await server.settle()
+        assert len(server.events("pay")) == 1
+        await trio.sleep(600)
+    assert len(server.events("shop")) == MAX_WAITING
 
 
 async def test_events_can_be_turned_off(autojump_clock, server):
