@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from sys import intern
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import trio
 
@@ -16,7 +16,10 @@ from watchword.observability.flow_record import RecordedEnd
 
 # A Job's pod is often deleted before its flows are reported, and a node can be cut off from the API server for hours.
 _REMEMBER_SECONDS = 24 * 3600
-_MAX_DEPARTED = 256  # workloads, for each node
+# The pairs of node and workload that are remembered for one namespace. A limit for each node would let one tenant push
+# out another's, and would bound nothing, since a pod may name a node that does not exist.
+_MAX_DEPARTED = 4096
+_FORGET_INTERVAL = 3600
 # What is saved for the next leader need only cover the time for which a healthy agent holds back its counts.
 _SAVE_SECONDS = 3600
 _MAX_SAVED = 512  # as the CRD allows
@@ -51,6 +54,8 @@ class Placements:
         self._pods: dict[Ref, PlacedPod] = {}
         self._present: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by node, the pods of each subject
         self._departed: defaultdict[str, dict[str, float]] = defaultdict(dict)  # by node, when each left, oldest first
+        # The same by namespace, as pairs of node and subject, oldest first.
+        self._departures: defaultdict[str, dict[tuple[str, str], None]] = defaultdict(dict)
         self._watch: Watch[PlacedPod | None] | None = None
 
     async def follow(self, api: Api) -> None:
@@ -61,8 +66,8 @@ class Placements:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._watch.run)
                 while True:
-                    await trio.sleep(_REMEMBER_SECONDS)
-                    self._forget_empty_nodes()
+                    await trio.sleep(_FORGET_INTERVAL)
+                    self._forget_old_departures()
         finally:
             self._watch = None
 
@@ -93,17 +98,36 @@ class Placements:
         pod = self._pods.get(Ref("Pod", subject.namespace, pod_name))
         return pod.uid if pod and pod.subject == subject_name(subject) else None
 
-    def _forget_empty_nodes(self) -> None:
-        """Drop the nodes that have had no pod for long, as after the cluster has been scaled down."""
-        for node in [node for node in self._departed if not self.subjects(node)]:
-            del self._departed[node], self._present[node]
-
     def _remove(self, pod: PlacedPod) -> None:
-        present, departed = self._present[pod.node], self._departed[pod.node]
-        present[pod.subject] -= 1
-        if present[pod.subject] == 0:
-            del present[pod.subject]
-            departed.pop(pod.subject, None)
-            departed[pod.subject] = trio.current_time()
-            if len(departed) > _MAX_DEPARTED:
-                del departed[next(iter(departed))]
+        node, subject = pod.node, pod.subject
+        self._present[node][subject] -= 1
+        if self._present[node][subject]:
+            return
+        _discard(self._present, node, subject)
+        self._forget(node, subject)  # if it has left before, so that it goes to the end of both orders
+        self._departed[node][subject] = trio.current_time()
+        departures = self._departures[_namespace_of(subject)]
+        departures[node, subject] = None
+        if len(departures) > _MAX_DEPARTED:
+            self._forget(*next(iter(departures)))
+
+    def _forget_old_departures(self) -> None:
+        earliest = trio.current_time() - _REMEMBER_SECONDS
+        for node, departed in list(self._departed.items()):
+            for subject in [subject for subject, left_at in departed.items() if left_at < earliest]:
+                self._forget(node, subject)
+
+    def _forget(self, node: str, subject: str) -> None:
+        _discard(self._departed, node, subject)
+        _discard(self._departures, _namespace_of(subject), (node, subject))
+
+
+def _namespace_of(subject: str) -> str:
+    return subject.partition("/")[0]
+
+
+def _discard(groups: defaultdict[str, Any], name: str, member: object) -> None:
+    """Remove a member from a group, and the group too if that leaves it empty."""
+    groups[name].pop(member, None)
+    if not groups[name]:
+        del groups[name]
