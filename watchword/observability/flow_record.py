@@ -59,6 +59,14 @@ class FlowKey(Struct, frozen=True, omit_defaults=True, kw_only=True, rename="cam
     predates_enrolment: bool = False  # it is plaintext, and would be under mTLS if it were made again
 
 
+def is_denied(key: FlowKey) -> bool:
+    return key.answer.verdict == "deny" or key.denied_by_destination
+
+
+def is_service(dialled: str) -> bool:
+    return "/svc/" in dialled
+
+
 class RecordedFlow(Struct, omit_defaults=True, kw_only=True, rename="camel"):
     """The connections that share a key."""
 

@@ -29,7 +29,7 @@ from msgspec.structs import replace
 
 from policy.flow import Direction
 from proxy.flow_counter import OPENED_OUTCOMES
-from watchword.observability.flow_record import ANY, FlowKey, RecordedEnd, RecordedFlow
+from watchword.observability.flow_record import ANY, FlowKey, RecordedEnd, RecordedFlow, is_denied, is_service
 
 QUOTAS = {"pair": 16, "addresses": 32, "client": 256, "namespace": 1024, "subject": 512, "node": 4096}
 _MAX_NAMESPACES_AT_ONCE = 500  # of `left_out`, in one batch
@@ -98,7 +98,7 @@ class FlowTally:
         left_out = {name: self.left_out.pop(name) for name in list(islice(self.left_out, _MAX_NAMESPACES_AT_ONCE))}
         max_bytes -= len(msgspec.json.encode(left_out))
         taken = []
-        waiting = sorted(self._unreported.items(), key=lambda item: (not item[1].is_new, not _is_denial(item[0])))
+        waiting = sorted(self._unreported.items(), key=lambda item: (not item[1].is_new, not is_denied(item[0])))
         for key, entry in waiting[:max_flows]:
             assert entry.unreported is not None
             max_bytes -= len(msgspec.json.encode(entry.unreported)) + 1
@@ -141,13 +141,21 @@ class FlowTally:
 def _folds(key: FlowKey) -> Iterator[tuple[FlowKey, float]]:
     """The key with less and less detail, each with the multiple of a quota up to which it may be admitted."""
     yield key, 1
-    if key.dialled and "/svc/" not in key.dialled and key.dialled != ANY:
+    if key.dialled and not is_service(key.dialled) and key.dialled != ANY:
         yield replace(key, dialled=f"{ANY}:{key.port}"), 1.25
     # A key with no peer must have no `dialled`, or it would look like one whose peer is withheld from a tenant.
     without_peer = replace(key, peer=RecordedEnd(), dialled="")
-    yield replace(key, port=0, dialled=key.dialled and ANY), 1.5
+    yield replace(key, port=0, dialled=_dialled_without_port(key)), 1.5
     yield without_peer, 1.5
     yield replace(without_peer, port=0), 2
+
+
+def _dialled_without_port(key: FlowKey) -> str:
+    """This must still tell the leader whether an outside peer was dialled itself, or may be behind a Service."""
+    if is_service(key.dialled):
+        return f"{key.dialled.rpartition(':')[0]}:0"
+    is_outside = key.peer.address or key.peer.domain_name or key.peer.identity
+    return "" if not key.dialled or (is_outside and key.dialled != ANY) else ANY
 
 
 def _shares_of_detail(key: FlowKey) -> Iterator[_Share]:
@@ -162,10 +170,6 @@ def _shares_of_ends(key: FlowKey) -> tuple[_Share, ...]:
     """A client that is no workload uses its server's quotas."""
     client = key.peer if key.direction is Direction.INGRESS and key.peer.workload else key.subject
     return ("client", client), ("namespace", client.namespace), ("subject", key.subject), ("node", None)
-
-
-def _is_denial(key: FlowKey) -> bool:
-    return key.answer.verdict == "deny" or key.denied_by_destination
 
 
 def _without_history(key: FlowKey) -> FlowKey:

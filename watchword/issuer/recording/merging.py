@@ -13,18 +13,14 @@ from datetime import datetime
 import msgspec
 from msgspec.structs import replace
 
-from watchword.issuer.recording.privacy import UNNAMED, is_redacted, is_service
+from watchword.issuer.recording.privacy import UNNAMED, is_redacted
 from watchword.issuer.recording.quota import Usage
-from watchword.observability.flow_record import ANY, FlowKey, FlowRecord, RecordedFlow
+from watchword.observability.flow_record import ANY, FlowKey, FlowRecord, RecordedFlow, is_denied, is_service
 
 MAX_COUNT = 2**53  # JSON's readers keep a number exact up to here
 # Allowances for what is not a key: a record's metadata, and a flow's times and count. They are fixed, so that a full
 # record does not have to drop a flow whenever a count gains a digit.
 _RECORD_OVERHEAD, _FLOW_OVERHEAD = 1024, 128
-
-
-def is_denied(key: FlowKey) -> bool:
-    return key.answer.verdict == "deny" or key.denied_by_destination
 
 
 def total(counts: Iterable[int]) -> int:

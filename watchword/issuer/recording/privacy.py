@@ -13,7 +13,7 @@ from policy.flow import Direction
 from policy.objects import Ref
 from watchword.kube.names import flow_record_name
 from watchword.kube.resources import FLOW_RECORDS
-from watchword.observability.flow_record import ANY, FlowKey, RecordedEnd, RecordedFlow
+from watchword.observability.flow_record import ANY, FlowKey, RecordedEnd, RecordedFlow, is_denied, is_service
 
 UNNAMED = RecordedEnd()
 
@@ -50,10 +50,6 @@ def is_redacted(key: FlowKey) -> bool:
     return key.peer == UNNAMED and bool(key.dialled)
 
 
-def is_service(dialled: str) -> bool:
-    return "/svc/" in dialled
-
-
 def _must_redact(key: FlowKey, trust_domain: str) -> bool:
     if key.direction is Direction.INGRESS:
         return False
@@ -62,12 +58,13 @@ def _must_redact(key: FlowKey, trust_domain: str) -> bool:
         return peer.namespace != own
     if peer.identity.startswith(f"spiffe://{trust_domain}/"):  # another mesh shares the trust domain
         return not peer.identity.startswith(f"spiffe://{trust_domain}/ns/{own}/")
-    # The address behind another namespace's Service is that namespace's business too.
+    # The address behind another namespace's Service is that namespace's business too. ANY may stand for such a Service.
     through_foreign_service = is_service(key.dialled) and not key.dialled.startswith(f"{own}/")
-    return bool(peer.node) or through_foreign_service or is_redacted(key)
+    return bool(peer.node) or through_foreign_service or key.dialled == ANY or is_redacted(key)
 
 
 def _redacted(key: FlowKey) -> FlowKey:
     # Whether a server that denied the connection is enrolled is none of the client's business.
-    mtls = key.mtls and key.answer.verdict == "allow" and not key.denied_by_destination
-    return replace(key, peer=UNNAMED, port=0, mtls=mtls, dialled=key.dialled or ANY)
+    if is_denied(key):
+        key = replace(key, mtls=False, predates_enrolment=False)
+    return replace(key, peer=UNNAMED, port=0, dialled=key.dialled or ANY)

@@ -15,7 +15,7 @@ from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from policy.objects import Ref
-from watchword.issuer.recording.merging import combine, expire, fold, is_denied, total, trim, usage_of
+from watchword.issuer.recording.merging import combine, expire, fold, total, trim, usage_of
 from watchword.issuer.recording.privacy import RecordId
 from watchword.issuer.recording.quota import Quota, Usage
 from watchword.issuer.recording.reports import Addition, Inbox, is_merged
@@ -25,7 +25,7 @@ from watchword.kube import shapes
 from watchword.kube.api import Api, ApiError
 from watchword.kube.decoding import decode
 from watchword.kube.resources import FLOW_RECORDS
-from watchword.observability.flow_record import FlowRecord, RecordedFlow
+from watchword.observability.flow_record import FlowRecord, RecordedFlow, is_denied
 
 _PAGE_SIZE = 50  # a record can have half a MiB
 _NEVER = datetime.max.replace(tzinfo=UTC)

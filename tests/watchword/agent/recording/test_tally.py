@@ -8,7 +8,7 @@ import pytest
 
 from tests.watchword.agent.recording.flows import START, end, flow
 from watchword.agent.recording.tally import QUOTAS, FlowTally
-from watchword.issuer.recording.privacy import is_redacted
+from watchword.issuer.recording.privacy import is_redacted, split
 from watchword.issuer.recording.validation import checked
 
 
@@ -67,6 +67,15 @@ def test_a_scan_of_ports_keeps_its_peer_and_the_scanners_real_flows():
     assert (folded.key.peer, folded.key.port, folded.key.dialled) == (end("shop/db"), 0, "*")
     assert real.key == flow("evil/scan", port=443).key
     assert not tally.left_out
+
+
+@pytest.mark.parametrize(
+    ("host", "seen"), [("pay/svc/db", ("", "pay/svc/db:0")), ("*", ("", "*")), ("192.0.2.7", ("192.0.2.7", ""))]
+)
+def test_a_folded_flow_shows_its_namespace_only_an_address_that_it_has_dialled(host, seen):
+    scan = (flow(server="192.0.2.7", port=n, dialled="*" if host == "*" else f"{host}:{n}") for n in range(1, 100))
+    (_, own), *_ = split(tally_of(scan).unreported()[-1], "watchword", "cluster.local")
+    assert (own.key.peer.address, own.key.dialled) == seen
 
 
 def test_a_client_of_many_replicas_keeps_its_peer_and_port():

@@ -232,15 +232,18 @@ async def test_writes_keep_to_their_rates(autojump_clock, server):
         (RecordedEnd(node="secret"), "10.99.0.12:443"),
         (RecordedEnd(identity="spiffe://cluster.local/ns/pay/sa/secret"), "10.244.2.7:443"),
         (RecordedEnd(address="192.0.2.77"), "pay/svc/api:443"),
+        (RecordedEnd(address="192.0.2.77"), "*"),  # by way of some Service, but the agent cannot tell which
     ],
 )
 async def test_a_namespace_does_not_learn_who_is_behind_what_it_dialled(autojump_clock, server, peer, dialled):
     flow = egress("shop/web", peer, 8443, ALLOW, dialled=dialled, denied_by_destination=True, mtls=True)
+    flow.key = replace(flow.key, predates_enrolment=True)
     server.report("a", flow)
     async with server.issuer():
         await server.settle()
     [own] = server.record("shop/web").flows
-    assert own.key == replace(flow.key, peer=RecordedEnd(), port=0, mtls=False, dialled=dialled or "*")
+    redacted = replace(flow.key, peer=RecordedEnd(), port=0, dialled=dialled or "*")
+    assert own.key == replace(redacted, mtls=False, predates_enrolment=False)
     assert server.record("shop/web", for_administrators=True).flows == [flow]
     readable = str([found for kind in server.objects.values() for (place, _), found in kind.items() if place == "shop"])
     assert server.events("shop")
