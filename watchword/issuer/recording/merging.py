@@ -6,13 +6,14 @@ out, always from the largest group. So one namespace's scan pushes out nothing b
 """
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from datetime import datetime
 
 import msgspec
 from msgspec.structs import replace
 
+from policy.flow import Direction
 from watchword.issuer.recording.privacy import UNNAMED, is_redacted
 from watchword.issuer.recording.quota import Usage
 from watchword.observability.flow_record import ANY, FlowKey, FlowRecord, RecordedFlow, is_denied, is_service
@@ -21,6 +22,8 @@ MAX_COUNT = 2**53  # JSON's readers keep a number exact up to here
 # Allowances for what is not a key: a record's metadata, and a flow's times and count. They are fixed, so that a full
 # record does not have to drop a flow whenever a count gains a digit.
 _RECORD_OVERHEAD, _FLOW_OVERHEAD = 1024, 128
+# A client namespace that has no room left keeps this many flows in each record, so that it cannot call unseen.
+_MIN_CLIENT_FLOWS = 2
 
 
 def total(counts: Iterable[int]) -> int:
@@ -30,6 +33,15 @@ def total(counts: Iterable[int]) -> int:
 def usage_of(flows: list[RecordedFlow]) -> Usage:
     """The room that a record with these flows takes."""
     return Usage(1, len(flows), _RECORD_OVERHEAD + sum(map(_size, flows)))
+
+
+def client_sizes(flows: list[RecordedFlow]) -> Counter[str]:
+    """For each other namespace that calls a record's workload, the size of its flows."""
+    sizes = Counter[str]()
+    for flow in flows:
+        if _is_from_other_namespace(flow.key):
+            sizes[flow.key.peer.namespace] += _size(flow)
+    return sizes
 
 
 def combine(flows: Iterable[RecordedFlow]) -> list[RecordedFlow]:
@@ -88,6 +100,26 @@ def fold(flows: list[RecordedFlow]) -> list[RecordedFlow]:
     return flows
 
 
+def trim_clients(record: FlowRecord, room: Callable[[str], int], now: datetime) -> FlowRecord:
+    """Leave out the flows of each other namespace that exceed the size which `room` gives it. Denials go first."""
+    over = {client for client, size in client_sizes(record.flows).items() if size > room(client)}
+    if not over:
+        return record
+    kept, dropped, counts, sizes = [], [], Counter[str](), Counter[str]()
+    for flow in sorted(record.flows, key=lambda flow: (not is_denied(flow.key), _importance(flow)), reverse=True):
+        client = flow.key.peer.namespace
+        if client in over and _is_from_other_namespace(flow.key):
+            counts[client] += 1
+            sizes[client] += _size(flow)
+            if counts[client] > _MIN_CLIENT_FLOWS and sizes[client] > room(client):
+                dropped.append(max(flow.count, 1))
+                continue
+        kept.append(flow)
+    if not dropped:
+        return record
+    return replace(record, flows=kept, left_out=total([record.left_out, *dropped]), last_left_out=now)
+
+
 def trim(record: FlowRecord, room: Usage, now: datetime) -> FlowRecord:
     """Leave out flows until the record fits, and count their connections."""
     _, count, size = usage_of(record.flows)
@@ -114,6 +146,10 @@ def expire(record: FlowRecord, cutoff: datetime) -> FlowRecord:
     if record.last_left_out and record.last_left_out < cutoff:
         record = replace(record, left_out=0, last_left_out=None)
     return replace(record, flows=[flow for flow in record.flows if flow.last_seen >= cutoff])
+
+
+def _is_from_other_namespace(key: FlowKey) -> bool:
+    return key.direction is Direction.INGRESS and key.peer.namespace not in ("", key.subject.namespace)
 
 
 def _importance(flow: RecordedFlow) -> tuple[float, ...]:

@@ -3,9 +3,13 @@
 A namespace may use up to a quarter of the cluster's room. The cluster's last quarter is a reserve, which is divided
 equally between the namespaces: only one that has less than its part of that may draw on it. So a few busy namespaces
 cannot leave the others with nothing.
+
+A server's record has a flow for each client, so a scan takes the room of the namespaces that it scans. That is why a
+namespace also has an allowance as a client: its flows in others' records may fill a sixteenth of the cluster's size.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -32,11 +36,22 @@ class Quota:
         self._cap = Usage().plus(_CAP_PER_MEBIBYTE, max_mebibytes)
         self._cluster = Usage()
         self._namespaces: defaultdict[str, Usage] = defaultdict(Usage)
+        self._clients = Counter[str]()  # by namespace, the size of its flows in other namespaces' records
 
     def charge(self, namespace: str, usage: Usage, times: int = 1) -> None:
         """With `times` of -1, this gives the room back."""
         self._cluster = self._cluster.plus(usage, times)
         self._namespaces[namespace] = self._namespaces[namespace].plus(usage, times)
+
+    def charge_clients(self, sizes: Mapping[str, int], times: int = 1) -> None:
+        for client, size in sizes.items():
+            self._clients[client] += times * size
+            if not self._clients[client]:
+                del self._clients[client]
+
+    def client_room(self, current: Mapping[str, int], client: str) -> int:
+        """The size that a client namespace's flows may have in a record, where each now has the size in `current`."""
+        return current.get(client, 0) + max(self._cap.size // 16 - self._clients[client], 0)
 
     def room(self, namespace: str, current: Usage, namespaces: int) -> Usage:
         """The most that a record which now takes `current` may take, in a cluster with that many namespaces."""

@@ -15,7 +15,7 @@ from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from policy.objects import Ref
-from watchword.issuer.recording.merging import combine, expire, fold, total, trim, usage_of
+from watchword.issuer.recording.merging import client_sizes, combine, expire, fold, total, trim, trim_clients, usage_of
 from watchword.issuer.recording.privacy import RecordId
 from watchword.issuer.recording.quota import Quota, Usage
 from watchword.issuer.recording.reports import Addition, Inbox, is_merged
@@ -69,6 +69,7 @@ class _Copy(NamedTuple):
     id: RecordId
     packed: bytes  # its _Document, compressed
     usage: Usage
+    client_sizes: dict[str, int]
     oldest: datetime  # the earliest time in it that can expire
 
 
@@ -128,7 +129,8 @@ class RecordStore:
             before, after = record.flows, fold(combine([*record.flows, *(addition.flow for addition in unwritten)]))
             copy = self._copies.get(ref)
             room = self._quota.room(record_id.namespace, copy.usage if copy else Usage(), namespaces)
-            record = trim(replace(record, flows=after), room, now)
+            client_room = partial(self._quota.client_room, copy.client_sizes if copy else {})
+            record = trim(trim_clients(replace(record, flows=after), client_room, now), room, now)
             has_room = copy or (room.records and record.flows)
             if unwritten and has_room and ref not in self._unreadable:
                 merged = self._inbox.advance(document.status.merged, {addition.batch for addition in unwritten})
@@ -207,12 +209,15 @@ class RecordStore:
         record = document.spec
         oldest = min([record.last_left_out or _NEVER, *(flow.last_seen for flow in record.flows)])
         packed = zlib.compress(msgspec.json.encode(document), 1)
-        copy = self._copies[ref] = _Copy(_id_of(document), packed, usage_of(record.flows), oldest)
+        copy = _Copy(_id_of(document), packed, usage_of(record.flows), client_sizes(record.flows), oldest)
+        self._copies[ref] = copy
         self._quota.charge(record.namespace, copy.usage)
+        self._quota.charge_clients(copy.client_sizes)
 
     def _forget(self, ref: Ref) -> None:
         if copy := self._copies.pop(ref, None):
             self._quota.charge(copy.id.namespace, copy.usage, times=-1)
+            self._quota.charge_clients(copy.client_sizes, times=-1)
 
 
 def _id_of(document: _Document) -> RecordId:

@@ -212,6 +212,19 @@ async def test_a_full_namespace_is_counted_and_leaves_room_and_turns_for_the_oth
     assert (written[:2], written.count("lab"), server.coverage("lab").left_out) == (["lab", "shop"], 48, 12)
 
 
+async def test_a_scan_cannot_use_up_the_room_of_the_namespace_that_it_scans(autojump_clock, server):
+    victims = [f"shop/v{number}" for number in range(5)]
+    server.add_pods("b", *victims)
+    async with server.issuer(max_mebibytes=1, events=False):  # a namespace has room for 768 flows
+        server.report("b", *(ingress(f"lab/x{n}", victim, 22, DENY) for victim in victims for n in range(200)))
+        await server.settle()
+        flows = [ingress(f"{namespace}/c{n}", "shop/db") for namespace in ("shop", "pay") for n in range(50)]
+        server.report("b", *flows, ingress("lab/probe", "shop/db", 22, DENY))
+        await server.settle()
+    assert (server.count("shop/db"), server.coverage("shop").left_out) == (101, 0)
+    assert [server.count(victim) + server.record(victim).left_out for victim in victims] == [200] * 5
+
+
 async def test_writes_keep_to_their_rates(autojump_clock, server):
     crowd = [f"lab/w{number}" for number in range(20)]
     server.add_pods("a", *crowd)
