@@ -8,6 +8,7 @@ of each of these quotas for as long as it is remembered:
     addresses   subject, whose peers are addresses or DNS names   a scan of addresses, or the internet's clients
     client      client's workload                                 a scan of many pods, from crowding out their clients
     namespace   client's namespace                                the same, from many workloads
+    caller      subject, and client's namespace if another        the same, from using up one server's quota
     subject     subject                                           a server with very many clients
     node        node                                              the agent's memory from growing
 
@@ -31,7 +32,7 @@ from policy.flow import Direction
 from proxy.flow_counter import OPENED_OUTCOMES
 from watchword.observability.flow_record import ANY, FlowKey, RecordedEnd, RecordedFlow, is_denied, is_service
 
-QUOTAS = {"pair": 16, "addresses": 32, "client": 256, "namespace": 1024, "subject": 512, "node": 4096}
+QUOTAS = {"pair": 16, "addresses": 32, "client": 256, "namespace": 1024, "caller": 256, "subject": 512, "node": 4096}
 _MAX_NAMESPACES_AT_ONCE = 500  # of `left_out`, in one batch
 
 _Share = tuple[str, Hashable]  # a quota's name, and whose it is
@@ -169,7 +170,9 @@ def _shares_of_detail(key: FlowKey) -> Iterator[_Share]:
 def _shares_of_ends(key: FlowKey) -> tuple[_Share, ...]:
     """A client that is no workload uses its server's quotas."""
     client = key.peer if key.direction is Direction.INGRESS and key.peer.workload else key.subject
-    return ("client", client), ("namespace", client.namespace), ("subject", key.subject), ("node", None)
+    shares = ("client", client), ("namespace", client.namespace), ("subject", key.subject), ("node", None)
+    is_foreign = client.namespace != key.subject.namespace
+    return (*shares, ("caller", (key.subject, client.namespace))) if is_foreign else shares
 
 
 def _without_history(key: FlowKey) -> FlowKey:

@@ -39,6 +39,9 @@ SCANS = {
     "from many workloads": lambda: (
         flow(f"evil/scan{n % 97}", f"shop/app{n // 200}", 1 + n % 200, ingress=True, denied=True) for n in range(20_000)
     ),
+    "one pod from many workloads": lambda: (
+        flow(f"evil/scan{n % 400}", "shop/app0", 1 + n // 400, ingress=True, denied=True) for n in range(20_000)
+    ),
     "from the internet": lambda: (
         flow(f"198.18.{n // 250}.{n % 250}", "shop/app0", 1 + n % 999, ingress=True) for n in range(20_000)
     ),
