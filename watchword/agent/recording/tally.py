@@ -88,8 +88,8 @@ class FlowTally:
         return (replace(flow, key=began_as.get(_without_history(flow.key), flow.key)) for flow in open_flows)
 
     def leave_out(self, flow: RecordedFlow) -> None:
-        if flow.count:
-            self.left_out[flow.key.subject.namespace] += flow.count
+        """A flow that has only stayed open counts as one connection, or it would look unused with no warning."""
+        self.left_out[flow.key.subject.namespace] += max(flow.count, 1)
 
     def unreported(self) -> list[RecordedFlow]:
         return [entry.unreported for entry in self._unreported.values() if entry.unreported]

@@ -93,6 +93,11 @@ def test_the_node_has_a_limit_and_what_is_beyond_it_is_counted_by_namespace():
     assert (tally.left_out.total(), len(tally.left_out)) == (10_000 - 2 * QUOTAS["node"], 50)
 
 
+def test_an_open_connection_that_finds_no_room_is_counted_as_left_out(monkeypatch):
+    monkeypatch.setitem(QUOTAS, "node", 0)
+    assert tally_of([flow(outcome="open", count=0)]).left_out == {"shop": 1}
+
+
 def test_forgetting_frees_the_quotas_of_reported_flows_only():
     tally = tally_of(SCANS["ports"]())
     tally.forget(START + timedelta(hours=1))
