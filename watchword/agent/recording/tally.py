@@ -8,6 +8,7 @@ of each of these quotas for as long as it is remembered:
     addresses   subject, whose peers are addresses or DNS names   a scan of addresses, or the internet's clients
     client      client's workload                                 a scan of many pods, from crowding out their clients
     namespace   client's namespace                                the same, from many workloads
+    caller      subject, and client's namespace if another        the same, from using up one server's quota
     subject     subject                                           a server with very many clients
     node        node                                              the agent's memory from growing
 
@@ -29,9 +30,9 @@ from msgspec.structs import replace
 
 from policy.flow import Direction
 from proxy.flow_counter import OPENED_OUTCOMES
-from watchword.observability.flow_record import ANY, FlowKey, RecordedEnd, RecordedFlow
+from watchword.observability.flow_record import ANY, FlowKey, RecordedEnd, RecordedFlow, is_denied, is_service
 
-QUOTAS = {"pair": 16, "addresses": 32, "client": 256, "namespace": 1024, "subject": 512, "node": 4096}
+QUOTAS = {"pair": 16, "addresses": 32, "client": 256, "namespace": 1024, "caller": 256, "subject": 512, "node": 4096}
 _MAX_NAMESPACES_AT_ONCE = 500  # of `left_out`, in one batch
 
 _Share = tuple[str, Hashable]  # a quota's name, and whose it is
@@ -87,8 +88,8 @@ class FlowTally:
         return (replace(flow, key=began_as.get(_without_history(flow.key), flow.key)) for flow in open_flows)
 
     def leave_out(self, flow: RecordedFlow) -> None:
-        if flow.count:
-            self.left_out[flow.key.subject.namespace] += flow.count
+        """A flow that has only stayed open counts as one connection, or it would look unused with no warning."""
+        self.left_out[flow.key.subject.namespace] += max(flow.count, 1)
 
     def unreported(self) -> list[RecordedFlow]:
         return [entry.unreported for entry in self._unreported.values() if entry.unreported]
@@ -98,7 +99,7 @@ class FlowTally:
         left_out = {name: self.left_out.pop(name) for name in list(islice(self.left_out, _MAX_NAMESPACES_AT_ONCE))}
         max_bytes -= len(msgspec.json.encode(left_out))
         taken = []
-        waiting = sorted(self._unreported.items(), key=lambda item: (not item[1].is_new, not _is_denial(item[0])))
+        waiting = sorted(self._unreported.items(), key=lambda item: (not item[1].is_new, not is_denied(item[0])))
         for key, entry in waiting[:max_flows]:
             assert entry.unreported is not None
             max_bytes -= len(msgspec.json.encode(entry.unreported)) + 1
@@ -141,13 +142,21 @@ class FlowTally:
 def _folds(key: FlowKey) -> Iterator[tuple[FlowKey, float]]:
     """The key with less and less detail, each with the multiple of a quota up to which it may be admitted."""
     yield key, 1
-    if key.dialled and "/svc/" not in key.dialled and key.dialled != ANY:
+    if key.dialled and not is_service(key.dialled) and key.dialled != ANY:
         yield replace(key, dialled=f"{ANY}:{key.port}"), 1.25
     # A key with no peer must have no `dialled`, or it would look like one whose peer is withheld from a tenant.
     without_peer = replace(key, peer=RecordedEnd(), dialled="")
-    yield replace(key, port=0, dialled=key.dialled and ANY), 1.5
+    yield replace(key, port=0, dialled=_dialled_without_port(key)), 1.5
     yield without_peer, 1.5
     yield replace(without_peer, port=0), 2
+
+
+def _dialled_without_port(key: FlowKey) -> str:
+    """This must still tell the leader whether an outside peer was dialled itself, or may be behind a Service."""
+    if is_service(key.dialled):
+        return f"{key.dialled.rpartition(':')[0]}:0"
+    is_outside = key.peer.address or key.peer.domain_name or key.peer.identity
+    return "" if not key.dialled or (is_outside and key.dialled != ANY) else ANY
 
 
 def _shares_of_detail(key: FlowKey) -> Iterator[_Share]:
@@ -161,11 +170,9 @@ def _shares_of_detail(key: FlowKey) -> Iterator[_Share]:
 def _shares_of_ends(key: FlowKey) -> tuple[_Share, ...]:
     """A client that is no workload uses its server's quotas."""
     client = key.peer if key.direction is Direction.INGRESS and key.peer.workload else key.subject
-    return ("client", client), ("namespace", client.namespace), ("subject", key.subject), ("node", None)
-
-
-def _is_denial(key: FlowKey) -> bool:
-    return key.answer.verdict == "deny" or key.denied_by_destination
+    shares = ("client", client), ("namespace", client.namespace), ("subject", key.subject), ("node", None)
+    is_foreign = client.namespace != key.subject.namespace
+    return (*shares, ("caller", (key.subject, client.namespace))) if is_foreign else shares
 
 
 def _without_history(key: FlowKey) -> FlowKey:

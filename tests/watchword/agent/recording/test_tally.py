@@ -8,7 +8,7 @@ import pytest
 
 from tests.watchword.agent.recording.flows import START, end, flow
 from watchword.agent.recording.tally import QUOTAS, FlowTally
-from watchword.issuer.recording.privacy import is_redacted
+from watchword.issuer.recording.privacy import is_redacted, split
 from watchword.issuer.recording.validation import checked
 
 
@@ -38,6 +38,9 @@ SCANS = {
     ),
     "from many workloads": lambda: (
         flow(f"evil/scan{n % 97}", f"shop/app{n // 200}", 1 + n % 200, ingress=True, denied=True) for n in range(20_000)
+    ),
+    "one pod from many workloads": lambda: (
+        flow(f"evil/scan{n % 400}", "shop/app0", 1 + n // 400, ingress=True, denied=True) for n in range(20_000)
     ),
     "from the internet": lambda: (
         flow(f"198.18.{n // 250}.{n % 250}", "shop/app0", 1 + n % 999, ingress=True) for n in range(20_000)
@@ -69,6 +72,15 @@ def test_a_scan_of_ports_keeps_its_peer_and_the_scanners_real_flows():
     assert not tally.left_out
 
 
+@pytest.mark.parametrize(
+    ("host", "seen"), [("pay/svc/db", ("", "pay/svc/db:0")), ("*", ("", "*")), ("192.0.2.7", ("192.0.2.7", ""))]
+)
+def test_a_folded_flow_shows_its_namespace_only_an_address_that_it_has_dialled(host, seen):
+    scan = (flow(server="192.0.2.7", port=n, dialled="*" if host == "*" else f"{host}:{n}") for n in range(1, 100))
+    (_, own), *_ = split(tally_of(scan).unreported()[-1], "watchword", "cluster.local")
+    assert (own.key.peer.address, own.key.dialled) == seen
+
+
 def test_a_client_of_many_replicas_keeps_its_peer_and_port():
     flows = tally_of(flow(dialled=f"10.0.1.{number}:5432") for number in range(200)).unreported()
     assert {(each.key.peer, each.key.port) for each in flows} == {(end("shop/db"), 5432)}
@@ -79,6 +91,11 @@ def test_the_node_has_a_limit_and_what_is_beyond_it_is_counted_by_namespace():
     tally = tally_of(flow(f"team{number % 50}/app{number}") for number in range(10_000))
     assert len(tally.unreported()) == 2 * QUOTAS["node"]
     assert (tally.left_out.total(), len(tally.left_out)) == (10_000 - 2 * QUOTAS["node"], 50)
+
+
+def test_an_open_connection_that_finds_no_room_is_counted_as_left_out(monkeypatch):
+    monkeypatch.setitem(QUOTAS, "node", 0)
+    assert tally_of([flow(outcome="open", count=0)]).left_out == {"shop": 1}
 
 
 def test_forgetting_frees_the_quotas_of_reported_flows_only():
