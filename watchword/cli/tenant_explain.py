@@ -72,6 +72,8 @@ def _unknowns(snapshot: TenantSnapshot, outcome: TenantOutcome) -> Iterator[str]
             yield f"the {direction} policies of {end.name}, which you may not read"
         elif case.snat and direction is Direction.INGRESS:
             yield "the node that the client enters by, since policy may see that node in its place (SNAT)"
+        elif any(isinstance(each, Endpoint) and snapshot.is_made_up(each) for each in ends.values()):
+            yield f"which rule decides the {direction}; that may depend on where a pod runs that has not started yet"
         elif own_direction(case) is direction:
             yield f"which rule decides the {direction}; {_advice(outcome)}"
         else:

@@ -9,11 +9,11 @@ from collections import Counter
 import pytest
 
 from policy.flow import Direction
-from policy.objects import Node, Pod, Service
+from policy.objects import NAMESPACE_NAME_LABEL, Node, Pod, Service
 from policy.ports import Protocol
 from tests import manifests as m
 from tests.federated import BILLING, local_domain, partner
-from tests.random_clusters import ACCOUNTS, NAMESPACES, NODES, OUTSIDE, RandomCluster, RandomMeshes, RandomNames
+from tests.random_clusters import ACCOUNTS, APPS, NAMESPACES, NODES, OUTSIDE, RandomCluster, RandomMeshes, RandomNames
 from tests.watchword.tenants.tenancy import is_in, reports_of, tenant_snapshot
 from watchword.analysis.ends.resolver import EndResolver
 from watchword.analysis.matrix.changes import changed
@@ -67,6 +67,39 @@ class RandomExposed(RandomCluster):
         return foreign if self._chance(0.15) else super()._identity_peer(direction)
 
 
+class RandomWorkloads(RandomExposed):
+    """With workloads that have no pod, pods that have no address, host ports, sandboxed pods and claimed addresses."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self._slots["claim"] = m.claim("node-a", "10.244.1.200")
+        for name in NAMESPACES:
+            options = {"account": self._pick(ACCOUNTS), "app": self._pick(APPS)}
+            self._slots[f"job {name}"] = m.controller(f"{name}/job", "CronJob", host=self._chance(0.25), **options)
+            self._slots[f"new {name}"] = m.pod(f"{name}/new", self._pick(list(NODES)), phase="Pending", **options)
+
+    def _node(self, name):
+        """Each has an agent, since which node a workload with no pod will run on is a guess for anyone."""
+        return RandomCluster._node(self, name)
+
+    def _slice(self, namespace):
+        """With no address that the administrator's snapshot may give to a stand-in."""
+        return RandomCluster._slice(self, namespace)
+
+    def _pod(self, number):
+        made = super()._pod(number)
+        made["spec"] |= self._maybe(0.2, "runtimeClassName", "kata")
+        if self._chance(0.3) and not made["spec"]["hostNetwork"]:
+            made["spec"]["containers"][0]["ports"].append({"containerPort": 80, "hostPort": self._pick(self.ports)})
+        return made
+
+    def _pods(self):
+        by_name = {"key": NAMESPACE_NAME_LABEL, "operator": self._pick(("In", "NotIn"))}
+        values = self.random.sample(NAMESPACES, self._pick((1, 2)))
+        selector = {"matchExpressions": [by_name | {"values": values}]}
+        return {"namespaces": selector} if self._chance(0.3) else super()._pods()
+
+
 class Views:
     """One random cluster, as its administrator sees it and as a tenant of one or two namespaces does."""
 
@@ -75,7 +108,7 @@ class Views:
         declared = {each["metadata"]["name"] for each in self.world.documents if each["kind"] == "Namespace"}
         self.documents = [*self.world.documents, *(m.namespace(name) for name in NAMESPACES if name not in declared)]
         self.readable = self.random.sample(NAMESPACES, self.random.choice((1, 1, 2)))
-        installation = Installation(kubelet_only=self.random.random() < 0.3)
+        installation = Installation(kubelet_only=self.random.random() < 0.3, unenrolled_runtime_classes=("kata",))
         self.administrator = Snapshot(list(map(manifest_of, self.documents)), installation)
         self.tenant = tenant_snapshot(self.documents, self.readable, installation)
         snapshot = self.administrator
@@ -85,10 +118,11 @@ class Views:
         """Random arguments for `explain`, with one of the tenant's pods or Services at one end."""
         cluster, pick = self.administrator.cluster, self.random.choice
         pods = [pod for pod in cluster.every(Pod) if not pod.finished]
+        running = [pod for pod, _ in self.administrator.given if isinstance(pod, Pod) and not pod.finished]
         services = [f"{service.ref.namespace}/svc/{service.ref.name}" for service in cluster.every(Service)]
         clients = [
             *(str(pod.ref) for pod in pods),
-            *(str(address) for pod in pods for address in pod.addresses[:1]),
+            *(str(address) for pod in running for address in pod.addresses[:1]),
             *(f"spiffe://cluster.local/ns/{pod.ref.namespace}/sa/{pod.service_account}" for pod in pods),
             *(f"{pick(NAMESPACES)}/sa/{account}" for account in ACCOUNTS),
             *(f"node/{name}" for name in NODES),
@@ -112,7 +146,7 @@ class Views:
             yield *ends, Protocol(pick(("TCP", "TCP", "UDP")))
 
 
-WORLDS = pytest.mark.parametrize("make", [RandomCluster, RandomMeshes, RandomNames, RandomExposed])
+WORLDS = pytest.mark.parametrize("make", [RandomCluster, RandomMeshes, RandomNames, RandomExposed, RandomWorkloads])
 SEEDS = range(FIRST_SEED, LAST_SEED + 1)
 
 
@@ -173,7 +207,7 @@ def test_the_matrix_has_every_allowed_connection_and_is_certain_only_of_those(ma
                 continue
             ends, decision = (connection.flow.source, connection.flow.destination), connection.decision(cluster)
             is_tenants = any(end.pod and end.pod.ref.namespace in views.readable for end in ends)
-            if not is_tenants or connection.any_server or decision.ingress.step in ("self", "node"):
+            if not is_tenants or connection.any_server or connection.entry or decision.ingress.step in ("self", "node"):
                 continue
             client, server = (row_of(matrix, end) for end in ends)
             if views.administrator.installation.kubelet_only or not ends[0].node:
@@ -196,8 +230,11 @@ def test_the_matrix_has_every_allowed_connection_and_is_certain_only_of_those(ma
 
 def row_of(matrix, end):
     """The end of the certain part that an endpoint is in, if there is one."""
-    kind = EndKind.WORKLOAD if end.pod else None if end.node else EndKind.OUTSIDE
-    return next((row for row in matrix.ends if row.kind is kind and end.address in row.addresses), None)
+    if end.pod:
+        rows = (row for row in matrix.ends if row.namespace == end.pod.ref.namespace and end.pod.ref.name in row.pods)
+    else:
+        rows = (row for row in matrix.ends if row.kind is EndKind.OUTSIDE and end.address in row.addresses)
+    return None if end.node else next(rows, None)
 
 
 def stands_for(listed, row, end):
@@ -205,14 +242,14 @@ def stands_for(listed, row, end):
         return listed is row
     if end.pod:
         return row is None and listed.namespace in ("_other", end.pod.ref.namespace)
-    return row is None and listed.namespace is None and (listed.name == "nodes") == bool(end.node)
+    return row is None and listed.namespace is None and (listed.name == "nodes") == end.of_a_node
 
 
 def has_port(ports, protocol, port):
     return any(span.protocol is protocol and span.first <= port <= span.last for span in ports.ranges())
 
 
-@WORLDS
+@pytest.mark.parametrize("make", [RandomCluster, RandomMeshes, RandomNames, RandomExposed])
 def test_a_diff_that_finds_no_change_and_no_doubt_is_right(make):
     outcomes = Counter()
     for seed in SEEDS:

@@ -149,6 +149,40 @@ def test_a_pair_of_own_pods_is_uncertain_if_a_rule_names_a_service_that_may_lead
         assert [key for key in ("connections", "uncertain") if found[key]] == [listed]
 
 
+def in_other_networks(*documents):
+    """A cluster whose pods are not in the networks from which addresses are made up for files."""
+    nodes = (m.node(f"node-{name}", [f"172.18.0.{n}"], [f"192.168.{n}.0/24"]) for n, name in enumerate("ab", start=1))
+    db = m.pod("shop/db", "node-b", "192.168.2.10")
+    return *nodes, m.namespace("shop"), db, m.controller("shop/backup", "CronJob"), *documents
+
+
+def only_from(**block):
+    return m.network_policy("shop/db", "db", ingress=[{"from": [{"ipBlock": block}]}])
+
+
+@pytest.mark.parametrize(
+    ("block", "status", "listed"),
+    [
+        ({"cidr": "192.168.0.0/16"}, 0, ["connections"]),
+        ({"cidr": "0.0.0.0/0", "except": ["192.168.0.0/16"]}, 1, []),
+        ({"cidr": "0.0.0.0/0", "except": ["192.168.0.0/22"]}, 3, ["uncertain"]),
+    ],
+)
+def test_a_workload_with_no_pod_may_get_any_address_in_the_pod_networks(tenant, monkeypatch, block, status, listed):
+    ApiServer(monkeypatch, *in_other_networks(only_from(**block)))
+    assert tenant("explain", "cronjob/backup", "db", 80).exit_code == status
+    found = as_json(tenant, "matrix", "--from", "cronjob/backup", "--to", "db")[1]
+    assert [key for key in ("connections", "uncertain") if found[key]] == listed
+
+
+def test_a_workload_with_no_pod_may_run_on_any_node(tenant, monkeypatch):
+    on_host = m.controller("shop/probe", "CronJob", host=True)
+    ApiServer(monkeypatch, *in_other_networks(on_host, m.network_policy("shop/closed", policyTypes=["Ingress"])))
+    assert tenant("explain", "node/node-b", "db", 80).exit_code == 0
+    assert tenant("explain", "node/node-b", "cronjob/backup", 80).exit_code == 3
+    assert tenant("explain", "cronjob/probe", "db", 80).exit_code == 3
+
+
 def stale(server):
     server.heartbeat = ExcerptHeartbeat(server.heartbeat.time - timedelta(minutes=2))
 

@@ -183,7 +183,7 @@ class TenantResolver(EndResolver):
         for host in self.clients(source):
             for address in host.addresses:
                 if toward is None or toward.version == address.version:
-                    yield host.name, self._as_known(self._endpoint(host, address))
+                    yield host.name, self._as_known(host.name, self._endpoint(host, address))
 
     def _from_hidden(
         self, client: HiddenEnd, destination: str, port: int | str, protocol: Protocol | None
@@ -193,12 +193,13 @@ class TenantResolver(EndResolver):
         for host, target in self._servers(found, destination, port, protocol):
             for address in host.addresses:
                 if client.address is None or client.address.version == address.version:
-                    server = self._as_known(self._endpoint(host, address))
+                    server = self._as_known(host.name, self._endpoint(host, address))
                     yield TenantCase(client.name, host.name, client, server, target.protocol, target.first, snat)
 
     def _case_of(self, connection: Connection) -> TenantCase:
         flow = connection.flow
-        source, destination = self._as_known(connection.sent.source), self._as_known(flow.destination)
+        source = self._as_known(connection.source, connection.sent.source)
+        destination = self._as_known(connection.destination, flow.destination)
         is_known = isinstance(source, Endpoint) and isinstance(destination, Endpoint)
         snat = connection.entry is not None and connection.service is not None and self._has_snat(connection.service)
         exact = connection if is_known and not snat else None
@@ -211,8 +212,10 @@ class TenantResolver(EndResolver):
         service = self._cluster.get(Service, ref.namespace, ref.name)
         return service is not None and ref in self._exposed_services and not service.externally_local
 
-    def _as_known(self, end: Endpoint) -> End:
-        """The endpoint itself, unless the snapshot may be wrong about what has its address."""
+    def _as_known(self, name: str, end: Endpoint) -> End:
+        """The endpoint of the host with this name, unless the snapshot may be wrong about what has its address."""
+        if name in self._snapshot.unplaced_host_pods:
+            return HiddenEnd(name, Owner.NODE)
         return end if end.pod or end.names else hidden_at(self._snapshot, end.address) or end
 
 

@@ -60,7 +60,9 @@ class HiddenEnd(NamedTuple):
             yield plain
             yield replace(plain, pod=replace(pod, istio_redirected=True), ambient=is_covered)
         if Owner.NODE in self.owner:
-            for name in [self.node] if self.node else [UNNAMED, *([other.pod.node] if other.pod else ())]:
+            # A pod's own node is a special case, and a stand-in's real pods could be on any node.
+            may_be_either = self.node is None or (self.node != UNNAMED and snapshot.is_made_up(other))
+            for name in [UNNAMED, other.pod.node] if may_be_either and other.pod else [self.node or UNNAMED]:
                 yield Endpoint(address, node=Node(Ref("Node", "", name), {}, (), ()))
             if self.node in (None, UNNAMED):
                 yield Endpoint(address, claimed_by=UNNAMED)

@@ -1,7 +1,7 @@
 """Whether a rule matches a flow, as far as a tenant can tell: True, False, or None for "maybe".
 
-This is policy.matching for the cases in which something is not known: the peer is hidden, the port is translated, or
-the rule names something that is withheld or in an unreadable namespace.
+This is policy.matching for the cases in which something is not known: the peer is hidden or has a made-up address, the
+port is translated, or the rule names something that is withheld or in an unreadable namespace.
 """
 
 from collections.abc import Iterable
@@ -45,6 +45,7 @@ class UncertainMatcher:
         subject = self._flow.subject(self._direction).pod
         if end.pod and subject and not hidden:
             is_uncertain = may_match_pods_of(self._snapshot, peer, subject.ref.namespace, end.pod.ref.namespace)
+            is_uncertain |= self._snapshot.is_made_up(end) and splits_pod_networks(self._snapshot, peer)
             return None if is_uncertain else peer_matches(peer, self._cluster, self._flow, self._direction)
         if peer == WITHHELD_PODS:
             return None if end.identity and end.identity.trust_domain == self._cluster.trust_domain else False
@@ -124,6 +125,14 @@ def may_match_pods_of(snapshot: TenantSnapshot, peer: Peer, own_namespace: str, 
         return True
     is_unreadable_service = isinstance(peer, ServiceEndpoints) and peer.service.namespace not in snapshot.namespaces
     return is_unreadable_service and namespace in snapshot.backing_other_services
+
+
+def splits_pod_networks(snapshot: TenantSnapshot, peer: Peer) -> bool:
+    """Whether the peer matches some of the addresses that a pod may get, and not others of the same IP version."""
+    if not isinstance(peer, Networks) or peer.anonymous_only:
+        return False
+    by_version = (_of_version(snapshot.pod_networks, version) for version in (4, 6))
+    return any(0 < (possible - peer.addresses).size < possible.size for possible in by_version)
 
 
 def _of_version(addresses: AddressSet, version: int) -> AddressSet:

@@ -25,7 +25,7 @@ from watchword.analysis.matrix.selection import select
 from watchword.analysis.ranges import describe
 from watchword.analysis.tenants.cases import TenantResolver
 from watchword.analysis.tenants.hidden_ends import UNNAMED, HiddenEnd, Owner
-from watchword.analysis.tenants.matching import may_match_pods_of
+from watchword.analysis.tenants.matching import may_match_pods_of, splits_pod_networks
 from watchword.analysis.tenants.pairs import PairEvaluator, Row, Verdicts
 from watchword.analysis.tenants.snapshot import TenantSnapshot
 from watchword.analysis.tenants.verdicts import TenantVerdict
@@ -226,23 +226,30 @@ class TenantMatrix:
 
     @cached_property
     def _uncertain_clients(self) -> dict[MatrixEnd, set[MatrixEnd]]:
-        """For each workload, those whose connections to it are not certain. That depends on a peer's namespace only."""
-        in_namespace = defaultdict(list)
+        """For each workload, those whose connections to it are not certain.
+
+        That depends only on a peer's namespace, and on whether its address is made up.
+        """
+        alike = defaultdict(list)
         for end in self._workloads:
-            in_namespace[end.namespace or ""].append(end)
+            alike[end.namespace or "", any(state.is_made_up(end) for state in self._states)].append(end)
         found = defaultdict[MatrixEnd, set[MatrixEnd]](set)
         for end in self._workloads:
-            for namespace, peers in in_namespace.items():
-                if self._may_match(end, Direction.INGRESS, namespace):
+            for (namespace, is_made_up), peers in alike.items():
+                if self._may_match(end, Direction.INGRESS, namespace, is_made_up):
                     found[end].update(peers)
-                if self._may_match(end, Direction.EGRESS, namespace):
+                if self._may_match(end, Direction.EGRESS, namespace, is_made_up):
                     for peer in peers:
                         found[peer].add(end)
         return dict(found)
 
-    def _may_match(self, end: MatrixEnd, direction: Direction, namespace: str) -> bool:
+    def _may_match(self, end: MatrixEnd, direction: Direction, namespace: str, is_made_up: bool) -> bool:
         peers = (peer for state in self._states for peer in _peers_of(state.rules(end, direction)))
-        return any(may_match_pods_of(self.snapshot, peer, end.namespace or "", namespace) for peer in peers)
+        return any(
+            may_match_pods_of(self.snapshot, peer, end.namespace or "", namespace)
+            or (is_made_up and splits_pod_networks(self.snapshot, peer))
+            for peer in peers
+        )
 
 
 def _peers_of(rules: Iterable[Rule]) -> Iterator[Peer]:

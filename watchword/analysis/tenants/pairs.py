@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from policy.cluster import policies_of
 from policy.flow import Direction, Endpoint
+from policy.objects import Ref
 from policy.rules import Rule
 from watchword.analysis.matrix.ends import MatrixEnd
 from watchword.analysis.matrix.evaluator import port_sets_of
@@ -26,14 +27,18 @@ class PairEvaluator:
     def __init__(self, snapshot: TenantSnapshot, state: int, enforce: bool) -> None:
         self._snapshot, self._state, self._enforce = snapshot, state, enforce
         self._cache: dict[Hashable, dict[Verdicts, PortSet]] = {}
+        self._pods: dict[MatrixEnd, list[Endpoint]] = {}  # the cache of `_pods_of`
 
     def verdicts(self, source: Row, destination: Row) -> dict[Verdicts, PortSet]:
         """The ports that get each pair of verdicts. Workloads that policy treats alike are evaluated only once."""
-        ends = source, destination
-        key = tuple((end.roles[self._state], end.namespace) if isinstance(end, MatrixEnd) else end for end in ends)
+        key = self._cache_key(source), self._cache_key(destination)
         if key not in self._cache:
             self._cache[key] = self._evaluate(source, destination)
         return self._cache[key]
+
+    def is_made_up(self, end: MatrixEnd) -> bool:
+        """Whether some pod of the workload has a made-up address."""
+        return any(map(self._snapshot.is_made_up, self._pods_of(end)))
 
     def rules(self, end: MatrixEnd, direction: Direction) -> list[Rule]:
         classes = (own for _, own in end.roles[self._state][:1])
@@ -49,6 +54,18 @@ class PairEvaluator:
             for policy in policies_of(each)
             if policy.rules(direction) or direction in policy.isolates
         ]
+
+    def _cache_key(self, end: Row) -> Hashable:
+        return (end.roles[self._state], end.namespace, self.is_made_up(end)) if isinstance(end, MatrixEnd) else end
+
+    def _pods_of(self, end: MatrixEnd) -> list[Endpoint]:
+        """The endpoints of the workload's pods in this state, with the made-up ones last."""
+        if end not in self._pods:
+            owners = map(self._snapshot.cluster.endpoint, end.addresses.members() if end.roles[self._state] else ())
+            refs = {Ref("Pod", end.namespace or "", name) for name in end.pods}
+            own = (owner for owner in owners if owner.pod and owner.pod.ref in refs)
+            self._pods[end] = sorted(own, key=self._snapshot.is_made_up)
+        return self._pods[end]
 
     def _evaluate(self, source: Row, destination: Row) -> dict[Verdicts, PortSet]:
         clients, servers = self._endpoints(source, "client"), self._endpoints(destination, "server")
@@ -80,7 +97,5 @@ class PairEvaluator:
             return dict.fromkeys([end.address.version] if end.address else (4, 6), end)
         # A class's example may be a pod of another namespace than the end's, so the end's own pods go before it.
         found = {version: own.example for version, own in end.roles[self._state]}
-        for each in map(self._snapshot.cluster.endpoint, end.addresses.members() if found else ()):
-            if each.pod and each.pod.ref.namespace == end.namespace and each.pod.ref.name in end.pods:
-                found[each.address.version] = each
+        found |= {pod.address.version: pod for pod in self._pods_of(end)}
         return {version: replace(each, pod=each.pod and replace(each.pod, uid=uid)) for version, each in found.items()}

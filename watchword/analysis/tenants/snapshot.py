@@ -6,7 +6,8 @@ from copy import copy
 from functools import cached_property
 from typing import Any
 
-from policy.addresses import Address, AddressSet, parse_address
+from policy.addresses import Address, AddressSet, Network, parse_address
+from policy.flow import Endpoint
 from policy.objects import Namespace, Pod, Ref, Service
 from policy.readers.field import Field
 from watchword.analysis.placement import manifest_of
@@ -20,6 +21,7 @@ from watchword.sources.namespace_facts import NamespaceFacts
 from watchword.wording import some_of
 
 _AGENTLESS = {"type": "virtual-kubelet"}  # one of the labels by which a Cluster knows that a node can run no agent
+_MADE_UP_NODE = "made-up"  # for a namespace that has no pod on any node
 
 
 class TenantSnapshot(Snapshot):
@@ -27,6 +29,9 @@ class TenantSnapshot(Snapshot):
 
     Its `cluster` decides rightly between two pods of one namespace, but lacks all the other pods, and knows little of
     nodes. So ask `verdicts.sides_of`, which allows for that.
+
+    A workload with no running pod gets a stand-in, as in any Snapshot. Its node and its address are only guesses, and
+    an administrator's guesses differ. So no verdict that depends on them is certain.
 
     `doubts` says why the excerpts may not be true. While there are any, no verdict is certain.
     """
@@ -49,8 +54,9 @@ class TenantSnapshot(Snapshot):
         agentless = {node.name for excerpt in excerpts.values() for node in excerpt.nodes if node.agentless}
         told = {found.object.ref: found for name, excerpt in excerpts.items() for found in manifests_in(excerpt, name)}
         installation = installation_of(settings) if excerpts else assumed
+        nodes = _nodes(self.node_addresses or {_MADE_UP_NODE: set()}, agentless, _for_stand_ins(self.pod_networks))
         super().__init__(
-            [*own, *_nodes(self.node_addresses, agentless), *told.values()],
+            [*own, *nodes, *told.values()],
             installation._replace(pod_networks=tuple(networks_of(self.pod_networks))),
             left_out=[*self.doubts, *(finding for facts in namespaces for finding in facts.unlisted)],
         )
@@ -64,6 +70,22 @@ class TenantSnapshot(Snapshot):
         return {
             *(address for pod in pods for address in pod.addresses),
             *(address for service in services for address in service.cluster_addresses),
+        }
+
+    def is_made_up(self, end: Endpoint) -> bool:
+        """Whether it is a pod whose address, and perhaps whose node, the snapshot has had to guess."""
+        return end.pod is not None and end.address not in self.own_addresses
+
+    @cached_property
+    def unplaced_host_pods(self) -> set[str]:
+        """The names of the hostNetwork pods whose node is a guess, and of their workloads."""
+        placed = {pod.ref for pod, _ in self.given if isinstance(pod, Pod) and pod.node}
+        return {
+            name
+            for workload in self.workloads
+            for pod in workload.pods
+            if pod.host_network and pod.ref not in placed
+            for name in (workload.name, str(pod.ref))
         }
 
     @property
@@ -123,8 +145,19 @@ def _node_addresses(manifests: Sequence[Manifest]) -> dict[str, set[Address]]:
     return dict(found)
 
 
-def _nodes(addresses_of: dict[str, set[Address]], agentless: set[str]) -> Iterator[Manifest]:
+def _for_stand_ins(pod_networks: AddressSet) -> list[Network]:
+    """A network of each IP version that the cluster's pods have, for the addresses of stand-ins.
+
+    It is the upper half of the largest, since a rounded network may have the Services' addresses at its start.
+    """
+    networks = sorted(networks_of(pod_networks), key=lambda network: network.num_addresses)
+    largest = {network.version: network for network in networks}
+    return [list(largest[version].subnets())[-1] for version in sorted(largest)]
+
+
+def _nodes(addresses_of: dict[str, set[Address]], agentless: set[str], networks: list[Network]) -> Iterator[Manifest]:
     for name, addresses in addresses_of.items():
         listed = [{"type": "InternalIP", "address": address} for address in sorted(map(str, addresses))]
         metadata: dict[str, Any] = {"name": name, "labels": _AGENTLESS if name in agentless else {}}
-        yield manifest_of({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": {"addresses": listed}})
+        spec, status = {"podCIDRs": list(map(str, networks))}, {"addresses": listed}
+        yield manifest_of({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec, "status": status})
