@@ -3,6 +3,8 @@
 An agent's free text may name any pod on its node. So a namespace gets only its own entries, and yes-or-no facts.
 """
 
+import re
+
 from watchword.kube.excerpt import NodeExcerpt
 from watchword.observability.agent_state import NoReport
 from watchword.observability.condition import Condition, NamedCount
@@ -17,6 +19,9 @@ _LISTS = (
 # These remarks name peers or change with every connection, so they are left out.
 _LISTS_WITHOUT_REMARKS = ("impaired_pod_tables", "mixed_frontends", "plaintext_pods")
 _NO_REMARK = "its peers are not shown here"
+# A message of libnftables quotes the line that failed, which may have other pods' addresses or a withheld rule's name.
+_FROM_NFTABLES = re.compile(r"\b(Error|Warning): ")
+_NFTABLES_FAILED = "nftables refused its rules, for a reason that is not shown here"
 
 
 def node_excerpt(node: str, state: Condition | NoReport, namespace: str, trust_domain: str) -> NodeExcerpt | None:
@@ -27,14 +32,16 @@ def node_excerpt(node: str, state: Condition | NoReport, namespace: str, trust_d
     pods, truncated = {}, []
     for field in (*_LISTS, *_LISTS_WITHOUT_REMARKS):
         listed: NamedCount = getattr(state, field)
-        entries = {
-            name: text if field in _LISTS else _NO_REMARK
-            for name, text in listed.entries.items()
-            if name.startswith(own)
-        }
+        entries = {name: _remark(field, text) for name, text in listed.entries.items() if name.startswith(own)}
         if entries:
             pods[field] = entries
         if listed.omitted > 0:
             truncated.append(field)
     flags = tuple(flag for flag in _FLAGS if getattr(state, flag))
     return NodeExcerpt(node, flags=flags, pods=pods, truncated=tuple(truncated)) if flags or pods or truncated else None
+
+
+def _remark(field: str, text: str) -> str:
+    if field in _LISTS_WITHOUT_REMARKS:
+        return _NO_REMARK
+    return _NFTABLES_FAILED if _FROM_NFTABLES.search(text) else text

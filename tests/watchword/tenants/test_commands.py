@@ -356,6 +356,16 @@ def test_status_shows_the_health_of_the_namespaces_own_pods_and_nodes(tenant, mo
     assert tenant("status").stdout.endswith("This covers only the pods of namespace shop.\n")
 
 
+@pytest.mark.parametrize("field", ["failed_pods", "failed_pod_tables"])
+def test_a_report_does_not_have_the_line_that_nftables_refused(tenant, monkeypatch, field):
+    line = 'ip daddr 10.244.3.10 drop comment "keep-out robbers"'
+    failed = NamedCount.of({"shop/web": f"Error: Could not process rule: No buffer space available\n{line}"})
+    server = ApiServer(monkeypatch, *CLUSTER, state_of=lambda node: healthy(node, **{field: failed}).abridged())
+    assert not [secret for secret in SECRETS if secret in json.dumps(server.reports["shop"])]
+    result = tenant("status")
+    assert (result.exit_code, "shop/web: nftables refused its rules" in result.stdout) == (1, True)
+
+
 def test_status_is_unknown_if_an_agent_had_no_room_to_name_every_failed_pod(tenant, monkeypatch):
     crowded = NamedCount(9, {"bank/vault": "no loopback"})
     ApiServer(monkeypatch, *CLUSTER, state_of=lambda node: healthy(node, failed_pods=crowded))
