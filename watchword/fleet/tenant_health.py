@@ -54,7 +54,7 @@ def health_of(snapshot: TenantSnapshot, now: datetime) -> NamespaceHealth:
     pods = [pod for pod, _ in facts.manifests if isinstance(pod, Pod) and not pod.finished]
     pods_on = defaultdict(list)
     for pod in pods:
-        if pod.node and pod.addresses and not pod.host_network:
+        if pod.node and not pod.host_network:  # it may have no address just because the node's agent is down
             pods_on[pod.node].append(pod)
     told = {node.name: node for node in facts.excerpt.nodes} if facts.excerpt else {}
     nodes = [told.get(name, NodeExcerpt(name)) for name in sorted(pods_on)]
@@ -70,6 +70,11 @@ def health_of(snapshot: TenantSnapshot, now: datetime) -> NamespaceHealth:
     if cut_short:
         problem = "these nodes have more pods with problems than their agents can list, and yours may be among them"
         findings.append(StatusFinding(Level.WARNING, problem, _ASK, cut_short))
+    # An agent's `warnings` are errors to an administrator. A tenant is not told their text, which may name any pod.
+    troubled = tuple(node.name for node in nodes if "warnings" in node.flags)
+    if troubled:
+        problem = "the agents of these nodes report errors that are not shown here, and that may affect your pods"
+        findings.append(StatusFinding(Level.WARNING, problem, _ASK, troubled))
     quarantined = tuple(_quarantined(snapshot))
     if quarantined:
         problem = "these ServiceAccounts are in quarantine, so their pods have no connections"
@@ -78,7 +83,7 @@ def health_of(snapshot: TenantSnapshot, now: datetime) -> NamespaceHealth:
         problem = f"the health of the nodes is unknown, because the namespace's NamespaceReport {facts.doubt}"
         findings.append(StatusFinding(Level.WARNING, problem, "", ()))
     summaries = [_summary(snapshot, node, pods_on[node.name]) for node in nodes]
-    return NamespaceHealth(summaries, findings, complete=not (facts.doubt or unsure))
+    return NamespaceHealth(summaries, findings, complete=not (facts.doubt or unsure or troubled))
 
 
 def _state_of(node: NodeExcerpt) -> Condition | NoReport:
@@ -101,7 +106,7 @@ def _summary(snapshot: TenantSnapshot, node: NodeExcerpt, pods: list[Pod]) -> No
     if not set(_FAILURES).isdisjoint(node.truncated):
         return NodeSummary(node.name, ready, len(pods), None, None)
     failed = {name for field in _FAILURES for name in node.pods.get(field, ())}
-    working = (pod for pod in pods if str(pod.ref) not in failed)
+    working = (pod for pod in pods if pod.addresses and str(pod.ref) not in failed)
     enrolled = sum(snapshot.cluster.endpoint(pod.addresses[0]).enrolled for pod in working)
     return NodeSummary(node.name, ready, len(pods), enrolled, len(failed))
 

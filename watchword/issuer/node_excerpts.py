@@ -9,7 +9,7 @@ from watchword.kube.excerpt import NodeExcerpt
 from watchword.observability.agent_state import NoReport
 from watchword.observability.condition import Condition, NamedCount
 
-_FLAGS = ("unready", "observing", "stale", "behind", "cni_config_rewritten")
+_FLAGS = ("unready", "observing", "stale", "behind", "cni_config_rewritten", "warnings")
 # The fields of Condition that list pods or identities, with a remark that is only about that pod.
 _LISTS = (
     *("failed_pods", "uncovered_pods", "identities_at_risk", "bypassed_pods", "failed_pod_tables"),

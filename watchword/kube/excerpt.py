@@ -121,7 +121,7 @@ class NodeExcerpt(_Part, frozen=True):
     name: str
     agentless: bool = False  # it can run no agent
     problem: str = ""  # why its agent has no usable report
-    flags: tuple[str, ...] = ()  # of unready, observing, stale, behind and cni_config_rewritten
+    flags: tuple[str, ...] = ()  # of unready, observing, stale, behind, cni_config_rewritten and warnings
     pods: dict[str, dict[str, str]] = {}  # by the field of the agent's Condition, the namespace's own entries in it
     truncated: tuple[str, ...] = ()  # the fields in which the agent had no room to name every pod
 

@@ -326,6 +326,7 @@ def test_status_shows_the_health_of_the_namespaces_own_pods_and_nodes(tenant, mo
     status, found = as_json(tenant, "status")
     assert (status, found["healthy"], found["findings"]) == (0, True, [])
     assert found["nodes"] == [{"name": f"node-{n}", "ready": True, "pods": 1, "enrolled": 1, "failed": 0} for n in "ab"]
+    assert tenant("status").stdout.endswith("This covers only the pods of namespace shop.\n")
 
     states = {
         "node-a": healthy(
@@ -352,8 +353,9 @@ def test_status_shows_the_health_of_the_namespaces_own_pods_and_nodes(tenant, mo
         ["node-a: shop/web: no loopback"],
         ["node-b"],
         ["node-a: shop/web: its peers are not shown here"],
+        ["node-a"],
     ]
-    assert tenant("status").stdout.endswith("This covers only the pods of namespace shop.\n")
+    assert tenant("status").stdout.endswith("only the pods of namespace shop, and may miss an error.\n")
 
 
 @pytest.mark.parametrize("field", ["failed_pods", "failed_pod_tables"])
@@ -364,6 +366,22 @@ def test_a_report_does_not_have_the_line_that_nftables_refused(tenant, monkeypat
     assert not [secret for secret in SECRETS if secret in json.dumps(server.reports["shop"])]
     result = tenant("status")
     assert (result.exit_code, "shop/web: nftables refused its rules" in result.stdout) == (1, True)
+
+
+def test_status_is_unknown_if_an_agent_has_an_error_that_a_tenant_may_not_read(tenant, monkeypatch):
+    issue = HealthIssue("bank/vault and shop/web may be denied names that they have looked up")
+    ApiServer(monkeypatch, *CLUSTER, state_of=lambda node: healthy(node, warnings=(issue,)))
+    status, found = as_json(tenant, "status")
+    assert (status, found["healthy"], found["findings"][0]["cases"]) == (3, None, ["node-a", "node-b"])
+
+
+def test_status_covers_the_node_of_a_pod_that_cannot_start(tenant, monkeypatch):
+    states = {"node-d": NoReport(HealthIssue("the agent has not reported"))}
+    stuck = m.pod("shop/new", "node-d", phase="Pending"), m.pod("shop/next", "node-a", phase="Pending")
+    ApiServer(monkeypatch, *CLUSTER, *stuck, state_of=lambda node: states.get(node) or healthy(node))
+    status, found = as_json(tenant, "status")
+    assert (status, [each["cases"] for each in found["findings"]]) == (1, [["node-d"]])
+    assert [(node["pods"], node["enrolled"]) for node in found["nodes"]] == [(2, 1), (1, 1), (1, None)]
 
 
 def test_status_is_unknown_if_an_agent_had_no_room_to_name_every_failed_pod(tenant, monkeypatch):
