@@ -321,6 +321,15 @@ def test_check_finds_the_namespaces_own_mistakes_and_says_what_it_could_not_chec
     assert found["leftOut"] == found["warnings"][:1]
 
 
+def test_check_says_that_it_cannot_see_the_resolvers_that_dns_names_need(tenant, monkeypatch):
+    names = m.identity_policy("shop/names", egress=[m.egress("Allow", {"domainName": "example.org"})])
+    server = ApiServer(monkeypatch, *CLUSTER, names)
+    [left_out] = as_json(tenant, "check")[1]["leftOut"]
+    assert left_out["message"] == "has DNS names, and whether a trusted resolver runs is not checked"
+    server.readable = None
+    assert "no trusted resolver runs" in CliRunner().invoke(main, ["check"]).output
+
+
 def test_status_shows_the_health_of_the_namespaces_own_pods_and_nodes(tenant, monkeypatch):
     ApiServer(monkeypatch, *CLUSTER)
     status, found = as_json(tenant, "status")

@@ -35,9 +35,15 @@ def skipped_checks(snapshot: TenantSnapshot) -> Iterator[FileFinding]:
         message = "whether pods can reach DNS is not checked, since that depends on what you may not read"
         yield FileFinding("the cluster", None, None, message, warning=True)
     for policy in snapshot.cluster.every(Policy):
-        if _is_own(snapshot, policy.ref) and any(_is_elsewhere(snapshot, peer) for peer in selections_of(policy)):
-            message = "names or selects something in another namespace, and whether that exists is not checked"
+        for message in _unchecked_in(snapshot, policy) if _is_own(snapshot, policy.ref) else ():
             yield FileFinding(f"{policy.ref.kind} {policy.ref}", None, None, message, warning=True)
+
+
+def _unchecked_in(snapshot: TenantSnapshot, policy: Policy) -> Iterator[str]:
+    if any(_is_elsewhere(snapshot, peer) for peer in selections_of(policy)):
+        yield "names or selects something in another namespace, and whether that exists is not checked"
+    if policy.has_domain_names:
+        yield "has DNS names, and whether a trusted resolver runs is not checked"
 
 
 def _can_check_dns(snapshot: TenantSnapshot) -> bool:
