@@ -95,7 +95,7 @@ def check(
 
     skipped: dict[str, int] = {}
     skipped_files: list[str] = []
-    where = "the cluster"
+    namespace = None  # set if no more could be read
     if paths or origin.files:
         manifests = origin.read([*paths, *origin.files], origin.installation())
         left_out, skipped_files = manifests.left_out, manifests.skipped_files
@@ -110,7 +110,7 @@ def check(
         [facts] = snapshot.namespaces.values()
         left_out = [*snapshot.left_out, *skipped_checks(snapshot), *origin.other_engines_policies()]
         findings = [*left_out, *facts.findings, *own_warnings(snapshot, _CHECKS)]
-        objects, files, where = len(facts.manifests), 0, f"namespace {facts.name}"
+        objects, files, namespace = len(facts.manifests), 0, facts.name
     else:
         context = LintContext(Snapshot(listing.manifests, with_resolvers(origin.installation(listing))), whole=True)
         listing.add_refusals(context.cluster)
@@ -123,7 +123,7 @@ def check(
         totals = {"valid": not errors, "files": files, "objects": objects, "skipped": skipped}
         listed = {"errors": errors, "warnings": warnings, "leftOut": left_out}
         fields = {key: [finding.fields() for finding in found] for key, found in listed.items()}
-        print_json(totals | fields | {"skippedFiles": skipped_files})
+        print_json(totals | fields | {"skippedFiles": skipped_files} | ({"namespace": namespace} if namespace else {}))
         count_warnings(len(warnings))
     elif output == "sarif":
         print_json(sarif_log(findings, left_out))
@@ -131,6 +131,7 @@ def check(
     else:
         print_findings(findings)
         print_skipped_files(skipped_files)
+        where = f"namespace {namespace}" if namespace else "the cluster"
         summary = f"{count(objects, 'object')} in {count(files, 'file') if paths or origin.files else where}"
         summary += f": {count(len(errors), 'error')}, {count(len(warnings), 'warning')}"
         if skipped:

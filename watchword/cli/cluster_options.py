@@ -93,7 +93,11 @@ class ClusterOptions(NamedTuple):
 
         if not (isinstance(error, ApiError) and is_forbidden(error)):
             raise error
-        facts = read_namespaces(Api(self.kubeconfig, self.context), [self.namespace, *namespaces], error)
+        wanted = [self.namespace, *namespaces]
+        # Whoever chose no namespace has asked about the cluster. An answer about `default` must not pass for that.
+        if wanted == ["default"] and "namespace" not in self.stated:
+            raise ApiError(f"{error}; to read just one namespace, name it with -n", error.status)
+        facts = read_namespaces(Api(self.kubeconfig, self.context), wanted, error)
         snapshot = TenantSnapshot(facts, self.installation())
         settled = self._overridden(snapshot.installation)
         return snapshot if settled == snapshot.installation else snapshot.with_installation(settled)

@@ -237,6 +237,23 @@ def test_a_user_who_may_read_nothing_is_told_to_name_a_namespace(tenant, monkeyp
     assert result.stderr.endswith("name a namespace of yours with -n\n")
 
 
+@pytest.mark.parametrize("command", ["check", "status", "matrix"])
+def test_a_lack_of_permission_is_still_an_error_if_no_namespace_was_chosen(watchword, monkeypatch, command):
+    own = m.namespace("default"), m.pod("default/web", "node-a", "10.244.1.12")
+    ApiServer(monkeypatch, *CLUSTER, *own, readable=("default",))
+    result = watchword(command)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert result.stderr.endswith("is forbidden; to read just one namespace, name it with -n\n")
+    assert watchword(command, "-n", "default").exit_code in (0, 3)
+
+
+def test_the_json_of_check_says_if_it_is_about_one_namespace(tenant, monkeypatch):
+    server = ApiServer(monkeypatch, *CLUSTER)
+    assert as_json(tenant, "check")[1]["namespace"] == "shop"
+    server.readable = None
+    assert "namespace" not in json.loads(CliRunner().invoke(main, ["check", "-o", "json"]).stdout)
+
+
 def test_the_matrix_keeps_what_is_certain_apart_from_the_rest(tenant, monkeypatch):
     from_ledger = m.identity_policy(
         "shop/ledger", ingress=[m.ingress("Allow", m.account("bank/ledger"), ports=[{"port": 80}])]
