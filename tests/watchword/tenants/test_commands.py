@@ -149,6 +149,40 @@ def test_a_pair_of_own_pods_is_uncertain_if_a_rule_names_a_service_that_may_lead
         assert [key for key in ("connections", "uncertain") if found[key]] == [listed]
 
 
+def in_other_networks(*documents):
+    """A cluster whose pods are not in the networks from which addresses are made up for files."""
+    nodes = (m.node(f"node-{name}", [f"172.18.0.{n}"], [f"192.168.{n}.0/24"]) for n, name in enumerate("ab", start=1))
+    db = m.pod("shop/db", "node-b", "192.168.2.10")
+    return *nodes, m.namespace("shop"), db, m.controller("shop/backup", "CronJob"), *documents
+
+
+def only_from(**block):
+    return m.network_policy("shop/db", "db", ingress=[{"from": [{"ipBlock": block}]}])
+
+
+@pytest.mark.parametrize(
+    ("block", "status", "listed"),
+    [
+        ({"cidr": "192.168.0.0/16"}, 0, ["connections"]),
+        ({"cidr": "0.0.0.0/0", "except": ["192.168.0.0/16"]}, 1, []),
+        ({"cidr": "0.0.0.0/0", "except": ["192.168.0.0/22"]}, 3, ["uncertain"]),
+    ],
+)
+def test_a_workload_with_no_pod_may_get_any_address_in_the_pod_networks(tenant, monkeypatch, block, status, listed):
+    ApiServer(monkeypatch, *in_other_networks(only_from(**block)))
+    assert tenant("explain", "cronjob/backup", "db", 80).exit_code == status
+    found = as_json(tenant, "matrix", "--from", "cronjob/backup", "--to", "db")[1]
+    assert [key for key in ("connections", "uncertain") if found[key]] == listed
+
+
+def test_a_workload_with_no_pod_may_run_on_any_node(tenant, monkeypatch):
+    on_host = m.controller("shop/probe", "CronJob", host=True)
+    ApiServer(monkeypatch, *in_other_networks(on_host, m.network_policy("shop/closed", policyTypes=["Ingress"])))
+    assert tenant("explain", "node/node-b", "db", 80).exit_code == 0
+    assert tenant("explain", "node/node-b", "cronjob/backup", 80).exit_code == 3
+    assert tenant("explain", "cronjob/probe", "db", 80).exit_code == 3
+
+
 def stale(server):
     server.heartbeat = ExcerptHeartbeat(server.heartbeat.time - timedelta(minutes=2))
 
@@ -201,6 +235,23 @@ def test_a_user_who_may_read_nothing_is_told_to_name_a_namespace(tenant, monkeyp
     assert (result.exit_code, result.stdout) == (2, "")
     assert result.stderr.startswith("error: permission is lacking")
     assert result.stderr.endswith("name a namespace of yours with -n\n")
+
+
+@pytest.mark.parametrize("command", ["check", "status", "matrix"])
+def test_a_lack_of_permission_is_still_an_error_if_no_namespace_was_chosen(watchword, monkeypatch, command):
+    own = m.namespace("default"), m.pod("default/web", "node-a", "10.244.1.12")
+    ApiServer(monkeypatch, *CLUSTER, *own, readable=("default",))
+    result = watchword(command)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert result.stderr.endswith("is forbidden; to read just one namespace, name it with -n\n")
+    assert watchword(command, "-n", "default").exit_code in (0, 3)
+
+
+def test_the_json_of_check_says_if_it_is_about_one_namespace(tenant, monkeypatch):
+    server = ApiServer(monkeypatch, *CLUSTER)
+    assert as_json(tenant, "check")[1]["namespace"] == "shop"
+    server.readable = None
+    assert "namespace" not in json.loads(CliRunner().invoke(main, ["check", "-o", "json"]).stdout)
 
 
 def test_the_matrix_keeps_what_is_certain_apart_from_the_rest(tenant, monkeypatch):
@@ -287,11 +338,21 @@ def test_check_finds_the_namespaces_own_mistakes_and_says_what_it_could_not_chec
     assert found["leftOut"] == found["warnings"][:1]
 
 
+def test_check_says_that_it_cannot_see_the_resolvers_that_dns_names_need(tenant, monkeypatch):
+    names = m.identity_policy("shop/names", egress=[m.egress("Allow", {"domainName": "example.org"})])
+    server = ApiServer(monkeypatch, *CLUSTER, names)
+    [left_out] = as_json(tenant, "check")[1]["leftOut"]
+    assert left_out["message"] == "has DNS names, and whether a trusted resolver runs is not checked"
+    server.readable = None
+    assert "no trusted resolver runs" in CliRunner().invoke(main, ["check"]).output
+
+
 def test_status_shows_the_health_of_the_namespaces_own_pods_and_nodes(tenant, monkeypatch):
     ApiServer(monkeypatch, *CLUSTER)
     status, found = as_json(tenant, "status")
     assert (status, found["healthy"], found["findings"]) == (0, True, [])
     assert found["nodes"] == [{"name": f"node-{n}", "ready": True, "pods": 1, "enrolled": 1, "failed": 0} for n in "ab"]
+    assert tenant("status").stdout.endswith("This covers only the pods of namespace shop.\n")
 
     states = {
         "node-a": healthy(
@@ -318,8 +379,35 @@ def test_status_shows_the_health_of_the_namespaces_own_pods_and_nodes(tenant, mo
         ["node-a: shop/web: no loopback"],
         ["node-b"],
         ["node-a: shop/web: its peers are not shown here"],
+        ["node-a"],
     ]
-    assert tenant("status").stdout.endswith("This covers only the pods of namespace shop.\n")
+    assert tenant("status").stdout.endswith("only the pods of namespace shop, and may miss an error.\n")
+
+
+@pytest.mark.parametrize("field", ["failed_pods", "failed_pod_tables"])
+def test_a_report_does_not_have_the_line_that_nftables_refused(tenant, monkeypatch, field):
+    line = 'ip daddr 10.244.3.10 drop comment "keep-out robbers"'
+    failed = NamedCount.of({"shop/web": f"Error: Could not process rule: No buffer space available\n{line}"})
+    server = ApiServer(monkeypatch, *CLUSTER, state_of=lambda node: healthy(node, **{field: failed}).abridged())
+    assert not [secret for secret in SECRETS if secret in json.dumps(server.reports["shop"])]
+    result = tenant("status")
+    assert (result.exit_code, "shop/web: nftables refused its rules" in result.stdout) == (1, True)
+
+
+def test_status_is_unknown_if_an_agent_has_an_error_that_a_tenant_may_not_read(tenant, monkeypatch):
+    issue = HealthIssue("bank/vault and shop/web may be denied names that they have looked up")
+    ApiServer(monkeypatch, *CLUSTER, state_of=lambda node: healthy(node, warnings=(issue,)))
+    status, found = as_json(tenant, "status")
+    assert (status, found["healthy"], found["findings"][0]["cases"]) == (3, None, ["node-a", "node-b"])
+
+
+def test_status_covers_the_node_of_a_pod_that_cannot_start(tenant, monkeypatch):
+    states = {"node-d": NoReport(HealthIssue("the agent has not reported"))}
+    stuck = m.pod("shop/new", "node-d", phase="Pending"), m.pod("shop/next", "node-a", phase="Pending")
+    ApiServer(monkeypatch, *CLUSTER, *stuck, state_of=lambda node: states.get(node) or healthy(node))
+    status, found = as_json(tenant, "status")
+    assert (status, [each["cases"] for each in found["findings"]]) == (1, [["node-d"]])
+    assert [(node["pods"], node["enrolled"]) for node in found["nodes"]] == [(2, 1), (1, 1), (1, None)]
 
 
 def test_status_is_unknown_if_an_agent_had_no_room_to_name_every_failed_pod(tenant, monkeypatch):
