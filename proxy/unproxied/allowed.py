@@ -10,14 +10,14 @@ from proxy.flow_counter import FlowCounter, destination_denial
 from proxy.node_context import NodeContext
 
 
-class Route(NamedTuple):
+class FlowRoute(NamedTuple):
     """How a flow got to its destination. The default is for a client that dialled that very address."""
 
     translated: bool = False
     service: str = ""  # as NAMESPACE/svc/NAME:PORT, if it was translated and the Service is known
 
 
-def count_allowed(context: NodeContext, flow: Flow, direction: Direction, route: Route) -> None:
+def count_allowed(context: NodeContext, flow: Flow, direction: Direction, route: FlowRoute) -> None:
     """Count a flow whose first packet a table has let through, unless a line of the log counts it."""
     if context.counted is None or _is_logged_by_proxy(context, flow, direction, route):
         return
@@ -29,7 +29,7 @@ def count_allowed(context: NodeContext, flow: Flow, direction: Direction, route:
 
 
 def allowed_counter(
-    context: NodeContext, flow: Flow, direction: Direction, outcome: str, route: Route
+    context: NodeContext, flow: Flow, direction: Direction, outcome: str, route: FlowRoute
 ) -> FlowCounter | None:
     """A counter for a flow that has passed. None if policy has no say in it, or has denied it since."""
     cluster = context.cluster
@@ -54,7 +54,7 @@ def allowed_counter(
     )
 
 
-def _is_logged_by_proxy(context: NodeContext, flow: Flow, direction: Direction, route: Route) -> bool:
+def _is_logged_by_proxy(context: NodeContext, flow: Flow, direction: Direction, route: FlowRoute) -> bool:
     """The proxy logs every connection that it tunnels, and every other whose SYN it has held and decided."""
     if flow.mtls or is_link(context.cluster, flow):
         return True

@@ -11,30 +11,30 @@ from policy.frontend_decision import Dialled, endpoints_behind, translation_of
 from policy.frontends import ServiceTarget
 from policy.nftables.syntax import PROTOCOL_NUMBERS
 from policy.objects import Ref, Service
-from proxy.unproxied.allowed import Route
+from proxy.unproxied.allowed import FlowRoute
 
 
-def route_via(cluster: Cluster, dialled: Dialled) -> Route:
+def route_via(cluster: Cluster, dialled: Dialled) -> FlowRoute:
     """The route of a flow that was translated from this address and port."""
     target = cluster.frontends.target(cluster.endpoint(dialled.address), dialled.port, dialled.protocol)
-    return Route(True, _spell(target.service.ref, target.port.number) if isinstance(target, ServiceTarget) else "")
+    return FlowRoute(True, _spell(target.service.ref, target.port.number) if isinstance(target, ServiceTarget) else "")
 
 
-def route_of_translated(cluster: Cluster, conntrack: Conntrack, flow: Flow, source_port: int) -> Route:
+def route_of_translated(cluster: Cluster, conntrack: Conntrack, flow: Flow, source_port: int) -> FlowRoute:
     """The route of a packet that the node has translated.
 
     Conntrack knows what was dialled, but it keeps no entry for a denied packet, and one whose source is translated too
     cannot be found. The Service is then known only if just one leads to that endpoint.
     """
     if flow.protocol is None:
-        return Route(translated=True)
+        return FlowRoute(translated=True)
     reply = FourTuple(flow.destination.address, flow.port, flow.source.address, source_port)
     with suppress(OSError):
         if entry := conntrack.find(PROTOCOL_NUMBERS[flow.protocol], reply):
             dialled = Dialled(entry.original.destination, flow.protocol, entry.original.destination_port)
-            return Route() if entry.original == reply.reversed() else route_via(cluster, dialled)
+            return FlowRoute() if entry.original == reply.reversed() else route_via(cluster, dialled)
     services = _services_leading_to(cluster, flow)
-    return Route(True, services.pop() if len(services) == 1 else "")
+    return FlowRoute(True, services.pop() if len(services) == 1 else "")
 
 
 def flow_behind(cluster: Cluster, source: Endpoint, dialled: Dialled) -> Flow | None:

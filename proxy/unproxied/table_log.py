@@ -29,7 +29,7 @@ from proxy.capture.dial import is_tunnel_port
 from proxy.connection_log import LoggedDecision, log_observation, log_tunnel_failure
 from proxy.node_context import NodeContext
 from proxy.sandbox import Sandbox
-from proxy.unproxied.allowed import Route, count_allowed
+from proxy.unproxied.allowed import FlowRoute, count_allowed
 from proxy.unproxied.routes import flow_behind, route_of_translated, route_via
 
 # A packet to an unknown address may be sent again, so up to a jumbo frame of each is copied.
@@ -100,7 +100,9 @@ def _log_packet(context: NodeContext, packet: LoggedPacket, conntrack: Conntrack
     # A packet that is let through meets the pod's table as well, and is logged for that one.
     passes = reason is not LogReason.DENIED or context.observing
     if from_node or not (passes and flow.subject(direction).address in context.with_pod_tables):
-        route = route_of_translated(context.cluster, conntrack, flow, source_port) if is_translated(prefix) else Route()
+        route = (
+            route_of_translated(context.cluster, conntrack, flow, source_port) if is_translated(prefix) else FlowRoute()
+        )
         _log_flow(context, flow, source_port, reason, direction, route)
 
 
@@ -118,7 +120,7 @@ def log_pod_table_packet(
         if direction is Direction.EGRESS and sandbox.pod and subject.pod and subject.pod.ref == sandbox.pod.ref:
             context.answer_unknown_address(context.with_names(flow), packet)
         return
-    route = Route()
+    route = FlowRoute()
     if direction is Direction.EGRESS and flow.protocol and subject.pod:
         dialled = Dialled(peer.address, flow.protocol, flow.port)
         if reason is LogReason.ALLOWED:
@@ -132,7 +134,7 @@ def log_pod_table_packet(
 
 
 def _log_flow(
-    context: NodeContext, flow: Flow, source_port: int, reason: LogReason, direction: Direction, route: Route
+    context: NodeContext, flow: Flow, source_port: int, reason: LogReason, direction: Direction, route: FlowRoute
 ) -> None:
     if reason is LogReason.DENIED and should_be_hbone(flow, direction):
         log_tunnel_failure(flow.in_plaintext(), source_port, direction, _NOT_HBONE)

@@ -7,7 +7,7 @@ from watchword.analysis.flows.period import timestamp
 from watchword.analysis.matrix.changes import Effect, VerdictChange
 from watchword.analysis.matrix.grid import Block, PairResult, PortResult, Value
 from watchword.analysis.matrix.ports import PortSet
-from watchword.analysis.matrix.usage import Usage, Use, UseState
+from watchword.analysis.matrix.usage import RecordedUse, Use, UseState
 from watchword.analysis.tenants.matrix import UncertainPair
 from watchword.analysis.tenants.usage import uses_that_may_close
 
@@ -20,7 +20,7 @@ _LABELS = {UseState.USED: "yes", UseState.NOT_SEEN: "not seen", UseState.UNKNOWN
 class UseMarks(NamedTuple):
     """What is known of the use of closed connections. With no `usage`, nothing is."""
 
-    usage: Usage | None
+    usage: RecordedUse | None
 
     def label(self, block: Block[Value], ports: PortSet) -> str:
         """The cell of the column IN USE."""

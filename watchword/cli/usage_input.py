@@ -8,7 +8,7 @@ import click
 from watchword.analysis.flows.period import Remark
 from watchword.analysis.flows.selection import Selection
 from watchword.analysis.matrix.ends import MatrixEnd
-from watchword.analysis.matrix.usage import Usage
+from watchword.analysis.matrix.usage import RecordedUse
 from watchword.analysis.snapshot import Snapshot
 from watchword.cli import options
 from watchword.cli.cluster_options import ClusterOptions
@@ -30,7 +30,7 @@ flows_option = click.option(
 class KnownUse(NamedTuple):
     """What is in use, with the sentences that say for which period that holds, or why it is not known."""
 
-    usage: Usage | None
+    usage: RecordedUse | None
     remarks: list[Remark]
 
 
@@ -41,7 +41,7 @@ def read_use(
     source = FlowInput(Selection(), origin.system_namespace)
     pods = (pod for state in states for workload in state.workloads for pod in workload.pods)
     if flow_files:
-        usage = Usage(ends, pods, source.read_files(flow_files), source.record)
+        usage = RecordedUse(ends, pods, source.read_files(flow_files), source.record)
         source.gaps.sum_up()
     elif origin.files:
         return KnownUse(None, [Remark("what is in use is not known; give a saved record or a log with --flows")])
@@ -50,7 +50,7 @@ def read_use(
             source.fetch_record(origin.kubeconfig, origin.context, namespace=origin.namespace)
         except WatchwordError as error:
             return KnownUse(None, [Remark(f"what is in use is not known: {error}")])
-        usage = Usage(ends, pods, source.record.flows(), source.record)
+        usage = RecordedUse(ends, pods, source.record.flows(), source.record)
     remarks = source.remarks()
     if not source.record:
         remarks.append(Remark("a log lacks most traffic that no proxy carries, so the use of all else is unknown"))

@@ -14,7 +14,7 @@ from proxy.relay.python.stream import FrameStream
 from proxy.sockets import Socket
 
 
-class Ending(Enum):
+class PumpResult(Enum):
     """How a connection ended."""
 
     CLEAN = auto()  # both applications ended their streams
@@ -31,10 +31,10 @@ class ConnectionPump:
         self._application = application
         self._scope = trio.CancelScope()
         self._sent_end = self._received_end = self._application_gone = False
-        self._result: Ending | TunnelError | None = None
+        self._result: PumpResult | TunnelError | None = None
         self.sent = self.received = 0
 
-    async def run(self) -> Ending:
+    async def run(self) -> PumpResult:
         """Move bytes both ways until the connection is over. Its last frames may still be queued."""
         with self._scope:
             async with trio.open_nursery() as nursery:
@@ -42,7 +42,7 @@ class ConnectionPump:
                 await self._to_application()
         if isinstance(self._result, TunnelError):
             raise self._result
-        return self._result or Ending.RESET_HERE
+        return self._result or PumpResult.RESET_HERE
 
     async def _from_application(self) -> None:
         try:
@@ -52,7 +52,7 @@ class ConnectionPump:
                 await self._stream.flush()
             # A socket reports a reset only once. If a write has had that error, a read looks like a clean end.
             if self._application_gone:
-                return self._stop(Ending.RESET_HERE)
+                return self._stop(PumpResult.RESET_HERE)
             self._stream.queue(Frame(FrameType.END, self._connection))
             self._sent_end = True
             self._stop_if_over()
@@ -61,7 +61,7 @@ class ConnectionPump:
             if self._result is None:
                 await self._stream.flush()
         except OSError:
-            self._stop(Ending.RESET_HERE)
+            self._stop(PumpResult.RESET_HERE)
         except TunnelError as error:
             self._stop(error)
 
@@ -72,7 +72,7 @@ class ConnectionPump:
                 if frame.connection != self._connection:
                     raise frame.out_of_turn()
                 if frame.kind is FrameType.RESET:
-                    self._stop(Ending.RESET_THERE)
+                    self._stop(PumpResult.RESET_THERE)
                 elif frame.kind in (FrameType.DATA, FrameType.END) and not self._received_end:
                     await self._deliver(frame)
                     self._stop_if_over()
@@ -98,10 +98,10 @@ class ConnectionPump:
 
     def _stop_if_over(self) -> None:
         if self._sent_end and self._application_gone:
-            self._stop(Ending.RESET_HERE)
+            self._stop(PumpResult.RESET_HERE)
         elif self._sent_end and self._received_end:
-            self._stop(Ending.CLEAN)
+            self._stop(PumpResult.CLEAN)
 
-    def _stop(self, result: Ending | TunnelError) -> None:
+    def _stop(self, result: PumpResult | TunnelError) -> None:
         self._result = self._result or result
         self._scope.cancel()

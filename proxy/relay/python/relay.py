@@ -10,7 +10,7 @@ from identity.tls import Session
 from proxy import limits
 from proxy.relay.frames import ConnectResult, Frame, FrameType, TunnelError
 from proxy.relay.interface import ChannelOwner, ExportedChannel, Traffic
-from proxy.relay.python.pump import ConnectionPump, Ending
+from proxy.relay.python.pump import ConnectionPump, PumpResult
 from proxy.relay.python.stream import FrameStream
 from proxy.sockets import Socket
 
@@ -134,16 +134,16 @@ class _Channel:
             await self._carry(self._send_done)
 
     async def _carry(self, exchange_done: Callable[[], Awaitable[None]]) -> None:
-        ending = Ending.RESET_HERE
+        ending = PumpResult.RESET_HERE
         if self._application:
             self._earlier_traffic = self.traffic
             self._pump = ConnectionPump(self._stream, self._connection, self._application)
             ending = await self._pump.run()
-            (self._application.finish if ending is Ending.CLEAN else self._application.close)()
-        if ending is Ending.RESET_HERE:
+            (self._application.finish if ending is PumpResult.CLEAN else self._application.close)()
+        if ending is PumpResult.RESET_HERE:
             self._stream.queue(Frame(FrameType.RESET, self._connection))
         # A clean end has no timeout: bytes may still be on their way to a slow reader, which must get them all.
-        with trio.move_on_after(math.inf if ending is Ending.CLEAN else limits.RESET_TIMEOUT) as timeout:
+        with trio.move_on_after(math.inf if ending is PumpResult.CLEAN else limits.RESET_TIMEOUT) as timeout:
             await exchange_done()
         if timeout.cancelled_caught:
             raise TunnelError("the peer did not finish a connection that was reset")

@@ -22,7 +22,7 @@ from proxy.node_context import NodeContext
 from proxy.pod_proxy import PodProxy
 from proxy.pod_tables.flows import list_flows
 from proxy.pod_tables.table import PodTable
-from proxy.unproxied.allowed import Route, allowed_counter
+from proxy.unproxied.allowed import FlowRoute, allowed_counter
 from proxy.unproxied.routes import flow_behind, route_via
 
 _MAX_FLOWS_PER_POD = 1024  # in each direction
@@ -45,7 +45,7 @@ async def list_open_flows(
     context: NodeContext, proxies: Iterable[PodProxy], tables: Iterable[PodTable]
 ) -> list[FlowCounter]:
     """A counter at zero for each open flow of the node's pods. Raises OSError if the node's cannot be listed."""
-    carried = [(flow, direction, Route(True)) for proxy in proxies for flow, direction in proxy.carried_flows()]
+    carried = [(flow, direction, FlowRoute(True)) for proxy in proxies for flow, direction in proxy.carried_flows()]
     pods = (pod for pod in context.cluster.pods_on(context.node) if not pod.host_network)
     addresses = {address for pod in pods for address in pod.addresses} - context.with_pod_tables
     tracked = await trio.to_thread.run_sync(_tracked_on_node, addresses, abandon_on_cancel=True) if addresses else []
@@ -102,14 +102,14 @@ def _is_open(entry: ConntrackEntry) -> bool:
     return entry.has_reply and entry.tcp_state in (None, TcpState.ESTABLISHED) and not entry.has_label(CUT_LABEL)
 
 
-def _unproxied(context: NodeContext, tracked: _Tracked) -> tuple[Flow, Direction, Route] | None:
+def _unproxied(context: NodeContext, tracked: _Tracked) -> tuple[Flow, Direction, FlowRoute] | None:
     """None for a tunnel or a link, which may well be idle."""
     cluster, protocol = context.cluster, PROTOCOLS_BY_NUMBER.get(tracked.protocol)
     flow = Flow.new(cluster.endpoint(tracked.client), cluster.endpoint(tracked.server), protocol, tracked.port)
     is_hbone = is_link(cluster, flow) or (flow.port == HBONE_PORT and flow.peer(tracked.direction).federated)
     if is_hbone or (flow.mtls and tracked.may_be_tunnel):
         return None
-    route = Route()
+    route = FlowRoute()
     if protocol and flow.source.pod and tracked.direction is Direction.EGRESS:
         dialled = Dialled(tracked.dialled[0], protocol, tracked.dialled[1])
         if tracked.dialled != (tracked.server, tracked.port):
@@ -117,6 +117,6 @@ def _unproxied(context: NodeContext, tracked: _Tracked) -> tuple[Flow, Direction
         elif tracked.client in context.with_pod_tables and (behind := flow_behind(cluster, flow.source, dialled)):
             flow, route = behind, route_via(cluster, dialled)
         elif flow.source.enrolled and flow.destination.pod:  # the proxy may have picked it for a Service
-            route = Route(translated=True)
+            route = FlowRoute(translated=True)
         flow = cluster.with_learnt_names(flow, is_open=True)
     return flow.in_plaintext(), tracked.direction, route

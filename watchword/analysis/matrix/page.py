@@ -8,14 +8,17 @@ import re
 from collections.abc import Sequence
 from functools import reduce
 from importlib.resources import files
+from pathlib import Path
 from string import Template
+
+from xstatic.pkg import dagre
 
 from policy.flow import Direction
 from watchword.analysis.matrix.connections import PairDecision
 from watchword.analysis.matrix.ends import MatrixEnd
 from watchword.analysis.matrix.grid import Block, PairResult, PortResult, regroup
 from watchword.analysis.matrix.report import spell_ports
-from watchword.analysis.matrix.usage import Usage
+from watchword.analysis.matrix.usage import RecordedUse
 from watchword.errors import printable
 
 _ASSETS = files("watchword.analysis.matrix") / "assets"
@@ -26,7 +29,7 @@ def render_page(
     ends: Sequence[MatrixEnd],
     links: Sequence[Block[PairResult[PairDecision]]],
     notes: Sequence[str],
-    usage: Usage | None = None,
+    usage: RecordedUse | None = None,
     use_notes: Sequence[str] = ("what is in use is not known",),
 ) -> str:
     """The page for the blocks in `links`.
@@ -49,7 +52,7 @@ def render_page(
 
 
 def _data(
-    ends: Sequence[MatrixEnd], results: Sequence[Block[PairResult[PairDecision]]], usage: Usage | None
+    ends: Sequence[MatrixEnd], results: Sequence[Block[PairResult[PairDecision]]], usage: RecordedUse | None
 ) -> dict[str, object]:
     """What model.js reads. Ends that have no connection are included.
 
@@ -60,7 +63,7 @@ def _data(
     distinct = dict.fromkeys(part for block in blocks for part in block.value)
     result_index = {part: index for index, part in enumerate(distinct)}
 
-    def use_of(block: Block[PairResult[PairDecision]], usage: Usage) -> dict[str, object]:
+    def use_of(block: Block[PairResult[PairDecision]], usage: RecordedUse) -> dict[str, object]:
         ports = reduce(operator.or_, (part.ports for part in block.value))
         return {
             "portCount": sum(span.last - span.first + 1 for span in ports.ranges()),
@@ -91,7 +94,7 @@ def _data(
     }
 
 
-def _recorded(end: MatrixEnd, usage: Usage | None) -> dict[str, object]:
+def _recorded(end: MatrixEnd, usage: RecordedUse | None) -> dict[str, object]:
     """How much of this end's traffic the record has."""
     if usage is None:
         return {}
@@ -120,7 +123,7 @@ def _asset(name: str) -> str:
 
 def _layout_library() -> str:
     """The JavaScript library dagre, with the licences of all its parts. Its minified file has lost those."""
-    folder = files("xstatic.pkg.dagre") / "data"
+    folder = Path(dagre.BASE_DIR)
     comments = re.findall(r"^/\*.*?\*/", (folder / "dagre.js").read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
     licences = [comment for comment in comments if "Copyright" in comment]
     return "\n".join((*licences, (folder / "dagre.min.js").read_text(encoding="utf-8")))

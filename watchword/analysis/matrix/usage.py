@@ -78,7 +78,7 @@ class Use(NamedTuple):
         }
 
 
-class Usage:
+class RecordedUse:
     """The flows that went through, by the ends that they belong to."""
 
     def __init__(

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 
 from policy.objects import NO_ACCOUNT
 from watchword.analysis.matrix.ends import MatrixEnd
-from watchword.analysis.matrix.usage import Stranger, Usage, Use
+from watchword.analysis.matrix.usage import RecordedUse, Stranger, Use
 from watchword.analysis.tenants.hidden_ends import UNNAMED, HiddenEnd, Owner
 from watchword.analysis.tenants.matrix import UncertainPair
 
 
-def uses_that_may_close(usage: Usage, pairs: Iterable[UncertainPair]) -> list[Use]:
+def uses_that_may_close(usage: RecordedUse, pairs: Iterable[UncertainPair]) -> list[Use]:
     """`pairs` are all the uncertain pairs of a diff, whether they change or not. The latest use is first."""
     to = defaultdict[MatrixEnd, list[UncertainPair]](list)
     for pair in pairs:

@@ -11,7 +11,7 @@ from policy.objects import Ref
 from watchword.issuer.recording.merging import total
 from watchword.issuer.recording.reports import Inbox, Loss, is_merged
 from watchword.issuer.recording.settings import RecordSettings
-from watchword.issuer.recording.writer import Outcome, Writer
+from watchword.issuer.recording.writer import Writer, WriteResult
 from watchword.kube import names
 from watchword.kube.api import Api, Json
 from watchword.kube.resources import NAMESPACE_REPORTS
@@ -61,15 +61,15 @@ class CoveragePublisher:
             else:
                 self._published.pop(ref.namespace, None)
 
-    async def publish(self, namespace: str, losses: list[Loss], now: datetime) -> Outcome:
+    async def publish(self, namespace: str, losses: list[Loss], now: datetime) -> WriteResult:
         """Bring a namespace's coverage up to date, and add the losses that it does not count yet."""
         refused_at = self._refused_at.get(namespace)
         if not losses and refused_at and now < refused_at + _REFUSED_RETRY_INTERVAL:
-            return Outcome.GIVEN_UP
+            return WriteResult.GIVEN_UP
         self._refused_at.pop(namespace, None)
         ref = Ref(NAMESPACE_REPORTS.kind, namespace, names.NAMESPACE_REPORT)
         outcome = await self._writer.attempt(ref, partial(self._write, ref, losses, now), partial(self._refresh, ref))
-        if outcome is Outcome.GIVEN_UP:
+        if outcome is WriteResult.GIVEN_UP:
             self._refused_at[namespace] = now
         return outcome
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from policy.flow import Direction
 from watchword.issuer.recording.privacy import UNNAMED, is_redacted
-from watchword.issuer.recording.quota import Usage
+from watchword.issuer.recording.quota import Room
 from watchword.observability.flow_record import ANY, FlowKey, FlowRecord, RecordedFlow, is_denied, is_service
 
 MAX_COUNT = 2**53  # JSON's readers keep a number exact up to here
@@ -30,9 +30,9 @@ def total(counts: Iterable[int]) -> int:
     return min(sum(counts), MAX_COUNT)
 
 
-def usage_of(flows: list[RecordedFlow]) -> Usage:
+def usage_of(flows: list[RecordedFlow]) -> Room:
     """The room that a record with these flows takes."""
-    return Usage(1, len(flows), _RECORD_OVERHEAD + sum(map(_size, flows)))
+    return Room(1, len(flows), _RECORD_OVERHEAD + sum(map(_size, flows)))
 
 
 def client_sizes(flows: list[RecordedFlow]) -> Counter[str]:
@@ -120,7 +120,7 @@ def trim_clients(record: FlowRecord, room: Callable[[str], int], now: datetime) 
     return replace(record, flows=kept, left_out=total([record.left_out, *dropped]), last_left_out=now)
 
 
-def trim(record: FlowRecord, room: Usage, now: datetime) -> FlowRecord:
+def trim(record: FlowRecord, room: Room, now: datetime) -> FlowRecord:
     """Leave out flows until the record fits, and count their connections."""
     _, count, size = usage_of(record.flows)
     if count <= room.flows and size <= room.size:

@@ -13,32 +13,32 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 
-class Usage(NamedTuple):
+class Room(NamedTuple):
     """An amount of room."""
 
     records: int = 0
     flows: int = 0
     size: int = 0  # in bytes
 
-    def plus(self, other: "Usage", times: int = 1) -> "Usage":
-        return Usage(*(own + times * more for own, more in zip(self, other, strict=True)))
+    def plus(self, other: "Room", times: int = 1) -> "Room":
+        return Room(*(own + times * more for own, more in zip(self, other, strict=True)))
 
 
 # A record is rewritten whole for every change, and etcd takes no object above 1.5 MiB.
-RECORD_CAP = Usage(1, 1000, 512 << 10)
-_CAP_PER_MEBIBYTE = Usage(192, 3072, 1 << 20)
+RECORD_CAP = Room(1, 1000, 512 << 10)
+_CAP_PER_MEBIBYTE = Room(192, 3072, 1 << 20)
 
 
 class Quota:
     """Adds up the room that each namespace's workloads take, wherever their records are stored."""
 
     def __init__(self, max_mebibytes: int) -> None:
-        self._cap = Usage().plus(_CAP_PER_MEBIBYTE, max_mebibytes)
-        self._cluster = Usage()
-        self._namespaces: defaultdict[str, Usage] = defaultdict(Usage)
+        self._cap = Room().plus(_CAP_PER_MEBIBYTE, max_mebibytes)
+        self._cluster = Room()
+        self._namespaces: defaultdict[str, Room] = defaultdict(Room)
         self._clients = Counter[str]()  # by namespace, the size of its flows in other namespaces' records
 
-    def charge(self, namespace: str, usage: Usage, times: int = 1) -> None:
+    def charge(self, namespace: str, usage: Room, times: int = 1) -> None:
         """With `times` of -1, this gives the room back."""
         self._cluster = self._cluster.plus(usage, times)
         self._namespaces[namespace] = self._namespaces[namespace].plus(usage, times)
@@ -53,7 +53,7 @@ class Quota:
         """The size that a client namespace's flows may have in a record, where each now has the size in `current`."""
         return current.get(client, 0) + max(self._cap.size // 16 - self._clients[client], 0)
 
-    def room(self, namespace: str, current: Usage, namespaces: int) -> Usage:
+    def room(self, namespace: str, current: Room, namespaces: int) -> Room:
         """The most that a record which now takes `current` may take, in a cluster with that many namespaces."""
         limits = []
         for record_cap, record_used, cap, cluster_used, namespace_used in zip(
@@ -64,4 +64,4 @@ class Quota:
             in_reserve = max(quarter // max(namespaces, 1), 1) - namespace_used
             free = min(max(in_common, in_reserve), quarter - namespace_used, cap - cluster_used)
             limits.append(min(record_used + max(free, 0), record_cap))
-        return Usage(*limits)
+        return Room(*limits)

@@ -32,7 +32,7 @@ from watchword.issuer.recording.privacy import RecordId, split
 from watchword.issuer.recording.records import RecordStore
 from watchword.issuer.recording.reports import WATCHED_REPORTS, Addition, Inbox, Loss, NodeReport, read_report
 from watchword.issuer.recording.settings import RecordSettings
-from watchword.issuer.recording.writer import Outcome, Writer
+from watchword.issuer.recording.writer import Writer, WriteResult
 from watchword.kube import names
 from watchword.kube.api import Api, ApiError, Json
 from watchword.kube.resources import FLOW_REPORTS, NAMESPACE_REPORTS, NAMESPACES
@@ -166,7 +166,7 @@ class Recorder:
             await trio.lowlevel.checkpoint()
             additions = work.additions[record_id]
             outcome, unwritten = await self._records.add(record_id, additions, len(self._namespaces), work.now)
-            if outcome is Outcome.RETRY:
+            if outcome is WriteResult.RETRY:
                 work.held_back.update(addition.batch.report for addition in unwritten)
             else:
                 # What only the administrators' record lacks is counted where only they read it.
@@ -181,9 +181,9 @@ class Recorder:
         for namespace, own in reversed(losses.items()):
             await trio.lowlevel.checkpoint()
             outcome = await self._coverage.publish(namespace, own, work.now)
-            if outcome is Outcome.RETRY:
+            if outcome is WriteResult.RETRY:
                 work.held_back.update(loss.batch.report for loss in own)
-            elif outcome is Outcome.GIVEN_UP and namespace != self._system_namespace:
+            elif outcome is WriteResult.GIVEN_UP and namespace != self._system_namespace:
                 losses[self._system_namespace] += own
 
     async def _acknowledge(self, report: NodeReport) -> None:

@@ -17,10 +17,10 @@ from msgspec.structs import replace
 from policy.objects import Ref
 from watchword.issuer.recording.merging import client_sizes, combine, expire, fold, total, trim, trim_clients, usage_of
 from watchword.issuer.recording.privacy import RecordId
-from watchword.issuer.recording.quota import Quota, Usage
+from watchword.issuer.recording.quota import Quota, Room
 from watchword.issuer.recording.reports import Addition, Inbox, is_merged
 from watchword.issuer.recording.settings import RecordSettings
-from watchword.issuer.recording.writer import Outcome, Writer
+from watchword.issuer.recording.writer import Writer, WriteResult
 from watchword.kube import shapes
 from watchword.kube.api import Api, ApiError
 from watchword.kube.decoding import decode
@@ -68,7 +68,7 @@ class _Copy(NamedTuple):
 
     id: RecordId
     packed: bytes  # its _Document, compressed
-    usage: Usage
+    usage: Room
     client_sizes: dict[str, int]
     oldest: datetime  # the earliest time in it that can expire
 
@@ -111,7 +111,7 @@ class RecordStore:
 
     async def add(
         self, record_id: RecordId, additions: list[Addition], namespaces: int, now: datetime
-    ) -> tuple[Outcome, list[Addition]]:
+    ) -> tuple[WriteResult, list[Addition]]:
         """Add the flows that the record does not count yet. Also returns those, if they were not written.
 
         `namespaces` is the number of namespaces that share the cluster's room.
@@ -128,7 +128,7 @@ class RecordStore:
             record = expire(document.spec, now - self._settings.retention)
             before, after = record.flows, fold(combine([*record.flows, *(addition.flow for addition in unwritten)]))
             copy = self._copies.get(ref)
-            room = self._quota.room(record_id.namespace, copy.usage if copy else Usage(), namespaces)
+            room = self._quota.room(record_id.namespace, copy.usage if copy else Room(), namespaces)
             client_room = partial(self._quota.client_room, copy.client_sizes if copy else {})
             record = trim(trim_clients(replace(record, flows=after), client_room, now), room, now)
             has_room = copy or (room.records and record.flows)
@@ -138,7 +138,7 @@ class RecordStore:
                 unwritten = []
 
         outcome = await self._writer.attempt(ref, write, partial(self._refresh, ref))
-        if outcome is not Outcome.RETRY:
+        if outcome is not WriteResult.RETRY:
             self._on_merge(record_id, before, after)
         return outcome, unwritten
 
@@ -163,7 +163,7 @@ class RecordStore:
             self._forget(ref)
 
         outcome = await self._writer.attempt(ref, write, partial(self._refresh, ref))
-        if outcome is Outcome.GIVEN_UP and ref in self._copies:  # it is tried again after the next `load`
+        if outcome is WriteResult.GIVEN_UP and ref in self._copies:  # it is tried again after the next `load`
             self._copies[ref] = self._copies[ref]._replace(oldest=_NEVER)
 
     def _unpack(self, record_id: RecordId) -> _Document:

@@ -19,7 +19,7 @@ _MAX_FAILED_ROUNDS = 3
 log = structlog.get_logger()
 
 
-class Outcome(Enum):
+class WriteResult(Enum):
     """What became of a change to one object."""
 
     DONE = auto()
@@ -42,7 +42,7 @@ class Writer:
 
     async def attempt(
         self, ref: Ref, write: Callable[[], Awaitable[object]], refresh: Callable[[], Awaitable[object]] | None = None
-    ) -> Outcome:
+    ) -> WriteResult:
         """Call `write`. If the object has changed or gone, call `refresh` to read it again, and start over.
 
         This raises ApiError if the API server cannot be used at all.
@@ -60,21 +60,21 @@ class Writer:
         except ApiError as error:
             return self._note_failure(ref, error)
         self._failed_rounds.pop(ref, None)
-        return Outcome.DONE
+        return WriteResult.DONE
 
     def log_failures(self) -> None:
         if self._given_up:
             log.warning("flow record not written", objects=len(self._given_up), reason=self._given_up[0])
             self._given_up = []
 
-    def _note_failure(self, ref: Ref, error: ApiError) -> Outcome:
+    def _note_failure(self, ref: Ref, error: ApiError) -> WriteResult:
         if error.status in (0, HTTPStatus.UNAUTHORIZED) or error.is_throttled:
             raise error
         # A quota or an admission policy will refuse it again. A broken webhook, which gives 500, may yet recover.
         may_recover = error.is_conflict or error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
         self._failed_rounds[ref] += 1
         if may_recover and self._failed_rounds[ref] < _MAX_FAILED_ROUNDS:
-            return Outcome.RETRY
+            return WriteResult.RETRY
         del self._failed_rounds[ref]
         self._given_up.append(str(error))
-        return Outcome.GIVEN_UP
+        return WriteResult.GIVEN_UP

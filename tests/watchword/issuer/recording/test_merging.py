@@ -8,7 +8,7 @@ import pytest
 
 from tests.watchword.issuer.recording.flows import ALLOW, DENY, NOW, egress, ingress
 from watchword.issuer.recording.merging import combine, fold, trim, usage_of
-from watchword.issuer.recording.quota import RECORD_CAP, Quota, Usage
+from watchword.issuer.recording.quota import RECORD_CAP, Quota, Room
 from watchword.observability.flow_record import FlowRecord, RecordedEnd
 
 
@@ -44,7 +44,7 @@ def test_a_flood_from_one_namespace_pushes_out_only_its_own_flows():
 @pytest.mark.parametrize("seed", range(20))
 def test_every_connection_is_kept_or_counted_and_the_record_fits(seed):
     choose, record, reported = random.Random(seed), record_of([]), 0
-    room = Usage(1, choose.randint(1, 200), choose.randint(1500, 60_000))
+    room = Room(1, choose.randint(1, 200), choose.randint(1500, 60_000))
     for _ in range(5):
         flows = [
             ingress(
@@ -67,9 +67,9 @@ def test_busy_namespaces_leave_a_share_for_each_of_the_others():
     quota, taken = Quota(max_mebibytes=64), []
     for namespace in map(str, range(32)):
         size = 0
-        while room := quota.room(namespace, Usage(), namespaces=32).size:
-            quota.charge(namespace, Usage(size=room))
+        while room := quota.room(namespace, Room(), namespaces=32).size:
+            quota.charge(namespace, Room(size=room))
             size += room
         taken.append(size >> 10)
     assert taken == [16 << 10] * 3 + [512] * 29
-    assert quota.room("0", Usage(size=1000), namespaces=32).size == 1000  # a record need not shrink
+    assert quota.room("0", Room(size=1000), namespaces=32).size == 1000  # a record need not shrink
