@@ -86,4 +86,5 @@ setup:
 	@scripts/setup $(VENV)
 
 test-setup:
-	@scripts/setup $(VENV) chromium:chromium chromedriver:chromium-driver dnsmasq:dnsmasq-base musl-gcc:musl-tools
+	@scripts/setup $(VENV) chromium:chromium chromedriver:chromium-driver dnsmasq:dnsmasq-base musl-gcc:musl-tools \
+		iptables-nft:iptables

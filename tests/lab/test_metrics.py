@@ -144,7 +144,7 @@ def test_whatever_the_rules_the_dashboard_and_the_manual_name_is_exported(site):
         if names := re.findall(r"watchword_\w+", query):
             used = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))) + re.findall(r'(\w+)=~?"', query)
             assert set(used) <= set().union(*(labels[name] for name in names)), query
-    manual = set(re.findall(r"watchword_\w+", (m.ROOT / "docs/monitoring.md").read_text()))
+    manual = set(re.findall(r"\bwatchword_\w+", (m.ROOT / "docs/monitoring.md").read_text()))
     assert manual == {re.sub("_(bucket|sum|count)$", "", name) for name in labels if name.startswith("watchword_")}
     assert not re.search(r"10\.244\.|\bpod=|port=", page.text)
     assert 0 < page.total("watchword_leaf_expiry_timestamp_seconds") - time.time() <= 3600

@@ -1,6 +1,7 @@
 """The agent's commands to a real relay process: when they count as confirmed, and what ends with the agent."""
 
 import math
+import os
 import signal
 import socket
 from contextlib import closing
@@ -23,6 +24,8 @@ async def test_a_change_is_not_confirmed_while_another_task_waits_for_its_sync(n
     worker, relay = service.worker_for(0), service._process
     relay.send_signal(signal.SIGSTOP)
     try:
+        # Its threads run on for a moment after the signal.
+        await trio.to_thread.run_sync(os.waitid, os.P_PID, relay.pid, os.WSTOPPED | os.WNOWAIT)
         worker.send_confirmed(messages.Withdraw(1, 80))
         nursery.start_soon(service.sync)  # as a scrape of the metrics does
         await trio.testing.wait_all_tasks_blocked()

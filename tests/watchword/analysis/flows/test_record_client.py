@@ -15,12 +15,17 @@ GROUP = "/apis/watchword.dev/v1alpha1"
 AGENTS = "/api/v1/namespaces/watchword/pods"
 RECORDS = records(flow("ingress", "shop/db", "shop/api", 5432, count=100, last=ago(minutes=2), audit=DENIED))
 LINE = lines(shop(), "shop/api", "shop/db", 5432)[1]
-LOGS = {
-    AGENTS: [{"metadata": {"name": "agent"}, "spec": {"nodeName": "node-b"}, "status": {"phase": "Running"}}],
-    f"{AGENTS}/agent/log": "".join(
-        f"{time} {json.dumps(LINE | {'time': time})}\n" for time in (ago(minutes=3), ago(seconds=1))
-    ),
-}
+
+
+def logs_at(*times):
+    """The paths of one agent, whose log has a line at each of these times."""
+    return {
+        AGENTS: [{"metadata": {"name": "agent"}, "spec": {"nodeName": "node-b"}, "status": {"phase": "Running"}}],
+        f"{AGENTS}/agent/log": "".join(f"{time} {json.dumps(LINE | {'time': time})}\n" for time in times),
+    }
+
+
+LOGS = logs_at(ago(minutes=3), ago(seconds=1))
 WHOLE = {f"{GROUP}/flowrecords": RECORDS, f"{GROUP}/namespacereports": [report("shop")]}
 OWN = {path.replace(GROUP, f"{GROUP}/namespaces/shop"): items for path, items in WHOLE.items()}
 
@@ -81,10 +86,11 @@ def test_it_uses_what_it_can_read_and_says_so(ask, paths, count, sentence):
 
 
 def test_since_is_held_against_the_logs_when_only_they_are_read(ask):
-    for since, warned in (("2m", False), ("168h", True)):
-        result = ask(WHOLE | LOGS, "flows", "-o", "json", "--since", since)
+    logs = logs_at(ago(hours=3), ago(seconds=1))
+    for since, warned in (("2h", False), ("168h", True)):
+        result = ask(WHOLE | logs, "flows", "-o", "json", "--since", since)
         assert result.stdout.count("\n") == 1 + warned
-        assert f"the agents' logs cover {ago(minutes=3)} to now" in result.stderr
+        assert f"the agents' logs cover {ago(hours=3)} to now" in result.stderr
         assert ("warning: --since reaches further back than the log of node-b" in result.stderr) is warned
 
 

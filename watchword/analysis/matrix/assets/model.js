@@ -62,7 +62,7 @@ const hasUse = blocks.some((block) => block.used);
 
 const usesOf = (source, destination, block) => block.uses.get(source)?.get(destination) ?? [];
 
-/** Whether the record would have had a connection between them. It follows `Usage.state` in usage.py. */
+/** Whether the record would have had a connection between them. It follows `RecordedUse.state` in usage.py. */
 function isRecorded(source, destination) {
   const named = source.namesAllServers || destination.namespace === source.namespace;
   return Boolean(destination.ingressRecorded || (source.egressRecorded && named));
