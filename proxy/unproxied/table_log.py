@@ -100,9 +100,9 @@ def _log_packet(context: NodeContext, packet: LoggedPacket, conntrack: Conntrack
     # A packet that is let through meets the pod's table as well, and is logged for that one.
     passes = reason is not LogReason.DENIED or context.observing
     if from_node or not (passes and flow.subject(direction).address in context.with_pod_tables):
-        route = (
-            route_of_translated(context.cluster, conntrack, flow, source_port) if is_translated(prefix) else FlowRoute()
-        )
+        route = FlowRoute()
+        if is_translated(prefix):
+            route = route_of_translated(context.cluster, conntrack, flow, source_port)
         _log_flow(context, flow, source_port, reason, direction, route)
 
 
