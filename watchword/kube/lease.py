@@ -12,6 +12,7 @@ Two rules keep the terms of two leaders from overlapping:
 
 The duration is not fixed. The leader sets it to a multiple of its slowest recent renewal, from 6 to 60 seconds. So a
 healthy leader that dies is replaced quickly, while one that is short of CPU, or has a slow API server, keeps the lead.
+A term's first few renewals ask for at least 20 seconds, since a new leader is busy listing the cluster.
 
 A leader that shuts down clears its name, so that the next one need not wait for the Lease to expire.
 """
@@ -33,6 +34,7 @@ _POLL_INTERVAL = 1.0
 _RENEWALS_PER_DURATION = 6
 _RENEWALS_REMEMBERED = 120
 _MIN_DURATION, _MAX_DURATION = 6, 60
+_FIRST_RENEWALS, _MIN_FIRST_DURATION = 5, 20
 # A leader that has not renewed for this fraction of the duration stops, well before another may start.
 _RENEWAL_DEADLINE = 2 / 3
 
@@ -51,13 +53,14 @@ class Lease:
         self._observed_at = 0.0  # when a read last found it changed
         self._renewal_times = deque([_POLL_INTERVAL], _RENEWALS_REMEMBERED)  # in seconds, including the pause before
         self._term = trio.CancelScope()  # this holder leads until it is cancelled or its deadline passes
+        self._renewals = 0  # in this term
         self.reachable = False  # whether the API server answered the last attempt
 
     async def lead(self, work: Callable[[], Awaitable[object]]) -> NoReturn:
         """Start `work` each time that this holder becomes the leader, and cancel it when the term ends."""
         try:
             while True:
-                self._term = trio.CancelScope()
+                self._term, self._renewals = trio.CancelScope(), 0
                 if await self._acquire_or_renew():
                     log.info("leading")
                     async with trio.open_nursery() as nursery:
@@ -89,6 +92,8 @@ class Lease:
                 self._term.cancel()
                 return False
             duration = _clamp_duration(_RENEWALS_PER_DURATION * max(self._renewal_times))
+            if self._renewals < _FIRST_RENEWALS:
+                duration = max(duration, _MIN_FIRST_DURATION)
             deadline = started + duration * _RENEWAL_DEADLINE
             # A write can take effect even if its answer is lost. So an earlier deadline applies before the write is
             # sent, and a later one only once the write has succeeded.
@@ -103,6 +108,7 @@ class Lease:
             if self.reachable:  # an outage says nothing of how long a renewal takes
                 self._renewal_times.append(_POLL_INTERVAL + trio.current_time() - started)
         self._term.deadline = deadline
+        self._renewals += 1
         return True
 
     def _is_held_by_another(self, spec: Json) -> bool:

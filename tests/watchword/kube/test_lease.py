@@ -91,3 +91,13 @@ async def test_a_shorter_lease_binds_its_writer_though_the_answer_is_lost(autoju
     nursery.start_soon(successor.run)  # its work asserts that no other leads
     await trio.sleep(200)
     assert leaders == [successor]
+
+
+async def test_a_leader_that_is_slow_only_once_its_work_begins_keeps_the_lead(autojump_clock, nursery):
+    store, leaders = {}, []
+    leader = Candidate(store, "one", leaders, 0.01)
+    nursery.start_soon(leader.run)
+    await trio.sleep(0.5)
+    leader.latency = 2.5
+    await trio.sleep(60)
+    assert (leaders, leader.terms) == ([leader], 1)
