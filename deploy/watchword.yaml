@@ -1910,7 +1910,7 @@ kind: Role
 metadata:
   name: watchword-excerpt-heartbeat
   namespace: "watchword"
-  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: issuer}
 rules:
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
@@ -1970,7 +1970,7 @@ kind: RoleBinding
 metadata:
   name: watchword-excerpt-heartbeat
   namespace: "watchword"
-  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: api}
+  labels: {app.kubernetes.io/name: watchword, app.kubernetes.io/component: issuer}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: watchword-excerpt-heartbeat}
 subjects:
 - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}

@@ -4,7 +4,7 @@ kind: Role
 metadata:
   name: watchword-excerpt-heartbeat
   namespace: {{ quote .Release.Namespace }}
-  labels: {{ include "watchword.labels" "api" }}
+  labels: {{ include "watchword.labels" "issuer" }}
 rules:
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
@@ -16,7 +16,7 @@ kind: RoleBinding
 metadata:
   name: watchword-excerpt-heartbeat
   namespace: {{ quote .Release.Namespace }}
-  labels: {{ include "watchword.labels" "api" }}
+  labels: {{ include "watchword.labels" "issuer" }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: watchword-excerpt-heartbeat}
 subjects:
 - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}
