@@ -6,6 +6,7 @@ Kubernetes' own kinds are read strictly. Another project's kind is searched for 
 unknown, a template that cannot be read gives only a warning.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -185,6 +186,7 @@ def _own_kind(api_version: str, kind: str) -> str:
     return f"{kind}.{group}" if kind in ("Service", "ServiceAccount", "Pod", "Node") and "." in group else kind
 
 
+@functools.lru_cache(maxsize=256)  # the same few kinds come on object after object
 def _kind_meant(written: str) -> str | None:
     return written if written in CONTROLLER_KINDS else closest(written, CONTROLLER_KINDS, _TYPO_SIMILARITY)
 

@@ -1,5 +1,6 @@
 """Where a command reads its cluster from: the files of -f, or else the API server."""
 
+import atexit
 import gc
 from collections.abc import Callable, Iterable
 from functools import wraps
@@ -165,8 +166,10 @@ def with_cluster_options(command: Callable[..., None]) -> Callable[..., None]:
     @with_strict
     @wraps(command)
     def run(**arguments: Any) -> None:
-        # Reading a cluster makes little garbage, and each collection walks all that has been read.
+        # Reading a cluster makes little garbage, and each collection walks all that has been read. So would the one
+        # that Python makes as it exits.
         gc.set_threshold(_COLLECTION_THRESHOLD)
+        atexit.register(gc.freeze)
         others = {name: value for name, value in arguments.items() if name not in ClusterOptions._fields}
         command(origin=ClusterOptions.of(click.get_current_context()), **others)
 

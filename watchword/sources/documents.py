@@ -16,6 +16,7 @@ JSON goes through the same parser, so that it has line numbers too. `_split_json
 into single ones, and rewrites the few things that JSON allows and YAML does not.
 """
 
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -54,6 +55,8 @@ _SPACE = re.compile(r"\s*")
 class Mapping(dict[str, object]):
     """A dict that knows the line of each key. A repeated key keeps its first value."""
 
+    __slots__ = ("lines", "repeats")
+
     def __init__(self) -> None:
         self.lines: dict[str, int] = {}
         self.repeats: tuple[tuple[str, int], ...] = ()  # each repeated key, with the line of the repetition
@@ -61,6 +64,8 @@ class Mapping(dict[str, object]):
 
 class Sequence(list[object]):
     """A list that knows the line of each item."""
+
+    __slots__ = ("lines",)
 
     def __init__(self) -> None:
         self.lines: list[int] = []
@@ -179,6 +184,18 @@ def _join_surrogates(escape: re.Match[str]) -> str:
     return f"\\U{ord(character):08x}"
 
 
+@functools.lru_cache(maxsize=1024)  # the same few words come in object after object
+def _plain_scalar(text: str, is_json: bool) -> object:
+    """The value of an unquoted scalar."""
+    if text in _KEYWORDS:
+        return _KEYWORDS[text]
+    digits = text.replace("_", "")
+    if _INTEGER.fullmatch(text) and _INTEGER.fullmatch(digits):
+        return int(digits, 8 if re.fullmatch(r"[-+]?0[0-7]+", digits) else 0)
+    # In JSON, any other unquoted scalar is a number, even in a form that _FLOAT does not match.
+    return float(text) if is_json or _FLOAT.fullmatch(text) else text
+
+
 class _Anchored(NamedTuple):
     """An anchor's value, and what each alias of it costs."""
 
@@ -203,7 +220,7 @@ class _Builder:
         self._max_depth = 0  # the greatest depth reached within the value that is being built
 
     def documents(self, text: str, first_line: int) -> Iterator[Document]:
-        self._events, self._first_line = yaml.parse(text, _Parser), first_line
+        self._events, self._first_line = iter(_Parser(text).get_event, None), first_line
         for event in self._events:
             if isinstance(event, yaml.NodeEvent):
                 self._anchors = {}
@@ -211,6 +228,8 @@ class _Builder:
                     yield Document(value, self._line(event))
 
     def _value(self, event: yaml.Event, depth: int) -> object:
+        if type(event) is yaml.ScalarEvent and self._count_if_bare(event, depth):
+            return _plain_scalar(event.value, self._is_json) if event.implicit[0] else event.value
         assert isinstance(event, yaml.NodeEvent)
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event, depth)
@@ -232,6 +251,14 @@ class _Builder:
             self._anchors[event.anchor] = _Anchored(value, size, characters, self._max_depth - depth)
         self._max_depth = max(self._max_depth, max_depth_before)
         return value
+
+    def _count_if_bare(self, event: yaml.ScalarEvent, depth: int) -> bool:
+        """Count a scalar if it has no tag or anchor, and say so. Most events are such, and need no other checks."""
+        if event.tag or event.anchor:
+            return False
+        self._count(event, 1, depth)
+        self._characters += len(event.value)
+        return True
 
     def _alias(self, event: yaml.AliasEvent, depth: int) -> object:
         anchored = self._anchors.get(event.anchor or "")
@@ -255,7 +282,8 @@ class _Builder:
 
     def _count(self, event: yaml.Event, values: int, depth: int) -> None:
         self._values += values
-        self._max_depth = max(self._max_depth, depth)
+        if depth > self._max_depth:
+            self._max_depth = depth
         if self._values > MAX_VALUES:
             raise UnreadableError(f"holds more than {MAX_VALUES:,} values; split it", self._line(event))
         if depth > MAX_NESTING:
@@ -265,15 +293,9 @@ class _Builder:
         text, tag = event.value, event.tag
         if tag and tag != "!" and not tag.startswith(_TAG_PREFIX):
             raise UnreadableError(f"has the tag {quote(tag)}; write the value in quotes", self._line(event))
-        if not (event.implicit[0] or (tag or "").removeprefix(_TAG_PREFIX) in ("int", "bool", "float", "null")):
-            return text
-        if text in _KEYWORDS:
-            return _KEYWORDS[text]
-        digits = text.replace("_", "")
-        if _INTEGER.fullmatch(text) and _INTEGER.fullmatch(digits):
-            return int(digits, 8 if re.fullmatch(r"[-+]?0[0-7]+", digits) else 0)
-        # In JSON, any other unquoted scalar is a number, even in a form that _FLOAT does not match.
-        return float(text) if self._is_json or _FLOAT.fullmatch(text) else text
+        if event.implicit[0] or (tag or "").removeprefix(_TAG_PREFIX) in ("int", "bool", "float", "null"):
+            return _plain_scalar(text, self._is_json)
+        return text
 
     def _sequence(self, depth: int) -> Sequence:
         sequence = Sequence()
@@ -307,6 +329,8 @@ class _Builder:
         return mapping
 
     def _key(self, event: yaml.Event, depth: int) -> str:
+        if type(event) is yaml.ScalarEvent and self._count_if_bare(event, depth + 1):
+            return event.value
         key = self._value(event, depth + 1)
         if isinstance(event, yaml.ScalarEvent):
             return event.value

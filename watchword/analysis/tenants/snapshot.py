@@ -152,7 +152,7 @@ def _for_stand_ins(pod_networks: AddressSet) -> list[Network]:
     """
     networks = sorted(networks_of(pod_networks), key=lambda network: network.num_addresses)
     largest = {network.version: network for network in networks}
-    return [list(largest[version].subnets())[-1] for version in sorted(largest)]
+    return [list[Network](largest[version].subnets())[-1] for version in sorted(largest)]
 
 
 def _nodes(addresses_of: dict[str, set[Address]], agentless: set[str], networks: list[Network]) -> Iterator[Manifest]:
