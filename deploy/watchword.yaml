@@ -1691,7 +1691,7 @@ rules:
 # Another does the same for these.
 - apiGroups: [watchword.dev]
   resources: [flowreports]
-  verbs: [get, create, update, patch]
+  verbs: [get, create, update]
 - apiGroups: [crd.projectcalico.org]
   resources: [ippools]
   verbs: [list, watch]

@@ -29,7 +29,7 @@ rules:
 # Another does the same for these.
 - apiGroups: [watchword.dev]
   resources: [flowreports]
-  verbs: [get, create, update, patch]
+  verbs: [get, create, update]
 {{- end }}
 {{- include "watchword.podPoolRules" . }}
 # To learn at once when one of these is installed.
