@@ -67,12 +67,10 @@ def git_url(*_):
     return f"git+{m.ROOT.as_uri()}"
 
 
+@every_platform
 @pytest.mark.parametrize(
     ("source", "rust", "relay"),
-    [
-        (wheel, True, "running the native relay"),
-        pytest.param(git_url, False, "running the slow Python relay", marks=every_platform),
-    ],
+    [(wheel, True, "running the native relay"), (git_url, False, "running the slow Python relay")],
 )
 def test_an_installed_copy_verifies_live(elsewhere, source, rust, relay):
     environment = build_environment(rust=rust, links=elsewhere / "bin")
