@@ -29,7 +29,7 @@ from bench.scale.manifests import Json, document
 from identity.authority import CertificateAuthority, generate_key
 from identity.spiffe import DEFAULT_TRUST_DOMAIN, SpiffeID
 from watchword.kube import names
-from watchword.kube.resources import CLUSTER_VIEW, CONFIG_MAPS, SIGNING_REQUESTS
+from watchword.kube.resources import CLUSTER_VIEW, CONFIG_MAPS, DAEMON_SETS, SIGNING_REQUESTS
 from watchword.kube.trust import write_bundle
 
 _LOOPBACK = "127.0.0.1"
@@ -166,8 +166,10 @@ class _Handler(BaseHTTPRequestHandler):
         last, query = url.path.rpartition("/")[2], dict(parse_qsl(url.query))
         if url.path.startswith(SIGNING_REQUESTS.path()):
             self._answer(msgspec.json.encode(self.server.signed(last)))
+        elif url.path.endswith(f"/{DAEMON_SETS.plural}/{names.AGENT}"):
+            self._answer(b"{}")  # as the agent stops, it looks whether it is being uninstalled
         elif last not in _KINDS:
-            self._answer(b"{}")  # the agent's DaemonSet, which it looks for as it stops
+            self.send_error(HTTPStatus.NOT_FOUND)
         elif "watch" in query:
             self._watch(_KINDS[last])
         else:
