@@ -1,4 +1,9 @@
-"""Netlink messages and attributes, and a socket that makes one request at a time."""
+"""Netlink messages and attributes, and a socket that makes one request at a time.
+
+A pod with CAP_NET_ADMIN can send to any netlink socket in its namespace, and the parsers trust what they read. So a
+socket is connected to the kernel, which makes it refuse other senders. It can be reached a moment before that, and a
+multicast reaches it all the same, so a reader also skips whatever is not `is_from_kernel`.
+"""
 
 import errno
 import itertools
@@ -37,7 +42,17 @@ def sign(sock: socket.socket) -> None:
             if error.errno != errno.EADDRINUSE or not attempts_left:
                 raise
         else:
+            connect_to_kernel(sock)
             return
+
+
+def connect_to_kernel(sock: socket.SocketType) -> None:
+    sock.connect((0, 0))
+
+
+def is_from_kernel(sender: tuple[int, int]) -> bool:
+    """`sender` is the address that `recvfrom` gives."""
+    return sender[0] == 0
 
 
 def attribute(kind: int, value: bytes) -> bytes:
@@ -82,6 +97,7 @@ class Netlink:
 
     def __init__(self, protocol: int) -> None:
         self.socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+        self._is_connected = False  # connecting binds it, so that must wait until `sign` has had its chance
 
     def call(self, kind: int, body: bytes, flags: int = 0) -> list[bytes]:
         """Send a request, and return the bodies of its replies. A refusal raises OSError."""
@@ -89,8 +105,8 @@ class Netlink:
 
     def look_up(self, kind: int, body: bytes) -> bytes | None:
         """Send a request that has one small reply, and return that. Returns None if there is no such object."""
-        self.socket.send(_HEADER.pack(_HEADER.size + len(body), kind, _REQUEST, 0, 0) + body)
-        [(reply_kind, reply)] = messages(self.socket.recv(_PAGE))
+        self._request(kind, body, 0)
+        [(reply_kind, reply)] = messages(self.receive(_PAGE))
         if reply_kind != _ERROR:
             return reply
         code = -struct.unpack_from("=i", reply)[0]
@@ -102,13 +118,26 @@ class Netlink:
         """Yield the body of each object in a listing. Read it to its end before the socket's next request."""
         return self._exchange(kind, body, _DUMP)
 
+    def receive(self, size: int = MAX_DATAGRAM) -> bytes:
+        """The kernel's next datagram."""
+        while True:
+            datagram, sender = self.socket.recvfrom(size)
+            if is_from_kernel(sender):
+                return datagram
+
     def close(self) -> None:
         self.socket.close()
 
-    def _exchange(self, kind: int, body: bytes, flags: int) -> Iterator[bytes]:
+    def _request(self, kind: int, body: bytes, flags: int) -> None:
+        if not self._is_connected:
+            connect_to_kernel(self.socket)
+            self._is_connected = True
         self.socket.send(_HEADER.pack(_HEADER.size + len(body), kind, flags | _REQUEST, 0, 0) + body)
+
+    def _exchange(self, kind: int, body: bytes, flags: int) -> Iterator[bytes]:
+        self._request(kind, body, flags)
         while True:
-            for reply_kind, reply in messages(self.socket.recv(MAX_DATAGRAM)):
+            for reply_kind, reply in messages(self.receive()):
                 if reply_kind in (_ERROR, _DONE):
                     code = -struct.unpack_from("=i", reply)[0]
                     if code:

@@ -40,6 +40,8 @@ class PacketLog:
     """One log group of the network namespace that it was opened in. Packets that overflow the buffer are lost."""
 
     def __init__(self, bound: socket.SocketType) -> None:
+        if bound.family == socket.AF_NETLINK:
+            netlink.connect_to_kernel(bound)  # an agent of 0.1.0 hands its sockets over unconnected
         self.socket = bound
         self._poll = select.poll()
         self._poll.register(bound, select.POLLIN)
@@ -72,9 +74,11 @@ class PacketLog:
         packets = []
         for _ in range(most):
             try:
-                datagram = self.socket.recv(netlink.MAX_DATAGRAM, socket.MSG_DONTWAIT)
+                datagram, sender = self.socket.recvfrom(netlink.MAX_DATAGRAM, socket.MSG_DONTWAIT)
             except OSError:  # most likely, there is no more
                 break
+            if sender and not netlink.is_from_kernel(sender):  # the relay's copies come by a Unix socket, with no name
+                continue
             for kind, body in netlink.messages(datagram):
                 if kind == _PACKET:
                     found = netlink.netfilter_attributes(body)

@@ -184,7 +184,7 @@ def _transact(link: netlink.Netlink, *messages: tuple[int, int, bytes], commit: 
 
 def _read_error(link: netlink.Netlink) -> int:
     """The error number in the kernel's next answer. That of an acknowledgement is 0."""
-    _, answer = next(netlink.messages(link.socket.recv(netlink.MAX_DATAGRAM)))
+    _, answer = next(netlink.messages(link.receive()))
     return -int(struct.unpack_from("=i", answer)[0])
 
 

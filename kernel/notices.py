@@ -145,7 +145,7 @@ class ChangeListener:
         # Once a change is found, the rest of the queue is discarded unparsed, or the next call would report it again.
         for _ in range(_DATAGRAMS_AT_ONCE**2):
             try:
-                datagram = self._socket.recv(netlink.MAX_DATAGRAM)
+                datagram, sender = self._socket.recvfrom(netlink.MAX_DATAGRAM)
             except BlockingIOError:
                 break
             except OSError as error:
@@ -153,7 +153,8 @@ class ChangeListener:
                     raise
                 changed = True
             else:
-                changed = changed or any(self._matters(kind, body) for kind, body in netlink.messages(datagram))
+                notices = netlink.messages(datagram) if netlink.is_from_kernel(sender) else ()
+                changed = changed or any(self._matters(kind, body) for kind, body in notices)
                 parsed += 1
                 if not changed and parsed == _DATAGRAMS_AT_ONCE:
                     break

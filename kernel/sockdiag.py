@@ -57,7 +57,6 @@ class TcpSockets:
     def __init__(self) -> None:
         self._interfaces = local_addresses()
         self._netlink = netlink.Netlink(netlink.SOCK_DIAG)
-        self._netlink.socket.connect((0, 0))  # to the kernel, or a pod with CAP_NET_ADMIN could send it answers
 
     def connected(self) -> list[TcpSocket]:
         """The sockets that have heard from a peer and have not finished closing."""
