@@ -293,6 +293,31 @@ def test_an_enrolled_pod_takes_hbone_from_istios_gateway_and_from_no_other_pod(n
     assert reaches(site, gateway, WEB, 9090)
 
 
+@pytest.mark.parametrize("datapath", ["routed", pytest.param("redirect", marks=every_platform)])
+def test_the_label_of_istios_proxies_gets_a_pod_no_plaintext(new_site, datapath):
+    site = new_site(datapath=datapath)
+    domain = ambient_domain(own_authority(site))
+
+    def apply(*policies, **labels):
+        pods = m.pod(WEB, "node-a"), m.pod(TENANT, "node-b", **labels)
+        site.apply(*NODES, m.namespace("new", "enforce"), m.namespace("tenant"), *pods, domain, *policies)
+
+    label, anyone = {"service.istio.io/canonical-name": "app"}, m.ingress("Allow", m.ANYONE)
+    apply(m.identity_policy("new/in", ingress=[anyone]))
+    serve_echo(site, WEB, 8080, 9090, HBONE_PORT)
+    connection = opened(site, TENANT, WEB, HBONE_PORT)
+    assert connection
+
+    apply(allow("new/in", TENANT), **label)
+    assert is_cut(connection)
+    assert all(is_blocked(site, TENANT, WEB, port) for port in (8080, 9090, HBONE_PORT))
+
+    only_one_port = m.network_policy("tenant/out", policyTypes=["Egress"], egress=on_port(8080))
+    apply(m.identity_policy("new/in", ingress=[anyone]), only_one_port, **label)
+    assert reaches(site, TENANT, WEB, 8080)
+    assert all(is_blocked(site, TENANT, WEB, port) for port in (9090, HBONE_PORT))
+
+
 def test_istios_own_root_vouches_for_no_enrolled_pod(site, tmp_path):
     """The client is in both meshes, and its ztunnel has a link open, under a root that is Istio's alone."""
     istio, pods = istiod_authority(), [m.pod(WEB, "node-a"), annotated(m.pod(DB, "node-b"))]
