@@ -66,7 +66,8 @@ def ask(watchword):
 @pytest.mark.parametrize(
     ("paths", "count", "sentence"),
     [
-        (WHOLE | LOGS, "101", f"note: the record covers {ago(days=7)} to 2"),
+        # An id made from the time would differ between pytest's workers, and stop the run.
+        pytest.param(WHOLE | LOGS, "101", f"note: the record covers {ago(days=7)} to 2", id="record-and-logs"),
         (OWN, "100", "note: you may read only the record of shop"),
         (WHOLE, "100", "note: only the record was read: you may not read the agents' logs"),
         (WHOLE | {AGENTS: []}, "100", "warning: only the record was read: namespace watchword holds no"),
