@@ -341,14 +341,19 @@ def test_a_scan_fills_the_table_only_up_to_its_limit_and_evicts_no_open_flow(sit
     patch = "from proxy.pod_tables import peer_limit; peer_limit.MAX_PEERS = 100"
     start_patched_agent(site, "node-a", patch)
     ends, scanner = site.connect(version=4), udp(site, CLIENT)
+    first, *_, last = scanned = [str(ip_address("10.244.2.50") + number) for number in range(200)]
 
-    def known():
-        return site.run(CLIENT, "nft", "list", "set", *POD_TABLE.split(), "known4")
+    def trimmed():
+        # At twice its limit a table refuses new peers until it is trimmed, so the last address may need another try.
+        scanner.sendto(b"scan", (last, 9))
+        known = site.run(CLIENT, "nft", "list", "set", *POD_TABLE.split(), "known4").replace(",", " ").split()
+        return last in known and sum(word.startswith("10.244.") for word in known) <= 100 and known
 
-    for number in range(200):
-        scanner.sendto(b"scan", (str(ip_address("10.244.2.50") + number), 9))
-    listed = eventually(lambda: "10.244.2.249" in (listed := known()) and listed.count("10.244.") <= 100 and listed)
-    assert str(site.address(SERVER, 4)) in listed.replace(",", " ").split()
+    for address in scanned:
+        scanner.sendto(b"scan", (address, 9))
+    known = eventually(trimmed)
+    assert first not in known
+    assert str(site.address(SERVER, 4)) in known
     assert talks(*ends)
 
 
