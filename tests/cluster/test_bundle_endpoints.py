@@ -210,12 +210,9 @@ def test_the_server_serves_by_https_web_and_not_while_it_cannot_follow_the_bundl
     with running(kubernetes, tmp_path / "server", "bundle-server", arguments=arguments) as server:
         served = read_bundle("cluster.local", fetch().stdout.encode())
         assert to_pem(served.roots) == watchword(kubernetes, "ca", "bundle").stdout
-        kubernetes.stop_api_server()
-        try:
+        with kubernetes.api_server_stopped():
             eventually(lambda: not server.is_ready())
             assert fetch().returncode
-        finally:
-            kubernetes.start_api_server()
         eventually(lambda: fetch().returncode == 0, SLOW)
 
 

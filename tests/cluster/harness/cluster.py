@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from kernel.netns import NetworkNamespace
@@ -113,6 +113,15 @@ class Cluster:
     def start_api_server(self):
         self._run(self.directory / CONTROL_PLANE / "start-kube-apiserver")
         _wait_until(lambda: self.kubectl("get", "--raw", "/readyz", check=False).returncode == 0, "start")
+
+    @contextmanager
+    def api_server_stopped(self):
+        """Starts it again even after a failure, so that the tests which share this cluster can go on."""
+        self.stop_api_server()
+        try:
+            yield
+        finally:
+            self.start_api_server()
 
     def start_daemon(self, host, program):
         """Again, after it has ended."""

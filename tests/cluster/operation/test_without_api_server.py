@@ -18,19 +18,20 @@ def test_with_no_api_server_the_last_state_holds_and_a_killed_agent_loses_and_le
         # To keep so low a port, the server's relay needs a capability.
         stream = mesh.connect(client, server, 7002, source_port=900)
         assert stream[1].getpeername()[1] == 900
-        mesh.kubernetes.stop_api_server()
-        assert succeeds_again(outcomes)
-        assert mesh.is_refused(client, server, 7001)
+        with mesh.kubernetes.api_server_stopped():
+            assert succeeds_again(outcomes)
+            assert mesh.is_refused(client, server, 7001)
 
-        table = node_table()
-        eventually(lambda: len(mesh.logs("watch interrupted", node="a", kind="Pod")) == 1)
-        mesh.signal("a", "agent", "KILL")
-        eventually(lambda: len(mesh.logs("watch interrupted", node="a", kind="Pod")) == 2, SLOW)
-        failed = sum(each is not True for each in outcomes)
-        eventually(lambda: sum(each is not True for each in outcomes) > failed)
-        assert node_table() == table
-        assert talks(*stream, b"a secret")
-        mesh.kubernetes.start_api_server()
+            eventually(lambda: len(mesh.logs("watch interrupted", node="a", kind="Pod")) == 1)
+            # A running agent may still change the table, since an earlier test's pods can be on their way out.
+            mesh.signal("a", "agent", "STOP")
+            table = node_table()
+            mesh.signal("a", "agent", "KILL")
+            eventually(lambda: len(mesh.logs("watch interrupted", node="a", kind="Pod")) == 2, SLOW)
+            failed = sum(each is not True for each in outcomes)
+            eventually(lambda: sum(each is not True for each in outcomes) > failed)
+            assert node_table() == table
+            assert talks(*stream, b"a secret")
         assert succeeds_again(outcomes)
     assert talks(*stream, b"a secret")
     assert not leaked(*taps)
