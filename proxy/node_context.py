@@ -30,6 +30,7 @@ class NodeContext:
         self.unproven: frozenset[Address] = frozenset()  # of those that have rules, but whose traffic may go round them
         self.with_pod_tables: frozenset[Address] = frozenset()  # of the local pods that have a pod table
         self.half_closed_errors: dict[NetworkNamespace, str] = {}  # where half_closed.py fails at present, and why
+        self.unbound_log_groups: dict[int, str] = {}  # the node table's NFLOG groups that cannot be read, and why
         # An agent sets these two. See proxy/dns/.
         self.read_look_ups: Callable[[Ref], None] = lambda _pod: None
         self.answer_unknown_address: Callable[[Flow, LoggedPacket], None] = lambda _flow, _packet: None

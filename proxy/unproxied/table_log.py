@@ -55,7 +55,7 @@ async def count_table_flows(context: NodeContext) -> NoReturn:
 
 
 async def _read_group(context: NodeContext, group: int, delay: float) -> NoReturn:
-    packets, conntrack = await _open_log(group)
+    packets, conntrack = await _open_log(context, group)
     with closing(packets), closing(conntrack):
         while True:
             await trio.lowlevel.wait_readable(packets)
@@ -68,21 +68,21 @@ async def _read_group(context: NodeContext, group: int, delay: float) -> NoRetur
                 await trio.lowlevel.checkpoint()
 
 
-async def _open_log(group: int) -> tuple[PacketLog, Conntrack]:
+async def _open_log(context: NodeContext, group: int) -> tuple[PacketLog, Conntrack]:
     """Only one socket can bind a group, so keep trying until whoever has it lets go."""
-    warned = False
     while True:
         try:
             with ExitStack() as on_failure:
                 packets = on_failure.enter_context(closing(PacketLog.open(group, _COPIED_BYTES, _BUFFER_BYTES)))
                 conntrack = Conntrack()
                 on_failure.pop_all()
+                context.unbound_log_groups.pop(group, None)
                 return packets, conntrack
         except OSError as error:
-            if not warned:
-                reason = f"NFLOG group {group} cannot be bound, and another program may be using it: {error}"
+            reason = f"NFLOG group {group} cannot be bound, and another program may be using it: {error}"
+            if group not in context.unbound_log_groups:
                 log.warning("node table not logged", reason=reason)
-            warned = True
+            context.unbound_log_groups[group] = reason
         await trio.sleep(_RETRY_INTERVAL)
 
 

@@ -3,14 +3,18 @@
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from kernel.nflog import PacketLog
 from policy.flow import Direction
+from policy.nftables.flow_log import ALLOWED_GROUP
 from tests import manifests as m
 from tests.lab.other_agents import agents_arguments, start_agent
 from tests.lab.site import CLIENT, SERVER, arrives, eventually, talks, two_pods, udp
+from tests.lab.wiring import condition, namespace_of
 from tests.platforms import every_platform
 from watchword.agent.recording.destinations import BATCHES_FILE_NAME, read_batches
 from watchword.issuer.recording.validation import checked
@@ -217,3 +221,18 @@ def test_connections_that_only_stay_open_are_reported_and_closed_ones_are_not(ne
     eventually(lambda: len(reported(site)) >= len(expected))
     assert {(spell(flow.key), flow.count) for flow in reported(site)} == {(flow, 0) for flow in expected}
     assert all(talks(*ends) for ends in kept)
+
+
+def test_status_says_while_another_program_has_the_log_group(new_site):
+    site = new_site(arguments=FAST)
+    site.apply(*two_pods(), *PLAIN)
+    site.lab.stop_agent("node-b")
+    with namespace_of(site, "node-b").entered():
+        other = PacketLog.open(ALLOWED_GROUP, 64, 4096)
+    with closing(other):
+        site.lab.start_agent("node-b")
+        [warning] = eventually(lambda: condition(site, "node-b").warnings)
+        assert f"missing from the log or the flow record: NFLOG group {ALLOWED_GROUP}" in warning.problem
+    eventually(lambda: not condition(site, "node-b").warnings)
+    assert site.works(WEB, DB, 7000)
+    eventually(lambda: "plain/db from plain/web 7000/TCP allow direct sampled" in counts(site))

@@ -78,6 +78,7 @@ class HealthCheck:
             self._check_pod_networks,
             self._check_federation,
             self._check_half_closed,
+            self._check_table_log,
             self._check_learnt_names,
         ]
 
@@ -220,6 +221,15 @@ class HealthCheck:
         return HealthIssue(
             f"conntrack cannot be made to keep half-closed connections, so idle ones may break: {reason}",
             "use a kernel that has NF_CONNTRACK_TIMEOUT",
+        )
+
+    def _check_table_log(self) -> HealthIssue | None:
+        reason = next(iter(self._context.unbound_log_groups.values()), None)
+        if reason is None:
+            return None
+        return HealthIssue(
+            f"flows that no proxy carries are missing from the log or the flow record: {reason}",
+            "give that program another group",
         )
 
     def _check_learnt_names(self) -> HealthIssue | None:

@@ -4,6 +4,7 @@ During a hand-over two agents count connections, and each connection is counted 
 has a tally. It saves that before the other can take charge, and from then on leaves its counts in files.
 """
 
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -35,6 +36,7 @@ _COUNTERS_PER_TURN = 50
 _OPEN_FLOW_INTERVALS = 60  # the open flows are listed once in this many of the report's intervals
 _WRITE_ATTEMPTS = 3
 _FAILURES_TO_REPORT = 3  # a short outage of the API server loses nothing, and shows in `status` anyway
+_RESTART_DELAY = 30.0
 
 log = structlog.get_logger()
 
@@ -63,8 +65,13 @@ class FlowRecorder:
         self._failed_rounds = 0  # in a row
         self._write_error: Exception | None = None
         self._save_error: str | None = None
+        self._failed_until = -math.inf  # an unexpected error is shown until the task has run again for a while
 
     def concern(self) -> HealthIssue | None:
+        if trio.current_time() < self._failed_until:
+            return HealthIssue(
+                "this node's flows may be missing from the record", "see `flow record failed` in the log"
+            )
         if isinstance(self._write_error, ReportForbiddenError):
             cure = "upgrade the chart, which has the FlowReport's CRD and roles, or set flowRecord.enabled to false"
             return HealthIssue(f"this node's flows are not being recorded: {self._write_error}", cure)
@@ -78,6 +85,22 @@ class FlowRecorder:
         return None
 
     async def collect(self) -> NoReturn:
+        await self._keep_running(self._collect)
+
+    async def report(self) -> NoReturn:
+        await self._keep_running(self._report)
+
+    async def _keep_running(self, work: Callable[[], Awaitable[object]]) -> NoReturn:
+        """Start a task again after any error, since a fault in the record must not stop the agent's enforcing."""
+        while True:
+            try:
+                await work()
+            except Exception:
+                log.exception("flow record failed", effect=f"it starts again in {_RESTART_DELAY:.0f} s")
+                self._failed_until = trio.current_time() + 2 * _RESTART_DELAY
+            await trio.sleep(_RESTART_DELAY)
+
+    async def _collect(self) -> NoReturn:
         try:
             while True:
                 await trio.sleep(_COLLECT_INTERVAL)
@@ -88,7 +111,7 @@ class FlowRecorder:
         finally:
             self._take_counts(len(self._counted))
 
-    async def report(self) -> None:
+    async def _report(self) -> None:
         # After a hand-over that has failed, this agent still has the state that it saved for the other.
         if not self._has_restored and (state := self._files.load()):
             self._schedule.restore(state)

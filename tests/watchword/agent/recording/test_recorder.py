@@ -127,3 +127,22 @@ async def test_a_failing_destination_is_logged_once_and_gets_everything_later(
     destination.is_failing = False
     await trio.sleep(UNTIL_REPORTED)
     assert (agent.recorder.concern(), reported(tmp_path)) == (None, 400)
+
+
+@pytest.mark.parametrize("failing", ["recorded_flow", "FlowSchedule.is_due"])
+async def test_an_unexpected_error_is_shown_and_does_not_reach_the_agent(
+    tmp_path, nursery, autojump_clock, monkeypatch, failing
+):
+    agent = Agent(tmp_path, nursery)
+    agent.in_charge.start(nursery)
+    with capture_logs() as lines, monkeypatch.context() as patch:
+        patch.setattr(f"{recorder.__name__}.{failing}", lambda *_: 1 / 0)
+        await agent.connect(1)
+        await trio.sleep(10)
+    assert [line["event"] for line in lines] == ["flow record failed"]
+    assert "may be missing from the record" in agent.recorder.concern().problem
+    await trio.sleep(UNTIL_REPORTED)
+    before = reported(tmp_path)
+    await agent.connect(5)
+    await trio.sleep(UNTIL_REPORTED)
+    assert (agent.recorder.concern(), reported(tmp_path)) == (None, before + 5)
