@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from glob import glob
 from ipaddress import ip_address
+from pathlib import Path
 
 from tests import manifests as m
 from tests.cluster.harness.cluster import BUSYBOX
@@ -100,8 +102,11 @@ class Mesh(Site):
 
     def logs(self, event=None, **fields):
         """Of every agent, relay and issuer."""
-        files = self.kubernetes.directory.glob("*/var/log/pods/watchword_*/*/*.log")
-        texts = (line.split(" ", 3)[3] for file in files for line in file.read_text().split("\n")[:-1])
+        texts = []
+        # The kubelet removes a deleted pod's logs at any moment. `Path.glob` would then raise, and `glob` does not.
+        for name in glob(f"{self.kubernetes.directory}/*/var/log/pods/watchword_*/*/*.log"):  # noqa: PTH207
+            with suppress(FileNotFoundError):
+                texts += (line.split(" ", 3)[3] for line in Path(name).read_text().split("\n")[:-1])
         lines = (json.loads(text) if text.startswith("{") else {"event": "not JSON", "text": text} for text in texts)
         return [each for each in lines if event in (None, each["event"]) and fields.items() <= each.items()]
 

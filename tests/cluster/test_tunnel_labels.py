@@ -118,7 +118,7 @@ def test_a_pod_that_cannot_be_labelled_is_reported_and_tried_again(kubernetes, i
     assert "odd/other" in having(kubernetes, f"{TUNNEL_LABEL}=http3")
 
     rules = kubernetes.get("clusterrole", "watchword-issuer")["rules"]
-    fewer = [each | {"verbs": ["watch"]} if each["verbs"] == ["watch", "patch"] else each for each in rules]
+    fewer = [each for each in rules if (each["resources"], each["verbs"]) != (["pods"], ["patch"])]
     kubernetes.kubectl("patch", "clusterrole", "watchword-issuer", "-p", json.dumps({"rules": fewer}))
     eventually(lambda: kubernetes.kubectl("auth", "can-i", "patch", "pods", f"--as={ISSUER}", check=False).returncode)
     kubernetes.kubectl("label", "pod", "-n", "odd", "other", f"{TUNNEL_LABEL}-")
