@@ -2,6 +2,8 @@
 
 import re
 from datetime import datetime
+from functools import lru_cache
+from typing import TypeVar
 
 from kernel.inet import host_and_port
 from policy.decide import Answer
@@ -12,18 +14,20 @@ from watchword.observability.flow_record import ANY, FlowKey, RecordedAnswer, Re
 _MAX_TEXT_LENGTH = 253  # within the CRD's limits. Only a rule's name is likely to be longer
 _HOST_NAME = re.compile(r"[a-z0-9.-]{1,253}")  # the leader refuses a flow whose `dialled` has other characters
 
+_Part = TypeVar("_Part", RecordedEnd, RecordedAnswer)
+
 
 def recorded_flow(counter: FlowCounter, count: int, now: datetime) -> RecordedFlow:
     flow, direction = counter.flow, counter.direction
     subject = flow.subject(direction)
     key = FlowKey(
         direction=direction,
-        subject=_end(subject),
-        peer=_end(flow.peer(direction)),
+        subject=_shared(_end(subject)),
+        peer=_shared(_end(flow.peer(direction))),
         protocol=flow.protocol,
         port=flow.port,
         mtls=flow.mtls,
-        answer=_answer(counter.answer),
+        answer=_shared(_answer(counter.answer)),
         audit=_answer(counter.audit) if counter.audit else None,
         outcome=counter.outcome,
         dialled=_dialled(counter) if direction is Direction.EGRESS else "",
@@ -32,6 +36,12 @@ def recorded_flow(counter: FlowCounter, count: int, now: datetime) -> RecordedFl
     )
     pod = subject.pod.ref.name if subject.pod else ""
     return RecordedFlow(key=key, first_seen=now, last_seen=now, count=count, sampled=counter.sampled, pod=pod)
+
+
+@lru_cache(maxsize=512)
+def _shared(part: _Part) -> _Part:
+    """One object for all the equal ones, since the tally keeps thousands of keys that have few ends and answers."""
+    return part
 
 
 def _end(end: Endpoint) -> RecordedEnd:

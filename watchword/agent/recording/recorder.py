@@ -7,7 +7,7 @@ has a tally. It saves that before the other can take charge, and from then on le
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 from pathlib import Path
@@ -32,7 +32,7 @@ from watchword.observability.condition import HealthIssue
 from watchword.observability.flow_record import RecordedFlow
 
 _COLLECT_INTERVAL, _SAVE_INTERVAL = 1.0, 2.0
-_COUNTERS_PER_TURN = 50
+_COUNTERS_PER_TURN = 10  # a pod's first packet to a new peer waits for the turn to end
 _OPEN_FLOW_INTERVALS = 60  # the open flows are listed once in this many of the report's intervals
 _WRITE_ATTEMPTS = 3
 _FAILURES_TO_REPORT = 3  # a short outage of the API server loses nothing, and shows in `status` anyway
@@ -61,6 +61,7 @@ class FlowRecorder:
         self._list_open_flows = list_open_flows
         self._is_leaving = is_leaving
         self._schedule = FlowSchedule(_now(), interval)
+        self._saving = trio.Lock()  # no batch is cut during a save, or the file could have its flows as unreported
         self._is_in_charge = self._has_restored = self._is_saved = False
         self._failed_rounds = 0  # in a row
         self._write_error: Exception | None = None
@@ -105,7 +106,7 @@ class FlowRecorder:
             while True:
                 await trio.sleep(_COLLECT_INTERVAL)
                 while self._is_in_charge and len(self._counted) > _COUNTERS_PER_TURN:
-                    self._take_counts(_COUNTERS_PER_TURN)
+                    self._take_counts(max(_COUNTERS_PER_TURN, len(self._counted) // 100))  # more, to catch up
                     await trio.lowlevel.checkpoint()
                 self._take_counts(len(self._counted))
         finally:
@@ -123,7 +124,7 @@ class FlowRecorder:
                 nursery.start_soon(self._keep_open_flows_fresh)
         finally:
             self._take_counts(len(self._counted))
-            self._save()
+            await self._save(at_once=True)  # with no checkpoint, so it runs to its end though this is cancelled
             self._is_in_charge = False
 
     def _take_counts(self, most: int) -> None:
@@ -149,13 +150,19 @@ class FlowRecorder:
         while True:
             self._add(list(self._files.take_left()))
             if not self._is_saved:
-                self._save()
+                async with self._saving:
+                    await self._save()
             await trio.sleep(_SAVE_INTERVAL)
 
-    def _save(self) -> None:
+    async def _save(self, *, at_once: bool = False) -> None:
+        """Unless `at_once`, other tasks get turns meanwhile, and what they add is left to the next save."""
+        self._is_saved = True
         try:
-            self._files.save(self._schedule.state(_now()))
-            self._is_saved, self._save_error = True, None
+            with closing(self._files.save_in_steps(self._schedule.state(_now()))) as steps:
+                for _ in steps:
+                    if not at_once:
+                        await trio.lowlevel.checkpoint()
+            self._save_error = None
         except OSError as error:
             if self._save_error is None:
                 log.warning("flows not saved", reason=str(error))
@@ -178,15 +185,17 @@ class FlowRecorder:
     async def _write_report(self) -> None:
         for attempts_left in reversed(range(_WRITE_ATTEMPTS)):
             stored = await self._destination.read()
-            report = self._schedule.next_report(_now(), *stored)
-            self._save()  # before the write, or after a crash the same flows would come again in another batch
+            async with self._saving:
+                report = self._schedule.next_report(_now(), *stored)
+                await self._save()  # before the write, or after a crash the same flows would come in another batch too
             try:
                 if report:
                     await self._destination.write(report)
                 return
             except ReportRejectedError:
-                self._schedule.abandon_batches(stored.report)
-                self._save()
+                async with self._saving:
+                    self._schedule.abandon_batches(stored.report)
+                    await self._save()
                 raise
             except ReportChangedError:
                 if not attempts_left:

@@ -39,7 +39,7 @@ _Share = tuple[str, Hashable]  # a quota's name, and whose it is
 
 
 class _Entry(Struct, gc=False):
-    shares: tuple[_Share, ...]
+    client: RecordedEnd  # whose quotas it uses, which a folded key no longer tells
     last_seen: datetime
     unreported: RecordedFlow | None = None
     is_new: bool = True  # no batch has had it yet
@@ -64,14 +64,13 @@ class FlowTally:
         if entry := self._entries.get(flow.key):
             self._merge(flow.key, entry, flow)
             return
-        own_shares = _shares_of_ends(flow.key)
+        client = _client_of(flow.key)
         for key, allowance in _folds(flow.key):
             entry = self._entries.get(key)
             if entry is None:
-                shares = (*_shares_of_detail(key), *own_shares)
-                if any(self._used[share] >= QUOTAS[share[0]] * allowance for share in shares):
+                if any(self._used[share] >= QUOTAS[share[0]] * allowance for share in _shares(key, client)):
                     continue
-                entry = self._admit(key, shares, flow.last_seen)
+                entry = self._admit(key, client, flow.last_seen)
             self._merge(key, entry, flow)
             return
         self.leave_out(flow)
@@ -79,8 +78,7 @@ class FlowTally:
     def restore(self, flow: RecordedFlow) -> None:
         """Count a flow that an earlier agent's tally had room for, just as it is."""
         key = flow.key
-        shares = (*_shares_of_detail(key), *_shares_of_ends(key))
-        self._merge(key, self._entries.get(key) or self._admit(key, shares, flow.last_seen), flow)
+        self._merge(key, self._entries.get(key) or self._admit(key, _client_of(key), flow.last_seen), flow)
 
     def as_begun(self, open_flows: Iterable[RecordedFlow]) -> Iterator[RecordedFlow]:
         """Give each flow that is still open the key under which its connections began, where that is remembered."""
@@ -116,13 +114,13 @@ class FlowTally:
         for key, entry in list(self._entries.items()):
             if entry.unreported is None and entry.last_seen < before:
                 del self._entries[key]
-                self._used.subtract(entry.shares)
+                self._used.subtract(_shares(key, entry.client))
         self._used = +self._used
 
-    def _admit(self, key: FlowKey, shares: tuple[_Share, ...], now: datetime) -> _Entry:
-        self._used.update(shares)
+    def _admit(self, key: FlowKey, client: RecordedEnd, now: datetime) -> _Entry:
+        self._used.update(_shares(key, client))
         self.has_new_flows = True
-        entry = self._entries[key] = _Entry(shares, now)
+        entry = self._entries[key] = _Entry(client, now)
         return entry
 
     def _merge(self, key: FlowKey, entry: _Entry, flow: RecordedFlow) -> None:
@@ -159,20 +157,20 @@ def _dialled_without_port(key: FlowKey) -> str:
     return "" if not key.dialled or (is_outside and key.dialled != ANY) else ANY
 
 
-def _shares_of_detail(key: FlowKey) -> Iterator[_Share]:
+def _client_of(key: FlowKey) -> RecordedEnd:
+    """A client that is no workload uses its server's quotas."""
+    return key.peer if key.direction is Direction.INGRESS and key.peer.workload else key.subject
+
+
+def _shares(key: FlowKey, client: RecordedEnd) -> Iterator[_Share]:
+    yield from (("node", None), ("client", client), ("namespace", client.namespace), ("subject", key.subject))
+    if client.namespace != key.subject.namespace:
+        yield "caller", (key.subject, client.namespace)
     side = key.direction, key.subject, key.outcome in (*OPENED_OUTCOMES, "open") and not key.denied_by_destination
     if key.port or key.protocol is None:  # with its ports folded, a pair has only as many keys as it has answers
         yield "pair", (*side, key.peer)
     if key.peer.address or key.peer.domain_name:
         yield "addresses", (*side, key.port == 0)
-
-
-def _shares_of_ends(key: FlowKey) -> tuple[_Share, ...]:
-    """A client that is no workload uses its server's quotas."""
-    client = key.peer if key.direction is Direction.INGRESS and key.peer.workload else key.subject
-    shares = ("client", client), ("namespace", client.namespace), ("subject", key.subject), ("node", None)
-    is_foreign = client.namespace != key.subject.namespace
-    return (*shares, ("caller", (key.subject, client.namespace))) if is_foreign else shares
 
 
 def _without_history(key: FlowKey) -> FlowKey:

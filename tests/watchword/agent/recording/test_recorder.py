@@ -15,7 +15,7 @@ from proxy.node_context import NodeContext
 from tests import manifests as m
 from tests.watchword.agent.recording.flows import START
 from watchword.agent.ownership import OwnerTask
-from watchword.agent.recording import recorder
+from watchword.agent.recording import recorder, state_file
 from watchword.agent.recording.destinations import (
     BATCHES_FILE_NAME,
     FileDestination,
@@ -42,8 +42,8 @@ class Agent:
         self.recorder = recorder.FlowRecorder(
             context, directory, destination, timedelta(minutes=1), self._no_open_flows, is_leaving=lambda: False
         )
-        flow = flow_between(cluster, "shop/web", "shop/db", Protocol.TCP, 5432)
-        self._decision = LoggedDecision(context, flow, Direction.EGRESS, decide(cluster, flow, Direction.EGRESS))
+        self._context = context
+        self._decision = self._decide(5432)
         self.process, self.in_charge = OwnerTask(self.recorder.collect), OwnerTask(self.recorder.report)
         self.process.start(nursery)
 
@@ -51,6 +51,14 @@ class Agent:
         for _ in range(times):
             self._decision.record("connected")
             await trio.sleep(0.3)
+
+    def count(self, port):
+        self._decide(port).record("connected")
+
+    def _decide(self, port):
+        cluster = self._context.cluster
+        flow = flow_between(cluster, "shop/web", "shop/db", Protocol.TCP, port)
+        return LoggedDecision(self._context, flow, Direction.EGRESS, decide(cluster, flow, Direction.EGRESS))
 
     async def _no_open_flows(self):
         return []
@@ -146,3 +154,24 @@ async def test_an_unexpected_error_is_shown_and_does_not_reach_the_agent(
     await agent.connect(5)
     await trio.sleep(UNTIL_REPORTED)
     assert (agent.recorder.concern(), reported(tmp_path)) == (None, before + 5)
+
+
+async def test_a_long_save_lets_other_tasks_run_and_a_hand_over_during_it_loses_nothing(
+    tmp_path, nursery, autojump_clock, monkeypatch
+):
+    monkeypatch.setattr(state_file, "_FLOWS_PER_STEP", 1)
+    old, draft = Agent(tmp_path, nursery), (tmp_path / STATE_FILE_NAME).with_suffix(".new")
+    old.in_charge.start(nursery)
+    await trio.sleep(0.5)
+    for port in range(1, 16):
+        old.count(port)
+    with trio.fail_after(5):
+        await trio.sleep(0.5)
+        while not draft.exists():
+            autojump_clock.jump(0.01)
+            await trio.lowlevel.checkpoint()
+    await old.in_charge.stop()
+    assert not draft.exists()
+    Agent(tmp_path, nursery).in_charge.start(nursery)
+    await trio.sleep(UNTIL_REPORTED)
+    assert reported(tmp_path) == 15
