@@ -23,6 +23,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from ipaddress import IPv4Address, IPv6Address
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
@@ -65,6 +66,10 @@ _UNSPECIFIED: dict[int, Address] = {4: IPv4Address(0), 6: IPv6Address(0)}
 
 # Validating a SPIFFE ID costs more than all the rest of `endpoint`, so the results are cached.
 _identity = functools.lru_cache(maxsize=4096)(SpiffeID.of_service_account)
+
+
+class _SharedTiers(dict[Tier, Sequence[Policy]]):
+    """One object for all the pods that the same policies select, since an agent is asked about thousands of peers."""
 
 
 class Cluster:
@@ -112,6 +117,7 @@ class Cluster:
         self._slices_of = Index[Ref, EndpointSlice]()  # by Service
         self._policies_in = Index[str, Policy]()  # by the namespace whose pods they can select
         self._tiers: dict[Ref, tuple[Endpoint, Tiers]] = {}  # the cache of `policies_for`, by pod
+        self._shared_tiers = WeakValueDictionary[tuple[int, ...], _SharedTiers]()  # by the ids of their policies
         self._pod_networks = PodNetworks(pod_networks, self._pods_at)
         self._trust_domains: dict[Ref, TrustDomain] = {}
         self._federation_inputs: object = None  # what `federation` was last built from
@@ -259,7 +265,8 @@ class Cluster:
             candidates = (*self._policies_in[_CLUSTER_WIDE], *self._policies_in[ref.namespace])
             selecting = [policy for policy in candidates if policy.subject.matches(subject)]
             selecting.sort(key=lambda policy: policy.rank)
-            tiers = {tier: [policy for policy in selecting if policy.tier is tier] for tier in Tier}
+            tiers = _SharedTiers({tier: [policy for policy in selecting if policy.tier is tier] for tier in Tier})
+            tiers = self._shared_tiers.setdefault(tuple(map(id, selecting)), tiers)
             self._tiers[ref] = subject, tiers
         return tiers
 

@@ -3,11 +3,12 @@ from ipaddress import ip_address
 
 import pytest
 
-from policy.cluster import Cluster
+from policy.cluster import Cluster, policies_of
 from policy.decide import decide_both
 from policy.events import Change, Deleted
 from policy.nftables.compiler import Compiler
 from policy.nftables.node_facts import NodeFacts
+from policy.objects import Pod
 from policy.ports import Protocol
 from tests import manifests as m
 from tests.random_clusters import RandomCluster
@@ -112,3 +113,17 @@ def test_a_pod_is_not_enrolled_while_its_node_can_run_no_agent(labels):
     for node, enrolled in ((m.node("n", **labels), False), (linux, True)):
         assert ADDRESS in cluster.apply(read(node)).addresses
         assert cluster.endpoint(ADDRESS).enrolled == enrolled
+
+
+def test_pods_that_the_same_policies_select_share_one_list_of_them():
+    pods = [m.pod(f"shop/{name}", app=app) for name, app in (("a", "web"), ("b", "web"), ("c", "db"))]
+    cluster = m.cluster_of(m.namespace("shop"), *pods, m.network_policy("shop/in", "web"))
+
+    def tiers(name):
+        return cluster.policies_for(cluster.endpoint(cluster.get(Pod, "shop", name).addresses[0]))
+
+    before = tiers("a")
+    assert tiers("b") is before
+    assert (len(list(policies_of(before))), list(policies_of(tiers("c")))) == (1, [])
+    cluster.apply_all([changed := read(m.network_policy("shop/in", "web", ingress=[{}]))])
+    assert list(policies_of(tiers("b"))) == [changed] != list(policies_of(before))
