@@ -12,6 +12,7 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Struct
 
+from kernel.files import replacing
 from policy.addresses import parse_address
 
 FILE_NAME = "learnt-names.jsonl"
@@ -57,13 +58,9 @@ class Journal:
     def rewrite(self, entries: Iterable[Entry]) -> None:
         """Replace the file, and keep it open for `append`."""
         self.close()
-        draft, text = self._path.with_suffix(".new"), msgspec.json.Encoder().encode_lines(entries)
-        try:
-            draft.touch(0o600)
-            draft.write_bytes(text)
-            draft.replace(self._path)
-        finally:  # or it would keep a full folder full
-            draft.unlink(missing_ok=True)
+        text = msgspec.json.Encoder().encode_lines(entries)
+        with replacing(self._path, 0o600) as file:
+            file.write(text)
         self._file, self._rewritten_bytes = self._path.open("ab", buffering=0), len(text)
 
     def append(self, entry: Entry) -> None:

@@ -79,7 +79,7 @@ async def _open_log(context: NodeContext, group: int) -> tuple[PacketLog, Conntr
                 context.unbound_log_groups.pop(group, None)
                 return packets, conntrack
         except OSError as error:
-            reason = f"NFLOG group {group} cannot be bound, and another program may be using it: {error}"
+            reason = f"NFLOG group {group} cannot be read, and another program may be using it: {error}"
             if group not in context.unbound_log_groups:
                 log.warning("node table not logged", reason=reason)
             context.unbound_log_groups[group] = reason

@@ -14,6 +14,7 @@ import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
+from kernel.files import replacing
 from kernel.netns import NetworkNamespace
 from kernel.routing import far_end
 from policy.addresses import Address, parse_address
@@ -161,9 +162,8 @@ class Attachments:
 
     def _save(self) -> None:
         records = [_Record(attachment.request, attachment.namespace.inode, attachment.interface) for attachment in self]
-        draft = self._file.with_suffix(".new")
-        draft.write_bytes(msgspec.json.encode(_Stored(_FORMAT, records)))
-        draft.replace(self._file)
+        with replacing(self._file) as file:
+            file.write(msgspec.json.encode(_Stored(_FORMAT, records)))
 
 
 def _open_pod_namespace(path: str, addresses: tuple[Address, ...], known: str | None) -> tuple[NetworkNamespace, str]:

@@ -229,7 +229,7 @@ class HealthCheck:
             return None
         return HealthIssue(
             f"flows that no proxy carries are missing from the log or the flow record: {reason}",
-            "give that program another group",
+            "if another program is using that NFLOG group, give it a different one",
         )
 
     def _check_learnt_names(self) -> HealthIssue | None:

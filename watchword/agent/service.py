@@ -40,7 +40,7 @@ from proxy.half_closed import keep_half_closed
 from proxy.node import NodeProxy
 from proxy.node_context import NodeContext
 from proxy.relay.choice import choose_relay, choose_service
-from proxy.unproxied.table_log import count_table_flows, log_table_flows
+from proxy.unproxied.table_log import log_table_flows
 from watchword.agent.attachments import FILE_NAME, Attachments
 from watchword.agent.capture_monitor import CaptureMonitor
 from watchword.agent.claimer import AddressClaimer, Publish
@@ -167,7 +167,7 @@ class Agent:
         self._recorder = self._new_recorder()
         if self._recorder:
             self._health.checks.append(self._recorder.concern)
-            self._upkeep_tasks += OwnerTask(partial(count_table_flows, self._context)), OwnerTask(self._recorder.report)
+            self._upkeep_tasks += OwnerTask(self._recorder.read_node_table), OwnerTask(self._recorder.report)
         reporting_tasks = [OwnerTask(partial(server.serve, settings.run_directory / SOCKET_NAME))]
         if access.report:
             reporting_tasks.append(OwnerTask(partial(access.report, self._keyring, self._health.recent_condition)))

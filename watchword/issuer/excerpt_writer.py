@@ -39,6 +39,7 @@ from watchword.kube.trust import AgentReport
 from watchword.kube.watch import Watch
 from watchword.observability.agent_state import NoReport, agent_state
 from watchword.observability.condition import Condition
+from watchword.observability.faults import keep_running
 from watchword.observability.repeats import RepeatFilter
 from watchword.sources.kubernetes import KubernetesSource
 from watchword.sources.listing import installation_in
@@ -51,19 +52,15 @@ _MAX_WRITES = 100  # in one round, so that the Lease is renewed in good time
 _MIN_ROUND_INTERVAL = 2.0
 # After working out the excerpts, rest this many times as long as that took, so that a large cluster costs little CPU.
 _REST_PER_SECOND_OF_WORK, _MAX_REST = 20, 30.0
-_RESTART_DELAY = 30.0
 
 log = structlog.get_logger()
 
 
 async def write_excerpts(api: Api, system_namespace: str, *, with_pod_pools: bool) -> NoReturn:
-    """Run an ExcerptWriter. No fault in it reaches the caller."""
-    while True:
-        try:
-            await ExcerptWriter(api, system_namespace, with_pod_pools=with_pod_pools).run()
-        except Exception:
-            log.exception("namespace reports failed", effect="tenants are told that theirs may be out of date")
-        await trio.sleep(_RESTART_DELAY)
+    """Run an ExcerptWriter. No fault in it reaches the caller, and tenants are told if their reports grow stale."""
+    await keep_running(
+        lambda: ExcerptWriter(api, system_namespace, with_pod_pools=with_pod_pools).run(), "namespace reports failed"
+    )
 
 
 class ExcerptWriter:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from identity.authority import CertificateAuthority
 from kernel import nftables
+from kernel.files import replacing
 from kernel.netns import NetworkNamespace
 from policy.addresses import Address
 from policy.cluster import Cluster
@@ -215,9 +216,8 @@ class LabCluster:
 
     def _publish(self, manifests: Sequence[Manifest]) -> None:
         """Write the manifests where the agents read them, and wait until each has done so."""
-        temporary = self._manifests_file.with_suffix(".new")
-        temporary.write_text("".join(json.dumps(manifest.document) + "\n" for manifest in manifests))
-        temporary.replace(self._manifests_file)
+        with replacing(self._manifests_file) as file:
+            file.writelines(json.dumps(manifest.document).encode() + b"\n" for manifest in manifests)
         for node in self.nodes.values():
             node.agent.tell_predecessors()
         self._call_agents((name, protocol.Reload()) for name, node in self.nodes.items() if node.agent.pid)

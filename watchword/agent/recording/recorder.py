@@ -18,6 +18,7 @@ import trio
 
 from proxy.flow_counter import FlowCounter
 from proxy.node_context import NodeContext
+from proxy.unproxied.table_log import count_table_flows
 from watchword.agent.recording.destinations import (
     Destination,
     ReportChangedError,
@@ -29,6 +30,7 @@ from watchword.agent.recording.schedule import FlowSchedule
 from watchword.agent.recording.state_file import StateFiles
 from watchword.errors import WatchwordError
 from watchword.observability.condition import HealthIssue
+from watchword.observability.faults import RESTART_DELAY, keep_running
 from watchword.observability.flow_record import RecordedFlow
 
 _COLLECT_INTERVAL, _SAVE_INTERVAL = 1.0, 2.0
@@ -36,13 +38,12 @@ _COUNTERS_PER_TURN = 10  # a pod's first packet to a new peer waits for the turn
 _OPEN_FLOW_INTERVALS = 60  # the open flows are listed once in this many of the report's intervals
 _WRITE_ATTEMPTS = 3
 _FAILURES_TO_REPORT = 3  # a short outage of the API server loses nothing, and shows in `status` anyway
-_RESTART_DELAY = 30.0
 
 log = structlog.get_logger()
 
 
 class FlowRecorder:
-    """Run `collect` for as long as the proxy runs, and `report` while this agent is in charge of the node."""
+    """Run `collect` for as long as the proxy runs, and the other two tasks while this agent is in charge."""
 
     def __init__(
         self,
@@ -88,18 +89,18 @@ class FlowRecorder:
     async def collect(self) -> NoReturn:
         await self._keep_running(self._collect)
 
+    async def read_node_table(self) -> NoReturn:
+        await self._keep_running(lambda: count_table_flows(self._context))
+
     async def report(self) -> NoReturn:
         await self._keep_running(self._report)
 
     async def _keep_running(self, work: Callable[[], Awaitable[object]]) -> NoReturn:
         """Start a task again after any error, since a fault in the record must not stop the agent's enforcing."""
-        while True:
-            try:
-                await work()
-            except Exception:
-                log.exception("flow record failed", effect=f"it starts again in {_RESTART_DELAY:.0f} s")
-                self._failed_until = trio.current_time() + 2 * _RESTART_DELAY
-            await trio.sleep(_RESTART_DELAY)
+        await keep_running(work, "flow record failed", self._note_fault)
+
+    def _note_fault(self) -> None:
+        self._failed_until = trio.current_time() + 2 * RESTART_DELAY
 
     async def _collect(self) -> NoReturn:
         try:
@@ -123,9 +124,11 @@ class FlowRecorder:
                 nursery.start_soon(self._keep_reporting)
                 nursery.start_soon(self._keep_open_flows_fresh)
         finally:
-            self._take_counts(len(self._counted))
-            await self._save(at_once=True)  # with no checkpoint, so it runs to its end though this is cancelled
-            self._is_in_charge = False
+            try:
+                self._take_counts(len(self._counted))
+            finally:
+                self._is_in_charge = False
+                await self._save(at_once=True)  # with no checkpoint, so it runs to its end though this is cancelled
 
     def _take_counts(self, most: int) -> None:
         flows, now = [], _now()

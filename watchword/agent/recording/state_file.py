@@ -10,14 +10,14 @@ be megabytes, so they are written a few at a time.
 import os
 import time
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 import structlog
 from msgspec.structs import replace
 
+from kernel.files import replacing
 from watchword.agent.recording.schedule import ScheduleState
 from watchword.observability.flow_record import RecordedFlow
 
@@ -27,6 +27,7 @@ STATE_FILE_NAME = "flows-state.jsonl"
 _LEFT_PREFIX = "flows-left-"
 _MAX_LEFT_FILES = 256  # after a rollback nobody takes them
 _FLOWS_PER_STEP = 50
+_FILE_MODE = 0o600
 
 log = structlog.get_logger()
 
@@ -57,7 +58,7 @@ class StateFiles:
         """
         encoder, flows = msgspec.json.Encoder(), state.unreported.flows
         try:
-            with _replacing(self._path) as file:
+            with replacing(self._path, _FILE_MODE) as file:
                 file.write(encoder.encode_lines([replace(state, unreported=replace(state.unreported, flows=[]))]))
                 for start in range(0, len(flows), _FLOWS_PER_STEP):
                     yield
@@ -68,7 +69,8 @@ class StateFiles:
 
     def leave(self, flows: list[RecordedFlow]) -> None:
         if len(self._left_files()) < _MAX_LEFT_FILES:
-            with _replacing(self._directory / f"{_LEFT_PREFIX}{os.getpid()}-{time.monotonic_ns()}.json") as file:
+            path = self._directory / f"{_LEFT_PREFIX}{os.getpid()}-{time.monotonic_ns()}.json"
+            with replacing(path, _FILE_MODE) as file:
                 file.write(msgspec.json.encode(flows))
 
     def take_left(self) -> Iterator[RecordedFlow]:
@@ -85,16 +87,3 @@ class StateFiles:
         with suppress(OSError):  # the agent may be out of descriptors
             return list(self._directory.glob(f"{_LEFT_PREFIX}*.json"))
         return []
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole."""
-    draft = path.with_suffix(".new")
-    try:
-        draft.touch(0o600)
-        with draft.open("wb") as file:
-            yield file
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -1,19 +1,14 @@
 """Runs the recorder within an issuer, in such a way that no fault of it reaches the signing of certificates."""
 
-from collections.abc import Awaitable, Callable
 from typing import NoReturn
-
-import structlog
-import trio
 
 from watchword.issuer.recording.placements import Placements
 from watchword.issuer.recording.recorder import Recorder
 from watchword.issuer.recording.settings import RecordSettings
 from watchword.kube.api import Api
+from watchword.observability.faults import keep_running
 
-RESTART_DELAY = 30.0
-
-log = structlog.get_logger()
+_FAULT = "flow record failed"
 
 
 class RecordingService:
@@ -29,19 +24,10 @@ class RecordingService:
     async def follow_pods(self) -> None:
         """Run this in every replica, so that one that takes over knows the pods that have lately gone."""
         if self._settings.enabled:
-            await _keep_running(lambda: self._placements.follow(self._api))
+            await keep_running(lambda: self._placements.follow(self._api), _FAULT)
 
     async def lead(self) -> NoReturn:
-        await _keep_running(self._record)
+        await keep_running(self._record, _FAULT)
 
     async def _record(self) -> None:
         await Recorder(self._api, self._system_namespace, self._trust_domain, self._settings, self._placements).run()
-
-
-async def _keep_running(work: Callable[[], Awaitable[object]]) -> NoReturn:
-    while True:
-        try:
-            await work()
-        except Exception:
-            log.exception("flow record failed", effect=f"it starts again in {RESTART_DELAY:.0f} s")
-        await trio.sleep(RESTART_DELAY)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kernel import libc
+from kernel.files import replacing
 from kernel.inet import FAMILIES
 from kernel.netns import NetworkNamespace
 from policy.ports import Protocol
@@ -26,9 +27,8 @@ class DnsServerProcess:
 
     def serve(self, records: Records, endpoints: Mapping[DnsEndpoint, NetworkNamespace]) -> None:
         """From now on, answer with these records, at exactly these endpoints."""
-        temporary = self._file.with_suffix(".new")
-        temporary.write_text(json.dumps(to_text(records)))
-        temporary.replace(self._file)
+        with replacing(self._file) as file:
+            file.write(json.dumps(to_text(records)).encode())
         wanted = {(namespace.inode, endpoint): namespace for endpoint, namespace in endpoints.items()}
         if wanted.keys() == self._sockets.keys() and self._process and self._process.poll() is None:
             return

@@ -156,6 +156,36 @@ async def test_an_unexpected_error_is_shown_and_does_not_reach_the_agent(
     assert (agent.recorder.concern(), reported(tmp_path)) == (None, before + 5)
 
 
+async def test_an_error_in_reading_the_node_table_does_not_reach_the_agent(
+    tmp_path, nursery, autojump_clock, monkeypatch
+):
+    monkeypatch.setattr(recorder, "count_table_flows", lambda _: 1 / 0)
+    agent = Agent(tmp_path, nursery)
+    with capture_logs() as lines:
+        nursery.start_soon(agent.recorder.read_node_table)
+        await trio.sleep(45)
+    assert [line["event"] for line in lines] == ["flow record failed"] * 2
+    assert "may be missing from the record" in agent.recorder.concern().problem
+
+
+async def test_an_error_during_a_hand_over_loses_only_the_counts_in_hand(
+    tmp_path, nursery, autojump_clock, monkeypatch
+):
+    old = Agent(tmp_path, nursery)
+    old.in_charge.start(nursery)
+    await trio.sleep(0.5)
+    old.count(1)
+    await trio.sleep(1)  # it is in the tally, and not saved yet
+    old.count(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(recorder, "recorded_flow", lambda *_: 1 / 0)
+        await old.in_charge.stop()
+    Agent(tmp_path, nursery).in_charge.start(nursery)
+    await old.connect(5)
+    await trio.sleep(UNTIL_REPORTED)
+    assert reported(tmp_path) == 6
+
+
 async def test_a_long_save_lets_other_tasks_run_and_a_hand_over_during_it_loses_nothing(
     tmp_path, nursery, autojump_clock, monkeypatch
 ):
