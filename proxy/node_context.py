@@ -1,7 +1,7 @@
 """What every part of one node's proxy shares."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import trio
 
@@ -14,6 +14,7 @@ from policy.objects import Ref
 from proxy import limits
 from proxy.flow_counter import FlowCounter
 from proxy.meter import Meter
+from proxy.sandbox import Sandbox
 from proxy.strangers import Strangers
 
 
@@ -124,6 +125,12 @@ class NodeContext:
         if flow.source.pod:
             self.read_look_ups(flow.source.pod.ref)
         return self.cluster.with_learnt_names(flow)
+
+    def read_look_ups_of(self, sandboxes: Iterable[Sandbox]) -> None:
+        """Call it before deciding open flows again, since one may have begun before its DNS answer was read."""
+        for sandbox in sandboxes:
+            if sandbox.pod:
+                self.read_look_ups(sandbox.pod.ref)
 
     def own_node(self, version: int) -> Endpoint:
         """This node as an end of a flow, for one IP version."""

@@ -79,6 +79,10 @@ class Compiler:
         self._membership = self._membership or SetMembership(self._cluster)
         return self._name_sets.update(self.layout.members, change, self._membership.update(self.layout.members, moved))
 
+    def follow_names(self, change: Change) -> ElementChanges:
+        """Like `follow`, for the sets of looked-up addresses alone. The cluster may be ahead of `layout`."""
+        return self._name_sets.update(self.layout.members, change, ElementChanges())
+
     def _local_addresses(self, facts: NodeFacts) -> set[Address]:
         """The addresses whose owners the layout depends on."""
         pods, node = tuple(self._cluster.pods_on(facts.node)), self._cluster.get(Node, "", facts.node)

@@ -21,9 +21,10 @@ from functools import cached_property, partial
 from kernel import nftables
 from policy.cluster import Cluster
 from policy.events import Change
-from policy.nftables.compiler import Compiler, Contents, commands_between
+from policy.nftables.compiler import Compiler, Contents, commands_between, element_commands
 from policy.nftables.layout import NODE_TABLES, TABLE, Layout, QualifiedName, unqualified
 from policy.nftables.node_facts import NodeFacts
+from policy.nftables.set_membership import ElementChanges
 
 _INTERIM = "_interim"
 
@@ -34,6 +35,10 @@ class Programmer:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._compiler: Compiler | None = None  # None while what the kernel holds is unknown
+
+    @property
+    def knows_tables(self) -> bool:
+        return self._compiler is not None
 
     def forget(self) -> None:
         """Make the next write a whole one. Call it when someone else has changed the tables."""
@@ -60,6 +65,25 @@ class Programmer:
 
         return commit
 
+    def prepare_names(self, change: Change) -> Callable[[], None] | None:
+        """Like `prepare`, for looked-up addresses alone, which is quick. None if there is nothing to write.
+
+        Call it only while `knows_tables` holds.
+        """
+        assert self._compiler is not None
+        changes, elements = self._compiler.follow_names(change), self._elements
+        if not changes.count():
+            return None
+
+        def commit() -> None:
+            try:
+                _change_elements(elements, changes)
+            except BaseException:
+                self.forget()
+                raise
+
+        return commit
+
     @cached_property
     def _elements(self) -> nftables.ElementWriter:
         writer = nftables.ElementWriter(TABLE)
@@ -72,9 +96,16 @@ def _prepare_update(
 ) -> Callable[[], None]:
     old = compiler.layout
     changes = compiler.follow(facts, change)
-    if compiler.layout is old and changes.count() <= nftables.MAX_CHANGED_ELEMENTS:
-        return partial(elements.change, unqualified(changes.gone), unqualified(changes.come))
+    if compiler.layout is old:
+        return partial(_change_elements, elements, changes)
     return partial(nftables.run_commands, compiler.commands_since(old, changes))
+
+
+def _change_elements(writer: nftables.ElementWriter, changes: ElementChanges) -> None:
+    if changes.count() <= nftables.MAX_CHANGED_ELEMENTS:
+        writer.change(unqualified(changes.gone), unqualified(changes.come))
+    else:
+        nftables.run_commands(element_commands(changes))
 
 
 def _install(layout: Layout, contents: Contents) -> None:

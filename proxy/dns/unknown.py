@@ -4,8 +4,8 @@ A pod often connects before the agent has read the DNS answer. So the table copi
 then the answer is waiting on the pod's tap. If it allows the packet, that is sent again as soon as the tables have the
 address, and they decide it like any other. Otherwise the pod gets the reset that the table would have sent.
 
-A packet is sent again only once. It comes back if the tables could not be written, or if they see more in it than the
-agent does, such as the ports behind an IPv6 extension header.
+A packet is sent again only once. It comes back if the tables could not be written, if they have yet to get the rule
+that allows it, or if they see more in it than the agent does, such as the ports behind an IPv6 extension header.
 """
 
 import socket
@@ -14,11 +14,11 @@ import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import NamedTuple
 
 import trio
 
-from kernel.inet import FAMILIES, address_from, text_of
+from kernel.inet import FAMILIES, Address, address_from, text_of
 from kernel.nflog import LoggedPacket
 from kernel.packets import parse_ip_header, reset_for, with_checksum
 from policy.decide import decide, is_refused
@@ -30,15 +30,33 @@ from proxy.sandbox import Sandbox
 _MAX_WAITING, _SENT_REMEMBERED_FOR = 4096, 5.0
 
 
-class UnknownAddresses:
-    """`write_tables` must return once the tables have everything that has been learnt so far."""
+class _Stopped(NamedTuple):
+    """A packet that is to be sent again."""
 
-    def __init__(self, context: NodeContext, learner: NameLearner, write_tables: Callable[[], Awaitable[None]]) -> None:
+    sandbox: Sandbox
+    address: Address
+    packet: LoggedPacket
+
+
+class UnknownAddresses:
+    """`write_address` puts one learnt address in a pod's tables, or returns False if that takes a pass.
+
+    `run_pass` must return once the tables have everything that has been learnt so far.
+    """
+
+    def __init__(
+        self,
+        context: NodeContext,
+        learner: NameLearner,
+        write_address: Callable[[Sandbox, Address], Awaitable[bool]],
+        run_pass: Callable[[], Awaitable[None]],
+    ) -> None:
         self._context = context
         self._learner = learner
-        self._write_tables = write_tables
-        self._allowed: list[tuple[Sandbox, LoggedPacket]] = []
-        self._has_packets = trio.Event()
+        self._write_address = write_address
+        self._run_pass = run_pass
+        self._allowed_in, self._allowed = trio.open_memory_channel[_Stopped](_MAX_WAITING)
+        self._awaiting_pass: list[_Stopped] = []
         self._sent_at = OrderedDict[int, float]()  # by fingerprint, with the latest last
 
     def answer(self, flow: Flow, packet: LoggedPacket) -> None:
@@ -47,22 +65,35 @@ class UnknownAddresses:
         if watch is None:
             return
         answer = decide(self._context.cluster, flow, Direction.EGRESS)
-        if answer.allowed and len(self._allowed) < _MAX_WAITING and not self._has_come_back(packet):
-            self._allowed.append((watch.sandbox, packet))
-            self._has_packets.set()
+        if answer.allowed and not self._has_come_back(packet):
+            with suppress(trio.WouldBlock):
+                self._allowed_in.send_nowait(_Stopped(watch.sandbox, flow.destination.address, packet))
         # If answers are still unread, one may allow the packet. Its sender then tries again.
         elif not (answer.allowed or watch.is_behind) and is_refused(answer, flow, Direction.EGRESS):
             _send(watch.sandbox, reset_for(packet.data), 0)
 
-    async def run(self) -> NoReturn:
-        while True:
-            await self._has_packets.wait()
-            allowed, self._allowed, self._has_packets = self._allowed, [], trio.Event()
-            await self._write_tables()
-            for sandbox, packet in allowed:
-                with suppress(ValueError, OSError, struct.error):  # it is truncated, or its pod has gone
-                    _send(sandbox, with_checksum(packet.data), packet.mark if packet.outgoing else 0)
-                    self._note_sent(_fingerprint(packet.data))
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            async for stopped in self._allowed:
+                if await self._write_address(stopped.sandbox, stopped.address):
+                    self._send_again(stopped)
+                elif len(self._awaiting_pass) < _MAX_WAITING:
+                    if not self._awaiting_pass:
+                        nursery.start_soon(self._send_after_pass)  # so that other pods' packets do not wait too
+                    self._awaiting_pass.append(stopped)
+
+    async def _send_after_pass(self) -> None:
+        while count := len(self._awaiting_pass):
+            await self._run_pass()
+            for stopped in self._awaiting_pass[:count]:
+                self._send_again(stopped)
+            del self._awaiting_pass[:count]
+
+    def _send_again(self, stopped: _Stopped) -> None:
+        packet = stopped.packet
+        with suppress(ValueError, OSError, struct.error):  # it is truncated, or its pod has gone
+            _send(stopped.sandbox, with_checksum(packet.data), packet.mark if packet.outgoing else 0)
+            self._note_sent(_fingerprint(packet.data))
 
     def _has_come_back(self, packet: LoggedPacket) -> bool:
         sent_at = self._sent_at.get(_fingerprint(packet.data))

@@ -200,6 +200,13 @@ class PodTables:
             log.error("pod table not written", pod=str(ref), reason=reason)
         self.failures = failures
 
+    async def write_names(self, namespace: NetworkNamespace, change: Change) -> bool:
+        """Update one pod's sets of looked-up addresses, at any time. False if its table must first be written whole."""
+        managed = self._tables.get(namespace)
+        if managed:
+            await managed.table.change(partial(PodCompiler.follow_names, change=change))
+        return managed is None or managed.table.compiler is not None
+
     async def wait_for_reviews(self) -> None:
         """Wait until the flows that the updates so far have denied are cut, or until the tasks are stopped."""
         for managed in list(self._tables.values()):

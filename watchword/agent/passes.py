@@ -25,6 +25,9 @@ The order matters:
   out only after the table has stopped relying on it.
 - Flows are cut after the table is written. In the other order, a denied flow could begin in between and stay open.
 
+A connect to an address that its pod has just looked up cannot wait for a pass, since *cut* takes seconds on a node with
+many flows. So `write_looked_up` may run beside any stage, and waits only while the same table is being written.
+
 If a stage raises, the later ones are skipped. The change stays in the backlog, so the next pass enforces it.
 """
 
@@ -34,6 +37,7 @@ from typing import NamedTuple
 
 import trio
 
+from policy.addresses import Address
 from policy.events import Change, Event
 from policy.nftables.node_facts import NodeFacts
 from policy.nftables.programmer import Programmer
@@ -88,6 +92,7 @@ class PassRunner:
         self._local_pods = local_pods
         self._precheck = precheck
         self._programmer = Programmer(context.cluster)
+        self._writing_node_table = trio.Lock()
         self._cutter = FlowCutter(context)
         self._auditor = OpenFlowAuditor(context)
         self._facts = NodeFacts(context.node)  # from the last full pass, which the first pass always is
@@ -157,6 +162,16 @@ class PassRunner:
         if self._has_written:  # a first write has every name anyway, and an agent may wait long for its turn
             self._backlog.looked_up |= looked_up
 
+    async def write_looked_up(self, sandbox: Sandbox, address: Address) -> bool:
+        """Put an address that a pod has looked up in its tables. Returns False if only a pass can do that."""
+        change = Change(looked_up={address})
+        async with self._writing_node_table:
+            if not self._programmer.knows_tables:
+                return False
+            if commit := self._programmer.prepare_names(change):
+                await trio.to_thread.run_sync(commit)
+        return await self._pod_tables.write_names(sandbox.namespace, change)
+
     def note_table_damaged(self) -> None:
         """Make the next pass a full one that writes the whole table and decides every flow. Call it between passes."""
         self._local_pods.forget_survey()
@@ -203,7 +218,8 @@ class PassRunner:
         self._has_written = True
         self._backlog.looked_up |= self._context.cluster.learnt_names.take_changed()
         try:
-            await trio.to_thread.run_sync(self._write_table)
+            async with self._writing_node_table:
+                await trio.to_thread.run_sync(self._write_table)
         finally:  # the pod tables do not depend on the node table, and may be all that enforces policy
             await self._pod_tables.update(self._facts, survey.own_node, self._backlog)
 
@@ -234,5 +250,6 @@ class PassRunner:
     async def _cut_and_audit(self, sandboxes: Collection[Sandbox]) -> None:
         """Walk conntrack for the backlog's denied flows, and log those that an audited policy would deny."""
         if self._backlog.addresses or self._backlog.policies:
+            self._context.read_look_ups_of(sandboxes)
             await trio.to_thread.run_sync(self._cutter.cut_denied_flows, sandboxes, self._backlog)
             await trio.to_thread.run_sync(self._auditor.audit, sandboxes)

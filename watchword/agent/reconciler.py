@@ -34,7 +34,7 @@ import structlog
 import trio
 
 from kernel.nftables import NftablesError
-from policy.addresses import AddressSet
+from policy.addresses import Address, AddressSet
 from policy.events import Deleted, Event
 from policy.nftables.node_facts import PodLink
 from policy.objects import Namespace, Pod, Ref, Service, ServiceAccount
@@ -88,7 +88,7 @@ class Reconciler:
         self._precheck = FlowPrecheck(self._request_pass)
         self.pod_tables = PodTables(view, pod_table_mode, self.survey_now)
         self.learner = NameLearner(view, dns, attachments.directory, self._request_pass)
-        self._unknown_addresses = UnknownAddresses(view, self.learner, self._run_any_pass)
+        self._unknown_addresses = UnknownAddresses(view, self.learner, self._write_looked_up, self._run_any_pass)
         view.read_look_ups, view.answer_unknown_address = self.learner.catch_up, self._unknown_addresses.answer
         self._runner = PassRunner(view, proxy, self._local_pods, self._precheck, self.pod_tables, self.learner)
         self._events: list[Event] = []
@@ -98,6 +98,7 @@ class Reconciler:
         self._survey_due = math.inf
         self._survey_delay = _MIN_SURVEY_DELAY
         self._may_write = False
+        self._writing_looked_up = trio.Lock()  # the one kind of write that does not wait for `writing`
         self._table_damaged = False
         self.obstacle: str | None = None  # why this node must be left alone. While set, each pass fails with it
         self.writing = trio.Lock()  # held during a pass, and by anyone else who writes to the kernel between passes
@@ -153,7 +154,8 @@ class Reconciler:
 
     async def stand_aside(self) -> None:
         """Once this returns, no pass writes to the kernel or to the file of attachments."""
-        self._may_write = False
+        async with self._writing_looked_up:
+            self._may_write = False
         if self._synced.is_set():
             await self.enforce()
 
@@ -268,6 +270,15 @@ class Reconciler:
         if fault:
             self.progress.note_fault()
         self.fault = fault
+
+    async def _write_looked_up(self, sandbox: Sandbox, address: Address) -> bool:
+        """Returns False if only a pass can write it."""
+        async with self._writing_looked_up:
+            try:
+                return self._may_write and await self._runner.write_looked_up(sandbox, address)
+            except (OSError, NftablesError):
+                self.survey_now()  # a full pass writes the table whole, or reports why it cannot
+                return False
 
     async def _run_any_pass(self) -> None:
         self._request_pass()

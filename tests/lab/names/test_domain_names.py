@@ -15,51 +15,15 @@ from policy.learnt_names import MAX_LIVE_PER_POD
 from policy.nftables.flow_log import FLOW_LOG_GROUP
 from proxy.dns.journal import FILE_NAME
 from tests import manifests as m
-from tests.lab.names.resolver import DNS_POD, DNS_SERVICE, Resolver, look_up
+from tests.lab.names.resolver import DNS_POD, Resolver
+from tests.lab.names.world import NAME, TWIN, World, allow_names
 from tests.lab.other_agents import agents_arguments, start_agent, start_patched_agent
 from tests.lab.site import CLIENT, SERVER, SILENCE, arrives, eventually, is_cut, sites, talks, udp
 from tests.lab.wiring import condition
 from tests.platforms import every_platform
 from tests.release import checkout
 
-TWIN, NAME = "shop/twin", "api.example.com"
-OUTSIDE = [f"198.51.100.{number}" for number in range(1, 60)]
 OUTSIDE_6, ROGUE, METADATA = "2001:db8:9::1", "203.0.113.53", "100.100.100.200"
-TO_DNS = m.egress("Allow", m.ANYONE, ports=[{"protocol": protocol, "port": 53} for protocol in ("UDP", "TCP")])
-
-
-def allow_names(*names, **spec):
-    by_name = [m.egress("Allow", *({"domainName": name} for name in names), name="by-name")] if names else []
-    return m.identity_policy("shop/out", isolate=["Egress"], egress=[TO_DNS, *by_name], **spec)
-
-
-class World:
-    def __init__(self, site, mesh):
-        self.site, self._mesh = site, mesh
-        self.apply(allow_names(NAME))
-        self.resolver = Resolver(site, DNS_POD, 4)
-        self._unused = iter(OUTSIDE)
-
-    def apply(self, *policies, client_account="client"):
-        self.site.apply(
-            m.node("node-a", ["172.18.0.2", "fd00:18::2"], ["10.244.1.0/24", "fd00:244:1::/64"]),
-            m.node("node-b", ["172.18.0.3", "fd00:18::3"], ["10.244.2.0/24", "fd00:244:2::/64"]),
-            *(m.namespace("shop", self._mesh), m.namespace("kube-system")),
-            *(m.pod(CLIENT, "node-a", account=client_account), m.pod(TWIN, "node-a", account="client")),
-            *(m.pod(SERVER, "node-b"), m.pod(DNS_POD, "node-b"), DNS_SERVICE),
-            *policies,
-        )
-
-    def host(self, name=None, ttl=300):
-        """A new outside host that listens, and that the name leads to."""
-        address = next(self._unused)
-        self.site.listen(address, 8080)
-        if name:
-            self.resolver.records[name] = [f"{name} {ttl} A {address}"]
-        return address
-
-    def look_up(self, name=NAME, **options):
-        return look_up(self.site, CLIENT, name, **options)
 
 
 @pytest.fixture(
@@ -92,10 +56,6 @@ def own_rule(site, pod, rule):
         site.run(pod, "nft", "delete table inet own")
 
 
-def retransmissions(client):
-    return struct.unpack_from("100xI", client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104))[0]
-
-
 def test_a_pod_reaches_only_what_it_has_itself_looked_up_under_an_allowed_name(world):
     site = world.site
     world.apply(allow_names("API.Example.com.", "*.cdn.example.com"))
@@ -111,26 +71,6 @@ def test_a_pod_reaches_only_what_it_has_itself_looked_up_under_an_allowed_name(w
         lambda: [each for each in site.logs("connection") if each["destination"].get("name") == denied[2]]
     )
     assert (line[0]["verdict"], line[0]["source"]["pod"]) == ("deny", CLIENT)
-
-
-def test_a_connect_that_comes_before_the_agent_has_read_the_answer_is_not_lost(world):
-    site = world.site
-    world.apply(allow_names(NAME))
-    address, client, sender = world.host(NAME), site.socket(CLIENT, 4), udp(site, CLIENT)
-    receiver = udp(site, address, 8080, address)
-    agent = site.agent_pid("node-a")
-    client.setblocking(False)
-    os.kill(agent, signal.SIGSTOP)
-    try:
-        assert world.look_up() == [address]
-        client.connect_ex((address, 8080))
-        sender.sendto(b"first", (address, 8080))
-    finally:
-        os.kill(agent, signal.SIGCONT)
-    client.settimeout(15)
-    assert talks(client, site.accept(address, 8080))
-    assert retransmissions(client) == 0
-    assert receiver.recv(100) == b"first"
 
 
 def test_only_the_end_of_the_cname_chain_is_learnt(world):

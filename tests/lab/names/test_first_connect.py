@@ -1,0 +1,136 @@
+"""The races between a pod's first connect to a looked-up address, and the agent's learning of that address."""
+
+import os
+import signal
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import dns.message
+import pytest
+
+from tests.lab.names.resolver import DNS_ADDRESS
+from tests.lab.names.world import NAME, World, allow_names
+from tests.lab.other_agents import start_patched_agent
+from tests.lab.site import CLIENT, eventually, is_cut, sites, talks, udp
+
+# Each fault lasts while a file of its name exists.
+FAULTS = """
+import pathlib, time, trio
+from kernel import nftables
+from proxy.dns.learner import NameLearner
+from proxy.unproxied.cut import FlowCutter
+
+folder = pathlib.Path({folder!r})
+cut, read, change = FlowCutter.cut_denied_flows, NameLearner._read, nftables.ElementWriter.change
+
+def slow_cut(*given):
+    while (folder / "slow cut").exists():
+        (folder / "cutting").touch()
+        time.sleep(0.01)
+    cut(*given)
+
+async def late_read(*given):
+    while (folder / "unread answers").exists():
+        await trio.sleep(0.01)
+    await read(*given)
+
+def refused_change(writer, removed, added):
+    if (folder / "refused elements").exists() and "198.51.100." in str(added):
+        (folder / "refused").touch()
+        raise nftables.NftablesError("refused")
+    change(writer, removed, added)
+
+FlowCutter.cut_denied_flows, NameLearner._read, nftables.ElementWriter.change = slow_cut, late_read, refused_change
+"""
+
+
+@pytest.fixture(scope="module", params=["routed", "redirect"], ids=["node table", "pod tables"])
+def world(request, tmp_path_factory):
+    with sites() as start:
+        world = World(start(datapath=request.param), None)
+        world.faults = tmp_path_factory.mktemp("faults")
+        start_patched_agent(world.site, "node-a", FAULTS.format(folder=str(world.faults)))
+        yield world
+
+
+@contextmanager
+def fault(world, name):
+    (world.faults / name).touch()
+    try:
+        yield
+    finally:
+        (world.faults / name).unlink()
+
+
+def retransmissions(client):
+    return struct.unpack_from("100xI", client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104))[0]
+
+
+def test_a_connect_that_comes_before_the_agent_has_read_the_answer_is_not_lost(world):
+    site = world.site
+    world.apply(allow_names(NAME))
+    address, client, sender = world.host(NAME), site.socket(CLIENT, 4), udp(site, CLIENT)
+    receiver = udp(site, address, 8080, address)
+    agent = site.agent_pid("node-a")
+    world.look_up("other.example.com")  # a pod table needs the agent for its first contact with the resolver
+    client.setblocking(False)
+    os.kill(agent, signal.SIGSTOP)
+    try:
+        assert world.look_up() == [address]
+        client.connect_ex((address, 8080))
+        sender.sendto(b"first", (address, 8080))
+    finally:
+        os.kill(agent, signal.SIGCONT)
+    client.settimeout(15)
+    assert talks(client, site.accept(address, 8080))
+    assert retransmissions(client) == 0
+    assert receiver.recv(100) == b"first"
+
+
+def test_a_first_connect_does_not_wait_while_open_flows_are_decided_again(world):
+    site = world.site
+    world.apply(allow_names(NAME))
+    address = world.host(NAME)
+    # The lab makes no socket while it applies.
+    asker, control, client = udp(site, CLIENT), site.socket(CLIENT, 4), site.socket(CLIENT, 4)
+    with ThreadPoolExecutor() as threads, fault(world, "slow cut"):
+        applying = threads.submit(world.apply, allow_names(NAME, "other.example.com"))
+        eventually((world.faults / "cutting").exists)
+        with pytest.raises(ConnectionRefusedError):
+            control.connect((address, 8080))
+        asker.sendto(dns.message.make_query(NAME, "A").to_wire(), (DNS_ADDRESS, 53))
+        asker.recv(512)
+        client.connect((address, 8080))
+        server = site.accept(address, 8080)
+        assert talks(client, server)
+        assert retransmissions(client) == 0
+    applying.result()
+    assert talks(client, server)
+
+
+def test_enforcing_spares_a_connection_whose_answer_the_agent_has_yet_to_read(world):
+    world.apply()  # the pod gets a new watch with the next policy
+    named, unnamed = world.host(NAME), world.host()
+    with fault(world, "unread answers"):
+        world.apply(allow_names(NAME, mode="Audit"))
+        # The table logs a flow once in a while, and the agent would read the answers for that line.
+        assert world.site.works(CLIENT, named)
+        control, _ = world.site.connect(CLIENT, unnamed)
+        eventually(lambda: unnamed in str(world.site.logs("connection")))
+        world.look_up()
+        client, server = world.site.connect(CLIENT, named)
+        world.apply(allow_names(NAME))
+    assert is_cut(control)
+    assert talks(client, server)
+
+
+def test_a_first_connect_succeeds_though_the_kernel_refuses_its_address_alone(world):
+    world.apply(allow_names(NAME))
+    world.site.expect_error("not ready")
+    address = world.host(NAME)
+    with fault(world, "refused elements"):
+        world.look_up()
+        assert world.site.works(CLIENT, address)
+    assert (world.faults / "refused").exists()
