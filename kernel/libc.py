@@ -1,8 +1,9 @@
-"""The system calls that Python 3.11 does not wrap."""
+"""The system calls that Python 3.11 does not wrap, or not in the way that is needed."""
 
 import ctypes
 import os
 import signal
+import socket
 
 CLONE_NEWNS = 0x0002_0000
 CLONE_NEWCGROUP = 0x0200_0000
@@ -14,6 +15,9 @@ MS_SLAVE = 0x8_0000
 _PR_SET_PDEATHSIG = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
+# Its calls keep the interpreter's lock. While another thread is busy, getting that back takes far longer than a
+# call that does not block.
+_libc_with_lock = ctypes.PyDLL(None, use_errno=True)
 
 
 def setns(descriptor: int, kind: int) -> None:
@@ -34,7 +38,21 @@ def die_with_parent() -> None:
     _check(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)))
 
 
-def _check(result: int) -> None:
-    if result != 0:
+def receive_from(descriptor: int, data: ctypes.Array[ctypes.c_char], sender: ctypes.Array[ctypes.c_char]) -> int:
+    """Fill the buffers from a waiting datagram, and return its length. It does not block or let other threads run."""
+    size, sender_size = ctypes.c_size_t(len(data)), ctypes.byref(ctypes.c_uint32(len(sender)))
+    return _check(_libc_with_lock.recvfrom(descriptor, data, size, int(socket.MSG_DONTWAIT), sender, sender_size))
+
+
+def socket_option(descriptor: int, level: int, option: int, size: int) -> bytes:
+    """Like `socket.getsockopt`, but it does not let other threads run."""
+    value = ctypes.create_string_buffer(size)
+    _check(_libc_with_lock.getsockopt(descriptor, level, option, value, ctypes.byref(ctypes.c_uint32(size))))
+    return value.raw
+
+
+def _check(result: int) -> int:
+    if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
+    return result

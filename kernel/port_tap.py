@@ -1,15 +1,18 @@
 """Copies of one link's TCP and UDP packets on some ports. The packets themselves go on, whether or not anyone reads."""
 
+import ctypes
 import socket
 import struct
 from collections.abc import Collection, Iterator
 
+from kernel import libc
 from kernel.buffers import enlarge_receive_buffer
 from kernel.socket_filter import Instruction, attach_filter
 
 _EVERY_PROTOCOL, _IPV4, _IPV6, _IPV6_FRAGMENT = 0x0003, 0x0800, 0x86DD, 44
 _SOL_PACKET, _PACKET_STATISTICS = 263, 6
 _BUFFER_BYTES, _MAX_PACKET = 4 << 20, 1 << 16
+_LINK_ADDRESS = struct.Struct("10xB9x")  # a sockaddr_ll, of which only the packet's direction is read
 _MAX_PORTS = 32  # a jump in the filter reaches at most 255 instructions
 
 _LOAD_HALF, _LOAD_BYTE, _LOAD_HALF_AT_X, _SET_X, _SET_X_TO_IPV4_LENGTH = 0x28, 0x30, 0x48, 0x01, 0xB1
@@ -38,12 +41,13 @@ class PortTap:
 
     def read(self) -> Iterator[tuple[bytes, bool]]:
         """Yield each waiting packet from its IP header on, and whether this end of the link has sent it."""
+        data, sender = ctypes.create_string_buffer(_MAX_PACKET), ctypes.create_string_buffer(_LINK_ADDRESS.size)
         while True:
             try:
-                packet, (_, _, kind, *_) = self._socket.recvfrom(_MAX_PACKET)
+                length = libc.receive_from(self.fileno(), data, sender)
             except OSError:  # there is no more, or the link is down
                 return
-            yield packet, kind == socket.PACKET_OUTGOING
+            yield bytes(memoryview(data)[:length]), _LINK_ADDRESS.unpack(sender)[0] == socket.PACKET_OUTGOING
 
     def is_empty(self) -> bool:
         try:
@@ -54,7 +58,7 @@ class PortTap:
 
     def take_lost(self) -> int:
         """How many copies have overflowed the buffer since the last call."""
-        return int(struct.unpack("II", self._socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[1])
+        return int(struct.unpack("II", libc.socket_option(self.fileno(), _SOL_PACKET, _PACKET_STATISTICS, 8))[1])
 
     def close(self) -> None:
         """This blocks for some milliseconds, while the kernel waits for the packets that are in flight."""

@@ -1,7 +1,7 @@
 """What every part of one node's proxy shares."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 import trio
 
@@ -35,6 +35,8 @@ class NodeContext:
         # An agent sets these two. See proxy/dns/.
         self.read_look_ups: Callable[[Ref], None] = lambda _pod: None
         self.answer_unknown_address: Callable[[Flow, LoggedPacket], None] = lambda _flow, _packet: None
+        # An agent sets this too. It returns once `cluster` has every event that has reached the agent so far.
+        self.wait_for_queued_events: Callable[[], Awaitable[None]] | None = None
         self.meter = Meter()
         self.counted: deque[FlowCounter] | None = None  # see flow_counter.py. None while no flows are recorded
         self.strangers = Strangers()
@@ -94,6 +96,7 @@ class NodeContext:
 
     async def _wait_for_starting_pods(self, address: Address) -> None:
         """Wait for every pod that is starting now. A stale cluster may lack some of them, so it waits in full."""
+        await self._catch_up(trio.current_time() + limits.STALE_OWNER_WAIT)
         if self._is_stale():
             await self._wait_while(lambda: self.cluster.endpoint(address).pod is None)
         else:
@@ -117,8 +120,15 @@ class NodeContext:
             if self._is_stale() and now < stale_deadline:
                 deadline = now + limits.OWNER_WAIT
             if now >= deadline:
+                await self._catch_up(stale_deadline)
                 return
             await self.wait_for_change(deadline - now)
+
+    async def _catch_up(self, deadline: float) -> None:
+        """A pod's event may have arrived in time, and be queued behind a pass that takes seconds."""
+        if self.wait_for_queued_events:
+            with trio.move_on_at(deadline):
+                await self.wait_for_queued_events()
 
     def with_names(self, flow: Flow) -> Flow:
         """A new flow, with the DNS names of every answer that its source has had by now."""

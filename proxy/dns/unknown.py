@@ -24,10 +24,12 @@ from kernel.packets import parse_ip_header, reset_for, with_checksum
 from policy.decide import decide, is_refused
 from policy.flow import Direction, Flow
 from proxy.dns.learner import NameLearner
+from proxy.dns.watch import PodWatch
 from proxy.node_context import NodeContext
 from proxy.sandbox import Sandbox
 
 _MAX_WAITING, _SENT_REMEMBERED_FOR = 4096, 5.0
+_MAX_UNDECIDED_PER_POD, _UNDECIDED_LIFETIME = 64, 1.0  # by then TCP has sent its SYN again
 
 
 class _Stopped(NamedTuple):
@@ -56,6 +58,7 @@ class UnknownAddresses:
         self._write_address = write_address
         self._run_pass = run_pass
         self._allowed_in, self._allowed = trio.open_memory_channel[_Stopped](_MAX_WAITING)
+        self._nursery: trio.Nursery | None = None
         self._awaiting_pass: list[_Stopped] = []
         self._sent_at = OrderedDict[int, float]()  # by fingerprint, with the latest last
 
@@ -68,12 +71,15 @@ class UnknownAddresses:
         if answer.allowed and not self._has_come_back(packet):
             with suppress(trio.WouldBlock):
                 self._allowed_in.send_nowait(_Stopped(watch.sandbox, flow.destination.address, packet))
-        # If answers are still unread, one may allow the packet. Its sender then tries again.
-        elif not (answer.allowed or watch.is_behind) and is_refused(answer, flow, Direction.EGRESS):
+        elif not answer.allowed and watch.is_behind:  # an answer that is still unread may allow it
+            if self._nursery and len(watch.awaiting_answers) < _MAX_UNDECIDED_PER_POD:
+                self._nursery.start_soon(self._answer_once_read, watch, flow, packet)
+        elif not answer.allowed and is_refused(answer, flow, Direction.EGRESS):
             _send(watch.sandbox, reset_for(packet.data), 0)
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
+            self._nursery = nursery
             async for stopped in self._allowed:
                 if await self._write_address(stopped.sandbox, stopped.address):
                     self._send_again(stopped)
@@ -81,6 +87,13 @@ class UnknownAddresses:
                     if not self._awaiting_pass:
                         nursery.start_soon(self._send_after_pass)  # so that other pods' packets do not wait too
                     self._awaiting_pass.append(stopped)
+
+    async def _answer_once_read(self, watch: PodWatch, flow: Flow, packet: LoggedPacket) -> None:
+        with trio.move_on_after(_UNDECIDED_LIFETIME), suppress(ValueError, OSError, struct.error):
+            if watch.is_behind:
+                await watch.awaiting_answers.park()
+            if self._learner.watches.get(watch.ref) is watch:
+                self.answer(self._context.cluster.with_learnt_names(flow), packet)
 
     async def _send_after_pass(self) -> None:
         while count := len(self._awaiting_pass):

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.lab.site import PROGRAMS, eventually
@@ -31,6 +31,36 @@ def start_patched_agent(site, node, patch):
     """Replace a node's agent with one that first runs this Python code, as to lower a limit."""
     command = f"{patch}\nimport sys, watchword.cli.main as cli; del sys.argv[1:3]; cli.main()"
     return start_agent(site, node, [sys.executable, "-c", command], agents_arguments(site, node))
+
+
+class SlowCut:
+    """Makes a pass as long as on a node with very many flows. `patch` is for `start_patched_agent`."""
+
+    def __init__(self, folder):
+        self._held, self._begun = folder / "cut held", folder / "cut begun"
+        self.patch = f"""
+import pathlib, time
+from proxy.unproxied.cut import FlowCutter
+
+def slow_cut(*given, cut=FlowCutter.cut_denied_flows):
+    while pathlib.Path({str(self._held)!r}).exists():
+        pathlib.Path({str(self._begun)!r}).touch()
+        time.sleep(0.01)
+    cut(*given)
+
+FlowCutter.cut_denied_flows = slow_cut
+"""
+
+    @contextmanager
+    def held(self):
+        self._held.touch()
+        try:
+            yield
+        finally:
+            self._held.unlink()
+
+    def wait_until_begun(self):
+        eventually(self._begun.exists)
 
 
 def agents_arguments(site, node):

@@ -90,6 +90,7 @@ class Reconciler:
         self.learner = NameLearner(view, dns, attachments.directory, self._request_pass)
         self._unknown_addresses = UnknownAddresses(view, self.learner, self._write_looked_up, self._run_any_pass)
         view.read_look_ups, view.answer_unknown_address = self.learner.catch_up, self._unknown_addresses.answer
+        view.wait_for_queued_events = self._wait_for_queued_events
         self._runner = PassRunner(view, proxy, self._local_pods, self._precheck, self.pod_tables, self.learner)
         self._events: list[Event] = []
         self._synced = trio.Event()  # set by the first `submit`
@@ -279,6 +280,10 @@ class Reconciler:
             except (OSError, NftablesError):
                 self.survey_now()  # a full pass writes the table whole, or reports why it cannot
                 return False
+
+    async def _wait_for_queued_events(self) -> None:
+        if self._events:
+            await self.wait_for_pass()
 
     async def _run_any_pass(self) -> None:
         self._request_pass()

@@ -1,6 +1,8 @@
 """The races between a pod's first connect to a looked-up address, and the agent's learning of that address."""
 
+import errno
 import os
+import select
 import signal
 import socket
 import struct
@@ -12,29 +14,25 @@ import pytest
 
 from tests.lab.names.resolver import DNS_ADDRESS
 from tests.lab.names.world import NAME, World, allow_names
-from tests.lab.other_agents import start_patched_agent
-from tests.lab.site import CLIENT, eventually, is_cut, sites, talks, udp
+from tests.lab.other_agents import SlowCut, start_patched_agent
+from tests.lab.site import CLIENT, PATIENCE, eventually, is_cut, sites, talks, udp
 
 # Each fault lasts while a file of its name exists.
 FAULTS = """
-import pathlib, time, trio
+import pathlib, trio
 from kernel import nftables
 from proxy.dns.learner import NameLearner
-from proxy.unproxied.cut import FlowCutter
 
 folder = pathlib.Path({folder!r})
-cut, read, change = FlowCutter.cut_denied_flows, NameLearner._read, nftables.ElementWriter.change
-
-def slow_cut(*given):
-    while (folder / "slow cut").exists():
-        (folder / "cutting").touch()
-        time.sleep(0.01)
-    cut(*given)
+read, learn, change = NameLearner._read, NameLearner._learn, nftables.ElementWriter.change
 
 async def late_read(*given):
     while (folder / "unread answers").exists():
         await trio.sleep(0.01)
     await read(*given)
+
+def short_learn(learner, watch, seconds):
+    learn(learner, watch, 0 if (folder / "no time to catch up").exists() else seconds)
 
 def refused_change(writer, removed, added):
     if (folder / "refused elements").exists() and "198.51.100." in str(added):
@@ -42,7 +40,7 @@ def refused_change(writer, removed, added):
         raise nftables.NftablesError("refused")
     change(writer, removed, added)
 
-FlowCutter.cut_denied_flows, NameLearner._read, nftables.ElementWriter.change = slow_cut, late_read, refused_change
+NameLearner._read, NameLearner._learn, nftables.ElementWriter.change = late_read, short_learn, refused_change
 """
 
 
@@ -51,7 +49,8 @@ def world(request, tmp_path_factory):
     with sites() as start:
         world = World(start(datapath=request.param), None)
         world.faults = tmp_path_factory.mktemp("faults")
-        start_patched_agent(world.site, "node-a", FAULTS.format(folder=str(world.faults)))
+        world.cutting = SlowCut(world.faults)
+        start_patched_agent(world.site, "node-a", world.cutting.patch + FAULTS.format(folder=str(world.faults)))
         yield world
 
 
@@ -95,9 +94,9 @@ def test_a_first_connect_does_not_wait_while_open_flows_are_decided_again(world)
     address = world.host(NAME)
     # The lab makes no socket while it applies.
     asker, control, client = udp(site, CLIENT), site.socket(CLIENT, 4), site.socket(CLIENT, 4)
-    with ThreadPoolExecutor() as threads, fault(world, "slow cut"):
+    with ThreadPoolExecutor() as threads, world.cutting.held():
         applying = threads.submit(world.apply, allow_names(NAME, "other.example.com"))
-        eventually((world.faults / "cutting").exists)
+        world.cutting.wait_until_begun()
         with pytest.raises(ConnectionRefusedError):
             control.connect((address, 8080))
         asker.sendto(dns.message.make_query(NAME, "A").to_wire(), (DNS_ADDRESS, 53))
@@ -124,6 +123,25 @@ def test_enforcing_spares_a_connection_whose_answer_the_agent_has_yet_to_read(wo
         world.apply(allow_names(NAME))
     assert is_cut(control)
     assert talks(client, server)
+
+
+@pytest.mark.parametrize("name", [NAME, "other.example.com"])
+def test_a_first_connect_is_decided_as_soon_as_a_backlog_of_answers_is_read(world, name):
+    site = world.site
+    world.apply()  # the pod gets a new watch with the next policy
+    address, client = world.host(name), site.socket(CLIENT, 4)
+    client.setblocking(False)
+    with fault(world, "unread answers"), fault(world, "no time to catch up"):
+        world.apply(allow_names(NAME))
+        for _ in range(3):
+            world.look_up("unknown.example.com")
+        world.look_up(name)
+        client.connect_ex((address, 8080))
+        eventually(lambda: f'"{address}"' in site.lab.log_path("node-a").read_text())
+        assert not select.select([], [client], [], 0)[1]
+    assert select.select([], [client], [], PATIENCE)[1]
+    assert client.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == (0 if name == NAME else errno.ECONNREFUSED)
+    assert retransmissions(client) == 0
 
 
 def test_a_first_connect_succeeds_though_the_kernel_refuses_its_address_alone(world):
