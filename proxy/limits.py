@@ -1,6 +1,7 @@
 """The proxy's timeouts, in seconds, and its limits. Those of the wire protocol are in relay/frames.py."""
 
-# How long a SYN waits for an address in the pod networks to get a known owner. After that the peer is anonymous.
+# How long a SYN waits for an address in the pod networks to get a known owner. After that the peer is anonymous,
+# unless the agent has received its pod's event and has yet to apply it.
 OWNER_WAIT = 2.0
 # How long that wait can last while the agent's copy of the cluster is stale. By then the sender has all but given up.
 STALE_OWNER_WAIT = 120.0

@@ -1,7 +1,7 @@
 """What every part of one node's proxy shares."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 
 import trio
 
@@ -14,7 +14,6 @@ from policy.objects import Ref
 from proxy import limits
 from proxy.flow_counter import FlowCounter
 from proxy.meter import Meter
-from proxy.sandbox import Sandbox
 from proxy.strangers import Strangers
 
 
@@ -35,8 +34,8 @@ class NodeContext:
         # An agent sets these two. See proxy/dns/.
         self.read_look_ups: Callable[[Ref], None] = lambda _pod: None
         self.answer_unknown_address: Callable[[Flow, LoggedPacket], None] = lambda _flow, _packet: None
-        # An agent sets this too. It returns once `cluster` has every event that has reached the agent so far.
-        self.wait_for_queued_events: Callable[[], Awaitable[None]] | None = None
+        # An agent sets this too. It returns once `cluster` has each received pod that may have an address.
+        self.wait_for_queued_pods: Callable[[Address], Awaitable[None]] | None = None
         self.meter = Meter()
         self.counted: deque[FlowCounter] | None = None  # see flow_counter.py. None while no flows are recorded
         self.strangers = Strangers()
@@ -59,7 +58,7 @@ class NodeContext:
         """
         if self.cluster.endpoint(address).pod:
             return
-        await self._wait_while(lambda: self._lacks_owner(address))
+        await self._wait_while(address, lambda: self._lacks_owner(address))
         if self.cluster.endpoint(address).claimed_by:  # the claim may have come during that wait
             await self._wait_for_starting_pods(address)
 
@@ -76,7 +75,7 @@ class NodeContext:
         if self.strangers.knows(address, hop_limit):
             await self._wait_for_starting_pods(address)
         else:
-            await self._wait_while(lambda: self._lacks_owner(address))
+            await self._wait_while(address, lambda: self._lacks_owner(address))
         if self._lacks_owner(address) and not self._is_stale():
             self.strangers.remember(address, hop_limit)
 
@@ -87,6 +86,7 @@ class NodeContext:
         been heard from lately does not wait.
         """
         if not self.strangers.knows(address, hop_limit, claimant):
+            await self._catch_up(address)
             with trio.move_on_after(limits.OWNER_WAIT):  # nodes must still reach pods while the API server is down
                 await self._wait_for_pods(address, self.cluster.rivals_of(claimant, address))
         self.strangers.remember(address, hop_limit, claimant)
@@ -96,9 +96,9 @@ class NodeContext:
 
     async def _wait_for_starting_pods(self, address: Address) -> None:
         """Wait for every pod that is starting now. A stale cluster may lack some of them, so it waits in full."""
-        await self._catch_up(trio.current_time() + limits.STALE_OWNER_WAIT)
+        await self._catch_up(address)
         if self._is_stale():
-            await self._wait_while(lambda: self.cluster.endpoint(address).pod is None)
+            await self._wait_while(address, lambda: self.cluster.endpoint(address).pod is None)
         else:
             await self._wait_for_pods(address, self.cluster.starting_pods.copy())
 
@@ -109,10 +109,10 @@ class NodeContext:
         def is_in_doubt() -> bool:
             return not starting.isdisjoint(cluster.starting_pods) and cluster.endpoint(address).pod is None
 
-        await self._wait_while(is_in_doubt)
+        await self._wait_while(address, is_in_doubt)
 
-    async def _wait_while(self, is_in_doubt: Callable[[], bool]) -> None:
-        """Wait while this holds, for at most OWNER_WAIT of a cluster that is not stale."""
+    async def _wait_while(self, address: Address, is_in_doubt: Callable[[], bool]) -> None:
+        """Wait while this holds, for at most OWNER_WAIT of a cluster that is not stale, and then for queued pods."""
         began = trio.current_time()
         deadline, stale_deadline = began + limits.OWNER_WAIT, began + limits.STALE_OWNER_WAIT
         while is_in_doubt():
@@ -120,27 +120,21 @@ class NodeContext:
             if self._is_stale() and now < stale_deadline:
                 deadline = now + limits.OWNER_WAIT
             if now >= deadline:
-                await self._catch_up(stale_deadline)
+                await self._catch_up(address)
                 return
             await self.wait_for_change(deadline - now)
 
-    async def _catch_up(self, deadline: float) -> None:
+    async def _catch_up(self, address: Address) -> None:
         """A pod's event may have arrived in time, and be queued behind a pass that takes seconds."""
-        if self.wait_for_queued_events:
-            with trio.move_on_at(deadline):
-                await self.wait_for_queued_events()
+        if self.wait_for_queued_pods:
+            with trio.move_on_after(limits.STALE_OWNER_WAIT):
+                await self.wait_for_queued_pods(address)
 
     def with_names(self, flow: Flow) -> Flow:
         """A new flow, with the DNS names of every answer that its source has had by now."""
         if flow.source.pod:
             self.read_look_ups(flow.source.pod.ref)
         return self.cluster.with_learnt_names(flow)
-
-    def read_look_ups_of(self, sandboxes: Iterable[Sandbox]) -> None:
-        """Call it before deciding open flows again, since one may have begun before its DNS answer was read."""
-        for sandbox in sandboxes:
-            if sandbox.pod:
-                self.read_look_ups(sandbox.pod.ref)
 
     def own_node(self, version: int) -> Endpoint:
         """This node as an end of a flow, for one IP version."""

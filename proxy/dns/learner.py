@@ -106,6 +106,12 @@ class NameLearner:
             watch.is_behind = True  # until the tap is found empty
             self._learn(watch, _SECONDS_TO_CATCH_UP)
 
+    async def catch_up_all(self) -> None:
+        """Call it before deciding open flows again, since one may have begun before its answer was read."""
+        for pod in list(self.watches):
+            self.catch_up(pod)
+            await trio.lowlevel.checkpoint()
+
     async def run(self, task_status: trio.TaskStatus[None]) -> NoReturn:
         async with trio.open_nursery() as self._nursery:
             task_status.started()

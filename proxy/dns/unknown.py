@@ -14,7 +14,6 @@ import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 import trio
 
@@ -28,85 +27,85 @@ from proxy.dns.watch import PodWatch
 from proxy.node_context import NodeContext
 from proxy.sandbox import Sandbox
 
-_MAX_WAITING, _SENT_REMEMBERED_FOR = 4096, 5.0
-_MAX_UNDECIDED_PER_POD, _UNDECIDED_LIFETIME = 64, 1.0  # by then TCP has sent its SYN again
-
-
-class _Stopped(NamedTuple):
-    """A packet that is to be sent again."""
-
-    sandbox: Sandbox
-    address: Address
-    packet: LoggedPacket
+_MAX_WAITING, _MAX_WAITING_PER_POD, _SENT_REMEMBERED_FOR = 4096, 512, 5.0
+_BACKLOG_WAIT = 1.0  # by then TCP has sent its SYN again
+_PACKETS_PER_TURN = 64
+_PACKET_ERRORS = ValueError, OSError, struct.error  # a packet is truncated, or its pod has gone
 
 
 class UnknownAddresses:
-    """`write_address` puts one learnt address in a pod's tables, or returns False if that takes a pass.
+    """Each pod has a queue and a task of its own, so that one whose table or answers are slow holds up no other.
 
-    `run_pass` must return once the tables have everything that has been learnt so far.
+    `write_addresses` must return once a pod's tables have what has been learnt so far about those addresses.
     """
 
     def __init__(
         self,
         context: NodeContext,
         learner: NameLearner,
-        write_address: Callable[[Sandbox, Address], Awaitable[bool]],
-        run_pass: Callable[[], Awaitable[None]],
+        write_addresses: Callable[[Sandbox, set[Address]], Awaitable[None]],
     ) -> None:
         self._context = context
         self._learner = learner
-        self._write_address = write_address
-        self._run_pass = run_pass
-        self._allowed_in, self._allowed = trio.open_memory_channel[_Stopped](_MAX_WAITING)
+        self._write_addresses = write_addresses
         self._nursery: trio.Nursery | None = None
-        self._awaiting_pass: list[_Stopped] = []
+        self._waiting: dict[PodWatch, list[tuple[Flow, LoggedPacket]]] = {}  # only for the pods whose task is running
+        self._waiting_count = 0
         self._sent_at = OrderedDict[int, float]()  # by fingerprint, with the latest last
 
     def answer(self, flow: Flow, packet: LoggedPacket) -> None:
         """`flow` must have the names that its source has learnt."""
         watch = self._learner.watches.get(flow.source.pod.ref) if flow.source.pod else None
-        if watch is None:
+        if watch is None or self._nursery is None:
             return
-        answer = decide(self._context.cluster, flow, Direction.EGRESS)
-        if answer.allowed and not self._has_come_back(packet):
-            with suppress(trio.WouldBlock):
-                self._allowed_in.send_nowait(_Stopped(watch.sandbox, flow.destination.address, packet))
-        elif not answer.allowed and watch.is_behind:  # an answer that is still unread may allow it
-            if self._nursery and len(watch.awaiting_answers) < _MAX_UNDECIDED_PER_POD:
-                self._nursery.start_soon(self._answer_once_read, watch, flow, packet)
-        elif not answer.allowed and is_refused(answer, flow, Direction.EGRESS):
-            _send(watch.sandbox, reset_for(packet.data), 0)
+        if not (watch.is_behind or self._decide(watch, flow, packet)):
+            return
+        if self._waiting_count < _MAX_WAITING and len(self._waiting.get(watch, ())) < _MAX_WAITING_PER_POD:
+            if watch not in self._waiting:
+                self._nursery.start_soon(self._serve, watch)
+            self._waiting.setdefault(watch, []).append((flow, packet))
+            self._waiting_count += 1
 
     async def run(self) -> None:
-        async with trio.open_nursery() as nursery:
-            self._nursery = nursery
-            async for stopped in self._allowed:
-                if await self._write_address(stopped.sandbox, stopped.address):
-                    self._send_again(stopped)
-                elif len(self._awaiting_pass) < _MAX_WAITING:
-                    if not self._awaiting_pass:
-                        nursery.start_soon(self._send_after_pass)  # so that other pods' packets do not wait too
-                    self._awaiting_pass.append(stopped)
+        try:
+            async with trio.open_nursery() as self._nursery:
+                await trio.sleep_forever()
+        finally:
+            self._nursery = None
 
-    async def _answer_once_read(self, watch: PodWatch, flow: Flow, packet: LoggedPacket) -> None:
-        with trio.move_on_after(_UNDECIDED_LIFETIME), suppress(ValueError, OSError, struct.error):
-            if watch.is_behind:
-                await watch.awaiting_answers.park()
-            if self._learner.watches.get(watch.ref) is watch:
-                self.answer(self._context.cluster.with_learnt_names(flow), packet)
+    async def _serve(self, watch: PodWatch) -> None:
+        """Answer a pod's waiting packets, in order, until it has none."""
+        waiting = self._waiting[watch]
+        while batch := waiting[:_PACKETS_PER_TURN]:
+            if watch.is_behind and not all(self._is_allowed(flow) for flow, _ in batch):
+                # An answer that is still unread may allow the rest.
+                with trio.move_on_after(_BACKLOG_WAIT):
+                    await watch.awaiting_answers.park()
+            allowed, addresses = [], set()
+            for flow, packet in batch if self._learner.watches.get(watch.ref) is watch else ():
+                with suppress(*_PACKET_ERRORS):
+                    if self._decide(watch, self._context.cluster.with_learnt_names(flow), packet):
+                        allowed.append(packet)
+                        addresses.add(flow.destination.address)
+            await self._write_addresses(watch.sandbox, addresses)
+            for packet in allowed:
+                with suppress(*_PACKET_ERRORS):
+                    _send(watch.sandbox, with_checksum(packet.data), packet.mark if packet.outgoing else 0)
+                    self._note_sent(_fingerprint(packet.data))
+            del waiting[: len(batch)]
+            self._waiting_count -= len(batch)
+        del self._waiting[watch]
 
-    async def _send_after_pass(self) -> None:
-        while count := len(self._awaiting_pass):
-            await self._run_pass()
-            for stopped in self._awaiting_pass[:count]:
-                self._send_again(stopped)
-            del self._awaiting_pass[:count]
+    def _is_allowed(self, flow: Flow) -> bool:
+        cluster = self._context.cluster
+        return decide(cluster, cluster.with_learnt_names(flow), Direction.EGRESS).allowed
 
-    def _send_again(self, stopped: _Stopped) -> None:
-        packet = stopped.packet
-        with suppress(ValueError, OSError, struct.error):  # it is truncated, or its pod has gone
-            _send(stopped.sandbox, with_checksum(packet.data), packet.mark if packet.outgoing else 0)
-            self._note_sent(_fingerprint(packet.data))
+    def _decide(self, watch: PodWatch, flow: Flow, packet: LoggedPacket) -> bool:
+        """Whether to send the packet again. If it is surely denied, send the pod any reset that is due."""
+        answer = decide(self._context.cluster, flow, Direction.EGRESS)
+        if not (answer.allowed or watch.is_behind) and is_refused(answer, flow, Direction.EGRESS):
+            _send(watch.sandbox, reset_for(packet.data), 0)
+        return answer.allowed and not self._has_come_back(packet)
 
     def _has_come_back(self, packet: LoggedPacket) -> bool:
         sent_at = self._sent_at.get(_fingerprint(packet.data))

@@ -32,7 +32,7 @@ class PodWatch:
         self.tap: PortTap | None = None
         self.is_inside = False
         self.is_behind = False  # there was too much to catch up with, and the tap has not been empty since
-        self.awaiting_answers = trio.lowlevel.ParkingLot()  # the tasks that wait until it is no longer behind
+        self.awaiting_answers = trio.lowlevel.ParkingLot()  # for waiting until it is no longer behind
         self.reading = trio.CancelScope()
         self._exchanges = Exchanges(is_trusted)
         self._has_gap = False  # packets are missing somewhere among those that wait on the tap

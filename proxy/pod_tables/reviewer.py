@@ -89,7 +89,8 @@ class FlowReviewer:
             self._next.audit |= review.audit
             return False
         flows = await list_flows(table.sandbox)
-        self._context.read_look_ups_of([table.sandbox])
+        if table.sandbox.pod:  # a flow may have begun before its DNS answer was read
+            self._context.read_look_ups(table.sandbox.pod.ref)
         # Only a change to a known peer leads to a review. So the table meets the flows' peers before they are decided.
         in_use = {peer for flow in flows for peer in (flow.peer, flow.dialled) if peer}
         peers = list(in_use)

@@ -26,7 +26,7 @@ The order matters:
 - Flows are cut after the table is written. In the other order, a denied flow could begin in between and stay open.
 
 A connect to an address that its pod has just looked up cannot wait for a pass, since *cut* takes seconds on a node with
-many flows. So `write_looked_up` may run beside any stage, and waits only while the same table is being written.
+many flows. So `write_looked_up` may run beside any stage, and waits only while one of its tables is written.
 
 If a stage raises, the later ones are skipped. The change stays in the backlog, so the next pass enforces it.
 """
@@ -162,9 +162,9 @@ class PassRunner:
         if self._has_written:  # a first write has every name anyway, and an agent may wait long for its turn
             self._backlog.looked_up |= looked_up
 
-    async def write_looked_up(self, sandbox: Sandbox, address: Address) -> bool:
-        """Put an address that a pod has looked up in its tables. Returns False if only a pass can do that."""
-        change = Change(looked_up={address})
+    async def write_looked_up(self, sandbox: Sandbox, addresses: set[Address]) -> bool:
+        """Put addresses that a pod has looked up in its tables. Returns False if only a pass can do that."""
+        change = Change(looked_up=addresses)
         async with self._writing_node_table:
             if not self._programmer.knows_tables:
                 return False
@@ -244,12 +244,13 @@ class PassRunner:
             self._precheck.submit(self._backlog)
             self._backlog = prechecked  # so that the next pass has it if this one fails
             if flows:
+                await self._learner.catch_up_all()
                 await trio.to_thread.run_sync(self._cutter.cut_denied_flows, sandboxes, prechecked, flows)
         self._backlog = Change()
 
     async def _cut_and_audit(self, sandboxes: Collection[Sandbox]) -> None:
         """Walk conntrack for the backlog's denied flows, and log those that an audited policy would deny."""
         if self._backlog.addresses or self._backlog.policies:
-            self._context.read_look_ups_of(sandboxes)
+            await self._learner.catch_up_all()
             await trio.to_thread.run_sync(self._cutter.cut_denied_flows, sandboxes, self._backlog)
             await trio.to_thread.run_sync(self._auditor.audit, sandboxes)

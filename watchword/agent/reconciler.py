@@ -88,18 +88,19 @@ class Reconciler:
         self._precheck = FlowPrecheck(self._request_pass)
         self.pod_tables = PodTables(view, pod_table_mode, self.survey_now)
         self.learner = NameLearner(view, dns, attachments.directory, self._request_pass)
-        self._unknown_addresses = UnknownAddresses(view, self.learner, self._write_looked_up, self._run_any_pass)
+        self._unknown_addresses = UnknownAddresses(view, self.learner, self._write_looked_up)
         view.read_look_ups, view.answer_unknown_address = self.learner.catch_up, self._unknown_addresses.answer
-        view.wait_for_queued_events = self._wait_for_queued_events
+        view.wait_for_queued_pods = self._wait_for_queued_pods
         self._runner = PassRunner(view, proxy, self._local_pods, self._precheck, self.pod_tables, self.learner)
         self._events: list[Event] = []
+        self._events_taken = trio.Event()  # its waiters wake once a pass has applied those events to the model
         self._synced = trio.Event()  # set by the first `submit`
         self._pass_requested = trio.Event()
         self._next_pass_ended = trio.Event()  # for the pass that has yet to start, never the one in progress
         self._survey_due = math.inf
         self._survey_delay = _MIN_SURVEY_DELAY
         self._may_write = False
-        self._writing_looked_up = trio.Lock()  # the one kind of write that does not wait for `writing`
+        self._writes_beside_passes = 0  # of looked-up addresses, which do not wait for `writing`
         self._table_damaged = False
         self.obstacle: str | None = None  # why this node must be left alone. While set, each pass fails with it
         self.writing = trio.Lock()  # held during a pass, and by anyone else who writes to the kernel between passes
@@ -154,11 +155,12 @@ class Reconciler:
         self._request_pass()
 
     async def stand_aside(self) -> None:
-        """Once this returns, no pass writes to the kernel or to the file of attachments."""
-        async with self._writing_looked_up:
-            self._may_write = False
+        """Once this returns, nothing here writes to the kernel or to the file of attachments."""
+        self._may_write = False
         if self._synced.is_set():
             await self.enforce()
+        while self._writes_beside_passes:  # noqa: ASYNC110 (any that remains is about to end)
+            await trio.sleep(_BURST_PAUSE)
 
     async def read_sandboxes(self) -> list[Sandbox]:
         """The node's pods as the previous agent has left them. Call it only once that agent has stopped writing."""
@@ -234,6 +236,8 @@ class Reconciler:
     async def _run_pass(self) -> str | None:
         """Give the queued events to the runner. Returns the new value of `fault`."""
         events, self._events = self._events, []
+        self._events_taken.set()
+        self._events_taken = trio.Event()
         survey_due, self._survey_due = self._survey_due, math.inf
         self.progress.note_taken(events)
         if self.obstacle or not self._may_write:
@@ -272,22 +276,23 @@ class Reconciler:
             self.progress.note_fault()
         self.fault = fault
 
-    async def _write_looked_up(self, sandbox: Sandbox, address: Address) -> bool:
-        """Returns False if only a pass can write it."""
-        async with self._writing_looked_up:
-            try:
-                return self._may_write and await self._runner.write_looked_up(sandbox, address)
-            except (OSError, NftablesError):
-                self.survey_now()  # a full pass writes the table whole, or reports why it cannot
-                return False
-
-    async def _wait_for_queued_events(self) -> None:
-        if self._events:
-            await self.wait_for_pass()
-
-    async def _run_any_pass(self) -> None:
+    async def _write_looked_up(self, sandbox: Sandbox, addresses: set[Address]) -> None:
+        """Write them beside any pass that is running. If a table's content is unknown, leave them to the next pass."""
+        self._writes_beside_passes += 1
+        try:
+            if self._may_write and await self._runner.write_looked_up(sandbox, addresses):
+                return
+        except (OSError, NftablesError):
+            self.survey_now()  # a full pass writes the table whole, or reports why it cannot
+        finally:
+            self._writes_beside_passes -= 1
         self._request_pass()
         await self.wait_for_pass()
+
+    async def _wait_for_queued_pods(self, address: Address) -> None:
+        pods = (event for event in self._events if isinstance(event, Pod))
+        if any(address in pod.addresses or not pod.addresses for pod in pods):
+            await self._events_taken.wait()
 
     def _request_pass(self) -> None:
         self._pass_requested.set()
