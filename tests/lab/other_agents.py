@@ -53,6 +53,7 @@ FlowCutter.cut_denied_flows = slow_cut
 
     @contextmanager
     def held(self):
+        self._begun.unlink(missing_ok=True)
         self._held.touch()
         try:
             yield

@@ -63,6 +63,21 @@ def fault(world, name):
         (world.faults / name).unlink()
 
 
+@contextmanager
+def during_a_long_pass(world):
+    """The lab is busy meanwhile, so make any sockets before."""
+    with ThreadPoolExecutor() as threads, world.cutting.held():
+        applying = threads.submit(world.apply, allow_names(NAME, "other.example.com"))
+        world.cutting.wait_until_begun()
+        yield
+    applying.result()
+
+
+def look_up_with(asker):
+    asker.sendto(dns.message.make_query(NAME, "A").to_wire(), (DNS_ADDRESS, 53))
+    asker.recv(512)
+
+
 def retransmissions(client):
     return struct.unpack_from("100xI", client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104))[0]
 
@@ -92,20 +107,15 @@ def test_a_first_connect_does_not_wait_while_open_flows_are_decided_again(world)
     site = world.site
     world.apply(allow_names(NAME))
     address = world.host(NAME)
-    # The lab makes no socket while it applies.
     asker, control, client = udp(site, CLIENT), site.socket(CLIENT, 4), site.socket(CLIENT, 4)
-    with ThreadPoolExecutor() as threads, world.cutting.held():
-        applying = threads.submit(world.apply, allow_names(NAME, "other.example.com"))
-        world.cutting.wait_until_begun()
+    with during_a_long_pass(world):
         with pytest.raises(ConnectionRefusedError):
             control.connect((address, 8080))
-        asker.sendto(dns.message.make_query(NAME, "A").to_wire(), (DNS_ADDRESS, 53))
-        asker.recv(512)
+        look_up_with(asker)
         client.connect((address, 8080))
         server = site.accept(address, 8080)
         assert talks(client, server)
         assert retransmissions(client) == 0
-    applying.result()
     assert talks(client, server)
 
 
@@ -144,11 +154,14 @@ def test_a_first_connect_is_decided_as_soon_as_a_backlog_of_answers_is_read(worl
     assert retransmissions(client) == 0
 
 
-def test_a_first_connect_succeeds_though_the_kernel_refuses_its_address_alone(world):
+def test_if_the_kernel_refuses_an_address_the_next_pass_writes_it(world):
+    site = world.site
     world.apply(allow_names(NAME))
-    world.site.expect_error("not ready")
-    address = world.host(NAME)
-    with fault(world, "refused elements"):
-        world.look_up()
-        assert world.site.works(CLIENT, address)
-    assert (world.faults / "refused").exists()
+    address, asker, client = world.host(NAME), udp(site, CLIENT), site.socket(CLIENT, 4)
+    client.setblocking(False)
+    with during_a_long_pass(world), fault(world, "refused elements"):
+        look_up_with(asker)
+        client.connect_ex((address, 8080))
+        eventually((world.faults / "refused").exists)
+    client.settimeout(PATIENCE)
+    assert talks(client, site.accept(address, 8080))
