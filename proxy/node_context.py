@@ -34,8 +34,8 @@ class NodeContext:
         # An agent sets these two. See proxy/dns/.
         self.read_look_ups: Callable[[Ref], None] = lambda _pod: None
         self.answer_unknown_address: Callable[[Flow, LoggedPacket], None] = lambda _flow, _packet: None
-        # An agent sets this too. It returns once `cluster` has each received pod that may have an address.
-        self.wait_for_queued_pods: Callable[[Address], Awaitable[None]] | None = None
+        # An agent sets this too. It waits while the event of a pod that may have this address is queued behind a pass.
+        self.wait_for_queued_pods: Callable[[Address], Awaitable[None]] = _nothing_is_queued
         self.meter = Meter()
         self.counted: deque[FlowCounter] | None = None  # see flow_counter.py. None while no flows are recorded
         self.strangers = Strangers()
@@ -86,7 +86,7 @@ class NodeContext:
         been heard from lately does not wait.
         """
         if not self.strangers.knows(address, hop_limit, claimant):
-            await self._catch_up(address)
+            await self.wait_for_queued_pods(address)
             with trio.move_on_after(limits.OWNER_WAIT):  # nodes must still reach pods while the API server is down
                 await self._wait_for_pods(address, self.cluster.rivals_of(claimant, address))
         self.strangers.remember(address, hop_limit, claimant)
@@ -96,7 +96,7 @@ class NodeContext:
 
     async def _wait_for_starting_pods(self, address: Address) -> None:
         """Wait for every pod that is starting now. A stale cluster may lack some of them, so it waits in full."""
-        await self._catch_up(address)
+        await self.wait_for_queued_pods(address)
         if self._is_stale():
             await self._wait_while(address, lambda: self.cluster.endpoint(address).pod is None)
         else:
@@ -120,15 +120,9 @@ class NodeContext:
             if self._is_stale() and now < stale_deadline:
                 deadline = now + limits.OWNER_WAIT
             if now >= deadline:
-                await self._catch_up(address)
+                await self.wait_for_queued_pods(address)
                 return
             await self.wait_for_change(deadline - now)
-
-    async def _catch_up(self, address: Address) -> None:
-        """A pod's event may have arrived in time, and be queued behind a pass that takes seconds."""
-        if self.wait_for_queued_pods:
-            with trio.move_on_after(limits.STALE_OWNER_WAIT):
-                await self.wait_for_queued_pods(address)
 
     def with_names(self, flow: Flow) -> Flow:
         """A new flow, with the DNS names of every answer that its source has had by now."""
@@ -142,3 +136,7 @@ class NodeContext:
 
     def is_local(self, end: Endpoint) -> bool:
         return end.pod is not None and end.pod.node == self.node
+
+
+async def _nothing_is_queued(_address: Address) -> None:
+    """Without an agent, events are applied as they come."""

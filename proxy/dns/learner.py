@@ -107,7 +107,7 @@ class NameLearner:
             self._learn(watch, _SECONDS_TO_CATCH_UP)
 
     async def catch_up_all(self) -> None:
-        """Call it before deciding open flows again, since one may have begun before its answer was read."""
+        """Learn every pod's waiting answers. Call it before cutting flows, since an unread answer may allow one."""
         for pod in list(self.watches):
             self.catch_up(pod)
             await trio.lowlevel.checkpoint()

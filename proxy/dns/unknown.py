@@ -20,7 +20,7 @@ import trio
 from kernel.inet import FAMILIES, Address, address_from, text_of
 from kernel.nflog import LoggedPacket
 from kernel.packets import parse_ip_header, reset_for, with_checksum
-from policy.decide import decide, is_refused
+from policy.decide import Answer, decide, is_refused
 from policy.flow import Direction, Flow
 from proxy.dns.learner import NameLearner
 from proxy.dns.watch import PodWatch
@@ -50,7 +50,6 @@ class UnknownAddresses:
         self._write_addresses = write_addresses
         self._nursery: trio.Nursery | None = None
         self._waiting: dict[PodWatch, list[tuple[Flow, LoggedPacket]]] = {}  # only for the pods whose task is running
-        self._waiting_count = 0
         self._sent_at = OrderedDict[int, float]()  # by fingerprint, with the latest last
 
     def answer(self, flow: Flow, packet: LoggedPacket) -> None:
@@ -58,13 +57,10 @@ class UnknownAddresses:
         watch = self._learner.watches.get(flow.source.pod.ref) if flow.source.pod else None
         if watch is None or self._nursery is None:
             return
-        if not (watch.is_behind or self._decide(watch, flow, packet)):
-            return
-        if self._waiting_count < _MAX_WAITING and len(self._waiting.get(watch, ())) < _MAX_WAITING_PER_POD:
+        if (watch.is_behind or self._accept_or_refuse(watch, flow, packet)) and self._has_room(watch):
             if watch not in self._waiting:
                 self._nursery.start_soon(self._serve, watch)
             self._waiting.setdefault(watch, []).append((flow, packet))
-            self._waiting_count += 1
 
     async def run(self) -> None:
         try:
@@ -73,39 +69,47 @@ class UnknownAddresses:
         finally:
             self._nursery = None
 
+    def _has_room(self, watch: PodWatch) -> bool:
+        total = sum(map(len, self._waiting.values()))
+        return total < _MAX_WAITING and len(self._waiting.get(watch, ())) < _MAX_WAITING_PER_POD
+
     async def _serve(self, watch: PodWatch) -> None:
         """Answer a pod's waiting packets, in order, until it has none."""
         waiting = self._waiting[watch]
         while batch := waiting[:_PACKETS_PER_TURN]:
-            if watch.is_behind and not all(self._is_allowed(flow) for flow, _ in batch):
+            if watch.is_behind and not all(self._decide(flow).allowed for flow, _ in batch):
                 # An answer that is still unread may allow the rest.
                 with trio.move_on_after(_BACKLOG_WAIT):
                     await watch.awaiting_answers.park()
-            allowed, addresses = [], set()
-            for flow, packet in batch if self._learner.watches.get(watch.ref) is watch else ():
-                with suppress(*_PACKET_ERRORS):
-                    if self._decide(watch, self._context.cluster.with_learnt_names(flow), packet):
-                        allowed.append(packet)
-                        addresses.add(flow.destination.address)
-            await self._write_addresses(watch.sandbox, addresses)
-            for packet in allowed:
-                with suppress(*_PACKET_ERRORS):
-                    _send(watch.sandbox, with_checksum(packet.data), packet.mark if packet.outgoing else 0)
-                    self._note_sent(_fingerprint(packet.data))
+            if self._learner.watches.get(watch.ref) is watch:  # another pod of the same name must not get them
+                await self._answer_batch(watch, batch)
             del waiting[: len(batch)]
-            self._waiting_count -= len(batch)
         del self._waiting[watch]
 
-    def _is_allowed(self, flow: Flow) -> bool:
-        cluster = self._context.cluster
-        return decide(cluster, cluster.with_learnt_names(flow), Direction.EGRESS).allowed
+    async def _answer_batch(self, watch: PodWatch, batch: list[tuple[Flow, LoggedPacket]]) -> None:
+        accepted, addresses = [], set()
+        for flow, packet in batch:
+            with suppress(*_PACKET_ERRORS):
+                if self._accept_or_refuse(watch, flow, packet):
+                    accepted.append(packet)
+                    addresses.add(flow.destination.address)
+        await self._write_addresses(watch.sandbox, addresses)
+        for packet in accepted:
+            with suppress(*_PACKET_ERRORS):
+                _send(watch.sandbox, with_checksum(packet.data), packet.mark if packet.outgoing else 0)
+                self._note_sent(_fingerprint(packet.data))
 
-    def _decide(self, watch: PodWatch, flow: Flow, packet: LoggedPacket) -> bool:
+    def _accept_or_refuse(self, watch: PodWatch, flow: Flow, packet: LoggedPacket) -> bool:
         """Whether to send the packet again. If it is surely denied, send the pod any reset that is due."""
-        answer = decide(self._context.cluster, flow, Direction.EGRESS)
+        answer = self._decide(flow)
         if not (answer.allowed or watch.is_behind) and is_refused(answer, flow, Direction.EGRESS):
             _send(watch.sandbox, reset_for(packet.data), 0)
         return answer.allowed and not self._has_come_back(packet)
+
+    def _decide(self, flow: Flow) -> Answer:
+        """Decide it with the names that its source has learnt by now."""
+        cluster = self._context.cluster
+        return decide(cluster, cluster.with_learnt_names(flow), Direction.EGRESS)
 
     def _has_come_back(self, packet: LoggedPacket) -> bool:
         sent_at = self._sent_at.get(_fingerprint(packet.data))

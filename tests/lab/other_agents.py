@@ -33,6 +33,16 @@ def start_patched_agent(site, node, patch):
     return start_agent(site, node, [sys.executable, "-c", command], agents_arguments(site, node))
 
 
+@contextmanager
+def flag_file(path):
+    """The file exists during the block, which tells a patched agent to show a fault."""
+    path.touch()
+    try:
+        yield
+    finally:
+        path.unlink()
+
+
 class SlowCut:
     """Makes a pass as long as on a node with very many flows. `patch` is for `start_patched_agent`."""
 
@@ -51,14 +61,9 @@ def slow_cut(*given, cut=FlowCutter.cut_denied_flows):
 FlowCutter.cut_denied_flows = slow_cut
 """
 
-    @contextmanager
     def held(self):
         self._begun.unlink(missing_ok=True)
-        self._held.touch()
-        try:
-            yield
-        finally:
-            self._held.unlink()
+        return flag_file(self._held)
 
     def wait_until_begun(self):
         eventually(self._begun.exists)

@@ -37,6 +37,7 @@ from typing import NamedTuple
 
 import trio
 
+from kernel.conntrack import ConntrackEntry
 from policy.addresses import Address
 from policy.events import Change, Event
 from policy.nftables.node_facts import NodeFacts
@@ -244,13 +245,17 @@ class PassRunner:
             self._precheck.submit(self._backlog)
             self._backlog = prechecked  # so that the next pass has it if this one fails
             if flows:
-                await self._learner.catch_up_all()
-                await trio.to_thread.run_sync(self._cutter.cut_denied_flows, sandboxes, prechecked, flows)
+                await self._cut_denied(sandboxes, prechecked, flows)
         self._backlog = Change()
 
     async def _cut_and_audit(self, sandboxes: Collection[Sandbox]) -> None:
         """Walk conntrack for the backlog's denied flows, and log those that an audited policy would deny."""
         if self._backlog.addresses or self._backlog.policies:
-            await self._learner.catch_up_all()
-            await trio.to_thread.run_sync(self._cutter.cut_denied_flows, sandboxes, self._backlog)
+            await self._cut_denied(sandboxes, self._backlog)
             await trio.to_thread.run_sync(self._auditor.audit, sandboxes)
+
+    async def _cut_denied(
+        self, sandboxes: Collection[Sandbox], change: Change, listed: Collection[ConntrackEntry] | None = None
+    ) -> None:
+        await self._learner.catch_up_all()
+        await trio.to_thread.run_sync(self._cutter.cut_denied_flows, sandboxes, change, listed)

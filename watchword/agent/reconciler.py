@@ -42,7 +42,7 @@ from policy.resolvers import DnsSettings
 from policy.rules import Policy
 from proxy.dns.learner import NameLearner
 from proxy.dns.unknown import UnknownAddresses
-from proxy.limits import HEARTBEAT_INTERVAL
+from proxy.limits import HEARTBEAT_INTERVAL, STALE_OWNER_WAIT
 from proxy.links.service import RelayService
 from proxy.node import NodeProxy
 from proxy.node_context import NodeContext
@@ -57,7 +57,7 @@ from watchword.agent.passes import PassRunner
 from watchword.agent.protocol import STARTING
 
 _AT_ONCE = -math.inf
-_RETRY_INTERVAL = 1.0
+_RETRY_INTERVAL, _POLL_INTERVAL = 1.0, 0.01
 # Events wait during a full pass. So the longer its survey took, the later a quick pass makes the next one due.
 _MIN_SURVEY_DELAY, _MAX_SURVEY_DELAY, _DELAY_PER_SECOND_OF_WORK = 10.0, 30.0, 1000
 # If more events arrive while a pass handles some, a burst has probably begun. The next pass waits this long for it.
@@ -160,7 +160,7 @@ class Reconciler:
         if self._synced.is_set():
             await self.enforce()
         while self._writes_beside_passes:  # noqa: ASYNC110 (any that remains is about to end)
-            await trio.sleep(_BURST_PAUSE)
+            await trio.sleep(_POLL_INTERVAL)
 
     async def read_sandboxes(self) -> list[Sandbox]:
         """The node's pods as the previous agent has left them. Call it only once that agent has stopped writing."""
@@ -292,7 +292,8 @@ class Reconciler:
     async def _wait_for_queued_pods(self, address: Address) -> None:
         pods = (event for event in self._events if isinstance(event, Pod))
         if any(address in pod.addresses or not pod.addresses for pod in pods):
-            await self._events_taken.wait()
+            with trio.move_on_after(STALE_OWNER_WAIT):
+                await self._events_taken.wait()
 
     def _request_pass(self) -> None:
         self._pass_requested.set()

@@ -14,7 +14,7 @@ import pytest
 
 from tests.lab.names.resolver import DNS_ADDRESS
 from tests.lab.names.world import NAME, World, allow_names
-from tests.lab.other_agents import SlowCut, start_patched_agent
+from tests.lab.other_agents import SlowCut, flag_file, start_patched_agent
 from tests.lab.site import CLIENT, PATIENCE, eventually, is_cut, sites, talks, udp
 
 # Each fault lasts while a file of its name exists.
@@ -54,13 +54,8 @@ def world(request, tmp_path_factory):
         yield world
 
 
-@contextmanager
 def fault(world, name):
-    (world.faults / name).touch()
-    try:
-        yield
-    finally:
-        (world.faults / name).unlink()
+    return flag_file(world.faults / name)
 
 
 @contextmanager
@@ -124,7 +119,7 @@ def test_enforcing_spares_a_connection_whose_answer_the_agent_has_yet_to_read(wo
     named, unnamed = world.host(NAME), world.host()
     with fault(world, "unread answers"):
         world.apply(allow_names(NAME, mode="Audit"))
-        # The table logs a flow once in a while, and the agent would read the answers for that line.
+        # The agent reads a pod's answers when it logs a flow. So have this flow logged before the look-up, not after.
         assert world.site.works(CLIENT, named)
         control, _ = world.site.connect(CLIENT, unnamed)
         eventually(lambda: unnamed in str(world.site.logs("connection")))
