@@ -12,16 +12,15 @@ import socket
 import struct
 import sys
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import suppress
 from enum import IntEnum
-from ipaddress import ip_address
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from kernel import netlink
-from kernel.inet import FAMILIES, Address, FourTuple
+from kernel.inet import FAMILIES, Address, FourTuple, address_from
 
 # From linux/netfilter/nfnetlink_conntrack.h.
 _UPDATE, _GET, _DELETE, _GET_STATISTICS = 0x100, 0x101, 0x102, 0x105
@@ -76,6 +75,10 @@ class ConntrackEntry(NamedTuple):
     def has_label(self, bit: int) -> bool:
         return bool(self.labels >> bit & 1)
 
+    def without_client_port(self) -> tuple[object, ...]:
+        """A key that is the same for all of one client's flows to one port of one server, if their labels are."""
+        return self.protocol, self.original.source, self.reply.source, self.reply.source_port, self.labels
+
 
 class Conntrack:
     """The connection table of the network namespace in which this is made. One thread at a time may use it.
@@ -93,7 +96,7 @@ class Conntrack:
         [statistics] = self._netlink.call(_GET_STATISTICS, netlink.netfilter_header(socket.AF_UNSPEC))
         return int.from_bytes(netlink.netfilter_attributes(statistics)[_ENTRY_COUNT])
 
-    def entries(self, ends: Collection[Address] | None = None) -> Iterator[ConntrackEntry]:
+    def entries(self, ends: Collection[Address] | None = None) -> Generator[ConntrackEntry, None, None]:
         """Yield every entry, or those whose client or server, after DNAT, is one of `ends`. A few others may come too.
 
         The listing has its own socket, so the caller may label or delete entries while it iterates.
@@ -264,7 +267,7 @@ def _parse(message: bytes) -> ConntrackEntry:
 def _parse_tuple(data: bytes) -> tuple[int, FourTuple]:
     found = netlink.attributes(data)
     source, destination = (
-        ip_address(packed) for _, packed in sorted(netlink.attributes(found[_TUPLE_ADDRESSES]).items())
+        address_from(packed) for _, packed in sorted(netlink.attributes(found[_TUPLE_ADDRESSES]).items())
     )
     transport = netlink.attributes(found[_TUPLE_PROTOCOL])
     source_port, destination_port = struct.unpack(

@@ -7,6 +7,7 @@ An agent watches from the moment that it has synced, even before it is in charge
 a hand-over: the journal has the earlier ones.
 """
 
+import functools
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
@@ -35,6 +36,8 @@ from proxy.sandbox import Sandbox
 
 # For how long one pod's answers may keep the event loop from all else.
 _SECONDS_PER_TURN, _SECONDS_TO_CATCH_UP = 0.002, 0.2
+# A pod that repeats its look-ups would wake the agent for each packet. A connect does not wait for this pause.
+_PAUSE_AFTER_REPEATS = 0.02
 _TICK, _COLLECTION_INTERVAL = 0.5, 60.0
 
 log = structlog.get_logger()
@@ -56,6 +59,7 @@ class NameLearner:
         self._ports: set[int] = set()
         self._own_node = AddressSet()
         self._nursery: trio.Nursery | None = None
+        self._is_trusted = functools.cache(self._check_resolver)  # for one turn, in which the cluster does not change
         self._contested: tuple[Address, Protocol, int] | None = None  # the last resolver that had an impostor
         self.watches: dict[Ref, PodWatch] = {}
         self.failures: dict[Ref, str] = {}  # the pods that cannot be watched, with the reason
@@ -108,9 +112,11 @@ class NameLearner:
 
     async def catch_up_all(self) -> None:
         """Learn every pod's waiting answers. Call it before cutting flows, since an unread answer may allow one."""
-        for pod in list(self.watches):
-            self.catch_up(pod)
-            await trio.lowlevel.checkpoint()
+        await trio.lowlevel.checkpoint()
+        for watch in list(self.watches.values()):
+            if watch.tap and not watch.tap.is_empty():
+                self.catch_up(watch.ref)
+                await trio.lowlevel.checkpoint()
 
     async def run(self, task_status: trio.TaskStatus[None]) -> NoReturn:
         async with trio.open_nursery() as self._nursery:
@@ -166,12 +172,13 @@ class NameLearner:
             with scope:
                 while True:
                     await trio.lowlevel.wait_readable(tap)
-                    self._learn(watch, _SECONDS_PER_TURN)
+                    if self._learn(watch, _SECONDS_PER_TURN) and tap.is_empty() and not self._names.has_changes:
+                        await trio.sleep(_PAUSE_AFTER_REPEATS)
         finally:
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(tap.close)
 
-    def _is_trusted(self, address: Address, protocol: int, port: int) -> bool:
+    def _check_resolver(self, address: Address, protocol: int, port: int) -> bool:
         cluster, known = self._context.cluster, PROTOCOLS_BY_NUMBER.get(protocol)
         if known is None or not self._settings.trusts(cluster, address, known, port):
             return False
@@ -180,11 +187,17 @@ class NameLearner:
             return False
         return True
 
-    def _learn(self, watch: PodWatch, seconds: float) -> None:
+    def _learn(self, watch: PodWatch, seconds: float) -> bool:
+        """Read a pod's waiting packets for one turn. Returns whether they had any answer with records."""
         # Imported here, so that an agent with no pod to watch does not load the DNS library.
         from proxy.dns.answers import read_answer
 
+        self._is_trusted.cache_clear()
+        seen = set()
         for message in watch.answers(seconds):
+            if (without_id := message[2:]) in seen:
+                continue
+            seen.add(without_id)
             try:
                 found = read_answer(message)
             except Exception:
@@ -198,6 +211,7 @@ class NameLearner:
                 self._append(Entry(watch.key, found.names, list(map(text_of, addresses)), expiry))
         if self._names.has_changes:
             self._on_change()
+        return bool(seen)
 
     async def _drop_unused(self, watch: PodWatch) -> None:
         """Forget the expired names of the addresses with which the pod has no flow."""

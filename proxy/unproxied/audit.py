@@ -7,9 +7,10 @@ The flows come from conntrack, so tunnels are among them, busy or idle. A tunnel
 tunnel's source port and not the application's.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel.conntrack import Conntrack, ConntrackEntry, TcpState
@@ -33,6 +34,20 @@ from proxy.unproxied.policy_tracker import PolicyTracker
 from proxy.unproxied.sockets import namespaces_by_address, socket_marks
 
 
+class AuditScope(Struct):
+    """The local pods whose open flows must be logged, by address. It is false if there are none."""
+
+    subjects: set[Address] = set()
+    enrolled: set[Address] = set()  # those of them that have just been enrolled
+
+    def __bool__(self) -> bool:
+        return bool(self.subjects)
+
+    def add(self, other: "AuditScope") -> None:
+        self.subjects |= other.subjects
+        self.enrolled |= other.enrolled
+
+
 class OpenFlowAuditor:
     """Logs open flows from the node's conntrack table, with the outcome "open". It never cuts one."""
 
@@ -40,35 +55,47 @@ class OpenFlowAuditor:
         self._context = view
         self._policies = PolicyTracker(view)
 
-    def audit(self, sandboxes: Collection[Sandbox] = ()) -> None:
-        """Log the findings of audited pods whose policies have changed, and the plaintext of newly enrolled pods.
+    def take_scope(self) -> AuditScope:
+        """The audited pods whose policies have changed since the last call, and the newly enrolled pods.
 
-        It blocks. A pod that the last call did not see is skipped.
+        A pod that the last call did not see is skipped.
         """
-        subjects, enrolled = set(), set()
+        scope = AuditScope()
         for address, (before, after) in self._policies.refresh().items():
             if before is None or address in self._context.with_pod_tables:  # pod_tables/flows.py logs those
                 continue
             if before.mesh is Mesh.DISABLED and after.mesh is not Mesh.DISABLED:
-                enrolled.add(address)
-            if address in enrolled or is_audited(after.mesh, policies_of(after.tiers)):
-                subjects.add(address)
-        if not subjects:
-            return
-        node_addresses, namespaces = local_addresses(), namespaces_by_address(sandboxes)
-        with closing(Conntrack()) as conntrack:
-            for entry in conntrack.entries(subjects):
-                if entry.tcp_state in (None, TcpState.ESTABLISHED) and entry.original.source not in node_addresses:
-                    self._audit_flow(entry, subjects, enrolled, namespaces)
+                scope.enrolled.add(address)
+            if address in scope.enrolled or is_audited(after.mesh, policies_of(after.tiers)):
+                scope.subjects.add(address)
+        return scope
 
-    def _audit_flow(
-        self,
-        entry: ConntrackEntry,
-        subjects: set[Address],
-        enrolled: set[Address],
-        namespaces: Mapping[Address, NetworkNamespace],
-    ) -> None:
-        """Decide a flow as if it were new, since that is what a rule must allow, but log it as it is on the wire."""
+    def audit(self, sandboxes: Collection[Sandbox] = ()) -> None:
+        """Take the scope and log all of it, in one call. The agent itself uses `audit_among`."""
+        if scope := self.take_scope():
+            with closing(Conntrack()) as conntrack:
+                self.audit_among(scope, sandboxes, conntrack.entries(scope.subjects))
+
+    def audit_among(self, scope: AuditScope, sandboxes: Collection[Sandbox], entries: Iterable[ConntrackEntry]) -> None:
+        """Log the findings among these flows, and the plaintext of newly enrolled pods.
+
+        It blocks, and the cluster must not change until it returns.
+        """
+        node_addresses, namespaces = local_addresses(), namespaces_by_address(sandboxes)
+        decided: dict[object, list[LoggedDecision]] = {}
+        for entry in entries:
+            if entry.tcp_state in (None, TcpState.ESTABLISHED) and entry.original.source not in node_addresses:
+                # Each look-up is a flow of its own, so most UDP flows are alike. For TCP, the socket's owner matters.
+                key = entry.without_client_port() if entry.tcp_state is None else entry.key
+                if key not in decided:
+                    decided[key] = list(self._worth_logging(entry, scope, namespaces))
+                for decision in decided[key]:
+                    decision.log(entry.original.source_port, "open")
+
+    def _worth_logging(
+        self, entry: ConntrackEntry, scope: AuditScope, namespaces: Mapping[Address, NetworkNamespace]
+    ) -> Iterator[LoggedDecision]:
+        """Decide a flow as if it were new, since that is what a rule must allow, but show it as it is on the wire."""
         cluster, port = self._context.cluster, entry.reply.source_port
         source, destination = map(cluster.endpoint, (entry.original.source, entry.reply.source))
         flow = Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(entry.protocol), port)
@@ -76,18 +103,17 @@ class OpenFlowAuditor:
             return  # only the proxy knows an HBONE peer's identity, and the true port
         flow = cluster.with_learnt_names(flow, is_open=True)
         for direction in Direction:
-            subject = flow.subject(direction).address
-            if subject not in subjects:
+            subject = flow.subject(direction)
+            if subject.address not in scope.subjects or not self._context.is_local(subject):  # its pod may have gone
                 continue
             answer = decide(cluster, flow, direction)
             if not answer.allowed:
-                continue  # it has been cut, and logged for that
+                continue  # it is cut, and logged for that
             has_finding = LoggedDecision(self._context, flow, direction, answer, by="table").has_audit_finding
-            if has_finding or (subject in enrolled and flow.mtls):
+            if has_finding or (subject.address in scope.enrolled and flow.mtls):
                 seen = _as_on_the_wire(flow, entry, namespaces)
                 if has_finding or seen.predates_enrolment:
-                    decision = LoggedDecision(self._context, flow, direction, answer, by="table", seen=seen)
-                    decision.log(entry.original.source_port, "open")
+                    yield LoggedDecision(self._context, flow, direction, answer, by="table", seen=seen)
 
 
 def _as_on_the_wire(flow: Flow, entry: ConntrackEntry, namespaces: Mapping[Address, NetworkNamespace]) -> Flow:

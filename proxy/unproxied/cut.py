@@ -6,9 +6,9 @@ proxy cuts the connections that it carries itself (see proxy/guards.py).
 Once a flow has had a reply, the node table accepts its packets with no decision, so a new rule does not touch it. When
 a policy turns to deny:
 
-1. The reconciler writes the new node table, so no more such flows can begin, and calls `cut_denied_flows`.
-2. That lists the node's conntrack entries for the addresses that have changed, and for the local pods whose policies
-   have. It calls `decide` again for each end of a flow that is a pod on this node.
+1. The reconciler writes the new node table, so no more such flows can begin, and calls `take_scope`. The scope has the
+   addresses that have changed, and the local pods whose policies have.
+2. It lists their conntrack entries for `cut_among`, which calls `decide` again for each end that is a pod on this node.
 3. If a TCP connection is denied, its socket in the local pod is destroyed. The local application gets ECONNABORTED and
    the far one gets a reset, at once, even if both are idle.
 4. The entry of a denied flow, of any protocol, gets CUT_LABEL. The node table (policy/nftables/hooks.py) then stops its
@@ -33,6 +33,7 @@ import functools
 import weakref
 from collections.abc import Collection, Iterable
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel.conntrack import Conntrack, ConntrackEntry, TcpState
@@ -60,52 +61,90 @@ from proxy.unproxied.policy_tracker import PolicyTracker
 from proxy.unproxied.sockets import local_ends, namespaces_by_address, open_sockets, read_sockets, socket_marks
 
 
+class CutScope(Struct):
+    """The flows that must be decided again. It is false if there are none."""
+
+    addresses: set[Address] = set()
+    vacated: set[Address] = set()  # those of them that have lost their pod
+    everything: bool = False
+    untracked_too: bool = False  # also the connections that conntrack never saw
+
+    def __bool__(self) -> bool:
+        return self.everything or bool(self.addresses)
+
+    @property
+    def ends(self) -> set[Address] | None:
+        """The argument for `Conntrack.entries`."""
+        return None if self.everything else self.addresses
+
+    def add(self, other: "CutScope") -> None:
+        self.addresses |= other.addresses
+        self.vacated |= other.vacated
+        self.everything |= other.everything
+        self.untracked_too |= other.untracked_too
+
+
 class FlowCutter:
-    """Works out which flows a change may affect, and sweeps the node's conntrack table for them."""
+    """Works out which flows a change may affect, and cuts the denied ones.
+
+    The methods that cut block, and the cluster must not change until they return.
+    """
 
     def __init__(self, view: NodeContext) -> None:
         self._context = view
         self._policies = PolicyTracker(view)
-        self._sweep_all = True  # any flow may be denied: at the start, after a gap, and after a sweep that failed
-        self._after_gap = False
+        self._owed = CutScope(everything=True)  # what the next scope must add: at the start, any flow may be denied
 
     def note_gap(self) -> None:
         """Note that the node table was missing or damaged for a while.
 
-        The next sweep then reviews every flow, and also looks for connections that conntrack never saw.
+        The next scope then has every flow, and also the connections that conntrack never saw.
         """
-        self._sweep_all = self._after_gap = True
+        self._owed.everything = self._owed.untracked_too = True
+
+    def take_scope(self, change: Change) -> CutScope:
+        """The flows that a change may have denied. Call it once the node table has the change."""
+        scope, self._owed = self._owed, CutScope()
+        scope.add(CutScope(change.addresses, change.vacated))
+        if scope.everything or change.policies:
+            scope.addresses.update(self._policies.refresh())
+        else:
+            self._policies.forget(change.addresses)  # cheaper than a refresh, which looks at every local pod
+        return scope
 
     def cut_denied_flows(
         self, sandboxes: Collection[Sandbox], change: Change, listed: Collection[ConntrackEntry] | None = None
     ) -> None:
-        """Cut the flows that are denied after this change. Call it once the node table has the change.
+        """Cut all the flows in a change's scope that are denied, in one call.
 
-        `listed` saves a walk of conntrack, if the flows of the change's addresses have been listed since then.
-        It blocks, and the cluster must not change until it returns.
+        `listed` saves a walk of conntrack, if the flows of the change's addresses have been listed since the node table
+        got the change.
         """
-        sweep_all, self._sweep_all = self._sweep_all, True  # it stays True if this call fails
-        affected = change.addresses
-        if sweep_all or change.policies:
-            affected, listed = affected.union(self._policies.refresh()), None
-        else:
-            self._policies.forget(affected)  # cheaper than a refresh, which looks at every local pod
-        if listed is not None:
-            self._sweep(sandboxes, self._conntrack.read_again(listed), change.vacated)
-        elif sweep_all or affected:
-            self._sweep(sandboxes, self._conntrack.entries(None if sweep_all else affected), change.vacated)
-        self._sweep_all = self._after_gap = False
+        scope = self.take_scope(change)
+        try:
+            if listed is not None and scope.ends == change.addresses:
+                self.cut_among(scope, sandboxes, self._conntrack.read_again(listed))
+            elif scope:
+                self.cut_among(scope, sandboxes, self._conntrack.entries(scope.ends))
+            if scope.untracked_too:
+                self.cut_untracked(sandboxes)
+        except OSError:
+            self._owed.add(scope)
+            raise
 
-    def _sweep(self, sandboxes: Collection[Sandbox], entries: Iterable[ConntrackEntry], vacated: set[Address]) -> None:
-        sweep = _Sweep(self._context, sandboxes, self._conntrack)
+    def cut_among(self, scope: CutScope, sandboxes: Collection[Sandbox], entries: Iterable[ConntrackEntry]) -> None:
+        """Cut those of these flows that are denied, and end those of the scope's vacated addresses."""
+        batch = _Batch(self._context, sandboxes, self._conntrack)
         for entry in entries:
-            if entry.original.source in vacated or entry.reply.source in vacated:
-                sweep.destroy_sockets(entry)
+            if entry.original.source in scope.vacated or entry.reply.source in scope.vacated:
+                batch.destroy_sockets(entry)
                 self._conntrack.delete(entry)
             elif entry.tcp_state not in (TcpState.TIME_WAIT, TcpState.CLOSED):
-                sweep.review(entry)
-        if self._after_gap:
-            sweep.review_untracked()
+                batch.review(entry)
+
+    def cut_untracked(self, sandboxes: Collection[Sandbox]) -> None:
+        """Cut the denied connections that conntrack never saw."""
+        _Batch(self._context, sandboxes, self._conntrack).review_untracked()
 
     @functools.cached_property
     def _conntrack(self) -> Conntrack:
@@ -114,17 +153,20 @@ class FlowCutter:
         return conntrack
 
 
-class _Sweep:
-    """One pass over the conntrack table. It caches what it looks up, so it must not outlive a change in the cluster."""
+class _Batch:
+    """Decides some flows again. It caches what it looks up, so it must not outlive a change in the cluster."""
 
     def __init__(self, context: NodeContext, sandboxes: Collection[Sandbox], conntrack: Conntrack) -> None:
         self._context = context
         self._conntrack = conntrack
         self._sandboxes = sandboxes
         self._endpoint = functools.cache(context.cluster.endpoint)
+        self._allowed: set[object] = set()  # each look-up is a flow of its own, so most UDP flows are alike
 
     def review(self, entry: ConntrackEntry) -> None:
         """Decide a tracked flow again, and cut it if it is denied."""
+        if entry.without_client_port() in self._allowed:
+            return
         # The source of the replies is the true server, after any Service's DNAT.
         source, destination = map(self._endpoint, (entry.original.source, entry.reply.source))
         if entry.has_label(NOT_KUBELET_LABEL):
@@ -159,6 +201,8 @@ class _Sweep:
             already_closed = bool(had_socket) and not any(had_socket)
             if not (flow.mtls or already_closed):  # the proxy logs the cut of a tunnel's connection
                 LoggedDecision(self._context, flow, *denial, by="table").log(entry.original.source_port, "cut")
+        elif not denial and flow.protocol is Protocol.UDP:  # for TCP, the socket's owner and state matter too
+            self._allowed.add(entry.without_client_port())
 
     def _review_handshake(self, entry: ConntrackEntry, flow: Flow) -> None:
         """Forget a denied SYN. The table then decides its retransmission, and drops or refuses it as the step asks."""
@@ -292,7 +336,7 @@ class _Sweep:
     def _is_tunnel(self, entry: ConntrackEntry) -> bool:
         return Mark.PROXY in socket_marks(entry, self._namespaces)
 
-    # Most sweeps find no flow to review, so these three are computed only when they are needed.
+    # Most batches need none of these three, so each is computed only when it is needed.
     @functools.cached_property
     def _namespaces(self) -> dict[Address, NetworkNamespace]:
         return namespaces_by_address(self._sandboxes)

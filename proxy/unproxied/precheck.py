@@ -71,7 +71,7 @@ def list_flows(addresses: Collection[Address], conntrack: Conntrack) -> list[Con
     try:
         flows = list(islice(conntrack.entries(addresses), _MAX_KEPT_FLOWS + 1))
     except OSError:
-        return None  # the sweep in cut.py will meet the same error, and the reconciler will report it
+        return None  # the sweep will meet the same error, and the reconciler will report it
     return flows if len(flows) <= _MAX_KEPT_FLOWS else None
 
 

@@ -43,22 +43,22 @@ def flag_file(path):
         path.unlink()
 
 
-class SlowCut:
-    """Makes a pass as long as on a node with very many flows. `patch` is for `start_patched_agent`."""
+class SlowPass:
+    """Makes a pass last, once it has written the tables. `patch` is for `start_patched_agent`."""
 
     def __init__(self, folder):
-        self._held, self._begun = folder / "cut held", folder / "cut begun"
+        self._held, self._begun = folder / "pass held", folder / "pass begun"
         self.patch = f"""
-import pathlib, time
-from proxy.unproxied.cut import FlowCutter
+import pathlib, trio
+from watchword.agent.passes import PassRunner
 
-def slow_cut(*given, cut=FlowCutter.cut_denied_flows):
-    while pathlib.Path({str(self._held)!r}).exists():
+async def slow_cut(runner, cut=PassRunner._cut, **options):
+    while runner._backlog.policies and pathlib.Path({str(self._held)!r}).exists():
         pathlib.Path({str(self._begun)!r}).touch()
-        time.sleep(0.01)
-    cut(*given)
+        await trio.sleep(0.01)
+    await cut(runner, **options)
 
-FlowCutter.cut_denied_flows = slow_cut
+PassRunner._cut = slow_cut
 """
 
     def held(self):

@@ -6,7 +6,7 @@ import pytest
 
 from proxy.limits import OWNER_WAIT
 from tests import manifests as m
-from tests.lab.other_agents import SlowCut, start_patched_agent
+from tests.lab.other_agents import SlowPass, start_patched_agent
 from tests.lab.site import FROM_CLIENT, SERVER, is_cut, talks, two_pods
 
 
@@ -39,14 +39,14 @@ def test_a_pod_whose_event_is_queued_behind_a_long_pass_is_not_taken_for_anonymo
     policy = m.identity_policy("shop/server", subject={"serviceAccounts": ["server"]}, ingress=rules)
     before = *two_pods("audit"), m.namespace("plain")
     site.apply(*before)
-    cutting = SlowCut(tmp_path)
-    start_patched_agent(site, "node-b", cutting.patch)
+    slow_pass = SlowPass(tmp_path)
+    start_patched_agent(site, "node-b", slow_pass.patch)
     listener = site.listen(SERVER, 8080)
     with site.agent_kept_ignorant("node-b") as tell, ThreadPoolExecutor(1) as threads:
-        with cutting.held():
+        with slow_pass.held():
             site.apply(*before, policy)
             tell()
-            cutting.wait_until_begun()
+            slow_pass.wait_until_begun()
             site.apply(*before, policy, m.pod("plain/late", "node-a"))
             tell()
             connecting = threads.submit(site.dial, "plain/late", SERVER, 8080, 40)

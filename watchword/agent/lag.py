@@ -1,6 +1,7 @@
 """Measuring how far enforcement is behind the source, and recording which quarantines are in force."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import trio
 
@@ -9,12 +10,20 @@ from policy.rules import Policy
 from watchword.kube import names
 
 
+class _Written(NamedTuple):
+    """The events that are in the tables, and wait for one sweep to cut their open flows."""
+
+    since: float | None  # the arrival of the oldest
+    quarantines: dict[str, str]
+
+
 class EnforcementLag:
-    """Follows events through three states: waiting for a pass, taken by one, and enforced. The reconciler calls it."""
+    """Follows events through four states: waiting for a pass, taken by one, written by it, and enforced once swept."""
 
     def __init__(self) -> None:
         self._waiting_since: float | None = None  # the arrival of the oldest event that no pass has taken
-        self._taken_since: float | None = None  # the arrival of the oldest event that is taken but not yet enforced
+        self._taken_since: float | None = None  # the arrival of the oldest event that is taken but not yet written
+        self._written: dict[int, _Written] = {}  # by the number of their sweep, in order
         self._last_lag = 0.0
         self._taken_quarantines: dict[str, str] = {}
         # The quarantines in force, by policy name, or None unless the last pass succeeded. Each value is the name of
@@ -24,7 +33,7 @@ class EnforcementLag:
     @property
     def backlog(self) -> float:
         """The age in seconds of the oldest event that is not yet enforced."""
-        oldest = self._waiting_since if self._taken_since is None else self._taken_since
+        oldest = _earliest(self._waiting_since, self._taken_since, *(each.since for each in self._written.values()))
         return 0.0 if oldest is None else trio.current_time() - oldest
 
     @property
@@ -34,7 +43,7 @@ class EnforcementLag:
 
     @property
     def has_unconfirmed_quarantines(self) -> bool:
-        """Whether `note_enforced` would confirm a quarantine that is not confirmed yet."""
+        """Whether a pass has taken a quarantine that is not confirmed yet."""
         return not self._taken_quarantines.items() <= (self.quarantines or {}).items()
 
     def note_arrival(self) -> None:
@@ -52,16 +61,36 @@ class EnforcementLag:
                 if isinstance(event, Policy) and event.ingress and not event.audit_only:
                     self._taken_quarantines[event.ref.name] = event.ingress[0].name
 
+    def note_written(self, sweep: int) -> None:
+        """The pass has succeeded, and its events are enforced once the sweep of this number has."""
+        earlier = self._written[sweep].since if sweep in self._written else None
+        self._written[sweep] = _Written(_earliest(earlier, self._taken_since), self._taken_quarantines.copy())
+        self._taken_since = None
+
+    def note_swept(self, sweep: int) -> None:
+        """The sweeps up to this number have succeeded."""
+        for number in [number for number in self._written if number <= sweep]:
+            since, self.quarantines = self._written.pop(number)
+            if since is not None:
+                self._last_lag = trio.current_time() - since
+        if self.quarantines:  # a later pass may have lifted one
+            self.quarantines = dict(self.quarantines.items() & self._taken_quarantines.items())
+
     def note_enforced(self) -> None:
-        """The pass has succeeded."""
-        if self._taken_since is not None:
-            self._last_lag, self._taken_since = trio.current_time() - self._taken_since, None
-        self.quarantines = self._taken_quarantines.copy()
+        """The pass has succeeded, and needs no sweep. The agent itself uses `note_written`."""
+        self.note_written(0)
+        self.note_swept(0)
 
     def note_fault(self) -> None:
-        """The pass has failed, so what earlier passes enforced may not hold."""
+        """A pass or a sweep has failed, so what earlier ones enforced may not hold."""
+        self._taken_since = _earliest(self._taken_since, *(each.since for each in self._written.values()))
+        self._written.clear()
         self.quarantines = None
 
     def note_left_to_another(self) -> None:
         """The pass has ended, and enforcing its events is up to the agent that is in charge."""
         self._taken_since = None
+
+
+def _earliest(*times: float | None) -> float | None:
+    return min((time for time in times if time is not None), default=None)

@@ -7,7 +7,7 @@ events, it only cuts.
     review           the proxy decides its open connections again, and aborts those that are denied
     capture (full)   survey the local pods, and capture those that are enrolled
     write the table  bring the node table up to date, and the tables of the pods that have their own (proxy/pod_tables/)
-    cut and audit    cut the denied flows that no proxy carries, and log the open ones that an audited policy would deny
+    cut              ask for a sweep (sweeper.py), which cuts the denied flows that no proxy carries, after the pass
     release (full)   take capture out of the pods that are gone or are not enrolled
 
 When a policy turns to deny on an open connection, the stage that ends it depends on who carries it:
@@ -15,8 +15,8 @@ When a policy turns to deny on an open connection, the stage that ends it depend
 - A proxied connection has a guard (proxy/guards.py). In *review*, `NodeProxy.review` has each pod's `Authorizer` decide
   again, and the guard of a denied connection aborts it. Both applications get a reset.
 - Any other flow (UDP, SCTP, or TCP that no proxy carries) is policed by the node table, which lets an established flow
-  pass. So *write the table* stops only new flows. In *cut*, `FlowCutter` (proxy/unproxied/cut.py) decides the tracked
-  flows again. For a denied one it destroys the local pod's TCP socket, and labels the flow for the table to block.
+  pass. So *write the table* stops only new flows. In the sweep, `FlowCutter` (proxy/unproxied/cut.py) decides the
+  tracked flows again. For a denied one it destroys the local pod's TCP socket, and labels it for the table to block.
 
 The order matters:
 
@@ -25,19 +25,17 @@ The order matters:
   out only after the table has stopped relying on it.
 - Flows are cut after the table is written. In the other order, a denied flow could begin in between and stay open.
 
-A connect to an address that its pod has just looked up cannot wait for a pass, since *cut* takes seconds on a node with
-many flows. So `write_looked_up` may run beside any stage, and waits only while one of its tables is written.
+A connect to an address that its pod has just looked up cannot wait for a pass, since a full one can take seconds on a
+node with many pods. So `write_looked_up` may run beside any stage, and waits only while one of its tables is written.
 
 If a stage raises, the later ones are skipped. The change stays in the backlog, so the next pass enforces it.
 """
 
 import time
-from collections.abc import Collection
 from typing import NamedTuple
 
 import trio
 
-from kernel.conntrack import ConntrackEntry
 from policy.addresses import Address
 from policy.events import Change, Event
 from policy.nftables.node_facts import NodeFacts
@@ -47,11 +45,10 @@ from proxy.node import NodeProxy
 from proxy.node_context import NodeContext
 from proxy.pod_tables.node import PodTables
 from proxy.sandbox import Sandbox
-from proxy.unproxied.audit import OpenFlowAuditor
-from proxy.unproxied.cut import FlowCutter
 from proxy.unproxied.precheck import FlowPrecheck
 from watchword.agent.kernel_check import kernel_facts
 from watchword.agent.local_pods import LocalPods, NodeSurvey
+from watchword.agent.sweeper import FlowSweeper
 
 
 class PassResult(NamedTuple):
@@ -85,7 +82,9 @@ class PassRunner:
         precheck: FlowPrecheck,
         pod_tables: PodTables,
         learner: NameLearner,
+        sweeper: FlowSweeper,
     ) -> None:
+        self._sweeper = sweeper
         self._pod_tables = pod_tables
         self._learner = learner
         self._context = context
@@ -94,8 +93,6 @@ class PassRunner:
         self._precheck = precheck
         self._programmer = Programmer(context.cluster)
         self._writing_node_table = trio.Lock()
-        self._cutter = FlowCutter(context)
-        self._auditor = OpenFlowAuditor(context)
         self._facts = NodeFacts(context.node)  # from the last full pass, which the first pass always is
         # The changes that the table and the open flows have yet to follow. It starts with every policy, since anything
         # may have changed while no agent was running.
@@ -104,7 +101,7 @@ class PassRunner:
         self.stopwatch = Stopwatch()
 
     async def run(self, events: list[Event], *, cut_all_now: bool) -> PassResult:
-        """Run a pass. With `cut_all_now`, it also cuts for the changes on which the precheck has yet to answer."""
+        """Run a pass. With `cut_all_now`, its sweep leaves no denied flow to the precheck or to a pod table."""
         self.stopwatch = Stopwatch()
 
         # Index
@@ -115,7 +112,7 @@ class PassRunner:
         if survey and not events and self._backlog == Change():  # for the precheck, or for names that were learnt
             if self._context.cluster.learnt_names.has_changes:
                 await self._write_tables(survey)
-            await self._cut(survey.sandboxes, everything=False, doubtful_too=cut_all_now)
+            await self._cut(everything=False, doubtful_too=cut_all_now)
             return PassResult(surveyed=False, fault=survey.fault)
 
         # Review. It must happen even if the file of attachments cannot be written, since the model has changed.
@@ -128,6 +125,7 @@ class PassRunner:
         # Capture
         if survey is None:
             survey = await self._local_pods.survey()
+            self._sweeper.sandboxes = survey.sandboxes
             self.stopwatch.lap("survey")
             self._facts = await self._capture(survey)
             await self._pod_tables.select(survey.sandboxes)
@@ -145,9 +143,7 @@ class PassRunner:
         self._context.announce_change()
 
         # Cut
-        await self._cut(survey.sandboxes, everything=is_full or change.policies, doubtful_too=cut_all_now)
-        if cut_all_now:
-            await self._pod_tables.wait_for_reviews()
+        await self._cut(everything=is_full or change.policies, doubtful_too=cut_all_now)
 
         # Release
         if is_full:
@@ -177,7 +173,7 @@ class PassRunner:
         """Make the next pass a full one that writes the whole table and decides every flow. Call it between passes."""
         self._local_pods.forget_survey()
         self._programmer.forget()
-        self._cutter.note_gap()
+        self._sweeper.note_gap()
         self._backlog.add(Change(policies=True))
 
     def reset_backlog(self) -> None:
@@ -231,31 +227,19 @@ class PassRunner:
         commit()
         self.stopwatch.lap("kernel")
 
-    async def _cut(self, sandboxes: Collection[Sandbox], *, everything: bool, doubtful_too: bool) -> None:
-        """Cut the unproxied flows that are denied, and empty the backlog.
+    async def _cut(self, *, everything: bool, doubtful_too: bool) -> None:
+        """Cut the unproxied flows that are denied, or ask for a sweep that does, and empty the backlog.
 
-        A change to other nodes' pods seldom concerns a flow here, and finding out takes longer than a pass. So unless
-        `everything` is to be done now, the precheck finds out in the background, and asks for a pass if there is one.
+        A change to other nodes' pods seldom concerns a flow here. So unless `everything` is to be swept, the precheck
+        finds out in the background, and asks for a pass if there is one. Those few flows wait for no long sweep.
         """
         prechecked, flows = self._precheck.take_with_flows(doubtful_too=doubtful_too)
         if everything or flows is None:
             self._backlog.add(prechecked)
-            await self._cut_and_audit(sandboxes)
+            self._sweeper.request(self._backlog, with_pod_tables=doubtful_too)
         else:
             self._precheck.submit(self._backlog)
             self._backlog = prechecked  # so that the next pass has it if this one fails
             if flows:
-                await self._cut_denied(sandboxes, prechecked, flows)
+                await self._sweeper.cut_listed(prechecked, flows)
         self._backlog = Change()
-
-    async def _cut_and_audit(self, sandboxes: Collection[Sandbox]) -> None:
-        """Walk conntrack for the backlog's denied flows, and log those that an audited policy would deny."""
-        if self._backlog.addresses or self._backlog.policies:
-            await self._cut_denied(sandboxes, self._backlog)
-            await trio.to_thread.run_sync(self._auditor.audit, sandboxes)
-
-    async def _cut_denied(
-        self, sandboxes: Collection[Sandbox], change: Change, listed: Collection[ConntrackEntry] | None = None
-    ) -> None:
-        await self._learner.catch_up_all()
-        await trio.to_thread.run_sync(self._cutter.cut_denied_flows, sandboxes, change, listed)

@@ -1,10 +1,11 @@
 """Keeping the node in line with the cluster: when a pass runs, and who waits for it.
 
-The reconciler works in passes, one at a time. It is in three files:
+The reconciler works in passes, one at a time. It is in four files:
 
     reconciler.py   this one, which schedules the passes, and is all that the rest of the agent calls
     passes.py       what one pass does, stage by stage. Read it to see how a new Deny reaches an open connection
     local_pods.py   the survey: the node's own pods, their network namespaces and their links
+    sweeper.py      deciding the open flows again, which a pass asks for and does not wait for
 
 The source (the API server, or files) calls `submit` with events, which only queues them. A pass takes everything that
 is queued, so a burst of events costs one pass. No pass runs before the first `submit`, which brings the whole cluster.
@@ -18,8 +19,8 @@ the survey depends on, or if a survey is due. One is due:
     within 1 s    after a pass that failed, or that left a pod uncaptured, undiscovered, unwatched or draining
     within 10 s   after a quick pass, since a sandbox or a bridge can change with no event (30 s on a large node)
 
-A pass that fails sets `fault`, which makes the agent unready. The rules that were in force stay in force, and the next
-pass does what the failed one left undone.
+A pass or a sweep that fails sets `fault`, which makes the agent unready. The rules that were in force stay in force,
+and the next one does what the failed one left undone.
 
 Only the agent that is in charge of the node may write to it. `NodeOwnership` decides that, and says so by calling
 `take_charge` and `stand_aside`. In any other agent, a pass only updates the cluster model and tells the proxy.
@@ -55,6 +56,7 @@ from watchword.agent.lag import EnforcementLag
 from watchword.agent.local_pods import LocalPods
 from watchword.agent.passes import PassRunner
 from watchword.agent.protocol import STARTING
+from watchword.agent.sweeper import FlowSweeper
 
 _AT_ONCE = -math.inf
 _RETRY_INTERVAL, _POLL_INTERVAL = 1.0, 0.01
@@ -69,7 +71,7 @@ log = structlog.get_logger()
 class Reconciler:
     """Queues the cluster's events, and runs the passes that enforce them.
 
-    Only its own task changes the cluster model. A worker thread that this task waits for may therefore read the model.
+    Only a pass changes the cluster model. A worker thread may therefore read it while its own task holds `writing`.
     """
 
     def __init__(
@@ -91,7 +93,11 @@ class Reconciler:
         self._unknown_addresses = UnknownAddresses(view, self.learner, self._write_looked_up)
         view.read_look_ups, view.answer_unknown_address = self.learner.catch_up, self._unknown_addresses.answer
         view.wait_for_queued_pods = self._wait_for_queued_pods
-        self._runner = PassRunner(view, proxy, self._local_pods, self._precheck, self.pod_tables, self.learner)
+        self.writing = trio.Lock()  # held during a pass, and by anyone else who writes to the kernel between passes
+        self._sweeper = FlowSweeper(view, self.learner, self.pod_tables, self.writing)
+        self._runner = PassRunner(
+            view, proxy, self._local_pods, self._precheck, self.pod_tables, self.learner, self._sweeper
+        )
         self._events: list[Event] = []
         self._events_taken = trio.Event()  # its waiters wake once a pass has applied those events to the model
         self._synced = trio.Event()  # set by the first `submit`
@@ -103,8 +109,9 @@ class Reconciler:
         self._writes_beside_passes = 0  # of looked-up addresses, which do not wait for `writing`
         self._table_damaged = False
         self.obstacle: str | None = None  # why this node must be left alone. While set, each pass fails with it
-        self.writing = trio.Lock()  # held during a pass, and by anyone else who writes to the kernel between passes
-        self.fault: str | None = STARTING  # why the last pass failed, or None if it succeeded
+        self._pass_fault: str | None = STARTING
+        self._ready_seconds: dict[str, float] = {}  # the stages of the pass that has ended the last fault
+        self.fault: str | None = STARTING  # why the last pass or the last sweep failed, or None if both succeeded
         self.progress = EnforcementLag()
 
     # Asking for a pass
@@ -118,9 +125,10 @@ class Reconciler:
         self._request_pass()
 
     async def enforce(self) -> None:
-        """Run a full pass that covers every event and attachment so far. Afterwards, `fault` says if it failed."""
+        """Run a full pass that covers every event and attachment so far, and its sweep. `fault` says if one failed."""
         self.survey_now()
         await self.wait_for_pass()
+        await self._sweeper.wait()
 
     async def wait_for_pass(self) -> None:
         """Wait until a pass that starts after this call has ended. This does not ask for one."""
@@ -199,6 +207,7 @@ class Reconciler:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._precheck.run)
+            nursery.start_soon(self._sweeper.run, self._after_sweep, self.survey_now)
             nursery.start_soon(self._unknown_addresses.run)
             await nursery.start(self.learner.run)
             if self._proxy.service:
@@ -223,8 +232,8 @@ class Reconciler:
                 try:
                     fault = await self._run_pass()
                 except (OSError, NftablesError) as error:
-                    fault = f"the node could not be brought up to date: {error}"
-            self._set_fault(fault)
+                    fault = _fault_of(error)
+            self._after_pass(fault)
             this_pass_ended.set()
             if fault or self._proxy.unsettled or self._local_pods.discovery.unsettled or self.learner.failures:
                 self._survey_within(_RETRY_INTERVAL)
@@ -234,7 +243,7 @@ class Reconciler:
                 await self._pass_requested.wait()
 
     async def _run_pass(self) -> str | None:
-        """Give the queued events to the runner. Returns the new value of `fault`."""
+        """Give the queued events to the runner. Returns why the pass has failed, if it has."""
         events, self._events = self._events, []
         self._events_taken.set()
         self._events_taken = trio.Event()
@@ -243,15 +252,15 @@ class Reconciler:
         if self.obstacle or not self._may_write:
             self._runner.run_read_only(events)
             self.progress.note_left_to_another()
-            return self.obstacle or self.fault
+            return self.obstacle or self._pass_fault
 
         if self._table_damaged:
             self._table_damaged = False
             self._runner.note_table_damaged()
-        if self.fault or trio.current_time() >= survey_due:
+        if self._pass_fault or trio.current_time() >= survey_due:
             self._local_pods.forget_survey()
-        # A caller of `enforce` counts on every denied flow being cut by the end of this pass. So does the operator
-        # who is told that this node enforces a quarantine.
+        # A caller of `enforce` counts on every denied flow being cut once the sweep has ended. So does the
+        # operator who is told that this node enforces a quarantine.
         cut_all_now = survey_due == _AT_ONCE or self.progress.has_unconfirmed_quarantines
         result = await self._runner.run(events, cut_all_now=cut_all_now)
         if result.surveyed:
@@ -262,18 +271,34 @@ class Reconciler:
             self._survey_within(self._survey_delay)
         is_confirmed = self._proxy.service is None or await self._proxy.service.confirm()
         if is_confirmed and not result.fault:
-            self.progress.note_enforced()
+            self.progress.note_written(self._sweeper.last_requested)
         return result.fault
 
-    def _set_fault(self, fault: str | None) -> None:
+    def _after_pass(self, fault: str | None) -> None:
+        if fault:
+            self.progress.note_fault()
+        elif self._pass_fault:
+            self._ready_seconds = self._runner.stopwatch.seconds
+        self._pass_fault = fault
+        self._report()
+
+    def _after_sweep(self) -> None:
+        if self._sweeper.error:
+            self.progress.note_fault()
+        self._report()
+
+    def _report(self) -> None:
+        """Bring `progress` and `fault` up to date."""
+        self.progress.note_swept(self._sweeper.last_succeeded)
+        fault = self._pass_fault or (_fault_of(self._sweeper.error) if self._sweeper.error else None)
+        if not (fault or self._sweeper.last_succeeded):
+            return  # an agent is not ready before its first sweep, since any open flow may be denied
         if fault and fault != self.fault:
             log.error("not ready", reason=fault)
         elif self.fault and not fault:
-            log.info("ready", seconds=self._runner.stopwatch.seconds)
+            log.info("ready", seconds=self._ready_seconds)
         if self.fault == STARTING and fault != STARTING:
             gc_tuning.settle()
-        if fault:
-            self.progress.note_fault()
         self.fault = fault
 
     async def _write_looked_up(self, sandbox: Sandbox, addresses: set[Address]) -> None:
@@ -300,3 +325,7 @@ class Reconciler:
 
     def _survey_within(self, seconds: float) -> None:
         self._survey_due = min(self._survey_due, trio.current_time() + seconds)
+
+
+def _fault_of(error: Exception) -> str:
+    return f"the node could not be brought up to date: {error}"

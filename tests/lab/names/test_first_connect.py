@@ -14,7 +14,7 @@ import pytest
 
 from tests.lab.names.resolver import DNS_ADDRESS
 from tests.lab.names.world import NAME, World, allow_names
-from tests.lab.other_agents import SlowCut, flag_file, start_patched_agent
+from tests.lab.other_agents import SlowPass, flag_file, start_patched_agent
 from tests.lab.site import CLIENT, PATIENCE, eventually, is_cut, sites, talks, udp
 
 # Each fault lasts while a file of its name exists.
@@ -32,7 +32,7 @@ async def late_read(*given):
     await read(*given)
 
 def short_learn(learner, watch, seconds):
-    learn(learner, watch, 0 if (folder / "no time to catch up").exists() else seconds)
+    return learn(learner, watch, 0 if (folder / "no time to catch up").exists() else seconds)
 
 def refused_change(writer, removed, added):
     if (folder / "refused elements").exists() and "198.51.100." in str(added):
@@ -49,8 +49,8 @@ def world(request, tmp_path_factory):
     with sites() as start:
         world = World(start(datapath=request.param), None)
         world.faults = tmp_path_factory.mktemp("faults")
-        world.cutting = SlowCut(world.faults)
-        start_patched_agent(world.site, "node-a", world.cutting.patch + FAULTS.format(folder=str(world.faults)))
+        world.slow_pass = SlowPass(world.faults)
+        start_patched_agent(world.site, "node-a", world.slow_pass.patch + FAULTS.format(folder=str(world.faults)))
         yield world
 
 
@@ -61,9 +61,9 @@ def fault(world, name):
 @contextmanager
 def during_a_long_pass(world):
     """The lab is busy meanwhile, so make any sockets before."""
-    with ThreadPoolExecutor() as threads, world.cutting.held():
+    with ThreadPoolExecutor() as threads, world.slow_pass.held():
         applying = threads.submit(world.apply, allow_names(NAME, "other.example.com"))
-        world.cutting.wait_until_begun()
+        world.slow_pass.wait_until_begun()
         yield
     applying.result()
 
@@ -98,7 +98,7 @@ def test_a_connect_that_comes_before_the_agent_has_read_the_answer_is_not_lost(w
     assert receiver.recv(100) == b"first"
 
 
-def test_a_first_connect_does_not_wait_while_open_flows_are_decided_again(world):
+def test_a_first_connect_does_not_wait_for_a_pass(world):
     site = world.site
     world.apply(allow_names(NAME))
     address = world.host(NAME)

@@ -1,16 +1,20 @@
 """Which events make which transactions. The kernel is left out: tests/lab shows what the transactions do."""
 
 import threading
+from contextlib import contextmanager
 from ipaddress import ip_address
 
 import pytest
 import trio
+import trio.testing
 
 from identity.authority import CertificateAuthority
 from identity.keyring import Keyring
 from identity.signer import EmbeddedSigner
 from kernel import nftables
+from kernel.conntrack import Conntrack
 from policy.cluster import Cluster
+from policy.events import Deleted
 from proxy.fairness import NodeBudget, Quotas
 from proxy.links.service import RelayService
 from proxy.node import NodeProxy
@@ -33,6 +37,21 @@ class Node:
         self.proxy = NodeProxy(context, keyring, PythonRelay(), NodeBudget(Quotas()))
         self.reconciler = Reconciler(context, self.proxy, Attachments(folder / "attachments"), None)
         self.scripts, self.swept = [], set()
+        self.may_list = threading.Event()
+        self.may_list.set()
+
+    def list_flows(self, addresses):
+        self.may_list.wait(15)
+        self.swept.update(addresses or ())
+        yield from ()
+
+    @contextmanager
+    def sweeps_held(self):
+        self.may_list.clear()
+        try:
+            yield
+        finally:
+            self.may_list.set()
 
     async def transactions(self, *documents):
         """Each comes as an event of its own, as from a watch."""
@@ -40,6 +59,8 @@ class Node:
         for document in documents:
             self.reconciler.submit([manifest_of(document).object])
         await self.reconciler.wait_for_pass()
+        if self.may_list.is_set():
+            await self.reconciler._sweeper.wait()
         assert self.reconciler.fault is None
         return self.scripts.copy()
 
@@ -58,6 +79,7 @@ async def node(tmp_path, monkeypatch, nursery):
     monkeypatch.setattr(
         FlowCutter, "cut_denied_flows", lambda _, sandboxes, change, listed=None: node.swept.update(change.addresses)
     )
+    monkeypatch.setattr(Conntrack, "entries", lambda _, addresses: node.list_flows(addresses))
     monkeypatch.setattr(precheck, "list_flows", lambda addresses, conntrack: [])
     monkeypatch.setattr(gc_tuning, "settle", lambda: None)
     await nursery.start(node.proxy.run)
@@ -133,6 +155,48 @@ async def test_a_quarantine_is_confirmed_only_once_the_pod_tables_have_cut_its_f
     assert node.reconciler.progress.quarantines == dict.fromkeys(account.policy_names, "since now")
     await node.transactions(m.network_policy("a/other"))  # no other change waits for them
     assert confirmed_meanwhile == [{}]
+
+
+async def test_a_change_counts_as_enforced_only_once_it_is_swept(node):
+    progress, account = node.reconciler.progress, Account("a", "db")
+    with node.sweeps_held():
+        assert await node.transactions(*policies_for(account, "since now"))
+        assert await node.transactions(m.pod("b/new", "there", "10.244.2.77"))
+        assert progress.quarantines == {}
+        assert progress.backlog > 0
+    await node.reconciler.enforce()
+    assert progress.quarantines == dict.fromkeys(account.policy_names, "since now")
+    assert progress.backlog == 0
+
+
+async def test_a_quarantine_that_is_lifted_during_its_sweep_is_never_confirmed(node, monkeypatch):
+    async def wait_for_reviews():
+        confirmed_meanwhile.append(node.reconciler.progress.quarantines)
+
+    confirmed_meanwhile, policies = [], policies_for(Account("a", "db"), "since now")
+    monkeypatch.setattr(node.reconciler.pod_tables, "wait_for_reviews", wait_for_reviews)
+    with node.sweeps_held():
+        await node.transactions(*policies)
+        node.reconciler.submit(Deleted(manifest_of(policy).object.ref) for policy in policies)
+        await node.reconciler.wait_for_pass()
+    await node.reconciler.enforce()
+    assert confirmed_meanwhile[:2] == [{}, {}]
+
+
+async def test_an_agent_does_not_stand_aside_while_it_sweeps(node, nursery):
+    async def stand_aside():
+        await node.reconciler.stand_aside()
+        stood_aside.set()
+
+    stood_aside = trio.Event()
+    with node.sweeps_held():
+        await node.transactions(m.network_policy("a/other", "db"))
+        nursery.start_soon(stand_aside)
+        await node.reconciler.wait_for_pass()
+        await trio.testing.wait_all_tasks_blocked()
+        assert not stood_aside.is_set()
+    with trio.fail_after(15):
+        await stood_aside.wait()
 
 
 async def test_a_pass_that_fails_is_retried_with_no_further_event(node, monkeypatch):

@@ -1,0 +1,143 @@
+"""Deciding the node's open flows again after a change, in the background.
+
+A node may track hundreds of thousands of flows, DNS look-ups among them, and any pod can make more. To decide them all
+takes seconds, and the next change must not wait for that. So a pass only asks for a *sweep*. The sweep lists flows
+while passes go on, and decides each batch between two passes, when the cluster model does not change.
+
+One sweep runs at a time, and is never started over, so constant change cannot keep it from ending. Its later batches
+may meet a newer model than its earlier ones. That is safe, because the pass that changed the model asks for the next
+sweep.
+"""
+
+from collections.abc import Callable, Collection
+from contextlib import closing
+from functools import partial
+from itertools import islice
+from typing import NoReturn
+
+import trio
+
+from kernel.conntrack import Conntrack, ConntrackEntry
+from kernel.inet import Address
+from policy.events import Change
+from proxy.dns.learner import NameLearner
+from proxy.node_context import NodeContext
+from proxy.pod_tables.node import PodTables
+from proxy.sandbox import Sandbox
+from proxy.unproxied.audit import AuditScope, OpenFlowAuditor
+from proxy.unproxied.cut import CutScope, FlowCutter
+
+# A pass waits for one batch at most. After a long pass the batch is larger, so that passes cannot starve the sweep.
+_MIN_BATCH, _MAX_BATCH, _FLOWS_PER_SECOND_WAITED = 250, 5000, 5000
+_RETRY_INTERVAL = 1.0
+
+
+class _Sweep:
+    """What one sweep has to do. It gathers all the requests that come before it starts."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.wanted, self.ended = trio.Event(), trio.Event()
+        self.cut, self.audit = CutScope(), AuditScope()
+        self.waits_for_pod_tables = False
+
+
+class FlowSweeper:
+    """Cuts the denied flows that no proxy carries, and logs the open ones that an audited policy would deny."""
+
+    def __init__(self, context: NodeContext, learner: NameLearner, pod_tables: PodTables, writing: trio.Lock) -> None:
+        """`writing` must be held during each pass."""
+        self._learner = learner
+        self._pod_tables = pod_tables
+        self._writing = writing
+        self._cutter = FlowCutter(context)
+        self._auditor = OpenFlowAuditor(context)
+        self._next = _Sweep(1)
+        self._last_requested: _Sweep | None = None
+        self.sandboxes: Collection[Sandbox] = ()  # as the last survey found them
+        self.last_succeeded = 0  # the number of a sweep. It has also done the work of any earlier one that failed
+        self.error: OSError | None = None  # why the last sweep failed
+
+    @property
+    def last_requested(self) -> int:
+        """The number of the sweep that covers every request so far."""
+        return self._last_requested.number if self._last_requested else 0
+
+    def note_gap(self) -> None:
+        """Note that the node table was missing or damaged for a while, so that the next request is for every flow."""
+        self._cutter.note_gap()
+
+    def request(self, change: Change, *, with_pod_tables: bool) -> None:
+        """Ask for a sweep, if a change needs one. Call it in a pass, once the node table has the change.
+
+        With `with_pod_tables`, the sweep does not end before the pod tables have cut their denied flows too.
+        """
+        sweep = self._next
+        sweep.waits_for_pod_tables |= with_pod_tables
+        if change.addresses or change.policies:
+            sweep.cut.add(self._cutter.take_scope(change))
+            sweep.audit.add(self._auditor.take_scope())
+        if sweep.waits_for_pod_tables or sweep.cut or sweep.audit:
+            self._last_requested = sweep
+            sweep.wanted.set()
+
+    async def cut_listed(self, change: Change, listed: Collection[ConntrackEntry]) -> None:
+        """Cut the denied ones of a few flows at once, ahead of any sweep. Call it in a pass."""
+        await self._learner.catch_up_all()
+        await trio.to_thread.run_sync(self._cutter.cut_denied_flows, self.sandboxes, change, listed)
+
+    async def wait(self) -> None:
+        """Wait until the sweeps that have been asked for so far have succeeded or failed."""
+        if self._last_requested:
+            await self._last_requested.ended.wait()
+
+    async def run(self, on_end: Callable[[], None], request_pass: Callable[[], None]) -> NoReturn:
+        """`on_end` is called after each sweep. One that fails is done again only once a full pass asks for it.
+
+        So an agent that has stood aside, and runs no such pass, leaves the node alone.
+        """
+        with closing(Conntrack()) as conntrack:
+            while True:
+                await self._next.wanted.wait()
+                sweep, self._next = self._next, _Sweep(self._next.number + 1)
+                try:
+                    await self._carry_out(sweep, conntrack)
+                    self.last_succeeded, self.error = sweep.number, None
+                except OSError as error:
+                    self.error = error
+                    self._next.cut.add(sweep.cut)
+                    self._next.audit.add(sweep.audit)
+                    self._next.waits_for_pod_tables |= sweep.waits_for_pod_tables
+                on_end()
+                sweep.ended.set()
+                if self.error:
+                    await trio.sleep(_RETRY_INTERVAL)
+                    request_pass()
+
+    async def _carry_out(self, sweep: _Sweep, conntrack: Conntrack) -> None:
+        if sweep.cut:
+            await self._walk(conntrack, sweep.cut.ends, partial(self._cutter.cut_among, sweep.cut))
+        if sweep.cut.untracked_too:
+            async with self._writing:
+                await trio.to_thread.run_sync(self._cutter.cut_untracked, self.sandboxes)
+        if sweep.audit:
+            await self._walk(conntrack, sweep.audit.subjects, partial(self._auditor.audit_among, sweep.audit))
+        if sweep.waits_for_pod_tables:
+            await self._pod_tables.wait_for_reviews()
+
+    async def _walk(
+        self,
+        conntrack: Conntrack,
+        ends: Collection[Address] | None,
+        decide: Callable[[Collection[Sandbox], list[ConntrackEntry]], None],
+    ) -> None:
+        """Give the flows of these addresses, or all flows, to `decide`, one batch at a time and in a worker thread."""
+        size = _MIN_BATCH
+        with closing(conntrack.entries(ends)) as entries:
+            while batch := await trio.to_thread.run_sync(list[ConntrackEntry], islice(entries, size)):
+                await self._learner.catch_up_all()  # a flow may have begun before its DNS answer was read
+                asked_at = trio.current_time()
+                async with self._writing:
+                    waited = trio.current_time() - asked_at
+                    await trio.to_thread.run_sync(decide, self.sandboxes, batch)
+                size = min(_MIN_BATCH + int(_FLOWS_PER_SECOND_WAITED * waited), _MAX_BATCH)
