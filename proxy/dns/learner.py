@@ -36,7 +36,7 @@ from proxy.sandbox import Sandbox
 
 # For how long one pod's answers may keep the event loop from all else.
 _SECONDS_PER_TURN, _SECONDS_TO_CATCH_UP = 0.002, 0.2
-# A pod that repeats its look-ups would wake the agent for each packet. A connect does not wait for this pause.
+# The pause after answers that change nothing, or each repeated look-up would wake the agent. No connect waits for it.
 _PAUSE_AFTER_REPEATS = 0.02
 _TICK, _COLLECTION_INTERVAL = 0.5, 60.0
 

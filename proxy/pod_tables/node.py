@@ -199,6 +199,9 @@ class PodTables:
         for ref, reason in failures.items() - self.failures.items():
             log.error("pod table not written", pod=str(ref), reason=reason)
         self.failures = failures
+        if any(cluster.endpoint(address).pod for address in change.addresses):
+            for managed in list(self._tables.values()):
+                await managed.reviewer.end_inherited_flows()
 
     async def write_names(self, namespace: NetworkNamespace, change: Change) -> bool:
         """Update one pod's sets of looked-up addresses, at any time. False if its table must first be written whole."""
@@ -208,10 +211,13 @@ class PodTables:
         return managed is None or managed.table.compiler is not None
 
     async def wait_for_reviews(self) -> None:
-        """Wait until the flows that the updates so far have denied are cut, or until the tasks are stopped."""
-        for managed in list(self._tables.values()):
+        """Wait until the flows that the updates so far have denied are cut, or until the tasks are stopped.
+
+        Passes go on meanwhile. One may remove a table, whose review then never ends.
+        """
+        for namespace, managed in list(self._tables.items()):
             review = managed.reviewer.last_requested
-            while review and self._nursery and not review.done.is_set():
+            while review and self._nursery and self._tables.get(namespace) is managed and not review.done.is_set():
                 with trio.move_on_after(_POLL_INTERVAL):
                     await review.done.wait()
 

@@ -1,6 +1,7 @@
 """Reviewing one pod's open flows after a change, in the background, since listing them takes longer than a pass."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
@@ -36,7 +37,7 @@ class FlowReviewer:
         self._table = table
         self._limit = limit
         self._slots = slots
-        self._next = Review()
+        self._current, self._next = Review(), Review()
         self.last_requested: Review | None = None
 
     def request(self, vacated: Collection[Address] = (), *, audit: bool = False) -> None:
@@ -50,13 +51,27 @@ class FlowReviewer:
         """Ask for a review only to trim the table's peers. No pass needs to wait for that one."""
         self._next.wanted.set()
 
+    async def end_inherited_flows(self) -> None:
+        """End now the flows with a vacated address that has a new pod. A later review would end that pod's too."""
+        vacated, inputs = self._current.vacated | self._next.vacated, self._table.inputs
+        reused = {address for address in vacated if self._context.cluster.endpoint(address).pod}
+        if not (reused and inputs):
+            return
+        with suppress(OSError):  # the review then ends them, or reports the error
+            flows = [flow for flow in await list_flows(self._table.sandbox) if flow.peer in reused]
+            await review_flows(self._context, self._table.sandbox, inputs, flows, reused, audit=False)
+            self._current.vacated -= reused
+            self._next.vacated -= reused
+
     async def run(self) -> NoReturn:
         while True:
             await self._next.wanted.wait()
             try:
                 async with self._slots:
-                    review, self._next = self._next, Review()
+                    review = self._current = self._next
+                    self._next = Review()
                     await self._carry_out(review)
+                self._current = Review()
                 self._table.review_error = None
             except OSError as error:
                 if self._table.review_error != str(error):

@@ -7,7 +7,7 @@ The flows come from conntrack, so tunnels are among them, busy or idle. A tunnel
 tunnel's source port and not the application's.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import closing
 
 from msgspec import Struct
@@ -74,14 +74,20 @@ class OpenFlowAuditor:
         """Take the scope and log all of it, in one call. The agent itself uses `audit_among`."""
         if scope := self.take_scope():
             with closing(Conntrack()) as conntrack:
-                self.audit_among(scope, sandboxes, conntrack.entries(scope.subjects))
+                self.audit_among(scope, sandboxes, local_addresses(), conntrack.entries(scope.subjects))
 
-    def audit_among(self, scope: AuditScope, sandboxes: Collection[Sandbox], entries: Iterable[ConntrackEntry]) -> None:
+    def audit_among(
+        self,
+        scope: AuditScope,
+        sandboxes: Collection[Sandbox],
+        node_addresses: Container[Address],
+        entries: Iterable[ConntrackEntry],
+    ) -> None:
         """Log the findings among these flows, and the plaintext of newly enrolled pods.
 
         It blocks, and the cluster must not change until it returns.
         """
-        node_addresses, namespaces = local_addresses(), namespaces_by_address(sandboxes)
+        namespaces = namespaces_by_address(sandboxes)
         decided: dict[object, list[LoggedDecision]] = {}
         for entry in entries:
             if entry.tcp_state in (None, TcpState.ESTABLISHED) and entry.original.source not in node_addresses:

@@ -31,7 +31,7 @@ The exceptions:
 
 import functools
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -66,6 +66,7 @@ class CutScope(Struct):
 
     addresses: set[Address] = set()
     vacated: set[Address] = set()  # those of them that have lost their pod
+    unproven: set[Address] = set()  # those whose capture was not proven at the time, even if it is by now
     everything: bool = False
     untracked_too: bool = False  # also the connections that conntrack never saw
 
@@ -80,6 +81,7 @@ class CutScope(Struct):
     def add(self, other: "CutScope") -> None:
         self.addresses |= other.addresses
         self.vacated |= other.vacated
+        self.unproven |= other.unproven
         self.everything |= other.everything
         self.untracked_too |= other.untracked_too
 
@@ -105,7 +107,7 @@ class FlowCutter:
     def take_scope(self, change: Change) -> CutScope:
         """The flows that a change may have denied. Call it once the node table has the change."""
         scope, self._owed = self._owed, CutScope()
-        scope.add(CutScope(change.addresses, change.vacated))
+        scope.add(CutScope(change.addresses, change.vacated, set(self._context.unproven)))
         if scope.everything or change.policies:
             scope.addresses.update(self._policies.refresh())
         else:
@@ -123,18 +125,24 @@ class FlowCutter:
         scope = self.take_scope(change)
         try:
             if listed is not None and scope.ends == change.addresses:
-                self.cut_among(scope, sandboxes, self._conntrack.read_again(listed))
+                self.cut_among(scope, sandboxes, local_addresses(), self._conntrack.read_again(listed))
             elif scope:
-                self.cut_among(scope, sandboxes, self._conntrack.entries(scope.ends))
+                self.cut_among(scope, sandboxes, local_addresses(), self._conntrack.entries(scope.ends))
             if scope.untracked_too:
                 self.cut_untracked(sandboxes)
         except OSError:
             self._owed.add(scope)
             raise
 
-    def cut_among(self, scope: CutScope, sandboxes: Collection[Sandbox], entries: Iterable[ConntrackEntry]) -> None:
+    def cut_among(
+        self,
+        scope: CutScope,
+        sandboxes: Collection[Sandbox],
+        node_addresses: Container[Address],
+        entries: Iterable[ConntrackEntry],
+    ) -> None:
         """Cut those of these flows that are denied, and end those of the scope's vacated addresses."""
-        batch = _Batch(self._context, sandboxes, self._conntrack)
+        batch = _Batch(self._context, sandboxes, self._conntrack, node_addresses, scope.unproven)
         for entry in entries:
             if entry.original.source in scope.vacated or entry.reply.source in scope.vacated:
                 batch.destroy_sockets(entry)
@@ -142,9 +150,15 @@ class FlowCutter:
             elif entry.tcp_state not in (TcpState.TIME_WAIT, TcpState.CLOSED):
                 batch.review(entry)
 
+    def end_flows(self, sandboxes: Collection[Sandbox], vacated: set[Address]) -> None:
+        """End all the flows of these addresses, and decide no other."""
+        listed = self._conntrack.entries(vacated)
+        entries = (entry for entry in listed if entry.original.source in vacated or entry.reply.source in vacated)
+        self.cut_among(CutScope(vacated, vacated), sandboxes, (), entries)
+
     def cut_untracked(self, sandboxes: Collection[Sandbox]) -> None:
         """Cut the denied connections that conntrack never saw."""
-        _Batch(self._context, sandboxes, self._conntrack).review_untracked()
+        _Batch(self._context, sandboxes, self._conntrack, local_addresses()).review_untracked()
 
     @functools.cached_property
     def _conntrack(self) -> Conntrack:
@@ -156,8 +170,17 @@ class FlowCutter:
 class _Batch:
     """Decides some flows again. It caches what it looks up, so it must not outlive a change in the cluster."""
 
-    def __init__(self, context: NodeContext, sandboxes: Collection[Sandbox], conntrack: Conntrack) -> None:
+    def __init__(
+        self,
+        context: NodeContext,
+        sandboxes: Collection[Sandbox],
+        conntrack: Conntrack,
+        node_addresses: Container[Address],
+        was_unproven: Iterable[Address] = (),
+    ) -> None:
         self._context = context
+        self._node_addresses = node_addresses
+        self._unproven = {*context.unproven, *was_unproven}
         self._conntrack = conntrack
         self._sandboxes = sandboxes
         self._endpoint = functools.cache(context.cluster.endpoint)
@@ -212,13 +235,13 @@ class _Batch:
             self.destroy_sockets(entry, spared=SocketStatus.SYN_SENT)
 
     def _bypasses_capture(self, entry: ConntrackEntry, flow: Flow) -> bool:
-        has_unproven_end = not self._context.unproven.isdisjoint((flow.source.address, flow.destination.address))
+        has_unproven_end = not self._unproven.isdisjoint((flow.source.address, flow.destination.address))
         return has_unproven_end and not self._is_tunnel(entry)
 
     def _cut_bypass(self, entry: ConntrackEntry, flow: Flow) -> None:
         if not entry.has_label(CUT_LABEL):
             self._cut(entry)
-            direction = Direction.EGRESS if flow.source.address in self._context.unproven else Direction.INGRESS
+            direction = Direction.EGRESS if flow.source.address in self._unproven else Direction.INGRESS
             reason = "it is in plaintext, and the pod's capture is not proven"
             log_cut(replace(flow, mtls=False), entry.original.source_port, direction, reason)
 
@@ -336,14 +359,10 @@ class _Batch:
     def _is_tunnel(self, entry: ConntrackEntry) -> bool:
         return Mark.PROXY in socket_marks(entry, self._namespaces)
 
-    # Most batches need none of these three, so each is computed only when it is needed.
+    # Most batches need neither of these two, so each is computed only when it is needed.
     @functools.cached_property
     def _namespaces(self) -> dict[Address, NetworkNamespace]:
         return namespaces_by_address(self._sandboxes)
-
-    @functools.cached_property
-    def _node_addresses(self) -> Collection[Address]:
-        return local_addresses()
 
     @functools.cached_property
     def _service_addresses(self) -> AddressSet:

@@ -8,24 +8,25 @@ from tests.lab.site import CLIENT, SERVER, arrives, eventually, is_cut, talks, t
 from watchword.errors import WatchwordError
 
 # Each fault lasts while a file of its name exists. An endless listing gives the same real flows again and again.
+# That of the reused address alone always ends, since a pass waits for it.
 FAULTS = """
-import errno, pathlib
+import errno, ipaddress, pathlib
 from kernel.conntrack import Conntrack
 
 folder = pathlib.Path({folder!r})
 
-def entries(*given, listing=Conntrack.entries):
+def entries(conntrack, ends=None, listing=Conntrack.entries):
     if (folder / "unlistable").exists():
         raise OSError(errno.ENOBUFS, "the flows cannot be listed")
-    flows = list(listing(*given))
-    while flows and (folder / "endless").exists():
+    flows = list(listing(conntrack, ends))
+    while flows and ends != {{ipaddress.ip_address({reused!r})}} and (folder / "endless").exists():
         (folder / "begun").touch()
         yield from flows
     yield from flows
 
 Conntrack.entries = entries
 """
-OTHER = "shop/other"
+OTHER, REUSED = "shop/other", "10.244.1.50"
 
 
 def deny(client):
@@ -37,7 +38,7 @@ def start(site, mesh, folder):
     """Returns the cluster's objects."""
     objects = *two_pods(mesh), m.pod(OTHER, "node-a")
     site.apply(*objects)
-    start_patched_agent(site, "node-b", FAULTS.format(folder=str(folder)))
+    start_patched_agent(site, "node-b", FAULTS.format(folder=str(folder), reused=REUSED))
     return objects
 
 
@@ -75,6 +76,33 @@ def test_a_flow_that_a_sweep_has_passed_is_cut_by_the_next(site, tmp_path):
         eventually(lambda: site.logs("connection", outcome="cut"))
         assert all(map(is_cut, unlisted))
         assert talks(*earlier)
+
+
+@pytest.mark.parametrize("at_once", [True, False], ids=["in one change", "in two"])
+def test_a_late_sweep_spares_the_next_pod_at_an_address(site, tmp_path, at_once):
+    def announce(*more):
+        """Each change has a new policy, so that it is left to a sweep. The refusal shows that the agent has it."""
+        port = next(ports)
+        rules = [m.ingress("Deny", m.ANYONE, ports=[{"port": port}])]
+        site.apply(*objects, *more, m.identity_policy("shop/marker", ingress=rules))
+        tell()
+        eventually(lambda: site.is_refused(port=port))
+
+    objects, ports = start(site, None, tmp_path), iter(range(9000, 9004))
+    job, heir = (m.pod(name, "node-a", REUSED) for name in ("shop/job", "shop/heir"))
+    site.apply(*objects, job)
+    _, left_open = site.connect("shop/job")
+    with site.agent_kept_ignorant("node-b") as tell, flag_file(tmp_path / "endless"):
+        announce(job)
+        eventually((tmp_path / "begun").exists)
+        if not at_once:
+            announce()
+        announce(heir)
+        announce(heir)  # so the pass before this one has ended
+        assert is_cut(left_open)
+        own = site.connect("shop/heir")
+    site.status("node-b")  # which waits for the sweeps
+    assert talks(*own)
 
 
 def test_each_of_many_like_flows_is_cut_and_those_that_differ_are_spared(site):

@@ -130,3 +130,39 @@ async def test_a_vacated_address_is_not_forgotten_while_a_table_cannot_be_writte
     assert here.tables.failures
     assert await here.is_reviewed_after()
     assert here.reviews == [{ip_address(UNOWNED)}]
+
+
+@pytest.fixture
+async def slow_reviews(here):
+    """Takes every slot for reviews, until the function given is called."""
+    slots = here.tables._reviewing
+    borrowers = [object() for _ in range(slots.total_tokens)]
+    for borrower in borrowers:
+        await slots.acquire_on_behalf_of(borrower)
+    return lambda: [slots.release_on_behalf_of(borrower) for borrower in borrowers]
+
+
+async def test_nobody_waits_for_the_review_of_a_table_that_is_removed(here, slow_reviews, nursery):
+    async def wait():
+        await here.tables.wait_for_reviews()
+        waited.set()
+
+    waited = trio.Event()
+    await here.update(ONLY_DB)
+    nursery.start_soon(wait)
+    await trio.testing.wait_all_tasks_blocked()
+    assert not waited.is_set()
+    await here.tables.select([])
+    with trio.fail_after(15):
+        await waited.wait()
+
+
+async def test_a_late_review_spares_the_next_pod_at_an_address(here, slow_reviews):
+    reused, still_vacant = ip_address(UNOWNED), ip_address("10.244.2.98")
+    await here.update(ONLY_DB, also=Change(vacated={reused, still_vacant}))
+    assert here.reviews == []
+    await here.update(m.pod("shop/heir", "there", UNOWNED))
+    assert here.reviews == [{reused}]
+    slow_reviews()
+    await here.tables.wait_for_reviews()
+    assert here.reviews == [{reused}, {still_vacant}]

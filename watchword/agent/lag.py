@@ -26,7 +26,7 @@ class EnforcementLag:
         self._written: dict[int, _Written] = {}  # by the number of their sweep, in order
         self._last_lag = 0.0
         self._taken_quarantines: dict[str, str] = {}
-        # The quarantines in force, by policy name, or None unless the last pass succeeded. Each value is the name of
+        # The quarantines in force, by policy name, or None at the start and after a fault. Each value is the name of
         # the policy's first rule: a stamp by which `watchword quarantine` tells that this node has its latest version.
         self.quarantines: dict[str, str] | None = None
 
@@ -60,6 +60,9 @@ class EnforcementLag:
                 self._taken_quarantines.pop(event.ref.name, None)
                 if isinstance(event, Policy) and event.ingress and not event.audit_only:
                     self._taken_quarantines[event.ref.name] = event.ingress[0].name
+        for written in self._written.values():  # a quarantine that is lifted and put back needs a sweep of its own
+            for name, _ in written.quarantines.items() - self._taken_quarantines.items():
+                del written.quarantines[name]
 
     def note_written(self, sweep: int) -> None:
         """The pass has succeeded, and its events are enforced once the sweep of this number has."""

@@ -168,6 +168,7 @@ class NodeOwnership:
         async with self._hand_over_lock:
             if self._refuses_hand_overs:
                 raise HandOverError("this agent is leaving the node")
+            await self._reconciler.wait_for_sweeps()  # while it still enforces, since a sweep can take seconds
             try:
                 for task in self._owner_tasks:
                     await task.stop()

@@ -28,7 +28,7 @@ The order matters:
 A connect to an address that its pod has just looked up cannot wait for a pass, since a full one can take seconds on a
 node with many pods. So `write_looked_up` may run beside any stage, and waits only while one of its tables is written.
 
-If a stage raises, the later ones are skipped. The change stays in the backlog, so the next pass enforces it.
+If a stage raises, the later ones are skipped. What they left undone is kept, and the next pass does it.
 """
 
 import time
@@ -243,3 +243,4 @@ class PassRunner:
             if flows:
                 await self._sweeper.cut_listed(prechecked, flows)
         self._backlog = Change()
+        await self._sweeper.end_inherited_flows()

@@ -128,6 +128,10 @@ class Reconciler:
         """Run a full pass that covers every event and attachment so far, and its sweep. `fault` says if one failed."""
         self.survey_now()
         await self.wait_for_pass()
+        await self.wait_for_sweeps()
+
+    async def wait_for_sweeps(self) -> None:
+        """Wait until the sweeps that passes have asked for so far have succeeded or failed."""
         await self._sweeper.wait()
 
     async def wait_for_pass(self) -> None:

@@ -145,6 +145,8 @@ class ControlServer:
             await self._reconciler.enforce()
             if self._test_new_pod:
                 await self._test_new_pod(attachment)
+        if wait.cancelled_caught and self._is_known(attachment):
+            raise WatchwordError(f"pod {attachment.ref} is not covered after {_POD_TIMEOUT} s, as the agent is behind")
         if wait.cancelled_caught:
             raise WatchwordError(f"pod {attachment.ref} with UID {request.uid} is not known to run on this node")
         if reason := self._proxy.failures.get(attachment.ref):

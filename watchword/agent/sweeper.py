@@ -7,9 +7,12 @@ while passes go on, and decides each batch between two passes, when the cluster 
 One sweep runs at a time, and is never started over, so constant change cannot keep it from ending. Its later batches
 may meet a newer model than its earlier ones. That is safe, because the pass that changed the model asks for the next
 sweep.
+
+Two rare jobs do hold up passes for a whole listing: finding untracked connections after the node table was damaged, and
+`end_inherited_flows`.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -19,6 +22,7 @@ import trio
 
 from kernel.conntrack import Conntrack, ConntrackEntry
 from kernel.inet import Address
+from kernel.routing import local_addresses
 from policy.events import Change
 from proxy.dns.learner import NameLearner
 from proxy.node_context import NodeContext
@@ -27,7 +31,7 @@ from proxy.sandbox import Sandbox
 from proxy.unproxied.audit import AuditScope, OpenFlowAuditor
 from proxy.unproxied.cut import CutScope, FlowCutter
 
-# A pass waits for one batch at most. After a long pass the batch is larger, so that passes cannot starve the sweep.
+# A pass waits for the batch in progress. After a long pass the next is larger, so that passes cannot starve the sweep.
 _MIN_BATCH, _MAX_BATCH, _FLOWS_PER_SECOND_WAITED = 250, 5000, 5000
 _RETRY_INTERVAL = 1.0
 
@@ -47,11 +51,13 @@ class FlowSweeper:
 
     def __init__(self, context: NodeContext, learner: NameLearner, pod_tables: PodTables, writing: trio.Lock) -> None:
         """`writing` must be held during each pass."""
+        self._context = context
         self._learner = learner
         self._pod_tables = pod_tables
         self._writing = writing
         self._cutter = FlowCutter(context)
         self._auditor = OpenFlowAuditor(context)
+        self._running: _Sweep | None = None
         self._next = _Sweep(1)
         self._last_requested: _Sweep | None = None
         self.sandboxes: Collection[Sandbox] = ()  # as the last survey found them
@@ -86,6 +92,20 @@ class FlowSweeper:
         await self._learner.catch_up_all()
         await trio.to_thread.run_sync(self._cutter.cut_denied_flows, self.sandboxes, change, listed)
 
+    async def end_inherited_flows(self) -> None:
+        """End now the flows of a vacated address that has a new pod, since a later sweep would end that pod's too.
+
+        Call it in a pass, after `request`.
+        """
+        scopes = [sweep.cut for sweep in (self._running, self._next) if sweep]
+        vacated = (address for scope in scopes for address in scope.vacated)
+        reused = {address for address in vacated if self._context.cluster.endpoint(address).pod}
+        if reused:
+            await trio.to_thread.run_sync(self._cutter.end_flows, self.sandboxes, reused)
+            self._next.cut.vacated -= reused  # which has the running sweep's too, if that has failed meanwhile
+            for scope in scopes:
+                scope.vacated -= reused
+
     async def wait(self) -> None:
         """Wait until the sweeps that have been asked for so far have succeeded or failed."""
         if self._last_requested:
@@ -100,6 +120,7 @@ class FlowSweeper:
             while True:
                 await self._next.wanted.wait()
                 sweep, self._next = self._next, _Sweep(self._next.number + 1)
+                self._running = sweep
                 try:
                     await self._carry_out(sweep, conntrack)
                     self.last_succeeded, self.error = sweep.number, None
@@ -108,6 +129,7 @@ class FlowSweeper:
                     self._next.cut.add(sweep.cut)
                     self._next.audit.add(sweep.audit)
                     self._next.waits_for_pod_tables |= sweep.waits_for_pod_tables
+                self._running = None
                 on_end()
                 sweep.ended.set()
                 if self.error:
@@ -129,15 +151,17 @@ class FlowSweeper:
         self,
         conntrack: Conntrack,
         ends: Collection[Address] | None,
-        decide: Callable[[Collection[Sandbox], list[ConntrackEntry]], None],
+        decide: Callable[[Collection[Sandbox], Container[Address], list[ConntrackEntry]], None],
     ) -> None:
         """Give the flows of these addresses, or all flows, to `decide`, one batch at a time and in a worker thread."""
-        size = _MIN_BATCH
+        size, node_addresses = _MIN_BATCH, None
         with closing(conntrack.entries(ends)) as entries:
             while batch := await trio.to_thread.run_sync(list[ConntrackEntry], islice(entries, size)):
+                if node_addresses is None:  # read once, since under IPVS the node has every Service's address
+                    node_addresses = await trio.to_thread.run_sync(local_addresses)
                 await self._learner.catch_up_all()  # a flow may have begun before its DNS answer was read
                 asked_at = trio.current_time()
                 async with self._writing:
                     waited = trio.current_time() - asked_at
-                    await trio.to_thread.run_sync(decide, self.sandboxes, batch)
+                    await trio.to_thread.run_sync(decide, self.sandboxes, node_addresses, batch)
                 size = min(_MIN_BATCH + int(_FLOWS_PER_SECOND_WAITED * waited), _MAX_BATCH)

@@ -2,7 +2,9 @@
 
 import threading
 from contextlib import contextmanager
+from datetime import timedelta
 from ipaddress import ip_address
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -25,6 +27,8 @@ from proxy.unproxied.cut import FlowCutter
 from tests import manifests as m
 from watchword.agent import gc_tuning
 from watchword.agent.attachments import Attachments
+from watchword.agent.lag import EnforcementLag
+from watchword.agent.ownership import NodeOwnership
 from watchword.agent.reconciler import Reconciler
 from watchword.analysis.placement import manifest_of
 from watchword.fleet.quarantine import Account, policies_for
@@ -60,7 +64,7 @@ class Node:
             self.reconciler.submit([manifest_of(document).object])
         await self.reconciler.wait_for_pass()
         if self.may_list.is_set():
-            await self.reconciler._sweeper.wait()
+            await self.reconciler.wait_for_sweeps()
         assert self.reconciler.fault is None
         return self.scripts.copy()
 
@@ -181,6 +185,37 @@ async def test_a_quarantine_that_is_lifted_during_its_sweep_is_never_confirmed(n
         await node.reconciler.wait_for_pass()
     await node.reconciler.enforce()
     assert confirmed_meanwhile[:2] == [{}, {}]
+
+
+def test_a_quarantine_that_is_lifted_and_put_back_waits_for_its_own_sweep():
+    progress, account = EnforcementLag(), Account("a", "db")
+    policies = [manifest_of(policy).object for policy in policies_for(account, "since now")]
+    for sweep, events in enumerate([policies, [Deleted(policy.ref) for policy in policies], policies], start=1):
+        progress.note_taken(events)
+        progress.note_written(sweep)
+    progress.note_swept(1)
+    assert progress.quarantines == {}
+    progress.note_swept(3)
+    assert progress.quarantines == dict.fromkeys(account.policy_names, "since now")
+
+
+async def test_an_agent_enforces_while_a_hand_over_waits_for_a_sweep(node, nursery):
+    async def hand_over():
+        async with ownership._handing_over():
+            began.set()
+
+    settings = SimpleNamespace(
+        run_directory=None, netns_directory=None, drain_timeout=timedelta(), health_directory=None
+    )
+    ownership, began = NodeOwnership(settings, node.reconciler, node.proxy, None, [], lambda: True), trio.Event()
+    with node.sweeps_held():
+        await node.transactions(m.network_policy("a/other", "db"))
+        nursery.start_soon(hand_over)
+        await trio.testing.wait_all_tasks_blocked()
+        assert await node.transactions(m.pod("b/new", "there", "10.244.2.77"))
+        assert not began.is_set()
+    with trio.fail_after(15):
+        await began.wait()
 
 
 async def test_an_agent_does_not_stand_aside_while_it_sweeps(node, nursery):
