@@ -96,6 +96,8 @@ class FlowCutter:
         self._context = view
         self._policies = PolicyTracker(view)
         self._owed = CutScope(everything=True)  # what the next scope must add: at the start, any flow may be denied
+        self._conntrack = Conntrack()  # opened now, so that a first cut needs no descriptor for it
+        weakref.finalize(self, self._conntrack.close)
 
     def note_gap(self) -> None:
         """Note that the node table was missing or damaged for a while.
@@ -159,12 +161,6 @@ class FlowCutter:
     def cut_untracked(self, sandboxes: Collection[Sandbox]) -> None:
         """Cut the denied connections that conntrack never saw."""
         _Batch(self._context, sandboxes, self._conntrack, local_addresses()).review_untracked()
-
-    @functools.cached_property
-    def _conntrack(self) -> Conntrack:
-        conntrack = Conntrack()
-        weakref.finalize(self, conntrack.close)
-        return conntrack
 
 
 class _Batch:
