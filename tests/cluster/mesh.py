@@ -79,6 +79,10 @@ class Mesh(Site):
 
         eventually(running, SLOW)
 
+    def wait_for_record(self, namespace):
+        """Until the issuer's next round has said what period a new namespace's record covers. `flows` warns before."""
+        eventually(lambda: "coverage" in str(self.kubernetes.get("namespacereports", "-n", namespace)["items"]), SLOW)
+
     def pods(self, namespace):
         return self.kubernetes.get("pods", "-n", namespace)["items"]
 

@@ -72,6 +72,7 @@ def test_the_guide_reaches_enforce_with_no_failed_request_and_the_intruder_is_re
 
     guide.follow_through("wait")
     mesh.wait_for_pods("store")
+    mesh.wait_for_record("store")
     shopper_goes_on()
     intrusion, _ = guide.follow_through("exec intruder")
 

@@ -34,7 +34,7 @@ def test_a_tenant_reads_only_their_own_record_and_an_administrator_the_whole(mes
         m.namespace("reader"), m.namespace("unread"), *records(withheld(web, **denial)), *whole, *servers
     )
     tenant = as_tenant(mesh, tmp_path, "reader", "view")
-    eventually(lambda: "coverage" in str(mesh.kubernetes.get("namespacereports", "-n", "reader")["items"]), SLOW)
+    mesh.wait_for_record("reader")
 
     own = tenant("flows")
     assert rows_of(own) == [
