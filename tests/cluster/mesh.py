@@ -80,7 +80,7 @@ class Mesh(Site):
         eventually(running, SLOW)
 
     def wait_for_record(self, namespace):
-        """Until the issuer's next round has said what period a new namespace's record covers. `flows` warns before."""
+        """Wait until the issuer has said what period the namespace's flow record covers. Until then, `flows` warns."""
         eventually(lambda: "coverage" in str(self.kubernetes.get("namespacereports", "-n", namespace)["items"]), SLOW)
 
     def pods(self, namespace):
