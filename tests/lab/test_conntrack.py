@@ -1,12 +1,14 @@
 """The ways in which flows are picked out by address: through /proc, by the kernel's filter, and by a search."""
 
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests import manifests as m
+from tests.lab.site import PROGRAMS
 
 LIST_PORTS = """
 import sys
@@ -68,11 +70,17 @@ needs_proc = pytest.mark.skipif(
 )
 
 
+def run_in_empty_namespace(script):
+    """Run a script where conntrack has only the script's flows. In a pod it would also have the self-test's probes."""
+    with_loopback = "sh", "-c", 'ip link set lo up && exec "$@"', "-"
+    command = ["unshare", "--map-root-user", "--net", *with_loopback, sys.executable, "-c", script]
+    return subprocess.run(command, env=PROGRAMS, text=True, stdout=subprocess.PIPE, check=True).stdout
+
+
 @needs_proc
-def test_a_small_table_is_walked_only_if_proc_does_not_name_every_entry(site):
-    site.apply(m.pod("shop/p", "node-a", "10.1.0.5", "fd01::5"))
+def test_a_small_table_is_walked_only_if_proc_does_not_name_every_entry():
     everything = [(4, 7, True), (4, 8, True), (6, 7, True), (6, 8, True)]
-    printed = site.run("shop/p", sys.executable, "-c", LIST_SMALL_TABLE).splitlines()
+    printed = run_in_empty_namespace(LIST_SMALL_TABLE).splitlines()
     assert printed == [f"{walks} {everything}" for walks in range(3)]
 
 
@@ -97,6 +105,5 @@ print(sorted(entry.protocol for entry in table.entries()))
 
 
 @needs_proc
-def test_a_flow_that_ends_and_begins_again_during_a_listing_hides_no_other(site):
-    site.apply(m.pod("shop/p", "node-a", "10.1.0.5"))
-    assert site.run("shop/p", sys.executable, "-c", LIST_WHILE_A_FLOW_COMES_AND_GOES).strip() == "[17, 253]"
+def test_a_flow_that_ends_and_begins_again_during_a_listing_hides_no_other():
+    assert run_in_empty_namespace(LIST_WHILE_A_FLOW_COMES_AND_GOES).strip() == "[17, 253]"
