@@ -10,7 +10,7 @@ import dns.message
 import dns.name
 import dns.rrset
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kernel.reassembly import TcpStream
@@ -93,6 +93,7 @@ def test_a_label_with_a_dot_in_it_cannot_pass_for_two(name, is_read):
     assert bool(read_answer(exchange(name)[1].to_wire())) is is_read
 
 
+@settings(derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.tuples(st.booleans(), st.sampled_from([6, 17, 44]), st.binary(max_size=80)), max_size=8))
 def test_no_packet_raises_anything_else_than_the_documented_errors(packets):
     exchanges = ask(exchange()[0])

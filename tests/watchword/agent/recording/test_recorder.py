@@ -1,7 +1,9 @@
 """The recorder's tasks, with real files: a hand-over, a crash, and a destination that fails."""
 
+import random
 import shutil
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import trio
@@ -32,6 +34,12 @@ UNTIL_REPORTED = 31 * 60  # more than the longest time between two reports
 @pytest.fixture(autouse=True)
 def _wall_clock_follows_trios(monkeypatch):
     monkeypatch.setattr(recorder, "_now", lambda: START + timedelta(seconds=trio.current_time()))
+
+
+@pytest.fixture(autouse=True)
+def _reports_come_at_fixed_times(monkeypatch):
+    """With this seed, the first report is due after 9 s. An earlier one would leave a test's save nothing to write."""
+    monkeypatch.setattr(random, "Random", partial(random.Random, 0))
 
 
 class Agent:

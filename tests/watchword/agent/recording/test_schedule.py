@@ -35,7 +35,7 @@ class Node:
 
     def replace_agent(self):
         saved = msgspec.json.encode(self.schedule.state(self.now))
-        self.schedule = FlowSchedule(self.now)
+        self.schedule = FlowSchedule(self.now, chance=random.Random(2))
         self.schedule.restore(msgspec.json.decode(saved, type=ScheduleState))
 
     def _round(self):
@@ -125,7 +125,7 @@ def test_after_a_reboot_with_a_slow_clock_the_stored_batches_stay_and_the_sequen
     node.has_leader = False
     node.run(1, lambda: [flow()])
     node.now -= timedelta(days=1)
-    node.schedule = FlowSchedule(node.now)
+    node.schedule = FlowSchedule(node.now, chance=random.Random(2))
     node.run(1, lambda: [flow(denied=True)])
     first, second = node.stored.batches
     assert first.sequence < second.sequence
