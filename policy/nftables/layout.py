@@ -43,8 +43,9 @@ class Chain(NamedTuple):
     type: str = "filter"
 
 
-# Most chains of a pod table are the same in every pod, and need to be in memory only once.
+# Most chains and sets of a pod table are the same in every pod, and need to be in memory only once.
 _shared_chain = functools.lru_cache(maxsize=1024)(Chain)
+_shared_name = functools.lru_cache(maxsize=4096)(QualifiedName)
 
 
 class StaticSet(NamedTuple):
@@ -83,7 +84,7 @@ class Layout:
             pending = [rule for chain in used.chains.values() for rule in chain.rules]
         while pending:
             for chain_name, set_name in _REFERENCE.findall(pending.pop()):
-                name = QualifiedName(self.table, chain_name or set_name)
+                name = _shared_name(self.table, chain_name or set_name)
                 if chain_name and name in self.chains and name not in used.chains:
                     used.chains[name] = self.chains[name]
                     pending += self.chains[name].rules

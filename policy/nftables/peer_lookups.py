@@ -1,5 +1,7 @@
 """What the cluster says of a pod table's peers, cached so that one event is worked out once for all the tables."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 
 from policy.addresses import Address
@@ -23,21 +25,26 @@ class AddressLookup:
     def __init__(self, cluster: Cluster, address: Address) -> None:
         self._cluster = cluster
         self._end = cluster.endpoint(address)
-        self._elements: dict[str, list[Element]] = {}  # a set is named for its criterion, in every table alike
+        self._version = address.version
+        self._elements: dict[QualifiedName, list[Element]] = {}  # a set has the same name in every table
         self.text = str(address)
 
-    def elements_in(self, name: QualifiedName, members: MemberSet) -> list[Element]:
-        elements = self._elements.get(name.name)
-        if elements is None:
-            criterion = members.criterion
-            if isinstance(criterion, ServiceEndpoints):
-                found: Suffixes = port_suffixes(self._cluster.service_ports(criterion.service, self._end.address))
-            else:
-                found = () if isinstance(criterion, LookedUp) else suffixes(criterion, self._end)
-            elements = self._elements[name.name] = []
-            for suffix in found:
-                elements.append(Element(name, self.text + suffix))
+    def elements_in(self, sets: Mapping[QualifiedName, MemberSet]) -> list[Element]:
+        elements = []
+        for name, members in sets.items():
+            found = self._elements.get(name)
+            if found is None:
+                found = self._elements[name] = [Element(name, self.text + each) for each in self._suffixes(members)]
+            elements += found
         return elements
+
+    def _suffixes(self, members: MemberSet) -> Suffixes:
+        criterion, address = members.criterion, self._end.address
+        if members.family.version != self._version or isinstance(criterion, LookedUp):
+            return ()
+        if isinstance(criterion, ServiceEndpoints):
+            return port_suffixes(self._cluster.service_ports(criterion.service, address))
+        return suffixes(criterion, self._end)
 
 
 class PeerLookups:

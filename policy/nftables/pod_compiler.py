@@ -163,17 +163,14 @@ class PodCompiler:
 
     def _address_elements(self, address: Address, lookups: PeerLookups) -> tuple[Element, ...]:
         assert self.inputs is not None
-        held, version = address in self.inputs.held, address.version
-        known = _KNOWN_SETS[version]
+        held, known, sets = address in self.inputs.held, _KNOWN_SETS[address.version], self.layout.members
         if held and known not in self.layout.listed:
             return ()
         lookup = lookups.address(address)
-        elements = [Element(known, lookup.text)] if held else []
-        for name, members in self.layout.members.items():
-            # The chains look a peer up in the set of all nodes only if it is in the pod networks.
-            if members.family.version == version and (held or members.criterion is not AddressClass.NODE):
-                elements += lookup.elements_in(name, members)
-        return tuple(elements)
+        if held:
+            return Element(known, lookup.text), *lookup.elements_in(sets)
+        # The chains look a peer up in the set of all nodes only if it is in the pod networks.
+        return tuple(each for each in lookup.elements_in(sets) if sets[each.set].criterion is not AddressClass.NODE)
 
     def _frontend_elements(self, dialled: Dialled, lookups: PeerLookups) -> tuple[Element, ...]:
         assert self.inputs is not None

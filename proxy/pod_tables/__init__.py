@@ -2,5 +2,5 @@
 
 policy/nftables/pod_layout.py explains the rules. Here, table.py keeps one pod's table in the kernel, first_contact.py
 answers its first contacts, flows.py cuts its denied flows, and reviewer.py runs that after each change. node.py decides
-which pods have a table, and peer_limit.py bounds their peers.
+which pods have a table, peer_limit.py bounds their peers, and element_writes.py changes many tables at once.
 """

@@ -7,7 +7,7 @@ The reconciler calls `update` in every pass. Each table also has two tasks, whic
 of the node. One answers its first contacts (first_contact.py), and the other reviews its open flows (reviewer.py).
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from enum import StrEnum
 from functools import partial
@@ -20,14 +20,14 @@ from msgspec.structs import replace
 from kernel.netns import NetworkNamespace
 from kernel.nftables import NftablesError
 from kernel.notices import are_notices_waiting
-from policy.addresses import AddressSet
+from policy.addresses import Address, AddressSet
 from policy.ambient import PROBE_SOURCES
 from policy.cluster import policies_of
 from policy.decide import is_audited
 from policy.events import Change
 from policy.frontends import Region
 from policy.nftables.node_facts import NodeFacts
-from policy.nftables.peer_index import PeerIndex
+from policy.nftables.peer_index import PeerIndex, PeerKey
 from policy.nftables.peer_lookups import PeerLookups
 from policy.nftables.pod_compiler import PodCompiler
 from policy.nftables.pod_layout import PodTableInputs
@@ -36,7 +36,7 @@ from proxy.capture.marks import Mark
 from proxy.node_context import NodeContext
 from proxy.pod_tables.first_contact import answer_packets
 from proxy.pod_tables.peer_limit import PeerLimit
-from proxy.pod_tables.reviewer import FlowReviewer
+from proxy.pod_tables.reviewer import FlowReviewer, ReviewPause
 from proxy.pod_tables.table import PodTable, has_table, remove_table
 from proxy.sandbox import Sandbox
 
@@ -78,6 +78,7 @@ class PodTables:
         self._surroundings: object = None  # what the tables' inputs were last worked out from
         self._nursery: trio.Nursery | None = None
         self._reviewing = trio.CapacityLimiter(_MAX_PARALLEL_REVIEWS)
+        self.review_pause = ReviewPause()
         self._peer_limit = PeerLimit(self.tables, on_full=self._request_trim)
         self._not_added: dict[Ref, str] = {}  # the pods that should have a table, with the error
         self.mode = mode
@@ -175,6 +176,8 @@ class PodTables:
             managed.reviewer.request(change.vacated, audit=_has_new_findings(before, inputs))
 
         async with trio.open_nursery() as nursery:
+            to_refresh: dict[_Managed, list[PeerKey]] = {}
+            written: dict[_Managed, PodTableInputs] = {}
             for managed in visited:
                 table = managed.table
                 inputs = table.inputs
@@ -186,16 +189,10 @@ class PodTables:
                         continue
                     inputs = wanted
                 assert table.compiler is not None
-                stale = stale_peers.get(table.compiler, []) + outsiders
-                if not stale:
-                    continue
-                changed = await table.change(partial(PodCompiler.refresh, peers=stale, lookups=lookups))
-                if table.compiler is None:
-                    nursery.start_soon(lay_out, managed, inputs)
-                    continue
-                by_frontend = table.compiler.recheck_open_flows(stale, lookups)
-                if changed or by_frontend or not change.vacated.isdisjoint(stale):
-                    managed.reviewer.request(change.vacated)
+                if stale := stale_peers.get(table.compiler, []) + outsiders:
+                    to_refresh[managed], written[managed] = stale, inputs
+            for managed in await _refresh_peers(to_refresh, lookups, change.vacated):
+                nursery.start_soon(lay_out, managed, written[managed])
         for ref, reason in failures.items() - self.failures.items():
             log.error("pod table not written", pod=str(ref), reason=reason)
         self.failures = failures
@@ -244,7 +241,8 @@ class PodTables:
             if sandbox.pod:
                 self._not_added[sandbox.pod.ref] = str(error)
             return
-        managed = _Managed(table, FlowReviewer(self._context, table, self._peer_limit, self._reviewing))
+        reviewer = FlowReviewer(self._context, table, self._peer_limit, self._reviewing, self.review_pause)
+        managed = _Managed(table, reviewer)
         self._tables[sandbox.namespace] = managed
         self._start_tasks(managed)
         log.info("pod table added", pod=str(sandbox.pod.ref) if sandbox.pod else None, reason=reason)
@@ -299,6 +297,23 @@ class PodTables:
         if self._nursery:
             managed.tasks = trio.CancelScope()
             self._nursery.start_soon(run_tasks, managed.tasks)
+
+
+async def _refresh_peers(
+    stale: Mapping[_Managed, list[PeerKey]], lookups: PeerLookups, vacated: set[Address]
+) -> list[_Managed]:
+    """Decide each table's stale peers again, and ask for the reviews. Returns the tables that must be written whole."""
+    changed = await PodTable.change_many(
+        {managed.table: partial(PodCompiler.refresh, peers=peers, lookups=lookups) for managed, peers in stale.items()}
+    )
+    out_of_step = []
+    for managed, peers in stale.items():
+        compiler = managed.table.compiler
+        if compiler is None:
+            out_of_step.append(managed)
+        elif compiler.recheck_open_flows(peers, lookups) or managed.table in changed or not vacated.isdisjoint(peers):
+            managed.reviewer.request(vacated)
+    return out_of_step
 
 
 def _has_new_findings(before: PodTableInputs | None, after: PodTableInputs) -> bool:

@@ -1,7 +1,8 @@
 """Reviewing one pod's open flows after a change, in the background, since listing them takes longer than a pass."""
 
-from collections.abc import Collection
-from contextlib import suppress
+import math
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NoReturn
 
@@ -16,6 +17,7 @@ from proxy.pod_tables.peer_limit import PEERS_PER_TURN, PeerLimit
 from proxy.pod_tables.table import PodTable
 
 _RETRY_INTERVAL = 1.0
+_MAX_PAUSE = 0.025  # a longer pass would gain little, and must not hold up the cutting of denied flows
 
 log = structlog.get_logger()
 
@@ -29,14 +31,36 @@ class Review:
         self.audit = False
 
 
+class ReviewPause:
+    """Keeps reviews from starting while a pass writes the tables, since they would compete with it for the cores."""
+
+    def __init__(self) -> None:
+        self._ended, self._deadline = trio.Event(), -math.inf
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self._ended, self._deadline = trio.Event(), trio.current_time() + _MAX_PAUSE
+        try:
+            yield
+        finally:
+            self._ended.set()
+
+    async def wait(self) -> None:
+        with trio.move_on_at(self._deadline):
+            await self._ended.wait()
+
+
 class FlowReviewer:
     """Runs the reviews of one table, one at a time. Each takes one of `slots`, which all the node's reviewers share."""
 
-    def __init__(self, context: NodeContext, table: PodTable, limit: PeerLimit, slots: trio.CapacityLimiter) -> None:
+    def __init__(
+        self, context: NodeContext, table: PodTable, limit: PeerLimit, slots: trio.CapacityLimiter, pause: ReviewPause
+    ) -> None:
         self._context = context
         self._table = table
         self._limit = limit
         self._slots = slots
+        self._pause = pause
         self._current, self._next = Review(), Review()
         self.last_requested: Review | None = None
 
@@ -68,6 +92,7 @@ class FlowReviewer:
             await self._next.wanted.wait()
             try:
                 async with self._slots:
+                    await self._pause.wait()
                     review = self._current = self._next
                     self._next = Review()
                     await self._carry_out(review)

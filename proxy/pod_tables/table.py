@@ -3,7 +3,7 @@
 import math
 import re
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -14,15 +14,18 @@ from kernel.inet import FAMILIES
 from kernel.notices import ChangeListener
 from kernel.routing import LoopbackRoute, local_addresses
 from policy.nftables.compiler import commands_between, element_commands
-from policy.nftables.layout import Layout, QualifiedName, unqualified
+from policy.nftables.layout import Layout, QualifiedName
 from policy.nftables.pod_compiler import PodCompiler
 from policy.nftables.pod_layout import DISCARD_MARK, POD_TABLE, PodTableInputs
 from policy.nftables.set_membership import ElementChanges
 from proxy.namespace_thread import run_in_namespace
+from proxy.pod_tables.element_writes import ElementWrite, write_elements
 from proxy.sandbox import Sandbox
 
 _OWN_NAME = re.compile("[a-z][a-z0-9_]*")
 _REFUSAL_REPORTED_FOR = 60.0
+
+_Compute = Callable[[PodCompiler], ElementChanges]
 
 
 class PodTable:
@@ -81,19 +84,38 @@ class PodTable:
                 raise
             self.compiler = compiler
 
-    async def change(self, compute: Callable[[PodCompiler], ElementChanges]) -> bool:
+    async def change(self, compute: _Compute) -> bool:
         """Apply the changes that `compute` asks of the compiler. Returns whether there were any.
 
         If the kernel refuses them, the table is out of step, and `compiler` is None until the next `lay_out`.
         """
-        if self._lock.locked():
-            await self._lock.acquire()
-        else:
-            self._lock.acquire_nowait()  # with no checkpoint, since a pass does this for every pod
+        return bool(await PodTable.change_many({self: compute}))
+
+    @staticmethod
+    async def change_many(computes: Mapping["PodTable", _Compute]) -> Collection["PodTable"]:
+        """Like `change`, for many tables at once. Returns those that had changes."""
+        locked: list[PodTable] = []
         try:
-            return await self._change(compute)
+            for table in computes:
+                if table._lock.locked():
+                    await table._lock.acquire()
+                else:
+                    table._lock.acquire_nowait()  # with no checkpoint, since a pass does this for every pod
+                locked.append(table)
+            changes = {
+                table: found
+                for table, compute in computes.items()
+                if table.compiler is not None and (found := compute(table.compiler)).count()
+            }
+            writes = [
+                ElementWrite(table._elements, table.sandbox.namespace, found, on_failure=table._drop_compiler)
+                for table, found in changes.items()
+            ]
+            await write_elements(writes)
+            return changes.keys()
         finally:
-            self._lock.release()
+            for table in locked:
+                table._lock.release()
 
     def is_damaged(self) -> bool:
         """Whether the table must be written whole, as after another process has changed it."""
@@ -116,23 +138,6 @@ class PodTable:
             raw.close()
         self._elements.close()
         self._notices.close()
-
-    async def _change(self, compute: Callable[[PodCompiler], ElementChanges]) -> bool:
-        compiler = self.compiler
-        if compiler is None:
-            return False
-        changes = compute(compiler)
-        count = changes.count()
-        try:
-            if count > nftables.MAX_CHANGED_ELEMENTS:
-                write = partial(nftables.run_commands, element_commands(changes))
-                with trio.CancelScope(shield=True):
-                    await run_in_namespace(self.sandbox.namespace, write)
-            elif count:
-                self._elements.change(unqualified(changes.gone), unqualified(changes.come))
-        except (OSError, nftables.NftablesError):
-            self._drop_compiler()
-        return count > 0
 
     def _drop_compiler(self) -> None:
         if self.compiler is not None:

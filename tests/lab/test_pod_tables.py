@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import signal
 import socket
 import sys
@@ -12,7 +13,20 @@ import pytest
 from policy.nftables.pod_layout import POD_TABLE
 from tests import manifests as m
 from tests.lab.other_agents import agents_arguments, start_agent, start_patched_agent
-from tests.lab.site import CLIENT, FROM_CLIENT, SERVER, arrives, eventually, is_cut, leaked, talks, two_pods, udp
+from tests.lab.site import (
+    CLIENT,
+    FROM_CLIENT,
+    PATIENCE,
+    SERVER,
+    SILENCE,
+    arrives,
+    eventually,
+    is_cut,
+    leaked,
+    talks,
+    two_pods,
+    udp,
+)
 from tests.lab.test_datapaths import NODES, OUTSIDE
 from tests.lab.wiring import condition, namespace_of, new_namespace, nft, redirected, socket_in
 from tests.release import checkout
@@ -385,6 +399,30 @@ def test_an_enrolled_pods_plaintext_client_is_cut_when_it_is_relabelled(site):
     assert talks(*ends)
     apply("other")
     assert all(map(is_cut, ends))
+
+
+def test_a_change_to_a_peer_of_many_pods_reaches_every_table(site):
+    def apply(app):
+        site.apply(*NODES, m.namespace("shop"), *pods, m.pod(SERVER, "node-b", app=app), ONLY_SERVER)
+
+    def arriving(patience):
+        with site.socket(SERVER, 4, socket.SOCK_DGRAM) as receiver:
+            receiver.bind(("", 8080))
+            for client in clients:
+                site.socket(client, 4, socket.SOCK_DGRAM).sendto(client.encode(), (str(site.address(SERVER, 4)), 8080))
+            found = set()
+            while len(found) < len(clients) and select.select([receiver], [], [], patience)[0]:
+                found.add(receiver.recv(100).decode())
+            return found
+
+    clients = {f"shop/client-{number}" for number in range(32)}  # enough for two threads to write their tables
+    pods = [m.pod(client, "node-a", app="client") for client in clients]
+    apply("server")
+    assert arriving(PATIENCE) == clients
+    apply("other")
+    assert arriving(SILENCE) == set()
+    apply("server")
+    assert arriving(PATIENCE) == clients
 
 
 def test_a_name_that_a_pod_has_chosen_does_not_keep_its_table_from_being_repaired(site):

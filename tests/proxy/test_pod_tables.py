@@ -1,5 +1,6 @@
 """What a node's pod tables make of events. The kernel is left out: tests/lab shows what the tables do."""
 
+import time
 from contextlib import closing
 from ipaddress import ip_address
 from types import SimpleNamespace
@@ -14,9 +15,11 @@ from policy.addresses import AddressSet
 from policy.events import Change
 from policy.frontend_decision import Dialled
 from policy.nftables.node_facts import NodeFacts
+from policy.nftables.set_membership import ElementChanges
 from policy.ports import Protocol
 from proxy.node_context import NodeContext
-from proxy.pod_tables import node, reviewer, table
+from proxy.pod_tables import element_writes, node, reviewer, table
+from proxy.pod_tables.element_writes import ElementWrite
 from proxy.pod_tables.node import PodTableMode, PodTables
 from proxy.sandbox import Sandbox
 from tests import manifests as m
@@ -166,3 +169,46 @@ async def test_a_late_review_spares_the_next_pod_at_an_address(here, slow_review
     slow_reviews()
     await here.tables.wait_for_reviews()
     assert here.reviews == [{reused}, {still_vacant}]
+
+
+async def test_a_table_whose_elements_are_refused_is_written_whole(here, monkeypatch):
+    def refuse(removed, added):
+        raise nftables.NftablesError("refused")
+
+    await here.is_reviewed_after(ONLY_DB)
+    before = here.table.compiler
+    assert before.meet([ip_address(READY)]).count()
+    monkeypatch.setattr(NO_SOCKET, "change", refuse)
+    assert await here.is_reviewed_after(m.pod("shop/ready", "there", READY, app="other"))
+    assert here.table.compiler not in (None, before)
+
+
+async def test_each_of_many_writes_is_sent_once_and_each_failure_is_reported(monkeypatch):
+    def write(number):
+        def change(removed, added):
+            time.sleep(0)  # lets another thread run, as the system call does
+            sent.append(number)
+            if number % 3 == 0:
+                raise OSError
+
+        return ElementWrite(SimpleNamespace(change=change), None, ElementChanges(), lambda: failed.append(number))
+
+    monkeypatch.setattr(element_writes, "_MAX_THREADS", 4)
+    sent, failed = [], []
+    await element_writes.write_elements(map(write, range(250)))
+    assert (sorted(sent), sorted(failed)) == (list(range(250)), list(range(0, 250, 3)))
+
+
+@pytest.mark.parametrize(("pass_takes", "review_waits"), [(0.01, 0.01), (5, 0.025)])
+async def test_a_review_waits_for_a_short_pass_but_not_for_a_long_one(
+    nursery, autojump_clock, pass_takes, review_waits
+):
+    async def run_pass(task_status):
+        with pause.held():
+            task_status.started()
+            await trio.sleep(pass_takes)
+
+    pause = reviewer.ReviewPause()
+    await nursery.start(run_pass)
+    await pause.wait()
+    assert trio.current_time() == review_waits

@@ -2,6 +2,8 @@
 
 import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from kernel import heap
 
@@ -22,3 +24,13 @@ def settle() -> None:
     gc.freeze()
     gc.set_threshold(_SETTLED_THRESHOLD)
     heap.trim()
+
+
+@contextmanager
+def postponed() -> Iterator[None]:
+    """Collect only after the block. What it makes is mostly freed by then, and starts no collection at all."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

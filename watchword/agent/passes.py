@@ -46,6 +46,7 @@ from proxy.node_context import NodeContext
 from proxy.pod_tables.node import PodTables
 from proxy.sandbox import Sandbox
 from proxy.unproxied.precheck import FlowPrecheck
+from watchword.agent import gc_tuning
 from watchword.agent.kernel_check import kernel_facts
 from watchword.agent.local_pods import LocalPods, NodeSurvey
 from watchword.agent.sweeper import FlowSweeper
@@ -214,11 +215,12 @@ class PassRunner:
     async def _write_tables(self, survey: NodeSurvey) -> None:
         self._has_written = True
         self._backlog.looked_up |= self._context.cluster.learnt_names.take_changed()
-        try:
-            async with self._writing_node_table:
-                await trio.to_thread.run_sync(self._write_table)
-        finally:  # the pod tables do not depend on the node table, and may be all that enforces policy
-            await self._pod_tables.update(self._facts, survey.own_node, self._backlog)
+        with self._pod_tables.review_pause.held(), gc_tuning.postponed():
+            try:
+                async with self._writing_node_table:
+                    await trio.to_thread.run_sync(self._write_table)
+            finally:  # the pod tables do not depend on the node table, and may be all that enforces policy
+                await self._pod_tables.update(self._facts, survey.own_node, self._backlog)
 
     def _write_table(self) -> None:
         """Blocks, and reads the cluster model meanwhile."""
