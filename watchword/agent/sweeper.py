@@ -2,9 +2,9 @@
 
 A node may track hundreds of thousands of flows, DNS look-ups among them, and any pod can make more. To decide them all
 takes seconds, and the next change must not wait for that. So a pass only asks for a *sweep*. The sweep lists flows
-while passes go on, and decides each batch between two passes, when the cluster model does not change.
+while passes go on, and decides them in short turns between passes, when the cluster model does not change.
 
-One sweep runs at a time, and is never started over, so constant change cannot keep it from ending. Its later batches
+One sweep runs at a time, and is never started over, so constant change cannot keep it from ending. Its later turns
 may meet a newer model than its earlier ones. That is safe, because the pass that changed the model asks for the next
 sweep.
 
@@ -12,7 +12,9 @@ Two rare jobs do hold up passes for a whole listing: finding untracked connectio
 `end_inherited_flows`.
 """
 
-from collections.abc import Callable, Collection, Container
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -31,8 +33,9 @@ from proxy.sandbox import Sandbox
 from proxy.unproxied.audit import AuditScope, OpenFlowAuditor
 from proxy.unproxied.cut import CutScope, FlowCutter
 
-# A pass waits for the batch in progress. After a long pass the next is larger, so that passes cannot starve the sweep.
-_MIN_BATCH, _MAX_BATCH, _FLOWS_PER_SECOND_WAITED = 250, 5000, 5000
+_FLOWS_PER_LISTING = 5000
+# A pass waits for the turn in progress. After a long pass the next is longer, so that passes cannot starve the sweep.
+_MIN_TURN, _MAX_TURN, _TURN_PER_SECOND_WAITED = 0.003, 0.25, 0.2
 _RETRY_INTERVAL = 1.0
 
 
@@ -151,17 +154,26 @@ class FlowSweeper:
         self,
         conntrack: Conntrack,
         ends: Collection[Address] | None,
-        decide: Callable[[Collection[Sandbox], Container[Address], list[ConntrackEntry]], None],
+        decide: Callable[[Collection[Sandbox], Container[Address], Iterable[ConntrackEntry]], None],
     ) -> None:
-        """Give the flows of these addresses, or all flows, to `decide`, one batch at a time and in a worker thread."""
-        size, node_addresses = _MIN_BATCH, None
+        """Give the flows of these addresses, or all flows, to `decide`, in short turns and in a worker thread."""
+        node_addresses = None
         with closing(conntrack.entries(ends)) as entries:
-            while batch := await trio.to_thread.run_sync(list[ConntrackEntry], islice(entries, size)):
+            while flows := await trio.to_thread.run_sync(deque[ConntrackEntry], islice(entries, _FLOWS_PER_LISTING)):
                 if node_addresses is None:  # read once, since under IPVS the node has every Service's address
                     node_addresses = await trio.to_thread.run_sync(local_addresses)
                 await self._learner.catch_up_all()  # a flow may have begun before its DNS answer was read
-                asked_at = trio.current_time()
-                async with self._writing:
-                    waited = trio.current_time() - asked_at
-                    await trio.to_thread.run_sync(decide, self.sandboxes, node_addresses, batch)
-                size = min(_MIN_BATCH + int(_FLOWS_PER_SECOND_WAITED * waited), _MAX_BATCH)
+                while flows:
+                    asked_at = trio.current_time()
+                    async with self._writing:
+                        turn = min(_MIN_TURN + _TURN_PER_SECOND_WAITED * (trio.current_time() - asked_at), _MAX_TURN)
+                        await trio.to_thread.run_sync(decide, self.sandboxes, node_addresses, _take_for(turn, flows))
+
+
+def _take_for(seconds: float, flows: deque[ConntrackEntry]) -> Iterator[ConntrackEntry]:
+    """Take flows until the time is up, and at least one. A cut costs far more than a flow that is allowed."""
+    deadline = time.monotonic() + seconds
+    while flows:
+        yield flows.popleft()
+        if time.monotonic() >= deadline:
+            return
