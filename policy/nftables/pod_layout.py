@@ -71,6 +71,7 @@ _LINK_CONTROL = (
 # What the pod's NAT redirects to a proxy of its own, as other meshes do, still shows the interface that it was sent to.
 _ACCEPT_REDIRECTED = ("ct status dnat ip daddr 127.0.0.0/8 accept", "ct status dnat ip6 daddr ::1 accept")
 _NOT_SYN = "tcp flags & (syn | ack) != syn"
+_ICMP_NUMBERS = {4: 1, 6: 58}
 _WITH_PORTS = "meta l4proto { tcp, udp, sctp }"
 
 
@@ -232,12 +233,14 @@ def _decide(
     if inputs.subject is None:
         return silence
     cut = ["tcp flags & rst == rst accept", "meta l4proto tcp reject with tcp reset", silence]
+    # A pod that no policy restricts lets other pods' self-tests in. With the label, a review would take them for flows.
+    note_decided = [f"{IS_PROBE} return", f"ct label set {DECIDED_LABEL}"]
     rules = [
         f"ct label {CUT_LABEL} goto {layout.fixed_chain(f'cut_{direction}', cut)}",
         f"{_NOT_SYN} accept",
         f"meta l4proto != tcp ct state established,related ct mark != {DISCARD_MARK} accept",
         *(f"{match} accept" for match in _LINK_CONTROL),
-        f"ct label set {DECIDED_LABEL}",
+        f"jump {layout.fixed_chain('note_decided', note_decided)}",
     ]
     for family in FAMILIES.values():
         rules += _decide_family(layout, inputs, direction, family, verdicts, builders)
@@ -272,6 +275,8 @@ def _decide_family(
         return
     meet = _first_contact(layout, direction, allow if inputs.observing else silence)
 
+    # An ICMP error about no known flow is not a flow to decide or to log. The node table drops it too.
+    yield f"ct state invalid meta l4proto {_ICMP_NUMBERS[family.version]} {ACCEPT if inputs.observing else silence}"
     if direction is Direction.INGRESS:
         yield f"meta nfproto {family.name} {IS_PROBE} drop"  # so that another pod's self-test is not logged as a flow
         if own_node:  # what a node sends its own pod always passes the node table, which decides it

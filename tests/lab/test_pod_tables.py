@@ -5,12 +5,14 @@ import os
 import select
 import signal
 import socket
+import struct
 import sys
 from ipaddress import ip_address
 
 import pytest
 
 from policy.nftables.pod_layout import POD_TABLE
+from policy.nftables.probes import PROBE_BYTES, PROBE_MAGIC
 from tests import manifests as m
 from tests.lab.other_agents import agents_arguments, start_agent, start_patched_agent
 from tests.lab.site import (
@@ -228,6 +230,39 @@ def test_an_audit_reports_new_and_open_flows_once_and_denies_none(new_site):
         ("open", "would be denied"),
         ("direct", "would be denied"),
     ]
+
+
+def test_a_probe_that_reached_an_unrestricted_pod_is_no_finding_of_a_later_audit(site):
+    site.apply(*two_pods(None))
+    receiver, server = udp(site, SERVER, 8080), str(site.address(SERVER, 4))
+    udp(site, CLIENT).sendto(PROBE_MAGIC.ljust(PROBE_BYTES), (server, 8081))
+    assert arrives(receiver, udp(site, CLIENT), (server, 8080))
+    site.apply(*two_pods("audit"))
+    found = eventually(lambda: site.logs("connection", outcome="open"))
+    assert {line["destination"]["port"] for line in found} == {8080}
+
+
+def test_an_icmp_error_about_no_known_flow_is_not_logged_as_a_flow(site):
+    """Cilium passes such errors on for a Service, with the endpoint's address in the packet that they quote."""
+
+    def send(kind, body):
+        message = struct.pack("!BB6x", *kind) + body
+        checksum = (-int.from_bytes(message) % 0xFFFF).to_bytes(2)
+        with site.socket(STRANGER, 4, socket.SOCK_RAW, socket.IPPROTO_ICMP) as sock:
+            sock.sendto(message[:2] + checksum + message[4:], (str(server), 0))
+
+    def denied():
+        return [line["protocol"] for line in site.logs("connection", verdict="deny")]
+
+    port_unreachable, echo_request = (3, 3), (8, 0)
+    site.apply(*shop(), ONLY_CLIENT)
+    server, stranger = site.address(SERVER, 4), site.address(STRANGER, 4)
+    quoted = struct.pack("!BxH4xBB2x4s4sHH4x", 0x45, 28, 64, socket.IPPROTO_UDP, server.packed, stranger.packed, 7, 7)
+    send(port_unreachable, quoted)
+    assert not datagram_arrives(site, STRANGER, SERVER)
+    assert eventually(denied) == ["UDP"]
+    send(echo_request, b"")
+    eventually(lambda: len(denied()) == 2)
 
 
 def test_with_no_agent_known_peers_and_the_outside_go_on_and_strangers_wait(site):
