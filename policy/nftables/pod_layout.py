@@ -55,6 +55,7 @@ PROBE_MARK = 0x5757_0022  # on the self-test's probes, which must get as far as 
 # Conntrack labels, by which a flow is found again when policy changes.
 DECIDED_LABEL = 116  # the table has decided this flow's first packet, so the entry has the true client
 INTERNAL_LABEL = 117  # the flow has used an interface that stays within the pod
+PROBED_LABEL = 113  # it began as another pod's self-test does, which a pod that no policy restricts lets in
 _ANSWERED_LABEL = 114  # the table has allowed the flow, and it has had a reply
 
 FIRST_CONTACT = "first_contact"  # the NFLOG prefix of a first contact, before its direction
@@ -233,14 +234,12 @@ def _decide(
     if inputs.subject is None:
         return silence
     cut = ["tcp flags & rst == rst accept", "meta l4proto tcp reject with tcp reset", silence]
-    # A pod that no policy restricts lets other pods' self-tests in. With the label, a review would take them for flows.
-    note_decided = [f"{IS_PROBE} return", f"ct label set {DECIDED_LABEL}"]
     rules = [
         f"ct label {CUT_LABEL} goto {layout.fixed_chain(f'cut_{direction}', cut)}",
         f"{_NOT_SYN} accept",
         f"meta l4proto != tcp ct state established,related ct mark != {DISCARD_MARK} accept",
         *(f"{match} accept" for match in _LINK_CONTROL),
-        f"jump {layout.fixed_chain('note_decided', note_decided)}",
+        f"ct label set {DECIDED_LABEL}",
     ]
     for family in FAMILIES.values():
         rules += _decide_family(layout, inputs, direction, family, verdicts, builders)
@@ -272,10 +271,12 @@ def _decide_family(
     if held and not (needs_peers or inputs.observing) and opposite.can_deny:
         yield f'meta l4proto != tcp {is_unknown} {_COPY_TO_AGENT} "{FIRST_CONTACT} {direction} decided"'
     if verdict == allow:
+        if direction is Direction.INGRESS:
+            yield f"meta nfproto {family.name} {IS_PROBE} ct label set {PROBED_LABEL}"
         return
     meet = _first_contact(layout, direction, allow if inputs.observing else silence)
 
-    # An ICMP error about no known flow is not a flow to decide or to log. The node table drops it too.
+    # An ICMP error or reply that belongs to no known flow is no flow to decide or to log. The node table drops it too.
     yield f"ct state invalid meta l4proto {_ICMP_NUMBERS[family.version]} {ACCEPT if inputs.observing else silence}"
     if direction is Direction.INGRESS:
         yield f"meta nfproto {family.name} {IS_PROBE} drop"  # so that another pod's self-test is not logged as a flow

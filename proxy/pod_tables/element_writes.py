@@ -5,67 +5,36 @@ different network namespaces can run side by side.
 """
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import NamedTuple
 
-import trio
-
-from kernel import nftables
-from kernel.netns import NetworkNamespace
-from policy.nftables.compiler import element_commands
+from kernel.nftables import ElementWriter, NftablesError
 from policy.nftables.layout import unqualified
 from policy.nftables.set_membership import ElementChanges
-from proxy.namespace_thread import run_in_namespace
 
 # More threads would only queue for the interpreter, and for fewer writes a thread costs more than it saves.
 _MAX_THREADS, _MIN_WRITES_PER_THREAD = min(len(os.sched_getaffinity(0)), 4), 16
 _helpers = ThreadPoolExecutor(_MAX_THREADS)
 
-
-class ElementWrite(NamedTuple):
-    """One transaction in one table."""
-
-    writer: nftables.ElementWriter
-    namespace: NetworkNamespace
-    changes: ElementChanges
-    on_failure: Callable[[], None]  # called on the event loop
+_Write = tuple[ElementWriter, ElementChanges]
 
 
-async def write_elements(writes: Iterable[ElementWrite]) -> None:
-    """Carry out every write, even if this is cancelled. It has a checkpoint only for a very large one."""
-    small: list[ElementWrite] = []
-    large: list[ElementWrite] = []
-    for write in writes:
-        (large if write.changes.count() > nftables.MAX_CHANGED_ELEMENTS else small).append(write)
-    failed = _send_in_threads(small)
-    for write in large:
-        try:
-            with trio.CancelScope(shield=True):
-                await run_in_namespace(write.namespace, partial(nftables.run_commands, element_commands(write.changes)))
-        except (OSError, nftables.NftablesError):
-            failed.append(write)
-    for write in failed:
-        write.on_failure()
+def write_elements(writes: Sequence[_Write]) -> set[ElementWriter]:
+    """Make each writer's changes as one transaction. Returns the writers whose changes were refused.
 
-
-def _send_in_threads(writes: Sequence[ElementWrite]) -> list[ElementWrite]:
-    """Returns those that failed. The threads share one iterator, so a thread whose core is busy does fewer.
-
-    It blocks the event loop on purpose. Each write gives up the interpreter twice, and would queue behind other tasks.
+    This blocks the event loop on purpose. Each write gives up the interpreter twice, and would queue behind other work.
     """
-    threads, remaining = min(_MAX_THREADS, len(writes) // _MIN_WRITES_PER_THREAD), iter(writes)
-    helpers = [_helpers.submit(_send, remaining) for _ in range(threads - 1)]
-    return _send(remaining) + [write for helper in helpers for write in helper.result()]
+    threads = min(_MAX_THREADS, len(writes) // _MIN_WRITES_PER_THREAD)
+    remaining = iter(writes)  # the threads share it, so one whose core is busy does fewer
+    helpers = [_helpers.submit(_write, remaining) for _ in range(threads - 1)]
+    return _write(remaining).union(*(helper.result() for helper in helpers))
 
 
-def _send(writes: Iterable[ElementWrite]) -> list[ElementWrite]:
-    """Returns those that failed."""
-    failed = []
-    for write in writes:
+def _write(writes: Iterable[_Write]) -> set[ElementWriter]:
+    refused = set()
+    for writer, changes in writes:
         try:
-            write.writer.change(unqualified(write.changes.gone), unqualified(write.changes.come))
-        except (OSError, nftables.NftablesError):
-            failed.append(write)
-    return failed
+            writer.change(unqualified(changes.gone), unqualified(changes.come))
+        except (OSError, NftablesError):
+            refused.add(writer)
+    return refused

@@ -27,7 +27,14 @@ from policy.federation import HBONE_PORT
 from policy.flow import Direction, Endpoint, Flow
 from policy.frontend_decision import Dialled, decide_frontend
 from policy.nftables.hooks import CUT_LABEL
-from policy.nftables.pod_layout import DECIDED_LABEL, DISCARD_MARK, INTERNAL_LABEL, REVERSED_MARK, PodTableInputs
+from policy.nftables.pod_layout import (
+    DECIDED_LABEL,
+    DISCARD_MARK,
+    INTERNAL_LABEL,
+    PROBED_LABEL,
+    REVERSED_MARK,
+    PodTableInputs,
+)
 from policy.nftables.probes import PROBE_PORT
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
 from proxy.capture import ztunnel
@@ -117,9 +124,14 @@ async def review_flows(
 
 
 def _is_stray(found: PodFlow) -> bool:
-    """Whether it is a datagram that the table never decided and that is no real flow, as the self-test's are."""
-    if found.entry is None or found.protocol == socket.IPPROTO_TCP or _saw_first_packet(found.entry):
+    """Whether it is a datagram that is no real flow: a self-test's probe, or one like it that is older than the table.
+
+    Anyone can imitate a probe. So one that the table has let in counts as a flow as soon as it has a reply.
+    """
+    if found.entry is None or found.protocol == socket.IPPROTO_TCP:
         return False
+    if _saw_first_packet(found.entry):
+        return found.entry.has_label(PROBED_LABEL) and not found.entry.has_reply
     return not found.entry.has_reply or PROBE_PORT in (found.ends.source_port, found.ends.destination_port)
 
 

@@ -17,7 +17,7 @@ from proxy.pod_tables.peer_limit import PEERS_PER_TURN, PeerLimit
 from proxy.pod_tables.table import PodTable
 
 _RETRY_INTERVAL = 1.0
-_MAX_PAUSE = 0.025  # a longer pass would gain little, and must not hold up the cutting of denied flows
+_MAX_PAUSE = 0.025  # the longest that one pass holds a review back, since reviews cut denied flows
 
 log = structlog.get_logger()
 

@@ -1,10 +1,11 @@
 """One pod's table in the kernel: writing it whole, changing its elements, and removing it."""
 
+import gc
 import math
 import re
 import socket
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import trio
@@ -19,7 +20,7 @@ from policy.nftables.pod_compiler import PodCompiler
 from policy.nftables.pod_layout import DISCARD_MARK, POD_TABLE, PodTableInputs
 from policy.nftables.set_membership import ElementChanges
 from proxy.namespace_thread import run_in_namespace
-from proxy.pod_tables.element_writes import ElementWrite, write_elements
+from proxy.pod_tables.element_writes import write_elements
 from proxy.sandbox import Sandbox
 
 _OWN_NAME = re.compile("[a-z][a-z0-9_]*")
@@ -94,24 +95,31 @@ class PodTable:
     @staticmethod
     async def change_many(computes: Mapping["PodTable", _Compute]) -> Collection["PodTable"]:
         """Like `change`, for many tables at once. Returns those that had changes."""
-        locked: list[PodTable] = []
+        locked: set[PodTable] = set()
         try:
             for table in computes:
                 if table._lock.locked():
                     await table._lock.acquire()
                 else:
                     table._lock.acquire_nowait()  # with no checkpoint, since a pass does this for every pod
-                locked.append(table)
-            changes = {
-                table: found
-                for table, compute in computes.items()
-                if table.compiler is not None and (found := compute(table.compiler)).count()
-            }
-            writes = [
-                ElementWrite(table._elements, table.sandbox.namespace, found, on_failure=table._drop_compiler)
-                for table, found in changes.items()
-            ]
-            await write_elements(writes)
+                locked.add(table)
+            with _no_garbage_collection():
+                changes = {
+                    table: found
+                    for table, compute in computes.items()
+                    if table.compiler is not None and (found := compute(table.compiler)).count()
+                }
+                large = {table for table, found in changes.items() if found.count() > nftables.MAX_CHANGED_ELEMENTS}
+                small = [(table._elements, found) for table, found in changes.items() if table not in large]
+                refused = write_elements(small)
+            # The large changes take long, so each table is unlocked as soon as it has its own.
+            for table in (*(locked - large), *large):
+                if table in large:
+                    await table._write_script(changes[table])
+                elif table._elements in refused:
+                    table._drop_compiler()
+                locked.remove(table)
+                table._lock.release()
             return changes.keys()
         finally:
             for table in locked:
@@ -139,10 +147,29 @@ class PodTable:
         self._elements.close()
         self._notices.close()
 
+    async def _write_script(self, changes: ElementChanges) -> None:
+        try:
+            with trio.CancelScope(shield=True):
+                await run_in_namespace(
+                    self.sandbox.namespace, partial(nftables.run_commands, element_commands(changes))
+                )
+        except (OSError, nftables.NftablesError):
+            self._drop_compiler()
+
     def _drop_compiler(self) -> None:
         if self.compiler is not None:
             self.compiler.close()
             self.compiler = None
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The changes of many tables are enough new objects to start a collection, which would delay their writing."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def has_table() -> bool:

@@ -18,7 +18,7 @@ from policy.events import Change
 
 # After a check the task pauses, so that constant churn cannot keep a core busy. The pause is capped, as it delays cuts.
 _PAUSE_PER_SECOND_OF_WORK, _MAX_PAUSE = 6, 0.2
-_MAX_KEPT_FLOWS = 50  # the next event waits while a pass cuts these, so more are left to a sweep
+_MAX_KEPT_FLOWS = 500  # with more, a second walk is cheaper than reading each again
 
 
 class FlowPrecheck:

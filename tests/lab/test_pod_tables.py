@@ -12,7 +12,7 @@ from ipaddress import ip_address
 import pytest
 
 from policy.nftables.pod_layout import POD_TABLE
-from policy.nftables.probes import PROBE_BYTES, PROBE_MAGIC
+from policy.nftables.probes import PROBE_BYTES, PROBE_MAGIC, PROBE_PORT
 from tests import manifests as m
 from tests.lab.other_agents import agents_arguments, start_agent, start_patched_agent
 from tests.lab.site import (
@@ -240,6 +240,20 @@ def test_a_probe_that_reached_an_unrestricted_pod_is_no_finding_of_a_later_audit
     site.apply(*two_pods("audit"))
     found = eventually(lambda: site.logs("connection", outcome="open"))
     assert {line["destination"]["port"] for line in found} == {8080}
+
+
+@pytest.mark.parametrize("port", [8080, PROBE_PORT])
+def test_a_flow_that_began_like_a_probe_is_cut_like_any_other(site, port):
+    site.apply(*shop())
+    server, client, address = udp(site, SERVER, port), udp(site, STRANGER), (str(site.address(SERVER, 4)), port)
+    client.sendto(PROBE_MAGIC.ljust(PROBE_BYTES), address)
+    server.settimeout(PATIENCE)
+    back = server.recvfrom(100)[1]
+    assert arrives(client, server, back)
+    site.apply(*shop(), ONLY_CLIENT)
+    assert eventually(lambda: site.logs("connection", outcome="cut"))[0]["destination"]["port"] == port
+    assert not arrives(server, client, address)
+    assert not arrives(client, server, back)
 
 
 def test_an_icmp_error_about_no_known_flow_is_not_logged_as_a_flow(site):

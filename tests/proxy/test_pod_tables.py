@@ -4,6 +4,7 @@ import time
 from contextlib import closing
 from ipaddress import ip_address
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 import trio
@@ -19,7 +20,6 @@ from policy.nftables.set_membership import ElementChanges
 from policy.ports import Protocol
 from proxy.node_context import NodeContext
 from proxy.pod_tables import element_writes, node, reviewer, table
-from proxy.pod_tables.element_writes import ElementWrite
 from proxy.pod_tables.node import PodTableMode, PodTables
 from proxy.sandbox import Sandbox
 from tests import manifests as m
@@ -37,7 +37,7 @@ SHOP = [
     m.service("shop/db", None, [{"port": 80}], clusterIP="10.96.0.50"),
 ]
 ONLY_DB = m.network_policy("shop/out", "client", egress=[{"to": [{"podSelector": m.apps("db")}]}])
-NO_SOCKET = SimpleNamespace(take=lambda: False, change=lambda removed, added: None, close=lambda: None)
+NO_SOCKET = Mock(take=lambda: False)
 
 
 def endpoints(*addresses):
@@ -171,32 +171,33 @@ async def test_a_late_review_spares_the_next_pod_at_an_address(here, slow_review
     assert here.reviews == [{reused}, {still_vacant}]
 
 
-async def test_a_table_whose_elements_are_refused_is_written_whole(here, monkeypatch):
-    def refuse(removed, added):
-        raise nftables.NftablesError("refused")
-
+@pytest.mark.parametrize("is_large", [False, True])
+async def test_a_table_whose_elements_are_refused_is_written_whole(here, monkeypatch, is_large):
+    refusal = nftables.NftablesError("refused")
     await here.is_reviewed_after(ONLY_DB)
     before = here.table.compiler
     assert before.meet([ip_address(READY)]).count()
-    monkeypatch.setattr(NO_SOCKET, "change", refuse)
+    if is_large:
+        monkeypatch.setattr(nftables, "MAX_CHANGED_ELEMENTS", 0)
+        monkeypatch.setattr(table, "run_in_namespace", AsyncMock(side_effect=[refusal, None]))
+    else:
+        monkeypatch.setattr(NO_SOCKET, "change", Mock(side_effect=refusal))
     assert await here.is_reviewed_after(m.pod("shop/ready", "there", READY, app="other"))
     assert here.table.compiler not in (None, before)
 
 
-async def test_each_of_many_writes_is_sent_once_and_each_failure_is_reported(monkeypatch):
-    def write(number):
-        def change(removed, added):
+def test_each_of_many_writes_is_sent_once_and_each_refusal_is_reported(monkeypatch):
+    class Writer(int):
+        def change(self, removed, added):
             time.sleep(0)  # lets another thread run, as the system call does
-            sent.append(number)
-            if number % 3 == 0:
+            sent.append(self)
+            if self % 3 == 0:
                 raise OSError
 
-        return ElementWrite(SimpleNamespace(change=change), None, ElementChanges(), lambda: failed.append(number))
-
     monkeypatch.setattr(element_writes, "_MAX_THREADS", 4)
-    sent, failed = [], []
-    await element_writes.write_elements(map(write, range(250)))
-    assert (sorted(sent), sorted(failed)) == (list(range(250)), list(range(0, 250, 3)))
+    sent = []
+    refused = element_writes.write_elements([(Writer(number), ElementChanges()) for number in range(250)])
+    assert (sorted(sent), refused) == (list(range(250)), set(range(0, 250, 3)))
 
 
 @pytest.mark.parametrize(("pass_takes", "review_waits"), [(0.01, 0.01), (5, 0.025)])

@@ -2,8 +2,6 @@
 
 import gc
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from kernel import heap
 
@@ -24,13 +22,3 @@ def settle() -> None:
     gc.freeze()
     gc.set_threshold(_SETTLED_THRESHOLD)
     heap.trim()
-
-
-@contextmanager
-def postponed() -> Iterator[None]:
-    """Collect only after the block. What it makes is mostly freed by then, and starts no collection at all."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()

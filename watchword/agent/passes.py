@@ -46,7 +46,6 @@ from proxy.node_context import NodeContext
 from proxy.pod_tables.node import PodTables
 from proxy.sandbox import Sandbox
 from proxy.unproxied.precheck import FlowPrecheck
-from watchword.agent import gc_tuning
 from watchword.agent.kernel_check import kernel_facts
 from watchword.agent.local_pods import LocalPods, NodeSurvey
 from watchword.agent.sweeper import FlowSweeper
@@ -215,7 +214,7 @@ class PassRunner:
     async def _write_tables(self, survey: NodeSurvey) -> None:
         self._has_written = True
         self._backlog.looked_up |= self._context.cluster.learnt_names.take_changed()
-        with self._pod_tables.review_pause.held(), gc_tuning.postponed():
+        with self._pod_tables.review_pause.held():
             try:
                 async with self._writing_node_table:
                     await trio.to_thread.run_sync(self._write_table)
