@@ -7,7 +7,7 @@ A CNI can move packets past the node's netfilter, but not past the pod's. The de
     arriving    prerouting, -110   from outside the pod, before its own DNAT: the ingress chains
     sent        output, 200        from the pod's sockets, after its own DNAT: the egress chains
     forwarded   forward, 0         from containers nested in the pod: the egress chains
-    leaving     postrouting, 301   bookkeeping for the packets that `sent` has accepted
+    leaving     postrouting, 301   marked by `sent` or by capture, and yet on their way out: dropped
 
 Four things are special to a pod table:
 
@@ -132,9 +132,10 @@ def lay_out_pod(inputs: PodTableInputs) -> Layout:
     discard = f"goto {layout.fixed_chain('discard', discarding)}"
     discarded_before = f"ct mark {DISCARD_MARK} ct state & related == 0"  # an ICMP error about a flow does not open it
     admit = f"goto {layout.fixed_chain('admit', [f'{discarded_before} ct mark set {REVERSED_MARK}', ACCEPT])}"
+    let_out = f"goto {layout.fixed_chain('let_out', [f'{discarded_before} ct mark set 0', ACCEPT])}"
     verdicts = {
         Direction.INGRESS: _Verdicts(allow=_recorded(layout, inputs, Direction.INGRESS, admit), silence=DROP),
-        Direction.EGRESS: _Verdicts(allow=_recorded(layout, inputs, Direction.EGRESS, ACCEPT), silence=discard),
+        Direction.EGRESS: _Verdicts(allow=_recorded(layout, inputs, Direction.EGRESS, let_out), silence=discard),
     }
     builders = _chain_builders(layout, inputs, verdicts)
     ingress = _decide(layout, inputs, Direction.INGRESS, verdicts[Direction.INGRESS], builders)
@@ -154,12 +155,9 @@ def lay_out_pod(inputs: PodTableInputs) -> Layout:
         f"meta mark {PROBE_MARK} {IS_PROBE} accept",
         egress,
     ]
-    # The two drops are for a pod whose routes have been changed. TCP is never discarded by its mark.
-    leaving_datagram = ["oif lo accept", f"meta mark {DISCARD_MARK} drop", f"{discarded_before} ct mark set 0"]
-    leaving = [
-        f"meta mark {inputs.capture_mark} oif != lo drop",
-        f"meta l4proto != tcp goto {layout.fixed_chain('leaving_datagram', leaving_datagram)}",
-    ]
+    # These marks route a packet to loopback, unless the pod has changed its routes or bound the socket to a link.
+    misrouted = [f"meta mark {mark} oif != lo drop" for mark in (inputs.capture_mark, DISCARD_MARK)]
+    leaving = [f"meta mark != 0 goto {layout.fixed_chain('marked', misrouted)}"]  # so most packets meet one rule
     layout.fixed_chain("arriving", arriving, "prerouting priority -110")
     layout.route_chain("sent", sent, "output priority 200")
     layout.fixed_chain("forwarded", [f"meta oifkind {_INTERNAL_KINDS} accept", egress], "forward priority 0")

@@ -7,6 +7,7 @@ import signal
 import socket
 import struct
 import sys
+from contextlib import suppress
 from ipaddress import ip_address
 
 import pytest
@@ -97,6 +98,21 @@ def test_both_directions_are_enforced_and_a_first_contact_loses_nothing(site, me
     assert site.works("node-b", SERVER)
     assert {line["policy"] for line in site.logs("connection", verdict="deny")} == {"shop/in", "shop/out"}
     assert set(condition(site, "node-b").pod_tables.entries) == {SERVER, NEIGHBOUR}
+
+
+@pytest.mark.parametrize("mesh", [None, "audit"])
+def test_a_denied_datagram_stays_in_the_pod_when_it_cannot_be_routed_to_loopback(site, mesh):
+    def reaches(pod):
+        with suppress(PermissionError):
+            return arrives(udp(site, pod, 8080), sender, (str(site.address(pod, 4)), 8080))
+        return False
+
+    site.apply(*shop(mesh), ONLY_SERVER)
+    assert datagram_arrives(site, CLIENT, SERVER)
+    assert not datagram_arrives(site, CLIENT, NEIGHBOUR)
+    sender = udp(site, CLIENT)
+    site.run(CLIENT, "ip", "rule", "add", "priority", "1", "lookup", "main")
+    assert (reaches(SERVER), reaches(NEIGHBOUR)) == (True, False)
 
 
 def test_a_denied_datagram_opens_no_way_back_and_closes_none(site):
