@@ -18,7 +18,7 @@ from bench.scale.population import HTTP_PORT, Pod
 from bench.scale.rig import Rig
 from bench.scale.traffic import Pair
 
-_WRK_TURNS, _PING_PONG_TURNS, _ROUND_TRIPS_PER_TURN = 15, 40, 500
+_WRK_TURNS, _PING_PONG_TURNS, _ROUND_TRIPS_PER_TURN = 40, 40, 500
 _START_ATTEMPTS, _POLL_INTERVAL = 500, 0.02
 
 
