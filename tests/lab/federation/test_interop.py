@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -18,7 +19,7 @@ from identity.bundle_text import to_pem
 from tests import manifests as m
 from tests.lab.federation.go import gateway_program
 from tests.lab.site import PATIENCE, abort, eventually, is_cut, read, read_to_end, sites, talks
-from tests.lab.traffic import kept_busy_and_stalled
+from tests.lab.traffic import fill, filling, kept_busy_and_stalled
 
 POD, POD_ADDRESS, POD_ID = "shop/app", "10.244.1.10", "spiffe://cluster.local/ns/shop/sa/app"
 HOST, HOST_ID = "198.51.100.7", "spiffe://istio.example/ns/mesh/sa/gateway"
@@ -142,10 +143,20 @@ def test_bulk_in_both_directions(connect):
     exchange([connect()], BEYOND_EVERY_WINDOW)
 
 
+def three_on_one_link(go, connect):
+    """After a bulk transfer, the relay may spread connections over four links."""
+    by_link = defaultdict(list)
+    for _ in range(9):
+        ends = connect()
+        by_link[go.last_link()].append(ends)
+        if len(sharing := max(by_link.values(), key=len)) == 3:
+            return sharing
+    pytest.fail("no three connections share a link")
+
+
 def test_a_slow_reader_stalls_only_its_own_stream(go, connect):
-    live, link = connect(), go.last_link()
-    for sender, receiver in (connect(), connect()[::-1]):
-        assert go.last_link() == link
+    live, one, other = three_on_one_link(go, connect)
+    for sender, receiver in (one, other[::-1]):
         data, sent = memoryview(os.urandom(2 * BEYOND_EVERY_WINDOW)), 0
         sender.settimeout(0.3)
         with suppress(TimeoutError):
@@ -155,6 +166,14 @@ def test_a_slow_reader_stalls_only_its_own_stream(go, connect):
         exchange([live], 2 << 20)
         sender.settimeout(PATIENCE)
         assert read(receiver, sent) == data[:sent]
+
+
+def test_a_large_first_window_does_not_make_the_relay_hold_more_for_a_stalled_reader(go):
+    client, server = go.outbound()
+    sent = fill(client)
+    relays_end = go.site.run(POD, "ss", "-Htn", f"dport = :{client.getsockname()[1]}")
+    assert 0 < int(relays_end.split()[1]) <= 256 << 10  # the bytes in its receive queue
+    assert read(server, sent) == filling(sent)
 
 
 def test_gos_client_gets_each_status(go):

@@ -13,6 +13,18 @@ const SMALL_UNSENT_BYTES: u32 = 16 << 10;
 const SMALL_RECEIVE_BUFFER: usize = 64 << 10;
 /// A stream whose window has reached this is fast. One with a stalled reader does not get there.
 const FAST_WINDOW: u32 = 256 << 10;
+/// More than a peer with a large first window takes for a stalled reader, in that window and in its own socket.
+const FAST_BYTES: u64 = 16 << 20;
+
+/// Whether the far application has shown that it keeps up. Other proxies offer every stream a large window from the
+/// start, which shows nothing.
+pub fn is_fast(first_window: u32, send_window: i64, bytes_sent: u64) -> bool {
+    if first_window < FAST_WINDOW {
+        send_window >= FAST_WINDOW.into()
+    } else {
+        bytes_sent >= FAST_BYTES
+    }
+}
 
 /// What has been set on one socket. The names of the fields are part of the hand-over's format.
 #[derive(Default, Serialize, Deserialize)]
@@ -30,13 +42,13 @@ enum Receiving {
 }
 
 impl Buffers {
-    /// Call it after a large read, with what the peer still lets us send.
-    pub fn fit_receiving(&mut self, socket: &Socket, send_window: i64) {
+    /// Call it after a large read.
+    pub fn fit_receiving(&mut self, socket: &Socket, is_fast: bool) {
         match self.receiving {
             Receiving::Growing => {}
             // A kernel that cannot let a buffer grow again does not get a small one.
             Receiving::Untouched if socket.let_buffers_grow().is_err() => self.receiving = Receiving::Growing,
-            _ if send_window >= FAST_WINDOW.into() => {
+            _ if is_fast => {
                 let _ = socket.let_buffers_grow();
                 self.receiving = Receiving::Growing;
             }

@@ -295,7 +295,9 @@ impl Link {
                 connection.usage.sent += count as u64;
                 self.lifetime.note_traffic(count);
                 if count >= FULL_DATA {
-                    connection.buffers.fit_receiving(socket, connection.send_window);
+                    let first_window = self.session.peer_initial_window();
+                    let is_fast = buffers::is_fast(first_window, connection.send_window, connection.usage.sent);
+                    connection.buffers.fit_receiving(socket, is_fast);
                 }
                 connection.send_window -= count as i64;
                 (connection.is_bulk, connection.since) = (count >= limit.min(FULL_DATA), context.now);
