@@ -25,7 +25,6 @@ class AddressLookup:
     def __init__(self, cluster: Cluster, address: Address) -> None:
         self._cluster = cluster
         self._end = cluster.endpoint(address)
-        self._version = address.version
         self._elements: dict[QualifiedName, list[Element]] = {}  # a set has the same name in every table
         self.text = str(address)
 
@@ -40,7 +39,7 @@ class AddressLookup:
 
     def _suffixes(self, members: MemberSet) -> Suffixes:
         criterion, address = members.criterion, self._end.address
-        if members.family.version != self._version or isinstance(criterion, LookedUp):
+        if members.family.version != address.version or isinstance(criterion, LookedUp):
             return ()
         if isinstance(criterion, ServiceEndpoints):
             return port_suffixes(self._cluster.service_ports(criterion.service, address))

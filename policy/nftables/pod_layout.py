@@ -7,7 +7,7 @@ A CNI can move packets past the node's netfilter, but not past the pod's. The de
     arriving    prerouting, -110   from outside the pod, before its own DNAT: the ingress chains
     sent        output, 200        from the pod's sockets, after its own DNAT: the egress chains
     forwarded   forward, 0         from containers nested in the pod: the egress chains
-    leaving     postrouting, 301   marked by `sent` or by capture, and yet on their way out: dropped
+    leaving     postrouting, 301   marked for loopback but routed out of the pod: they are dropped
 
 Four things are special to a pod table:
 
@@ -55,7 +55,7 @@ PROBE_MARK = 0x5757_0022  # on the self-test's probes, which must get as far as 
 # Conntrack labels, by which a flow is found again when policy changes.
 DECIDED_LABEL = 116  # the table has decided this flow's first packet, so the entry has the true client
 INTERNAL_LABEL = 117  # the flow has used an interface that stays within the pod
-PROBED_LABEL = 113  # it began as another pod's self-test does, which a pod that no policy restricts lets in
+PROBED_LABEL = 113  # an incoming packet looked like a self-test's probe, so with no reply it is no real flow
 _ANSWERED_LABEL = 114  # the table has allowed the flow, and it has had a reply
 
 FIRST_CONTACT = "first_contact"  # the NFLOG prefix of a first contact, before its direction
@@ -274,7 +274,7 @@ def _decide_family(
         return
     meet = _first_contact(layout, direction, allow if inputs.observing else silence)
 
-    # An ICMP error or reply that belongs to no known flow is no flow to decide or to log. The node table drops it too.
+    # An ICMP error or reply that matches no tracked flow is dropped with no log line, as the node table does.
     yield f"ct state invalid meta l4proto {_ICMP_NUMBERS[family.version]} {ACCEPT if inputs.observing else silence}"
     if direction is Direction.INGRESS:
         yield f"meta nfproto {family.name} {IS_PROBE} drop"  # so that another pod's self-test is not logged as a flow

@@ -12,7 +12,7 @@ from kernel.nftables import ElementWriter, NftablesError
 from policy.nftables.layout import unqualified
 from policy.nftables.set_membership import ElementChanges
 
-# More threads would only queue for the interpreter, and for fewer writes a thread costs more than it saves.
+# More threads would only queue for the GIL, and for fewer writes a thread costs more than it saves.
 _MAX_THREADS, _MIN_WRITES_PER_THREAD = min(len(os.sched_getaffinity(0)), 4), 16
 _helpers = ThreadPoolExecutor(_MAX_THREADS)
 
@@ -22,7 +22,7 @@ _Write = tuple[ElementWriter, ElementChanges]
 def write_elements(writes: Sequence[_Write]) -> set[ElementWriter]:
     """Make each writer's changes as one transaction. Returns the writers whose changes were refused.
 
-    This blocks the event loop on purpose. Each write gives up the interpreter twice, and would queue behind other work.
+    This blocks the event loop on purpose. Each write releases the GIL twice, and would queue behind other tasks.
     """
     threads = min(_MAX_THREADS, len(writes) // _MIN_WRITES_PER_THREAD)
     remaining = iter(writes)  # the threads share it, so one whose core is busy does fewer

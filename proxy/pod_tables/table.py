@@ -112,7 +112,7 @@ class PodTable:
                 large = {table for table, found in changes.items() if found.count() > nftables.MAX_CHANGED_ELEMENTS}
                 small = [(table._elements, found) for table, found in changes.items() if table not in large]
                 refused = write_elements(small)
-            # The large changes take long, so each table is unlocked as soon as it has its own.
+            # A large change takes long, so the other tables are unlocked first.
             for table in (*(locked - large), *large):
                 if table in large:
                     await table._write_script(changes[table])
