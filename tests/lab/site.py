@@ -215,6 +215,8 @@ class Site:
                 return "refused"
             except TimeoutError:
                 return "silent"
+            except (ConnectionResetError, ConnectionAbortedError):  # it was allowed just before a denial took effect
+                return "cut"
             return "connected"
 
     def works(self, source=CLIENT, destination=SERVER, port=8080, version=None):
