@@ -12,7 +12,7 @@ import socket
 import struct
 import sys
 import threading
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import suppress
 from enum import IntEnum
 from itertools import islice
@@ -35,12 +35,12 @@ _PROTOCOL_NUMBER, _SOURCE_PORT, _DESTINATION_PORT = 1, 2, 3
 _TCP_INFO = _TCP_STATE = 1
 _LABEL_BYTES = 16
 
-# A filter in the kernel saves copying, but needs two walks for each address. One walk costs about as much as copying
-# this many entries.
-_ENTRIES_PER_WALK, _MAX_FILTERED_ADDRESSES = 2000, 2
+# A filter in the kernel saves copying. But it needs two walks for each address, and those keep their core to the end,
+# where other walks let go of it after each datagram. So each further walk must save the copying of this many entries.
+_ENTRIES_PER_WALK, _MAX_FILTERED_ADDRESSES = 15_000, 2
 # Walks may take only half of the cores, so that the event loop can still run. Others get a turn after each batch.
 _walking = threading.Semaphore(max(len(os.sched_getaffinity(0)) // 2, 1))
-_ENTRIES_PER_BATCH = 1000
+_ENTRIES_PER_BATCH = 100
 
 _PROC_FILE = Path("/proc/thread-self/net/nf_conntrack")
 _PROC_LINE = re.compile(r"^\w+ +(\d+) \w+ +(\d+) [^=]*src=(\S+) dst=(\S+) sport=(\d+) dport=(\d+)", re.MULTILINE)
@@ -87,7 +87,9 @@ class Conntrack:
     of these for a job that is done often.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, between_steps: Callable[[], None] = lambda: None) -> None:
+        """A listing calls `between_steps` about once a millisecond, which may block to let other work go first."""
+        self._between_steps = between_steps
         self._netlink = netlink.Netlink(netlink.NETFILTER)
         self._idle_listers = [netlink.Netlink(netlink.NETFILTER)]  # each listing has a socket to itself meanwhile
 
@@ -177,10 +179,12 @@ class Conntrack:
             text = _PROC_FILE.read_text()
         except OSError:
             return None
+        self._between_steps()
         messages = (self._netlink.look_up(_GET, _lookup_request(*line)) for line in _PROC_LINE.findall(text))
         before = {entry.key: entry for entry in map(_parse, filter(None, messages))}
         if len(before) != text.count("\n"):
             return None
+        self._between_steps()
         count = self.count()
         # A lookup ignores the ID in a key, so it may find a later entry, which the count may have missed.
         after = [entry for entry in self.read_again(before.values()) if entry.key in before]
@@ -192,6 +196,7 @@ class Conntrack:
         messages = link.dump(_GET, request)
         try:
             while True:
+                self._between_steps()
                 with _walking:
                     batch = list(islice(messages, _ENTRIES_PER_BATCH))
                 yield from batch

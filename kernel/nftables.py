@@ -114,19 +114,29 @@ class ElementWriter:
 
     def change(self, removed: Mapping[str, Sequence[str]], added: Mapping[str, Sequence[str]]) -> None:
         """Remove and add up to MAX_CHANGED_ELEMENTS elements, spelt as for `fill`, in one transaction."""
+        self.send(removed, added)
+        self.check()
+
+    def send(self, removed: Mapping[str, Sequence[str]], added: Mapping[str, Sequence[str]]) -> None:
+        """Like `change`, but a refusal only makes `fileno` readable. Then call `check`, before any other change."""
         messages = [
             _change_message(kind, self._table, name, tuple(elements))
             for kind, sets in ((_DELETE_ELEMENTS, removed), (_NEW_ELEMENTS, added))
             for name, elements in sets.items()
             if elements
         ]
-        if not messages:
-            return
-        # The kernel carries out a transaction within `send`. It is asked for no acknowledgement, so any answer is an
-        # error.
-        self._link.socket.send(b"".join([_BEGIN, *messages, _END]))
+        # The kernel carries out a transaction within the system call. It is asked for no acknowledgement, so any answer
+        # is an error.
+        if messages:
+            self._link.socket.send(b"".join([_BEGIN, *messages, _END]))
+
+    def check(self) -> None:
+        """Raise NftablesError if the kernel has refused what was sent."""
         if codes := list(self._errors()):
             raise NftablesError(f"the sets of table {self._table} could not be changed: {os.strerror(codes[0])}")
+
+    def fileno(self) -> int:
+        return self._link.socket.fileno()
 
     def close(self) -> None:
         self._link.close()

@@ -12,6 +12,7 @@ from policy.cluster import Cluster
 from policy.flow import Endpoint, Flow
 from policy.objects import Ref
 from proxy import limits
+from proxy.background import BackgroundPause
 from proxy.flow_counter import FlowCounter
 from proxy.meter import Meter
 from proxy.strangers import Strangers
@@ -36,6 +37,7 @@ class NodeContext:
         self.answer_unknown_address: Callable[[Flow, LoggedPacket], None] = lambda _flow, _packet: None
         # An agent sets this too. It waits while the event of a pod that may have this address is queued behind a pass.
         self.wait_for_queued_pods: Callable[[Address], Awaitable[None]] = _nothing_is_queued
+        self.background_pause = BackgroundPause()
         self.meter = Meter()
         self.counted: deque[FlowCounter] | None = None  # see flow_counter.py. None while no flows are recorded
         self.strangers = Strangers()

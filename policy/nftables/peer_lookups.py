@@ -25,17 +25,17 @@ class AddressLookup:
     def __init__(self, cluster: Cluster, address: Address) -> None:
         self._cluster = cluster
         self._end = cluster.endpoint(address)
-        self._elements: dict[QualifiedName, list[Element]] = {}  # a set has the same name in every table
+        self._tested: set[QualifiedName] = set()  # a set has the same name in every table
+        self._elements: dict[QualifiedName, list[Element]] = {}  # only for the sets that the address is in, as few are
         self.text = str(address)
 
     def elements_in(self, sets: Mapping[QualifiedName, MemberSet]) -> list[Element]:
-        elements = []
-        for name, members in sets.items():
-            found = self._elements.get(name)
-            if found is None:
-                found = self._elements[name] = [Element(name, self.text + each) for each in self._suffixes(members)]
-            elements += found
-        return elements
+        names = set(sets)
+        for name in names - self._tested:
+            self._tested.add(name)
+            if found := self._suffixes(sets[name]):
+                self._elements[name] = [Element(name, self.text + suffix) for suffix in found]
+        return [element for name in self._elements.keys() & names for element in self._elements[name]]
 
     def _suffixes(self, members: MemberSet) -> Suffixes:
         criterion, address = members.criterion, self._end.address

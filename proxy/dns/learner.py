@@ -229,7 +229,7 @@ class NameLearner:
                 return {entry.reply.source for entry in conntrack.entries(sandbox.addresses)}
 
         if sandbox.addresses[0] in self._context.with_pod_tables:
-            return {flow.peer for flow in await list_flows(sandbox)}
+            return {flow.peer for flow in await list_flows(self._context, sandbox)}
         return await trio.to_thread.run_sync(list_on_node)
 
     def _read_journal(self) -> None:

@@ -14,13 +14,12 @@ from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
-import trio
 from msgspec.structs import replace
 
 from kernel.conntrack import Conntrack, ConntrackEntry, TcpState
 from kernel.inet import Address, FourTuple
 from kernel.routing import local_addresses
-from kernel.sockdiag import TcpSockets
+from kernel.sockdiag import TcpSocket, TcpSockets
 from policy.ambient import decide_link, is_link
 from policy.decide import Answer, decide
 from policy.federation import HBONE_PORT
@@ -37,18 +36,19 @@ from policy.nftables.pod_layout import (
 )
 from policy.nftables.probes import PROBE_PORT
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
+from proxy.background import BackgroundPause
 from proxy.capture import ztunnel
 from proxy.capture.marks import Mark
 from proxy.connection_log import LoggedDecision, log_cut
 from proxy.namespace_thread import run_in_namespace
 from proxy.node_context import NodeContext
 from proxy.sandbox import Sandbox
-from proxy.unproxied.sockets import read_sockets
+from proxy.unproxied.sockets import describe, is_applications
 
 _TUNNEL_MARKS = (Mark.PROXY, Mark.INBOUND)
 # These entries are not flows with a peer: the application's connections with its proxy, and denied packets.
 _LOCAL_MARKS = (Mark.OUTBOUND, Mark.INNER, ztunnel.INNER_MARK, DISCARD_MARK)
-_FLOWS_PER_TURN = 100
+_FLOWS_PER_TURN = 10
 
 
 class PodFlow(NamedTuple):
@@ -76,8 +76,8 @@ class PodFlow(NamedTuple):
         return self.entry is not None and self.entry.has_label(CUT_LABEL)
 
 
-async def list_flows(sandbox: Sandbox) -> list[PodFlow]:
-    return await run_in_namespace(sandbox.namespace, partial(_list_flows, sandbox))
+async def list_flows(context: NodeContext, sandbox: Sandbox) -> list[PodFlow]:
+    return await run_in_namespace(sandbox.namespace, partial(_list_flows, sandbox, context.background_pause))
 
 
 async def review_flows(
@@ -88,15 +88,15 @@ async def review_flows(
     vacated: Container[Address],
     *,
     audit: bool,
-) -> None:
-    """Cut those of the pod's flows that are denied, and end those with the `vacated` addresses.
+) -> list[PodFlow]:
+    """Cut those of the pod's flows that are denied, and end those with the `vacated` addresses. Returns the former.
 
     With `audit`, also log the flows that an audited policy would deny, or that stay in plaintext after an enrolment.
     """
     to_cut, to_end = [], []
     for number, found in enumerate(flows):
         if number % _FLOWS_PER_TURN == 0:
-            await trio.lowlevel.checkpoint()
+            await context.background_pause.wait()
         if found.direction is Direction.INGRESS and found.peer in inputs.own_node:
             continue
         if inputs.subject is None or found.peer in vacated or _is_stray(found):
@@ -121,6 +121,7 @@ async def review_flows(
             LoggedDecision(context, flow, found.direction, answer, by="table").log(found.ends.source_port, "cut")
     if to_cut or to_end:
         await run_in_namespace(sandbox.namespace, partial(_cut, to_cut, to_end))
+    return to_cut
 
 
 def _is_stray(found: PodFlow) -> bool:
@@ -175,13 +176,14 @@ def _log_if_finding(context: NodeContext, found: PodFlow, flow: Flow, answer: An
         decision.log(found.ends.source_port, "open")
 
 
-def _list_flows(sandbox: Sandbox) -> list[PodFlow]:
+def _list_flows(sandbox: Sandbox, pause: BackgroundPause) -> list[PodFlow]:
     """Call it inside the pod."""
     own = local_addresses().keys()
-    with closing(Conntrack()) as conntrack:
+    with closing(Conntrack(pause.block)) as conntrack:
         entries = [
             entry for entry in conntrack.entries() if entry.tcp_state not in (TcpState.TIME_WAIT, TcpState.CLOSED)
         ]
+    pause.block()
     flows = [flow for entry in entries if (flow := _flow_of(entry, sandbox.addresses, own))]
     flows += _older_connections(sandbox, entries, own)
     return list(map(_with_hbone_owner, flows))
@@ -217,14 +219,20 @@ def _older_connections(sandbox: Sandbox, entries: list[ConntrackEntry], own: Con
     by_ends = {
         ends: entry for entry in entries if entry.tcp_state is not None for ends in (entry.original, entry.reply)
     }
-    with closing(TcpSockets()) as sockets:
-        found = read_sockets(sockets, sandbox.addresses, sandbox.namespace.ephemeral_ports())
-    for connection in found:
-        entry = by_ends.get(connection.socket.ends)
+
+    def is_older(sock: TcpSocket) -> bool:
+        entry = by_ends.get(sock.ends)
         accounted_for = entry and (_saw_first_packet(entry) or _stays_in_pod(entry, own))
-        if connection.is_application and connection.socket.ends.destination not in own and not accounted_for:
-            direction = Direction.INGRESS if connection.is_server else Direction.EGRESS
-            yield PodFlow(direction, socket.IPPROTO_TCP, connection.client_to_server, entry, is_tunnel=False)
+        return not accounted_for and is_applications(sock, sandbox.addresses) and sock.ends.destination not in own
+
+    with closing(TcpSockets()) as sockets:
+        older = list(filter(is_older, sockets.connected()))
+        # Most pods have none, which saves the slow search for their listeners.
+        found = describe(older, sockets, sandbox.addresses, sandbox.namespace.ephemeral_ports()) if older else ()
+    for connection in found:
+        direction = Direction.INGRESS if connection.is_server else Direction.EGRESS
+        entry = by_ends.get(connection.socket.ends)
+        yield PodFlow(direction, socket.IPPROTO_TCP, connection.client_to_server, entry, is_tunnel=False)
 
 
 def _saw_first_packet(entry: ConntrackEntry) -> bool:

@@ -7,8 +7,9 @@ The reconciler calls `update` in every pass. Each table also has two tasks, whic
 of the node. One answers its first contacts (first_contact.py), and the other reviews its open flows (reviewer.py).
 """
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+import gc
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager, suppress
 from enum import StrEnum
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -36,11 +37,11 @@ from proxy.capture.marks import Mark
 from proxy.node_context import NodeContext
 from proxy.pod_tables.first_contact import answer_packets
 from proxy.pod_tables.peer_limit import PeerLimit
-from proxy.pod_tables.reviewer import FlowReviewer, ReviewPause
+from proxy.pod_tables.reviewer import FlowReviewer
 from proxy.pod_tables.table import PodTable, has_table, remove_table
 from proxy.sandbox import Sandbox
 
-_MAX_PARALLEL_WRITES, _MAX_PARALLEL_REVIEWS = 16, 2
+_MAX_PARALLEL_WRITES, _MAX_PARALLEL_REVIEWS = 16, 1
 _POLL_INTERVAL = 0.25
 _COOLDOWN = 1.0  # between two repairs, so that a pod which flushes its table in a loop cannot keep the agent busy
 
@@ -73,12 +74,11 @@ class PodTables:
         self._tables: dict[NetworkNamespace, _Managed] = {}
         self._index = PeerIndex[PodCompiler](context.node)
         self._namespace_of = WeakKeyDictionary[PodCompiler, NetworkNamespace]()
-        self._inspected: set[NetworkNamespace] = set()  # searched for an earlier agent's table
+        self._had_table: dict[NetworkNamespace, bool] = {}  # those that were searched for an earlier agent's table
         self._requested: dict[NetworkNamespace, str] = {}
         self._surroundings: object = None  # what the tables' inputs were last worked out from
         self._nursery: trio.Nursery | None = None
         self._reviewing = trio.CapacityLimiter(_MAX_PARALLEL_REVIEWS)
-        self.review_pause = ReviewPause()
         self._peer_limit = PeerLimit(self.tables, on_full=self._request_trim)
         self._not_added: dict[Ref, str] = {}  # the pods that should have a table, with the error
         self.mode = mode
@@ -116,14 +116,14 @@ class PodTables:
     async def select(self, sandboxes: Collection[Sandbox]) -> None:
         """Settle which pods have a table. Call it in a full pass, before `update`."""
         live = {sandbox.namespace: sandbox for sandbox in sandboxes}
-        self._inspected &= live.keys()
+        self._had_table = {namespace: had for namespace, had in self._had_table.items() if namespace in live}
         self._requested = {namespace: reason for namespace, reason in self._requested.items() if namespace in live}
         for namespace in self._tables.keys() - live.keys():
             managed = self._tables.pop(namespace)
             managed.tasks.cancel()
             managed.table.close()
-        found = await trio.to_thread.run_sync(self._inspect, live.keys() - self._inspected)
-        self._inspected.update(found)
+        found = await trio.to_thread.run_sync(self._inspect, live.keys() - self._had_table.keys())
+        self._had_table |= found
         for namespace in (namespace for namespace, has_one in found.items() if has_one):
             self.request(namespace, "an earlier agent gave it one")
             self.has_adopted = True
@@ -175,7 +175,7 @@ class PodTables:
                     failures[table.sandbox.pod.ref] = str(error)
             managed.reviewer.request(change.vacated, audit=_has_new_findings(before, inputs))
 
-        async with trio.open_nursery() as nursery:
+        async with trio.open_nursery() as nursery, _no_garbage_collection():
             to_refresh: dict[_Managed, list[PeerKey]] = {}
             written: dict[_Managed, PodTableInputs] = {}
             for managed in visited:
@@ -196,7 +196,10 @@ class PodTables:
         for ref, reason in failures.items() - self.failures.items():
             log.error("pod table not written", pod=str(ref), reason=reason)
         self.failures = failures
-        if any(cluster.endpoint(address).pod for address in change.addresses):
+
+    async def end_inherited_flows(self, change: Change) -> None:
+        """End the flows with each vacated address that has a new pod. Call it in a pass, after `update`."""
+        if any(self._context.cluster.endpoint(address).pod for address in change.addresses):
             for managed in list(self._tables.values()):
                 await managed.reviewer.end_inherited_flows()
 
@@ -236,12 +239,12 @@ class PodTables:
             return compiler
 
         try:
-            table = PodTable(new_compiler, sandbox, reason)
+            table = PodTable(new_compiler, sandbox, reason, may_have_cuts=self._had_table.get(sandbox.namespace, True))
         except OSError as error:
             if sandbox.pod:
                 self._not_added[sandbox.pod.ref] = str(error)
             return
-        reviewer = FlowReviewer(self._context, table, self._peer_limit, self._reviewing, self.review_pause)
+        reviewer = FlowReviewer(self._context, table, self._peer_limit, self._reviewing)
         managed = _Managed(table, reviewer)
         self._tables[sandbox.namespace] = managed
         self._start_tasks(managed)
@@ -297,6 +300,16 @@ class PodTables:
         if self._nursery:
             managed.tasks = trio.CancelScope()
             self._nursery.start_soon(run_tasks, managed.tasks)
+
+
+@asynccontextmanager
+async def _no_garbage_collection() -> AsyncIterator[None]:
+    """The changes of many tables are enough new objects to start a collection, which would delay their writing."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 async def _refresh_peers(

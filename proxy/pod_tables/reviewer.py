@@ -1,8 +1,8 @@
 """Reviewing one pod's open flows after a change, in the background, since listing them takes longer than a pass."""
 
-import math
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+import socket
+from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
@@ -17,7 +17,6 @@ from proxy.pod_tables.peer_limit import PEERS_PER_TURN, PeerLimit
 from proxy.pod_tables.table import PodTable
 
 _RETRY_INTERVAL = 1.0
-_MAX_PAUSE = 0.025  # the longest that one pass holds a review back, since reviews cut denied flows
 
 log = structlog.get_logger()
 
@@ -31,36 +30,14 @@ class Review:
         self.audit = False
 
 
-class ReviewPause:
-    """Keeps reviews from starting while a pass writes the tables, since they would compete with it for the cores."""
-
-    def __init__(self) -> None:
-        self._ended, self._deadline = trio.Event(), -math.inf
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        self._ended, self._deadline = trio.Event(), trio.current_time() + _MAX_PAUSE
-        try:
-            yield
-        finally:
-            self._ended.set()
-
-    async def wait(self) -> None:
-        with trio.move_on_at(self._deadline):
-            await self._ended.wait()
-
-
 class FlowReviewer:
     """Runs the reviews of one table, one at a time. Each takes one of `slots`, which all the node's reviewers share."""
 
-    def __init__(
-        self, context: NodeContext, table: PodTable, limit: PeerLimit, slots: trio.CapacityLimiter, pause: ReviewPause
-    ) -> None:
+    def __init__(self, context: NodeContext, table: PodTable, limit: PeerLimit, slots: trio.CapacityLimiter) -> None:
         self._context = context
         self._table = table
         self._limit = limit
         self._slots = slots
-        self._pause = pause
         self._current, self._next = Review(), Review()
         self.last_requested: Review | None = None
 
@@ -82,7 +59,7 @@ class FlowReviewer:
         if not (reused and inputs):
             return
         with suppress(OSError):  # the review then ends them, or reports the error
-            flows = [flow for flow in await list_flows(self._table.sandbox) if flow.peer in reused]
+            flows = [flow for flow in await list_flows(self._context, self._table.sandbox) if flow.peer in reused]
             await review_flows(self._context, self._table.sandbox, inputs, flows, reused, audit=False)
             self._current.vacated -= reused
             self._next.vacated -= reused
@@ -90,45 +67,44 @@ class FlowReviewer:
     async def run(self) -> NoReturn:
         while True:
             await self._next.wanted.wait()
+            has_succeeded = False
             try:
-                async with self._slots:
-                    await self._pause.wait()
-                    review = self._current = self._next
-                    self._next = Review()
-                    await self._carry_out(review)
-                self._current = Review()
-                self._table.review_error = None
-            except OSError as error:
-                if self._table.review_error != str(error):
-                    log.error("pod flows not reviewed", reason=str(error), outcome="trying again")
-                self._table.review_error = str(error)
-                try:
+                has_succeeded = await self._try_review()
+                if not has_succeeded:
+                    self._current.done.set()
                     await trio.sleep(_RETRY_INTERVAL)
-                finally:  # also if a hand-over cancels the wait, since that may fail
+            finally:  # also if a hand-over cancels it, since that may fail
+                review, self._current = self._current, Review()
+                review.done.set()
+                if not has_succeeded:
                     self.request(review.vacated, audit=review.audit)
 
-    async def _carry_out(self, review: Review) -> None:
+    async def _try_review(self) -> bool:
+        """Carry out the next review. Returns whether it has succeeded."""
+        table = self._table
         try:
-            if await self._cut_and_trim(review):
-                self._next.wanted.set()
-        except trio.Cancelled:  # for a hand-over, which may fail
-            self.request(review.vacated, audit=review.audit)
-            raise
-        finally:
-            review.done.set()
+            async with self._slots:
+                await self._context.background_pause.wait()
+                self._current, self._next = self._next, Review()
+                may_have_cuts = await self._cut_and_trim(self._current)
+            table.review_error = None
+        except OSError as error:
+            if table.review_error != str(error):
+                log.error("pod flows not reviewed", reason=str(error), outcome="trying again")
+            table.review_error, may_have_cuts = str(error), True
+        await table.check_cuts(may_have_cuts)  # with no slot, so that other pods' cuts do not wait for the write
+        return table.review_error is None
 
     async def _cut_and_trim(self, review: Review) -> bool:
-        """Cut the pod's denied flows, and trim its table's peers.
-
-        Returns whether any peer was forgotten. That calls for another review, since the peer may have a flow by now.
-        """
+        """Cut the pod's denied flows, and trim its table's peers. Returns whether a TCP connection may now be cut."""
         table = self._table
         inputs = table.inputs
         if inputs is None:  # the next `lay_out` asks for another review, which must do this one's work too
             self._next.vacated |= review.vacated
             self._next.audit |= review.audit
-            return False
-        flows = await list_flows(table.sandbox)
+            return True
+        flows = await list_flows(self._context, table.sandbox)
+        await self._context.background_pause.wait()
         if table.sandbox.pod:  # a flow may have begun before its DNS answer was read
             self._context.read_look_ups(table.sandbox.pod.ref)
         # Only a change to a known peer leads to a review. So the table meets the flows' peers before they are decided.
@@ -138,6 +114,9 @@ class FlowReviewer:
             batch = peers[start : start + PEERS_PER_TURN]
             if await table.change(partial(PodCompiler.meet, peers=batch)):
                 self._limit.note_met(len(batch))
-            await trio.lowlevel.checkpoint()
-        await review_flows(self._context, table.sandbox, inputs, flows, review.vacated, audit=review.audit)
-        return await self._limit.trim(table, in_use)
+            await self._context.background_pause.wait()
+        cut = await review_flows(self._context, table.sandbox, inputs, flows, review.vacated, audit=review.audit)
+        if await self._limit.trim(table, in_use):
+            self._next.wanted.set()  # a peer that was forgotten may have a flow by now
+        cut += (flow for flow in flows if flow.is_cut)
+        return any(flow.protocol == socket.IPPROTO_TCP for flow in cut)

@@ -1,11 +1,10 @@
 """One pod's table in the kernel: writing it whole, changing its elements, and removing it."""
 
-import gc
 import math
 import re
 import socket
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import trio
@@ -32,8 +31,11 @@ _Compute = Callable[[PodCompiler], ElementChanges]
 class PodTable:
     """The table of one sandbox. It stays in the pod when this object is closed, or the process ends."""
 
-    def __init__(self, new_compiler: Callable[[], PodCompiler], sandbox: Sandbox, reason: str) -> None:
+    def __init__(
+        self, new_compiler: Callable[[], PodCompiler], sandbox: Sandbox, reason: str, *, may_have_cuts: bool
+    ) -> None:
         self._new_compiler = new_compiler
+        self._checks_cuts = may_have_cuts
         self._lock = trio.Lock()  # held while the compiler is ahead of the kernel
         self._raw_sockets: dict[int, socket.socket] = {}  # by IP version
         self.sandbox = sandbox
@@ -75,7 +77,7 @@ class PodTable:
             compiler = self._new_compiler() if known is None else known
             try:
                 old = compiler.layout
-                elements = element_commands(compiler.lay_out(inputs))
+                elements = element_commands(compiler.lay_out(inputs, checks_cuts=self._checks_cuts))
                 commands = commands_between(old, compiler.layout, elements)
                 with trio.CancelScope(shield=True):
                     write = partial(_write_whole, compiler.layout) if known is None else nftables.run_commands
@@ -85,45 +87,72 @@ class PodTable:
                 raise
             self.compiler = compiler
 
+    async def check_cuts(self, wanted: bool) -> None:
+        """Have the table stop TCP connections that are labelled as cut, or save every packet that check.
+
+        If the kernel refuses, the table is out of step, as after `change`.
+        """
+        self._checks_cuts = wanted
+        async with self._lock:
+            if self.compiler is not None and self.compiler.checks_cuts != wanted:
+                old = self.compiler.layout
+                self.compiler.check_cuts(wanted)
+                await self._write_script(commands_between(old, self.compiler.layout))
+
     async def change(self, compute: _Compute) -> bool:
         """Apply the changes that `compute` asks of the compiler. Returns whether there were any.
 
         If the kernel refuses them, the table is out of step, and `compiler` is None until the next `lay_out`.
         """
-        return bool(await PodTable.change_many({self: compute}))
+        if self._lock.locked():
+            await self._lock.acquire()
+        else:
+            self._lock.acquire_nowait()  # with no checkpoint, since a first packet waits for this
+        try:
+            changed, large = PodTable._write_small({self: compute})
+            if large:
+                await self._write_script(element_commands(large[self]))
+            return bool(changed)
+        finally:
+            self._lock.release()
 
     @staticmethod
-    async def change_many(computes: Mapping["PodTable", _Compute]) -> Collection["PodTable"]:
-        """Like `change`, for many tables at once. Returns those that had changes."""
-        locked: set[PodTable] = set()
-        try:
-            for table in computes:
-                if table._lock.locked():
-                    await table._lock.acquire()
+    async def change_many(computes: Mapping["PodTable", _Compute]) -> set["PodTable"]:
+        """Like `change`, for many tables at once. Returns those that had changes.
+
+        Most need no lock, since nothing else can run before they are written. None waits for a table that is in use.
+        """
+        free = {table: compute for table, compute in computes.items() if not table._lock.locked()}
+        changed, large = PodTable._write_small(free)
+        with ExitStack() as locks:
+            for table in large:
+                table._lock.acquire_nowait()
+                locks.callback(table._lock.release)
+            for table, changes in large.items():
+                await table._write_script(element_commands(changes))
+        for table in computes.keys() - free.keys():
+            if await table.change(computes[table]):
+                changed.add(table)
+        return changed
+
+    @staticmethod
+    def _write_small(
+        computes: Mapping["PodTable", _Compute],
+    ) -> tuple[set["PodTable"], dict["PodTable", ElementChanges]]:
+        """Compute each table's changes. Returns the tables that have any, and the changes that need a script."""
+        changed, small, large = set(), [], {}
+        for table, compute in computes.items():
+            if table.compiler is not None and (count := (changes := compute(table.compiler)).count()):
+                changed.add(table)
+                if count > nftables.MAX_CHANGED_ELEMENTS:
+                    large[table] = changes
                 else:
-                    table._lock.acquire_nowait()  # with no checkpoint, since a pass does this for every pod
-                locked.add(table)
-            with _no_garbage_collection():
-                changes = {
-                    table: found
-                    for table, compute in computes.items()
-                    if table.compiler is not None and (found := compute(table.compiler)).count()
-                }
-                large = {table for table, found in changes.items() if found.count() > nftables.MAX_CHANGED_ELEMENTS}
-                small = [(table._elements, found) for table, found in changes.items() if table not in large]
-                refused = write_elements(small)
-            # A large change takes long, so the other tables are unlocked first.
-            for table in (*(locked - large), *large):
-                if table in large:
-                    await table._write_script(changes[table])
-                elif table._elements in refused:
-                    table._drop_compiler()
-                locked.remove(table)
-                table._lock.release()
-            return changes.keys()
-        finally:
-            for table in locked:
-                table._lock.release()
+                    small.append((table._elements, changes))
+        refused = write_elements(small)
+        for table in changed if refused else ():
+            if table._elements in refused:
+                table._drop_compiler()
+        return changed, large
 
     def is_damaged(self) -> bool:
         """Whether the table must be written whole, as after another process has changed it."""
@@ -147,12 +176,10 @@ class PodTable:
         self._elements.close()
         self._notices.close()
 
-    async def _write_script(self, changes: ElementChanges) -> None:
+    async def _write_script(self, commands: list[str]) -> None:
         try:
             with trio.CancelScope(shield=True):
-                await run_in_namespace(
-                    self.sandbox.namespace, partial(nftables.run_commands, element_commands(changes))
-                )
+                await run_in_namespace(self.sandbox.namespace, partial(nftables.run_commands, commands))
         except (OSError, nftables.NftablesError):
             self._drop_compiler()
 
@@ -160,16 +187,6 @@ class PodTable:
         if self.compiler is not None:
             self.compiler.close()
             self.compiler = None
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """The changes of many tables are enough new objects to start a collection, which would delay their writing."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def has_table() -> bool:

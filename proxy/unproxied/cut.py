@@ -117,7 +117,7 @@ class FlowCutter:
         return scope
 
     def cut_denied_flows(
-        self, sandboxes: Collection[Sandbox], change: Change, listed: Collection[ConntrackEntry] | None = None
+        self, sandboxes: Collection[Sandbox], change: Change, listed: Iterable[ConntrackEntry] | None = None
     ) -> None:
         """Cut all the flows in a change's scope that are denied, in one call.
 

@@ -33,15 +33,26 @@ def open_sockets(namespace: NetworkNamespace) -> closing[TcpSockets]:
 
 def read_sockets(sockets: TcpSockets, addresses: Container[Address], ephemeral_ports: range) -> list[PodSocket]:
     """List every connected socket of the pod that has these addresses, the proxy's included."""
-    connected, listening = sockets.connected(), sockets.listening_ports()
+    return describe(sockets.connected(), sockets, addresses, ephemeral_ports)
+
+
+def describe(
+    connected: Iterable[TcpSocket], sockets: TcpSockets, addresses: Container[Address], ephemeral_ports: range
+) -> list[PodSocket]:
+    """Like `read_sockets`, for some that are listed already."""
+    listening = sockets.listening_ports()
     return [
         PodSocket(
             sock,
-            is_application=sock.mark not in ALL_MARKS and sock.ends.source in addresses,
+            is_application=is_applications(sock, addresses),
             is_server=is_server_port(sock.ends.source_port, listening, ephemeral_ports),
         )
         for sock in connected
     ]
+
+
+def is_applications(sock: TcpSocket, addresses: Container[Address]) -> bool:
+    return sock.mark not in ALL_MARKS and sock.ends.source in addresses
 
 
 def namespaces_by_address(sandboxes: Iterable[Sandbox]) -> dict[Address, NetworkNamespace]:

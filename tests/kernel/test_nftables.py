@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import select
 import struct
 import subprocess
 import sys
@@ -75,6 +76,14 @@ def elements_change_together_or_not_at_all():
         assert contents() == changed
         writer.change({first: ["2001:db8::2 . 17 . 53"]}, {})
         assert contents() == [[], changed[1]]
+
+        writer.send({first: ["2001:db8::9 . 6 . 1"]}, {})
+        assert select.select([writer], [], [], 0)[0]
+        with pytest.raises(NftablesError, match="No such file"):
+            writer.check()
+        writer.send({last: ["2001:db8::1 . 6 . 80"]}, {})
+        assert not select.select([writer], [], [], 0)[0]
+        assert contents() == [[], []]
 
 
 def no_user_data_on_a_set_that_is_used_crashes_the_library():

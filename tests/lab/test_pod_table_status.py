@@ -9,8 +9,8 @@ from kernel.nflog import PacketLog
 from policy.nftables.flow_log import FLOW_LOG_GROUP
 from tests import manifests as m
 from tests.lab.other_agents import start_patched_agent
+from tests.lab.pod_tables import ONLY_SERVER, STRANGER, shop
 from tests.lab.site import CLIENT, SERVER, eventually, is_cut, two_pods, udp
-from tests.lab.test_pod_tables import ONLY_SERVER, STRANGER, shop
 from tests.lab.test_status import cases, status
 from tests.lab.wiring import condition, namespace_of
 
@@ -67,7 +67,7 @@ def test_status_says_when_flows_cannot_be_reviewed_or_the_peer_limit_blocks_a_po
     patch = (
         "import os; from proxy.pod_tables import flows, peer_limit\n"
         "listing = flows._list_flows\n"
-        f"flows._list_flows = lambda sandbox: os.close(-1) if os.path.exists({str(fault)!r}) else listing(sandbox)\n"
+        f"flows._list_flows = lambda *given: os.close(-1) if os.path.exists({str(fault)!r}) else listing(*given)\n"
         "peer_limit.MAX_PEERS = 10"
     )
     start_patched_agent(site, "node-a", patch)

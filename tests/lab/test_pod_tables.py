@@ -5,24 +5,20 @@ import os
 import select
 import signal
 import socket
-import struct
 import sys
-from contextlib import suppress
 from ipaddress import ip_address
 
 import pytest
 
 from policy.nftables.pod_layout import POD_TABLE
-from policy.nftables.probes import PROBE_BYTES, PROBE_MAGIC, PROBE_PORT
 from tests import manifests as m
 from tests.lab.other_agents import agents_arguments, start_agent, start_patched_agent
+from tests.lab.pod_tables import NEIGHBOUR, ONLY_CLIENT, ONLY_SERVER, PODS, STRANGER, datagram_arrives, shop
 from tests.lab.site import (
     CLIENT,
-    FROM_CLIENT,
     PATIENCE,
     SERVER,
     SILENCE,
-    arrives,
     eventually,
     is_cut,
     leaked,
@@ -34,14 +30,8 @@ from tests.lab.test_datapaths import NODES, OUTSIDE
 from tests.lab.wiring import condition, namespace_of, new_namespace, nft, redirected, socket_in
 from tests.release import checkout
 from watchword.agent.protocol import Call, Leave
-from watchword.fleet.quarantine import Account, policies_for
 from watchword.lab.network import run_ip
 
-STRANGER, NEIGHBOUR = "shop/stranger", "shop/neighbour"
-PODS = [m.pod(CLIENT, "node-a"), m.pod(STRANGER, "node-a"), m.pod(SERVER, "node-b"), m.pod(NEIGHBOUR, "node-b")]
-ONLY_CLIENT = m.network_policy("shop/in", "server", ingress=FROM_CLIENT)
-TO_SERVER = [{"to": [{"podSelector": m.apps("server")}]}]
-ONLY_SERVER = m.network_policy("shop/out", "client", policyTypes=["Egress"], egress=TO_SERVER)
 BOTH_PROTOCOLS = [{"name": name.lower(), "protocol": name, "port": 80, "targetPort": 8080} for name in ("TCP", "UDP")]
 
 
@@ -50,20 +40,8 @@ def site(new_site):
     return new_site(datapath="redirect")
 
 
-def shop(mesh=None):
-    return [*NODES, m.namespace("shop", mesh), *PODS]
-
-
 def has_table(site, pod):
     return POD_TABLE in site.run(pod, "nft", "list", "tables")
-
-
-def datagram_arrives(site, source, destination, version=4, address=None, port=8080):
-    """With the very first datagram of a new socket."""
-    with site.socket(destination, version, socket.SOCK_DGRAM) as receiver:
-        receiver.bind(("", 8080))
-        sender = site.socket(source, version, socket.SOCK_DGRAM)
-        return arrives(receiver, sender, (str(address or site.address(destination, version)), port))
 
 
 def connects_at_once(site, source, destination, version=4):
@@ -98,38 +76,6 @@ def test_both_directions_are_enforced_and_a_first_contact_loses_nothing(site, me
     assert site.works("node-b", SERVER)
     assert {line["policy"] for line in site.logs("connection", verdict="deny")} == {"shop/in", "shop/out"}
     assert set(condition(site, "node-b").pod_tables.entries) == {SERVER, NEIGHBOUR}
-
-
-@pytest.mark.parametrize("mesh", [None, "audit"])
-def test_a_denied_datagram_stays_in_the_pod_when_it_cannot_be_routed_to_loopback(site, mesh):
-    def reaches(pod):
-        with suppress(PermissionError):
-            return arrives(udp(site, pod, 8080), sender, (str(site.address(pod, 4)), 8080))
-        return False
-
-    site.apply(*shop(mesh), ONLY_SERVER)
-    assert datagram_arrives(site, CLIENT, SERVER)
-    assert not datagram_arrives(site, CLIENT, NEIGHBOUR)
-    sender = udp(site, CLIENT)
-    site.run(CLIENT, "ip", "rule", "add", "priority", "1", "lookup", "main")
-    assert (reaches(SERVER), reaches(NEIGHBOUR)) == (True, False)
-
-
-def test_a_denied_datagram_opens_no_way_back_and_closes_none(site):
-    isolated = m.network_policy("shop/all", "client", policyTypes=["Ingress", "Egress"])
-    site.apply(*shop(), isolated)
-    own, far = udp(site, CLIENT, 7946), udp(site, SERVER, 7946)
-    there, back = ((str(site.address(pod, 4)), 7946) for pod in (SERVER, CLIENT))
-    assert not arrives(far, own, there)
-    assert not arrives(own, far, back)
-
-    site.apply(*shop(), m.network_policy("shop/all", "client", policyTypes=["Ingress", "Egress"], ingress=[{}]))
-    assert not arrives(far, own, there)
-    assert arrives(own, far, back)
-    assert arrives(far, own, there)  # it is a reply now
-    site.apply(*shop(), isolated)
-    assert not arrives(far, own, there)
-    assert not arrives(own, far, back)
 
 
 @pytest.mark.parametrize("mesh", [None, "audit"])
@@ -177,63 +123,6 @@ def test_a_service_with_allowed_and_denied_endpoints_is_denied_and_reported_unle
     assert condition(site, "node-a").mixed_frontends.entries == {CLIENT: "10.96.0.50 80/UDP"}
 
 
-@pytest.mark.parametrize("cause", ["policy", "relabelling", "deletion"])
-def test_open_flows_are_cut_and_an_allowed_one_is_not(site, cause):
-    from_both = [{"from": [{"podSelector": m.apps(app)} for app in ("client", "neighbour")]}]
-    policy = m.network_policy("shop/in", "server", ingress=from_both)
-    site.apply(*shop(), policy)
-    doomed, spared = site.connect(version=4), site.connect(NEIGHBOUR, version=4)
-    sender, receiver = udp(site, CLIENT, 5000), udp(site, SERVER, 53)
-    request, reply = (
-        (receiver, sender, (str(site.address(SERVER, 4)), 53)),
-        (sender, receiver, (str(site.address(CLIENT, 4)), 5000)),
-    )
-    assert arrives(*request)
-    assert arrives(*reply)
-
-    rest = [*NODES, m.namespace("shop"), *PODS[1:]]
-    if cause == "policy":
-        site.apply(
-            *shop(), m.network_policy("shop/in", "server", ingress=[{"from": [{"podSelector": m.apps("neighbour")}]}])
-        )
-    else:
-        site.apply(*rest, *([m.pod(CLIENT, "node-a", app="other")] if cause == "relabelling" else []), policy)
-    assert is_cut(doomed[1])
-    assert talks(*spared)
-    if cause != "deletion":
-        assert is_cut(doomed[0])
-        assert not arrives(*reply)
-        assert not arrives(*request)
-        assert sorted(line["protocol"] for line in site.logs("connection", outcome="cut")) == ["TCP", "UDP"]
-        site.apply(*shop(), policy)
-        assert arrives(*request)
-
-
-def test_the_next_pod_at_an_address_inherits_no_flow_that_was_opened_in_an_unrestricted_direction(site):
-    isolated = m.network_policy("shop/in", "client", policyTypes=["Ingress"])
-    rest, address = [*NODES, m.namespace("shop"), m.pod(CLIENT, "node-a"), isolated], "10.244.2.77"
-    site.apply(*rest, m.pod(SERVER, "node-b", address))
-    own, far, back = udp(site, CLIENT, 4000), udp(site, SERVER, 53), (str(site.address(CLIENT, 4)), 4000)
-    assert arrives(far, own, (address, 53))
-    assert arrives(own, far, back)
-    site.apply(*rest)
-    site.apply(*rest, m.pod(STRANGER, "node-b", address))
-    assert not arrives(own, udp(site, STRANGER, 53), back)
-
-
-def test_a_quarantine_cuts_and_refuses_its_account_and_spares_the_others(site):
-    site.apply(*two_pods(None), m.pod(STRANGER, "node-a"))
-    outgoing, incoming, spared = site.connect(), site.connect(SERVER, CLIENT), site.connect(STRANGER)
-    site.apply(*two_pods(None), m.pod(STRANGER, "node-a"), *policies_for(Account.parse(CLIENT), "since now"))
-    assert all(map(is_cut, (*outgoing, *incoming)))
-    assert site.is_refused(CLIENT, SERVER)
-    assert site.is_refused(SERVER, CLIENT)
-    assert talks(*spared)
-    assert site.works(STRANGER)
-    reported = condition(site, "node-b")
-    assert (reported.pod_tables.total, reported.quarantines.total) == (1, 2)
-
-
 def test_an_audit_reports_new_and_open_flows_once_and_denies_none(new_site):
     site = new_site(arguments=["--pod-tables=on"])  # so the node table sees the flows too
     site.apply(*two_pods(None))
@@ -246,53 +135,6 @@ def test_an_audit_reports_new_and_open_flows_once_and_denies_none(new_site):
         ("open", "would be denied"),
         ("direct", "would be denied"),
     ]
-
-
-def test_a_probe_that_reached_an_unrestricted_pod_is_no_finding_of_a_later_audit(site):
-    site.apply(*two_pods(None))
-    receiver, server = udp(site, SERVER, 8080), str(site.address(SERVER, 4))
-    udp(site, CLIENT).sendto(PROBE_MAGIC.ljust(PROBE_BYTES), (server, 8081))
-    assert arrives(receiver, udp(site, CLIENT), (server, 8080))
-    site.apply(*two_pods("audit"))
-    found = eventually(lambda: site.logs("connection", outcome="open"))
-    assert {line["destination"]["port"] for line in found} == {8080}
-
-
-@pytest.mark.parametrize("port", [8080, PROBE_PORT])
-def test_a_flow_that_began_like_a_probe_is_cut_like_any_other(site, port):
-    site.apply(*shop())
-    server, client, address = udp(site, SERVER, port), udp(site, STRANGER), (str(site.address(SERVER, 4)), port)
-    client.sendto(PROBE_MAGIC.ljust(PROBE_BYTES), address)
-    server.settimeout(PATIENCE)
-    back = server.recvfrom(100)[1]
-    assert arrives(client, server, back)
-    site.apply(*shop(), ONLY_CLIENT)
-    assert eventually(lambda: site.logs("connection", outcome="cut"))[0]["destination"]["port"] == port
-    assert not arrives(server, client, address)
-    assert not arrives(client, server, back)
-
-
-def test_an_icmp_error_about_no_known_flow_is_not_logged_as_a_flow(site):
-    """Cilium passes such errors on for a Service, with the endpoint's address in the packet that they quote."""
-
-    def send(kind, body):
-        message = struct.pack("!BB6x", *kind) + body
-        checksum = (-int.from_bytes(message) % 0xFFFF).to_bytes(2)
-        with site.socket(STRANGER, 4, socket.SOCK_RAW, socket.IPPROTO_ICMP) as sock:
-            sock.sendto(message[:2] + checksum + message[4:], (str(server), 0))
-
-    def denied():
-        return [line["protocol"] for line in site.logs("connection", verdict="deny")]
-
-    port_unreachable, echo_request = (3, 3), (8, 0)
-    site.apply(*shop(), ONLY_CLIENT)
-    server, stranger = site.address(SERVER, 4), site.address(STRANGER, 4)
-    quoted = struct.pack("!BxH4xBB2x4s4sHH4x", 0x45, 28, 64, socket.IPPROTO_UDP, server.packed, stranger.packed, 7, 7)
-    send(port_unreachable, quoted)
-    assert not datagram_arrives(site, STRANGER, SERVER)
-    assert eventually(denied) == ["UDP"]
-    send(echo_request, b"")
-    eventually(lambda: len(denied()) == 2)
 
 
 def test_with_no_agent_known_peers_and_the_outside_go_on_and_strangers_wait(site):
@@ -452,18 +294,6 @@ def test_turning_pod_tables_off_removes_them(site):
     assert not has_table(site, SERVER)
     site.expect_error("node table bypassed", pod=SERVER)
     eventually(lambda: condition(site, "node-b").bypassed_pods.total)
-
-
-def test_an_enrolled_pods_plaintext_client_is_cut_when_it_is_relabelled(site):
-    def apply(app):
-        enrolled = [m.namespace("shop"), m.service_account(SERVER, "audit"), m.pod(SERVER, "node-b")]
-        site.apply(*NODES, *enrolled, m.pod(CLIENT, "node-a", app=app), ONLY_CLIENT)
-
-    apply("client")
-    ends = site.connect(version=4)
-    assert talks(*ends)
-    apply("other")
-    assert all(map(is_cut, ends))
 
 
 def test_a_change_to_a_peer_of_many_pods_reaches_every_table(site):

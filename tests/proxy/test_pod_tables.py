@@ -1,7 +1,8 @@
 """What a node's pod tables make of events. The kernel is left out: tests/lab shows what the tables do."""
 
+import os
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from ipaddress import ip_address
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
@@ -37,7 +38,8 @@ SHOP = [
     m.service("shop/db", None, [{"port": 80}], clusterIP="10.96.0.50"),
 ]
 ONLY_DB = m.network_policy("shop/out", "client", egress=[{"to": [{"podSelector": m.apps("db")}]}])
-NO_SOCKET = Mock(take=lambda: False)
+NEVER_READABLE = os.eventfd(0)
+NO_SOCKET = Mock(take=lambda: False, fileno=lambda: NEVER_READABLE)
 
 
 def endpoints(*addresses):
@@ -66,6 +68,7 @@ class Node:
         await self.tables.select([Sandbox(self.namespace, OWN, cluster.endpoint(OWN[0]).pod)])
         facts = NodeFacts("here", (), frozenset(OWN), cluster.pod_networks, federated=cluster.federation.networks)
         await self.tables.update(facts, AddressSet(), change)
+        await self.tables.end_inherited_flows(change)
 
     async def is_reviewed_after(self, *documents):
         self.reviews.clear()
@@ -75,9 +78,10 @@ class Node:
 
     async def review_flows(self, context, sandbox, inputs, flows, vacated, *, audit):
         self.reviews.append(vacated)
+        return []
 
 
-async def no_flows(sandbox):
+async def no_flows(context, sandbox):
     return []
 
 
@@ -181,35 +185,70 @@ async def test_a_table_whose_elements_are_refused_is_written_whole(here, monkeyp
         monkeypatch.setattr(nftables, "MAX_CHANGED_ELEMENTS", 0)
         monkeypatch.setattr(table, "run_in_namespace", AsyncMock(side_effect=[refusal, None]))
     else:
-        monkeypatch.setattr(NO_SOCKET, "change", Mock(side_effect=refusal))
+        monkeypatch.setattr(element_writes, "_refused", set)
     assert await here.is_reviewed_after(m.pod("shop/ready", "there", READY, app="other"))
     assert here.table.compiler not in (None, before)
 
 
+async def test_a_table_that_is_in_use_holds_up_no_other_and_gets_its_change_afterwards(here, nursery):
+    def compute(compiler):
+        computed.append(compiler)
+        return ElementChanges()
+
+    await here.is_reviewed_after(ONLY_DB)
+    computed, free = [], table.PodTable(Mock, here.table.sandbox, "a second table", may_have_cuts=False)
+    free.compiler = Mock()
+    async with here.table._lock:
+        nursery.start_soon(table.PodTable.change_many, {here.table: compute, free: compute})
+        await trio.testing.wait_all_tasks_blocked()
+        assert computed == [free.compiler]
+    await trio.testing.wait_all_tasks_blocked()
+    assert computed == [free.compiler, here.table.compiler]
+
+
+@pytest.mark.parametrize("is_adopted", [False, True])
+async def test_an_earlier_agents_table_checks_for_cuts_until_a_review_finds_none(
+    here, slow_reviews, monkeypatch, is_adopted
+):
+    monkeypatch.setattr(node, "has_table", lambda: is_adopted)
+    await here.update(ONLY_DB)
+    assert here.table.compiler.checks_cuts == is_adopted
+    slow_reviews()
+    await here.tables.wait_for_reviews()
+    assert not here.table.compiler.checks_cuts
+
+
+async def test_a_table_checks_for_cuts_while_its_reviews_fail(here, monkeypatch, autojump_clock):
+    with monkeypatch.context() as patch:
+        patch.setattr(reviewer, "review_flows", AsyncMock(side_effect=OSError("some flows may be labelled by now")))
+        await here.is_reviewed_after(ONLY_DB)
+        assert here.table.compiler.checks_cuts
+    await trio.sleep(5)
+    assert (here.table.compiler.checks_cuts, here.table.review_error) == (False, None)
+
+
 def test_each_of_many_writes_is_sent_once_and_each_refusal_is_reported(monkeypatch):
     class Writer(int):
-        def change(self, removed, added):
+        """One in three cannot send, and one in three is refused."""
+
+        def send(self, removed, added):
             time.sleep(0)  # lets another thread run, as the system call does
             sent.append(self)
             if self % 3 == 0:
                 raise OSError
+            if self % 3 == 1:
+                os.eventfd_write(self.fileno(), 1)
+
+        def check(self):
+            os.eventfd_read(self.fileno())
+            raise nftables.NftablesError("refused")
+
+        def fileno(self):
+            return answers[self].fileno()
 
     monkeypatch.setattr(element_writes, "_MAX_THREADS", 4)
-    sent = []
-    refused = element_writes.write_elements([(Writer(number), ElementChanges()) for number in range(250)])
-    assert (sorted(sent), refused) == (list(range(250)), set(range(0, 250, 3)))
-
-
-@pytest.mark.parametrize(("pass_takes", "review_waits"), [(0.01, 0.01), (5, 0.025)])
-async def test_a_review_waits_for_a_short_pass_but_not_for_a_long_one(
-    nursery, autojump_clock, pass_takes, review_waits
-):
-    async def run_pass(task_status):
-        with pause.held():
-            task_status.started()
-            await trio.sleep(pass_takes)
-
-    pause = reviewer.ReviewPause()
-    await nursery.start(run_pass)
-    await pause.wait()
-    assert trio.current_time() == review_waits
+    with ExitStack() as stack:
+        sent, answers = [], [stack.enter_context(os.fdopen(os.eventfd(0), "rb")) for _ in range(250)]
+        refused = element_writes.write_elements([(Writer(number), ElementChanges()) for number in range(250)])
+        assert (sorted(sent), refused) == (list(range(250)), {number for number in range(250) if number % 3 != 2})
+        assert element_writes._refused(sent) == set()  # every answer has been read

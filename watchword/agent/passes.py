@@ -63,7 +63,7 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
-        self._last = time.monotonic()
+        self.began = self._last = time.monotonic()
 
     def lap(self, phase: str) -> None:
         """Count the time since the last lap towards this phase."""
@@ -214,12 +214,15 @@ class PassRunner:
     async def _write_tables(self, survey: NodeSurvey) -> None:
         self._has_written = True
         self._backlog.looked_up |= self._context.cluster.learnt_names.take_changed()
-        with self._pod_tables.review_pause.held():
-            try:
-                async with self._writing_node_table:
-                    await trio.to_thread.run_sync(self._write_table)
-            finally:  # the pod tables do not depend on the node table, and may be all that enforces policy
-                await self._pod_tables.update(self._facts, survey.own_node, self._backlog)
+        try:
+            with self._context.background_pause.held():
+                try:
+                    async with self._writing_node_table:
+                        await trio.to_thread.run_sync(self._write_table)
+                finally:  # the pod tables do not depend on the node table, and may be all that enforces policy
+                    await self._pod_tables.update(self._facts, survey.own_node, self._backlog)
+        finally:
+            await self._pod_tables.end_inherited_flows(self._backlog)
 
     def _write_table(self) -> None:
         """Blocks, and reads the cluster model meanwhile."""
@@ -232,7 +235,8 @@ class PassRunner:
         """Cut the unproxied flows that are denied, or ask for a sweep that does, and empty the backlog.
 
         A change to other nodes' pods seldom concerns a flow here. So unless `everything` is to be swept, the precheck
-        finds out in the background, and asks for a pass if there is one. Those few flows wait for no long sweep.
+        finds out in the background, and asks for a pass if there is one. Those few flows wait for no long sweep,
+        but each pass cuts them for only one turn, so that the next event does not wait for them all.
         """
         prechecked, flows = self._precheck.take_with_flows(doubtful_too=doubtful_too)
         if everything or flows is None:
@@ -241,7 +245,8 @@ class PassRunner:
         else:
             self._precheck.submit(self._backlog)
             self._backlog = prechecked  # so that the next pass has it if this one fails
-            if flows:
-                await self._sweeper.cut_listed(prechecked, flows)
+            waited = time.monotonic() - self.stopwatch.began
+            if flows and (left := await self._sweeper.cut_listed(prechecked, flows, waited)):
+                self._precheck.keep(prechecked, left)
         self._backlog = Change()
         await self._sweeper.end_inherited_flows()

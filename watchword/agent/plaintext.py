@@ -47,6 +47,7 @@ class PlaintextCounter:
     async def count(self) -> None:
         total, pods, node = 0, {}, self._own_addresses()
         for pod_proxy in self._enrolled():
+            await self._context.background_pause.wait()
             with suppress(OSError):  # the pod has gone meanwhile
                 clients = [client for client in await _plaintext_clients(pod_proxy.capture) if client not in node]
                 if clients:

@@ -87,7 +87,7 @@ class Reconciler:
         self._proxy = proxy
         self._attachments = attachments
         self._local_pods = LocalPods(view, attachments, netns_directory)
-        self._precheck = FlowPrecheck(self._request_pass)
+        self._precheck = FlowPrecheck(self._request_pass, view.background_pause.block)
         self.pod_tables = PodTables(view, pod_table_mode, self.survey_now)
         self.learner = NameLearner(view, dns, attachments.directory, self._request_pass)
         self._unknown_addresses = UnknownAddresses(view, self.learner, self._write_looked_up)

@@ -90,10 +90,15 @@ class FlowSweeper:
             self._last_requested = sweep
             sweep.wanted.set()
 
-    async def cut_listed(self, change: Change, listed: Collection[ConntrackEntry]) -> None:
-        """Cut the denied ones of a few flows at once, ahead of any sweep. Call it in a pass."""
+    async def cut_listed(self, change: Change, listed: Iterable[ConntrackEntry], waited: float) -> list[ConntrackEntry]:
+        """Cut the denied ones of a few flows for one turn, ahead of any sweep, and return those that are left.
+
+        Call it in a pass, which has taken `waited` seconds so far.
+        """
         await self._learner.catch_up_all()
-        await trio.to_thread.run_sync(self._cutter.cut_denied_flows, self.sandboxes, change, listed)
+        flows = deque(listed)
+        await trio.to_thread.run_sync(self._cutter.cut_denied_flows, self.sandboxes, change, _take_turn(waited, flows))
+        return list(flows)
 
     async def end_inherited_flows(self) -> None:
         """End now the flows of a vacated address that has a new pod, since a later sweep would end that pod's too.
@@ -119,7 +124,7 @@ class FlowSweeper:
 
         So an agent that has stood aside, and runs no such pass, leaves the node alone.
         """
-        with closing(Conntrack()) as conntrack:
+        with closing(Conntrack(self._context.background_pause.block)) as conntrack:
             while True:
                 await self._next.wanted.wait()
                 sweep, self._next = self._next, _Sweep(self._next.number + 1)
@@ -166,13 +171,13 @@ class FlowSweeper:
                 while flows:
                     asked_at = trio.current_time()
                     async with self._writing:
-                        turn = min(_MIN_TURN + _TURN_PER_SECOND_WAITED * (trio.current_time() - asked_at), _MAX_TURN)
-                        await trio.to_thread.run_sync(decide, self.sandboxes, node_addresses, _take_for(turn, flows))
+                        turn = _take_turn(trio.current_time() - asked_at, flows)
+                        await trio.to_thread.run_sync(decide, self.sandboxes, node_addresses, turn)
 
 
-def _take_for(seconds: float, flows: deque[ConntrackEntry]) -> Iterator[ConntrackEntry]:
-    """Take flows until the time is up, and at least one. A cut costs far more than a flow that is allowed."""
-    deadline = time.monotonic() + seconds
+def _take_turn(waited: float, flows: deque[ConntrackEntry]) -> Iterator[ConntrackEntry]:
+    """Take flows until the turn's time is up, and at least one. A cut costs far more than a flow that is allowed."""
+    deadline = time.monotonic() + min(_MIN_TURN + _TURN_PER_SECOND_WAITED * waited, _MAX_TURN)
     while flows:
         yield flows.popleft()
         if time.monotonic() >= deadline:

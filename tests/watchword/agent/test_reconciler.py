@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import trio
+import trio.lowlevel
 import trio.testing
 
 from identity.authority import CertificateAuthority
@@ -25,7 +26,7 @@ from proxy.relay.python.relay import PythonRelay
 from proxy.unproxied import precheck
 from proxy.unproxied.cut import FlowCutter
 from tests import manifests as m
-from watchword.agent import gc_tuning
+from watchword.agent import gc_tuning, sweeper
 from watchword.agent.attachments import Attachments
 from watchword.agent.lag import EnforcementLag
 from watchword.agent.ownership import NodeOwnership
@@ -40,7 +41,7 @@ class Node:
         keyring = Keyring(EmbeddedSigner(CertificateAuthority.generate("cluster.local")))
         self.proxy = NodeProxy(context, keyring, PythonRelay(), NodeBudget(Quotas()))
         self.reconciler = Reconciler(context, self.proxy, Attachments(folder / "attachments"), None)
-        self.scripts, self.swept = [], set()
+        self.scripts, self.swept, self.cut = [], set(), []
         self.may_list = threading.Event()
         self.may_list.set()
 
@@ -48,6 +49,10 @@ class Node:
         self.may_list.wait(15)
         self.swept.update(addresses or ())
         yield from ()
+
+    def cut_listed(self, change, listed):
+        self.swept.update(change.addresses)
+        self.cut += listed
 
     @contextmanager
     def sweeps_held(self):
@@ -80,9 +85,7 @@ async def node(tmp_path, monkeypatch, nursery):
     monkeypatch.setattr(nftables, "run", node.scripts.append)
     monkeypatch.setattr(nftables, "fill", lambda table, sets: node.scripts.append(repr(sets)))
     monkeypatch.setattr(nftables, "declarations", lambda *kinds: [])
-    monkeypatch.setattr(
-        FlowCutter, "cut_denied_flows", lambda _, sandboxes, change, listed=None: node.swept.update(change.addresses)
-    )
+    monkeypatch.setattr(FlowCutter, "cut_denied_flows", lambda _, sandboxes, *flows: node.cut_listed(*flows))
     monkeypatch.setattr(Conntrack, "entries", lambda _, addresses: node.list_flows(addresses))
     monkeypatch.setattr(precheck, "list_flows", lambda addresses, conntrack: [])
     monkeypatch.setattr(gc_tuning, "settle", lambda: None)
@@ -147,6 +150,23 @@ async def test_the_precheck_holds_up_no_event_and_loses_no_sweep(node, monkeypat
         while not (checked if ending == "no flows" else node.swept) >= addresses:  # noqa: ASYNC110
             await trio.sleep(0.01)
     assert node.swept.isdisjoint(addresses) == (ending == "no flows")
+
+
+async def test_an_event_does_not_wait_for_all_the_flows_that_the_precheck_found_and_each_is_cut_once(node, monkeypatch):
+    async def until_cut(count):
+        with trio.fail_after(15):
+            while len(node.cut) < count:
+                await trio.lowlevel.checkpoint()
+
+    flows, address = list(range(200)), ip_address("10.244.2.77")
+    monkeypatch.setattr(sweeper, "_MAX_TURN", 0)  # so a turn has time for one flow
+    monkeypatch.setattr(precheck, "list_flows", lambda addresses, conntrack: flows if address in addresses else [])
+    await node.transactions(m.pod("b/new", "there", str(address)))
+    await until_cut(1)
+    assert await node.transactions(m.pod("b/newer", "there", "10.244.2.78"))
+    assert len(node.cut) < len(flows)
+    await until_cut(len(flows))
+    assert node.cut == flows
 
 
 async def test_a_quarantine_is_confirmed_only_once_the_pod_tables_have_cut_its_flows(node, monkeypatch):

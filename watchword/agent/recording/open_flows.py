@@ -51,13 +51,13 @@ async def list_open_flows(
     tracked = await trio.to_thread.run_sync(_tracked_on_node, addresses, abandon_on_cancel=True) if addresses else []
     for table in tables:
         with suppress(OSError):  # the pod has just gone
-            tracked += await _tracked_in_pod(table)
+            tracked += await _tracked_in_pod(context, table)
 
     counters = []
     unproxied = (found for flow in tracked if (found := _unproxied(context, flow)))
     for number, (flow, direction, route) in enumerate(chain(carried, unproxied)):
         if number % _FLOWS_PER_TURN == 0:
-            await trio.lowlevel.checkpoint()
+            await context.background_pause.wait()
         if counter := allowed_counter(context, flow, direction, "open", route):
             counters.append(counter)
     return counters
@@ -84,10 +84,10 @@ def _ends_of(entry: ConntrackEntry) -> Iterator[tuple[Address, _Tracked]]:
         yield subject, _Tracked(direction, client, server, entry.protocol, entry.reply.source_port, dialled, is_odd)
 
 
-async def _tracked_in_pod(table: PodTable) -> list[_Tracked]:
+async def _tracked_in_pod(context: NodeContext, table: PodTable) -> list[_Tracked]:
     found: dict[Direction, set[_Tracked]] = {direction: set() for direction in Direction}
     own_node = table.inputs.own_node if table.inputs else ()
-    for flow in await list_flows(table.sandbox):
+    for flow in await list_flows(context, table.sandbox):
         from_node = flow.direction is Direction.INGRESS and flow.peer in own_node
         is_open = flow.entry is None or _is_open(flow.entry)
         if is_open and not (flow.is_tunnel or from_node) and len(found[flow.direction]) < _MAX_FLOWS_PER_POD:

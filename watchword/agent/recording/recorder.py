@@ -108,7 +108,7 @@ class FlowRecorder:
                 await trio.sleep(_COLLECT_INTERVAL)
                 while self._is_in_charge and len(self._counted) > _COUNTERS_PER_TURN:
                     self._take_counts(max(_COUNTERS_PER_TURN, len(self._counted) // 100))  # more, to catch up
-                    await trio.lowlevel.checkpoint()
+                    await self._context.background_pause.wait()
                 self._take_counts(len(self._counted))
         finally:
             self._take_counts(len(self._counted))
@@ -164,7 +164,7 @@ class FlowRecorder:
             with closing(self._files.save_in_steps(self._schedule.state(_now()))) as steps:
                 for _ in steps:
                     if not at_once:
-                        await trio.lowlevel.checkpoint()
+                        await self._context.background_pause.wait()
             self._save_error = None
         except OSError as error:
             if self._save_error is None:
@@ -213,7 +213,7 @@ class FlowRecorder:
                 flows = self._schedule.tally.as_begun(recorded_flow(counter, 0, now) for counter in counters)
                 while some := list(islice(flows, _COUNTERS_PER_TURN)):
                     self._add(some)
-                    await trio.lowlevel.checkpoint()
+                    await self._context.background_pause.wait()
             await trio.sleep(_OPEN_FLOW_INTERVALS * seconds)
 
 

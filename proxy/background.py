@@ -1,0 +1,59 @@
+"""Letting a pass go ahead of the agent's background work.
+
+Listing flows, reviewing them and saving them share the event loop and the GIL with the pass that brings an event to
+the kernel. Each time that the pass waits or makes a system call, they would all get a turn.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import trio
+
+# Some of the work cuts denied flows. So a pause is short, and is followed by time in which no pass can begin another.
+_MAX_PAUSE, _WORK_PER_SECOND_PAUSED = 0.025, 0.5
+
+
+class _Pause:
+    """One pause, with an event and a deadline for tasks, and the same for threads."""
+
+    def __init__(self) -> None:
+        self.ended, self.deadline = trio.Event(), trio.current_time() + _MAX_PAUSE
+        self.ended_for_threads, self.deadline_for_threads = threading.Event(), time.monotonic() + _MAX_PAUSE
+
+
+class BackgroundPause:
+    """A pass holds this while it writes the tables. Background work calls `wait` or `block` between its steps."""
+
+    def __init__(self) -> None:
+        self._pause: _Pause | None = None
+        self._no_pause_until = -math.inf
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        began = trio.current_time()
+        if began < self._no_pause_until:
+            yield
+            return
+        pause = self._pause = _Pause()
+        try:
+            yield
+        finally:
+            ended = min(trio.current_time(), pause.deadline)
+            self._pause, self._no_pause_until = None, ended + _WORK_PER_SECOND_PAUSED * (ended - began)
+            pause.ended.set()
+            pause.ended_for_threads.set()
+
+    async def wait(self) -> None:
+        """Other tasks get a turn even if there is no pause."""
+        await trio.lowlevel.checkpoint()
+        if pause := self._pause:
+            with trio.move_on_at(pause.deadline):
+                await pause.ended.wait()
+
+    def block(self) -> None:
+        """The same for a worker thread."""
+        if pause := self._pause:
+            pause.ended_for_threads.wait(pause.deadline_for_threads - time.monotonic())

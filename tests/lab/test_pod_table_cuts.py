@@ -1,0 +1,127 @@
+"""Cutting the open flows of a pod that has a table."""
+
+import select
+import socket
+import struct
+
+import pytest
+
+from policy.nftables.pod_layout import POD_TABLE
+from tests import manifests as m
+from tests.lab.other_agents import start_patched_agent
+from tests.lab.pod_tables import NEIGHBOUR, ONLY_CLIENT, PODS, STRANGER, shop
+from tests.lab.site import (
+    CLIENT,
+    SERVER,
+    SILENCE,
+    arrives,
+    is_cut,
+    talks,
+    two_pods,
+    udp,
+)
+from tests.lab.test_datapaths import NODES
+from tests.lab.wiring import condition
+from watchword.fleet.quarantine import Account, policies_for
+
+CANNOT_DESTROY = "from kernel.sockdiag import TcpSockets; TcpSockets.try_destroy = lambda *_: None"
+
+
+@pytest.fixture
+def site(new_site):
+    return new_site(datapath="redirect")
+
+
+@pytest.mark.parametrize("cause", ["policy", "relabelling", "deletion"])
+def test_open_flows_are_cut_and_an_allowed_one_is_not(site, cause):
+    from_both = [{"from": [{"podSelector": m.apps(app)} for app in ("client", "neighbour")]}]
+    policy = m.network_policy("shop/in", "server", ingress=from_both)
+    site.apply(*shop(), policy)
+    doomed, spared = site.connect(version=4), site.connect(NEIGHBOUR, version=4)
+    sender, receiver = udp(site, CLIENT, 5000), udp(site, SERVER, 53)
+    request, reply = (
+        (receiver, sender, (str(site.address(SERVER, 4)), 53)),
+        (sender, receiver, (str(site.address(CLIENT, 4)), 5000)),
+    )
+    assert arrives(*request)
+    assert arrives(*reply)
+
+    rest = [*NODES, m.namespace("shop"), *PODS[1:]]
+    if cause == "policy":
+        site.apply(
+            *shop(), m.network_policy("shop/in", "server", ingress=[{"from": [{"podSelector": m.apps("neighbour")}]}])
+        )
+    else:
+        site.apply(*rest, *([m.pod(CLIENT, "node-a", app="other")] if cause == "relabelling" else []), policy)
+    assert is_cut(doomed[1])
+    assert talks(*spared)
+    if cause != "deletion":
+        assert is_cut(doomed[0])
+        assert not arrives(*reply)
+        assert not arrives(*request)
+        assert sorted(line["protocol"] for line in site.logs("connection", outcome="cut")) == ["TCP", "UDP"]
+        site.apply(*shop(), policy)
+        assert arrives(*request)
+
+
+def test_a_quarantine_cuts_and_refuses_its_account_and_spares_the_others(site):
+    site.apply(*two_pods(None), m.pod(STRANGER, "node-a"))
+    outgoing, incoming, spared = site.connect(), site.connect(SERVER, CLIENT), site.connect(STRANGER)
+    site.apply(*two_pods(None), m.pod(STRANGER, "node-a"), *policies_for(Account.parse(CLIENT), "since now"))
+    assert all(map(is_cut, (*outgoing, *incoming)))
+    assert site.is_refused(CLIENT, SERVER)
+    assert site.is_refused(SERVER, CLIENT)
+    assert talks(*spared)
+    assert site.works(STRANGER)
+    reported = condition(site, "node-b")
+    assert (reported.pod_tables.total, reported.quarantines.total) == (1, 2)
+
+
+def test_an_enrolled_pods_plaintext_client_is_cut_when_it_is_relabelled(site):
+    def apply(app):
+        enrolled = [m.namespace("shop"), m.service_account(SERVER, "audit"), m.pod(SERVER, "node-b")]
+        site.apply(*NODES, *enrolled, m.pod(CLIENT, "node-a", app=app), ONLY_CLIENT)
+
+    apply("client")
+    ends = site.connect(version=4)
+    assert talks(*ends)
+    apply("other")
+    assert all(map(is_cut, ends))
+
+
+@pytest.mark.parametrize(("version", "new_agent"), [(4, False), (6, False), (4, True)])
+def test_the_table_stops_a_cut_connection_whose_socket_survives_and_checks_for_cuts_only_meanwhile(
+    site, version, new_agent
+):
+    def checks_for_cuts():
+        return "@nh," not in site.run(SERVER, "nft", "list", "chain", *POD_TABLE.split(), "arriving")
+
+    def allow(*apps):
+        peers = [{"podSelector": m.apps(app)} for app in apps]
+        site.apply(*shop(), m.network_policy("shop/in", "server", ingress=[{"from": peers}]))
+
+    allow("client", "neighbour")
+    start_patched_agent(site, "node-b", CANNOT_DESTROY)
+    incoming, outgoing = site.connect(version=version), site.connect(version=version)
+    spared = site.connect(NEIGHBOUR, version=version)
+    assert all(talks(*ends) for ends in (incoming, outgoing, spared))
+    assert not checks_for_cuts()
+
+    allow("neighbour")
+    if new_agent:
+        start_patched_agent(site, "node-b", CANNOT_DESTROY)
+        allow("neighbour", "nobody")  # one more review, which has nothing to cut
+    assert checks_for_cuts()
+    for sender, receiver in (incoming, reversed(outgoing)):
+        sender.sendall(b"too late")
+        assert is_cut(sender)
+        assert not select.select([receiver], [], [], SILENCE)[0]
+    assert talks(*spared)
+
+    for end in (*incoming, *outgoing):
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        end.close()
+    allow("client", "neighbour")
+    assert not checks_for_cuts()
+    assert talks(*spared)
+    assert site.works(version=version)
