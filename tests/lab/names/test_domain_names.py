@@ -278,7 +278,7 @@ def test_a_looked_up_address_is_closed_while_it_is_for_services(world, owner):
     else:
         claim = m.document("networking.k8s.io/v1", "ServiceCIDR", "more", spec={"cidrs": [f"{address}/32"]})
     world.apply(allow_names(NAME), claim)
-    assert site.dial(CLIENT, address, 8080, SILENCE) != "connected"
+    assert site.dial(CLIENT, address, 8080, SILENCE) in ("refused", "silent")
     assert owner != "load balancer" or is_cut(client)
     world.apply(allow_names(NAME))
     assert site.works(CLIENT, address)
