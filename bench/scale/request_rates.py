@@ -1,5 +1,7 @@
 """The request rate between two pods of one node, as a ratio to that on another. The two nodes take turns."""
 
+import math
+import signal
 import socket
 import statistics
 import subprocess
@@ -13,27 +15,30 @@ from bench import programs
 from bench.errors import BenchError
 from bench.loads import REQUEST_CONNECTIONS
 from bench.nginx import Nginx
-from bench.outputs import read_wrk
+from bench.scale.manifests import Json
 from bench.scale.population import HTTP_PORT, Pod
 from bench.scale.rig import Rig
 from bench.scale.traffic import Pair
 
-_WRK_TURNS, _PING_PONG_TURNS, _ROUND_TRIPS_PER_TURN = 40, 40, 500
+_WRK_ROUNDS, _TURNS_PER_ROUND, _TURN_SECONDS, _WARM_UP_SECONDS = 80, 10, 0.05, 0.25
+_PING_PONG_TURNS, _ROUND_TRIPS_PER_TURN = 40, 500
 _START_ATTEMPTS, _POLL_INTERVAL = 500, 0.02
 
 
-def wrk_ratio(rig: Rig, baseline: Rig, pods: Sequence[Pod]) -> float:
-    """The load of the measure `requests`: wrk against nginx, for a second in each turn."""
-    client, server = pods
-    command = ["wrk", "--threads=1", "--duration=1", f"--connections={REQUEST_CONNECTIONS}"]
-    command.append(f"http://{server.address}:{HTTP_PORT}/")
+def wrk_ratio(rig: Rig, baseline: Rig, pods: Sequence[Pod]) -> Json:
+    """The load of the measure `requests`: wrk against nginx. Returns the mean of the rounds, and its standard error.
 
-    def requests(node: Rig) -> int:
-        with node.namespaces[client].entered():
-            return read_wrk(subprocess.check_output(command, env=programs.environment(), text=True, timeout=30))
-
-    with _nginx_in(rig, server), _nginx_in(baseline, server):
-        return statistics.median(requests(rig) / requests(baseline) for _ in range(_WRK_TURNS))
+    The machine's speed drifts from second to second, so the turns are short. And one nginx can be a few percent faster
+    than the next for as long as it lives, so each round has new processes.
+    """
+    ratios = []
+    for number in range(_WRK_ROUNDS):
+        nodes = (rig, baseline) if number % 2 else (baseline, rig)
+        with _load_on(nodes[0], pods) as first, _load_on(nodes[1], pods) as second:
+            for load in (first, second) * _TURNS_PER_ROUND:
+                load.take_turn()
+            ratios.append(first.rate() / second.rate() if nodes[0] is rig else second.rate() / first.rate())
+    return {"mean": statistics.mean(ratios), "error": statistics.stdev(ratios) / math.sqrt(len(ratios))}
 
 
 def ping_pong_ratio(rig: Rig, baseline: Rig, pods: Sequence[Pod]) -> float:
@@ -54,8 +59,46 @@ def ping_pong_ratio(rig: Rig, baseline: Rig, pods: Sequence[Pod]) -> float:
     return statistics.median(seconds(*compared) / seconds(*measured) for _ in range(_PING_PONG_TURNS))
 
 
+class _Load:
+    """A wrk that is stopped between its turns, and the nginx that counts its requests."""
+
+    def __init__(self, wrk: subprocess.Popen[str], nginx: Nginx) -> None:
+        self._wrk, self._nginx, self._seconds = wrk, nginx, 0.0
+        time.sleep(_WARM_UP_SECONDS)
+        wrk.send_signal(signal.SIGSTOP)
+        self._requests_before = nginx.counters().requests
+
+    def take_turn(self) -> None:
+        began = time.perf_counter()
+        self._wrk.send_signal(signal.SIGCONT)
+        time.sleep(_TURN_SECONDS)
+        self._wrk.send_signal(signal.SIGSTOP)
+        self._seconds += time.perf_counter() - began
+
+    def rate(self) -> float:
+        counters = self._nginx.counters()
+        if counters.open_connections != REQUEST_CONNECTIONS or counters.accepted_connections > REQUEST_CONNECTIONS + 1:
+            raise BenchError(f"wrk has not kept its {REQUEST_CONNECTIONS} connections: {counters}")
+        return (counters.requests - self._requests_before) / self._seconds
+
+
 @contextmanager
-def _nginx_in(rig: Rig, pod: Pod) -> Iterator[None]:
+def _load_on(rig: Rig, pods: Sequence[Pod]) -> Iterator[_Load]:
+    client, server = pods
+    command = ["wrk", "--threads=1", "--duration=60", f"--connections={REQUEST_CONNECTIONS}"]
+    command.append(f"http://{server.address}:{HTTP_PORT}/")
+    with _nginx_in(rig, server) as nginx:
+        with rig.namespaces[client].entered():
+            wrk = subprocess.Popen(command, env=programs.environment(), text=True, stdout=subprocess.DEVNULL)
+        with wrk:
+            try:
+                yield _Load(wrk, nginx)
+            finally:
+                wrk.kill()
+
+
+@contextmanager
+def _nginx_in(rig: Rig, pod: Pod) -> Iterator[Nginx]:
     with tempfile.TemporaryDirectory(prefix="watchword-nginx-") as directory:
         nginx = Nginx(Path(directory), HTTP_PORT)
         with rig.namespaces[pod].entered():
@@ -63,7 +106,7 @@ def _nginx_in(rig: Rig, pod: Pod) -> Iterator[None]:
         with process:
             try:
                 _wait_until_serving(nginx)
-                yield
+                yield nginx
             finally:
                 process.kill()
 

@@ -49,7 +49,6 @@ class PodCompiler:
         self.name_sets = NameSets(cluster)
         self._cutting: set[Dialled] = set()  # the frontends whose open flows `recheck_open_flows` last found denied
         self.inputs: PodTableInputs | None = None
-        self.checks_cuts = True  # see `lay_out_pod`
         self.layout = Layout(POD_TABLE)
         self.mixed: set[Dialled] = set()  # the frontends that are denied because only some endpoints are allowed
 
@@ -59,17 +58,11 @@ class PodCompiler:
     def __contains__(self, peer: PeerKey) -> bool:
         return peer in self._elements
 
-    def lay_out(self, inputs: PodTableInputs, *, checks_cuts: bool) -> ElementChanges:
+    def lay_out(self, inputs: PodTableInputs) -> ElementChanges:
         """Build `layout` anew, and decide every peer again."""
-        self.inputs = inputs
-        self.check_cuts(checks_cuts)
+        self.inputs, self.layout = inputs, lay_out_pod(inputs)
         changes = self.refresh([*self._elements, *self._named_outsiders()], PeerLookups(self._cluster, self._node))
         return self.name_sets.update(self.layout.members, Change(), changes)
-
-    def check_cuts(self, wanted: bool) -> None:
-        """Build `layout` anew, with or without the check for cut connections. No element changes."""
-        assert self.inputs is not None
-        self.checks_cuts, self.layout = wanted, lay_out_pod(self.inputs, checks_cuts=wanted)
 
     def follow_names(self, change: Change) -> ElementChanges:
         """Bring the sets of looked-up addresses up to date."""

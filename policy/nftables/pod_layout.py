@@ -17,8 +17,7 @@ Four things are special to a pod table:
 - **Frontends.** A Service's address is translated only after it has left the pod. So the agent decides each frontend at
   first contact (policy/frontend_decision.py), and puts it in the set for its verdict.
 - **Only a SYN is decided,** of all of TCP's packets. A pod may have had connections before it had a table, and
-  conntrack cannot tell which end opened those. No connection can open without a SYN. The other packets are checked for
-  CUT_LABEL only while the pod has a connection that was cut, since reading a label slows every request.
+  conntrack cannot tell which end opened those. No connection can open without a SYN.
 - **Discarding.** A drop at the output hook would make `sendto()` fail, where a denial must be silent. So such a packet
   gets DISCARD_MARK, which routes it to loopback, where it is dropped. Conntrack has recorded it by then, so its entry
   gets the same mark, and does not count as established until some packet of it has been allowed.
@@ -73,9 +72,6 @@ _LINK_CONTROL = (
 # What the pod's NAT redirects to a proxy of its own, as other meshes do, still shows the interface that it was sent to.
 _ACCEPT_REDIRECTED = ("ct status dnat ip daddr 127.0.0.0/8 accept", "ct status dnat ip6 daddr ::1 accept")
 _NOT_SYN = "tcp flags & (syn | ack) != syn"
-# The same as _NOT_SYN for IPv4, and for IPv6 with no extension header. These read only the IP version, the protocol and
-# the flags, which the kernel does without a function call.
-_PLAINLY_NOT_SYN = (f"@nh,0,4 4 @nh,72,8 6 {SURELY_NOT_SYN}", f"@nh,0,4 6 @nh,48,8 6 {SURELY_NOT_SYN}")
 _ICMP_NUMBERS = {4: 1, 6: 58}
 _WITH_PORTS = "meta l4proto { tcp, udp, sctp }"
 
@@ -125,11 +121,8 @@ def frontend_set(verdict: FrontendVerdict, version: int) -> str:
     return f"{verdict}_frontends{version}"
 
 
-def lay_out_pod(inputs: PodTableInputs, *, checks_cuts: bool) -> Layout:
-    """Build every chain and set of one pod's table. The sets that follow the cluster are left empty.
-
-    Without `checks_cuts`, the table does not stop a TCP connection that has CUT_LABEL. That changes no set.
-    """
+def lay_out_pod(inputs: PodTableInputs) -> Layout:
+    """Build every chain and set of one pod's table. The sets that follow the cluster are left empty."""
     layout = Layout(POD_TABLE)
     discarding = [
         "meta l4proto tcp drop",  # TCP ignores the error, and sends again later
@@ -148,16 +141,13 @@ def lay_out_pod(inputs: PodTableInputs, *, checks_cuts: bool) -> Layout:
     ingress = _decide(layout, inputs, Direction.INGRESS, verdicts[Direction.INGRESS], builders)
     egress = _decide(layout, inputs, Direction.EGRESS, verdicts[Direction.EGRESS], builders)
 
-    unchecked = [] if checks_cuts or inputs.subject is None else [f"{match} accept" for match in _PLAINLY_NOT_SYN]
     arriving = [
-        *unchecked,
         *_accept_most(inputs, f"iif lo meta mark != {DISCARD_MARK} accept"),
         f"meta mark {DISCARD_MARK} drop",
         *_internal("iifkind"),
         ingress,
     ]
     sent = [
-        *unchecked,
         *_accept_most(inputs, "oif lo accept"),
         *_internal("oifkind"),
         *_ACCEPT_REDIRECTED,

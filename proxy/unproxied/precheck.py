@@ -24,9 +24,8 @@ _MAX_KEPT_FLOWS = 500  # with more, a second walk is cheaper than reading each a
 class FlowPrecheck:
     """Checks the changes that are submitted, keeps those that have flows for `take`, and forgets the rest."""
 
-    def __init__(self, on_finding: Callable[[], None], between_steps: Callable[[], None] = lambda: None) -> None:
-        """`on_finding` is called whenever there are more flows to take. `between_steps` is for `Conntrack`."""
-        self._between_steps = between_steps
+    def __init__(self, on_finding: Callable[[], None]) -> None:
+        """`on_finding` is called whenever a check finds flows."""
         self._on_finding = on_finding
         self._queued, self._checking, self._with_flows = Change(), Change(), Change()
         self._flows: list[ConntrackEntry] | None = []  # those of `_with_flows`, or None if not all are known
@@ -52,24 +51,17 @@ class FlowPrecheck:
             self._queued, self._checking = Change(), Change()
         return taken, None if doubtful_too else flows
 
-    def keep(self, change: Change, flows: list[ConntrackEntry] | None) -> None:
-        """Keep a change for the next `take`, with those of its flows that have yet to be reviewed."""
-        self._with_flows.add(change)
-        if flows is None or self._flows is None or len(self._flows) > _MAX_KEPT_FLOWS:
-            self._flows = None
-        else:
-            self._flows = self._flows + flows
-        self._on_finding()
-
     async def run(self) -> NoReturn:
-        with closing(Conntrack(self._between_steps)) as conntrack:
+        with closing(Conntrack()) as conntrack:
             while True:
                 await self._wake.wait()
                 self._checking, self._queued, self._wake = self._queued, Change(), trio.Event()
                 began = trio.current_time()
                 flows = await trio.to_thread.run_sync(list_flows, self._checking.addresses, conntrack)
                 if flows != [] and self._checking.addresses:  # `take` may have given them out meanwhile
-                    self.keep(self._checking, flows)
+                    self._with_flows.add(self._checking)
+                    self._flows = None if flows is None or self._flows is None else self._flows + flows
+                    self._on_finding()
                 self._checking = Change()
                 await trio.sleep(min(_PAUSE_PER_SECOND_OF_WORK * (trio.current_time() - began), _MAX_PAUSE))
 
