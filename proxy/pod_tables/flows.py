@@ -43,7 +43,7 @@ from proxy.connection_log import LoggedDecision, log_cut
 from proxy.namespace_thread import run_in_namespace
 from proxy.node_context import NodeContext
 from proxy.sandbox import Sandbox
-from proxy.unproxied.sockets import describe, is_applications
+from proxy.unproxied.sockets import belongs_to_application, with_roles
 
 _TUNNEL_MARKS = (Mark.PROXY, Mark.INBOUND)
 # These entries are not flows with a peer: the application's connections with its proxy, and denied packets.
@@ -88,8 +88,8 @@ async def review_flows(
     vacated: Container[Address],
     *,
     audit: bool,
-) -> list[PodFlow]:
-    """Cut those of the pod's flows that are denied, and end those with the `vacated` addresses. Returns the former.
+) -> None:
+    """Cut those of the pod's flows that are denied, and end those with the `vacated` addresses.
 
     With `audit`, also log the flows that an audited policy would deny, or that stay in plaintext after an enrolment.
     """
@@ -121,7 +121,6 @@ async def review_flows(
             LoggedDecision(context, flow, found.direction, answer, by="table").log(found.ends.source_port, "cut")
     if to_cut or to_end:
         await run_in_namespace(sandbox.namespace, partial(_cut, to_cut, to_end))
-    return to_cut
 
 
 def _is_stray(found: PodFlow) -> bool:
@@ -223,12 +222,14 @@ def _older_connections(sandbox: Sandbox, entries: list[ConntrackEntry], own: Con
     def is_older(sock: TcpSocket) -> bool:
         entry = by_ends.get(sock.ends)
         accounted_for = entry and (_saw_first_packet(entry) or _stays_in_pod(entry, own))
-        return not accounted_for and is_applications(sock, sandbox.addresses) and sock.ends.destination not in own
+        return (
+            not accounted_for and belongs_to_application(sock, sandbox.addresses) and sock.ends.destination not in own
+        )
 
     with closing(TcpSockets()) as sockets:
         older = list(filter(is_older, sockets.connected()))
         # Most pods have none, which saves the slow search for their listeners.
-        found = describe(older, sockets, sandbox.addresses, sandbox.namespace.ephemeral_ports()) if older else ()
+        found = with_roles(older, sockets, sandbox.addresses, sandbox.namespace.ephemeral_ports()) if older else ()
     for connection in found:
         direction = Direction.INGRESS if connection.is_server else Direction.EGRESS
         entry = by_ends.get(connection.socket.ends)

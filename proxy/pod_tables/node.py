@@ -41,7 +41,7 @@ from proxy.pod_tables.reviewer import FlowReviewer
 from proxy.pod_tables.table import PodTable, has_table, remove_table
 from proxy.sandbox import Sandbox
 
-_MAX_PARALLEL_WRITES, _MAX_PARALLEL_REVIEWS = 16, 1
+_MAX_PARALLEL_WRITES, _MAX_PARALLEL_REVIEWS = 16, 2
 _POLL_INTERVAL = 0.25
 _COOLDOWN = 1.0  # between two repairs, so that a pod which flushes its table in a loop cannot keep the agent busy
 
@@ -74,7 +74,7 @@ class PodTables:
         self._tables: dict[NetworkNamespace, _Managed] = {}
         self._index = PeerIndex[PodCompiler](context.node)
         self._namespace_of = WeakKeyDictionary[PodCompiler, NetworkNamespace]()
-        self._had_table: dict[NetworkNamespace, bool] = {}  # those that were searched for an earlier agent's table
+        self._inspected: set[NetworkNamespace] = set()  # searched for an earlier agent's table
         self._requested: dict[NetworkNamespace, str] = {}
         self._surroundings: object = None  # what the tables' inputs were last worked out from
         self._nursery: trio.Nursery | None = None
@@ -116,14 +116,14 @@ class PodTables:
     async def select(self, sandboxes: Collection[Sandbox]) -> None:
         """Settle which pods have a table. Call it in a full pass, before `update`."""
         live = {sandbox.namespace: sandbox for sandbox in sandboxes}
-        self._had_table = {namespace: had for namespace, had in self._had_table.items() if namespace in live}
+        self._inspected &= live.keys()
         self._requested = {namespace: reason for namespace, reason in self._requested.items() if namespace in live}
         for namespace in self._tables.keys() - live.keys():
             managed = self._tables.pop(namespace)
             managed.tasks.cancel()
             managed.table.close()
-        found = await trio.to_thread.run_sync(self._inspect, live.keys() - self._had_table.keys())
-        self._had_table |= found
+        found = await trio.to_thread.run_sync(self._inspect, live.keys() - self._inspected)
+        self._inspected.update(found)
         for namespace in (namespace for namespace, has_one in found.items() if has_one):
             self.request(namespace, "an earlier agent gave it one")
             self.has_adopted = True
@@ -239,7 +239,7 @@ class PodTables:
             return compiler
 
         try:
-            table = PodTable(new_compiler, sandbox, reason, may_have_cuts=self._had_table.get(sandbox.namespace, True))
+            table = PodTable(new_compiler, sandbox, reason)
         except OSError as error:
             if sandbox.pod:
                 self._not_added[sandbox.pod.ref] = str(error)
@@ -304,7 +304,10 @@ class PodTables:
 
 @asynccontextmanager
 async def _no_garbage_collection() -> AsyncIterator[None]:
-    """The changes of many tables are enough new objects to start a collection, which would delay their writing."""
+    """The changes of many tables are enough new objects to start a collection, which would delay their writing.
+
+    The block seldom waits, and then only for a table that is in use or whose change needs a script.
+    """
     gc.disable()
     try:
         yield

@@ -1,6 +1,5 @@
 """Reviewing one pod's open flows after a change, in the background, since listing them takes longer than a pass."""
 
-import socket
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
@@ -81,28 +80,26 @@ class FlowReviewer:
 
     async def _try_review(self) -> bool:
         """Carry out the next review. Returns whether it has succeeded."""
-        table = self._table
         try:
             async with self._slots:
                 await self._context.background_pause.wait()
                 self._current, self._next = self._next, Review()
-                may_have_cuts = await self._cut_and_trim(self._current)
-            table.review_error = None
+                await self._cut_and_trim(self._current)
+            self._table.review_error = None
         except OSError as error:
-            if table.review_error != str(error):
+            if self._table.review_error != str(error):
                 log.error("pod flows not reviewed", reason=str(error), outcome="trying again")
-            table.review_error, may_have_cuts = str(error), True
-        await table.check_cuts(may_have_cuts)  # with no slot, so that other pods' cuts do not wait for the write
-        return table.review_error is None
+            self._table.review_error = str(error)
+        return self._table.review_error is None
 
-    async def _cut_and_trim(self, review: Review) -> bool:
-        """Cut the pod's denied flows, and trim its table's peers. Returns whether a TCP connection may now be cut."""
+    async def _cut_and_trim(self, review: Review) -> None:
+        """Cut the pod's denied flows, and trim its table's peers."""
         table = self._table
-        inputs = table.inputs
+        inputs = await table.written_inputs()
         if inputs is None:  # the next `lay_out` asks for another review, which must do this one's work too
             self._next.vacated |= review.vacated
             self._next.audit |= review.audit
-            return True
+            return
         flows = await list_flows(self._context, table.sandbox)
         await self._context.background_pause.wait()
         if table.sandbox.pod:  # a flow may have begun before its DNS answer was read
@@ -115,8 +112,6 @@ class FlowReviewer:
             if await table.change(partial(PodCompiler.meet, peers=batch)):
                 self._limit.note_met(len(batch))
             await self._context.background_pause.wait()
-        cut = await review_flows(self._context, table.sandbox, inputs, flows, review.vacated, audit=review.audit)
+        await review_flows(self._context, table.sandbox, inputs, flows, review.vacated, audit=review.audit)
         if await self._limit.trim(table, in_use):
             self._next.wanted.set()  # a peer that was forgotten may have a flow by now
-        cut += (flow for flow in flows if flow.is_cut)
-        return any(flow.protocol == socket.IPPROTO_TCP for flow in cut)

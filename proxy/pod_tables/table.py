@@ -31,11 +31,8 @@ _Compute = Callable[[PodCompiler], ElementChanges]
 class PodTable:
     """The table of one sandbox. It stays in the pod when this object is closed, or the process ends."""
 
-    def __init__(
-        self, new_compiler: Callable[[], PodCompiler], sandbox: Sandbox, reason: str, *, may_have_cuts: bool
-    ) -> None:
+    def __init__(self, new_compiler: Callable[[], PodCompiler], sandbox: Sandbox, reason: str) -> None:
         self._new_compiler = new_compiler
-        self._checks_cuts = may_have_cuts
         self._lock = trio.Lock()  # held while the compiler is ahead of the kernel
         self._raw_sockets: dict[int, socket.socket] = {}  # by IP version
         self.sandbox = sandbox
@@ -77,7 +74,7 @@ class PodTable:
             compiler = self._new_compiler() if known is None else known
             try:
                 old = compiler.layout
-                elements = element_commands(compiler.lay_out(inputs, checks_cuts=self._checks_cuts))
+                elements = element_commands(compiler.lay_out(inputs))
                 commands = commands_between(old, compiler.layout, elements)
                 with trio.CancelScope(shield=True):
                     write = partial(_write_whole, compiler.layout) if known is None else nftables.run_commands
@@ -87,17 +84,10 @@ class PodTable:
                 raise
             self.compiler = compiler
 
-    async def check_cuts(self, wanted: bool) -> None:
-        """Have the table stop TCP connections that are labelled as cut, or save every packet that check.
-
-        If the kernel refuses, the table is out of step, as after `change`.
-        """
-        self._checks_cuts = wanted
+    async def written_inputs(self) -> PodTableInputs | None:
+        """`inputs`, once any write that is in progress has ended."""
         async with self._lock:
-            if self.compiler is not None and self.compiler.checks_cuts != wanted:
-                old = self.compiler.layout
-                self.compiler.check_cuts(wanted)
-                await self._write_script(commands_between(old, self.compiler.layout))
+            return self.inputs
 
     async def change(self, compute: _Compute) -> bool:
         """Apply the changes that `compute` asks of the compiler. Returns whether there were any.
@@ -111,7 +101,7 @@ class PodTable:
         try:
             changed, large = PodTable._write_small({self: compute})
             if large:
-                await self._write_script(element_commands(large[self]))
+                await self._write_script(large[self])
             return bool(changed)
         finally:
             self._lock.release()
@@ -120,7 +110,7 @@ class PodTable:
     async def change_many(computes: Mapping["PodTable", _Compute]) -> set["PodTable"]:
         """Like `change`, for many tables at once. Returns those that had changes.
 
-        Most need no lock, since nothing else can run before they are written. None waits for a table that is in use.
+        Most need no lock, since nothing else can run before they are written. The tables that are in use come last.
         """
         free = {table: compute for table, compute in computes.items() if not table._lock.locked()}
         changed, large = PodTable._write_small(free)
@@ -129,7 +119,7 @@ class PodTable:
                 table._lock.acquire_nowait()
                 locks.callback(table._lock.release)
             for table, changes in large.items():
-                await table._write_script(element_commands(changes))
+                await table._write_script(changes)
         for table in computes.keys() - free.keys():
             if await table.change(computes[table]):
                 changed.add(table)
@@ -176,7 +166,8 @@ class PodTable:
         self._elements.close()
         self._notices.close()
 
-    async def _write_script(self, commands: list[str]) -> None:
+    async def _write_script(self, changes: ElementChanges) -> None:
+        commands = element_commands(changes)
         try:
             with trio.CancelScope(shield=True):
                 await run_in_namespace(self.sandbox.namespace, partial(nftables.run_commands, commands))

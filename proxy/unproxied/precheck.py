@@ -24,8 +24,9 @@ _MAX_KEPT_FLOWS = 500  # with more, a second walk is cheaper than reading each a
 class FlowPrecheck:
     """Checks the changes that are submitted, keeps those that have flows for `take`, and forgets the rest."""
 
-    def __init__(self, on_finding: Callable[[], None]) -> None:
-        """`on_finding` is called whenever a check finds flows."""
+    def __init__(self, on_finding: Callable[[], None], between_steps: Callable[[], None] = lambda: None) -> None:
+        """`on_finding` is called whenever a check finds flows. `between_steps` is for `Conntrack`."""
+        self._between_steps = between_steps
         self._on_finding = on_finding
         self._queued, self._checking, self._with_flows = Change(), Change(), Change()
         self._flows: list[ConntrackEntry] | None = []  # those of `_with_flows`, or None if not all are known
@@ -52,7 +53,7 @@ class FlowPrecheck:
         return taken, None if doubtful_too else flows
 
     async def run(self) -> NoReturn:
-        with closing(Conntrack()) as conntrack:
+        with closing(Conntrack(self._between_steps)) as conntrack:
             while True:
                 await self._wake.wait()
                 self._checking, self._queued, self._wake = self._queued, Change(), trio.Event()

@@ -33,25 +33,25 @@ def open_sockets(namespace: NetworkNamespace) -> closing[TcpSockets]:
 
 def read_sockets(sockets: TcpSockets, addresses: Container[Address], ephemeral_ports: range) -> list[PodSocket]:
     """List every connected socket of the pod that has these addresses, the proxy's included."""
-    return describe(sockets.connected(), sockets, addresses, ephemeral_ports)
+    return with_roles(sockets.connected(), sockets, addresses, ephemeral_ports)
 
 
-def describe(
+def with_roles(
     connected: Iterable[TcpSocket], sockets: TcpSockets, addresses: Container[Address], ephemeral_ports: range
 ) -> list[PodSocket]:
-    """Like `read_sockets`, for some that are listed already."""
+    """Find out whose each of these sockets is, and whether it is the server's end."""
     listening = sockets.listening_ports()
     return [
         PodSocket(
             sock,
-            is_application=is_applications(sock, addresses),
+            is_application=belongs_to_application(sock, addresses),
             is_server=is_server_port(sock.ends.source_port, listening, ephemeral_ports),
         )
         for sock in connected
     ]
 
 
-def is_applications(sock: TcpSocket, addresses: Container[Address]) -> bool:
+def belongs_to_application(sock: TcpSocket, addresses: Container[Address]) -> bool:
     return sock.mark not in ALL_MARKS and sock.ends.source in addresses
 
 

@@ -1,12 +1,9 @@
 """Cutting the open flows of a pod that has a table."""
 
 import select
-import socket
-import struct
 
 import pytest
 
-from policy.nftables.pod_layout import POD_TABLE
 from tests import manifests as m
 from tests.lab.other_agents import start_patched_agent
 from tests.lab.pod_tables import NEIGHBOUR, ONLY_CLIENT, PODS, STRANGER, shop
@@ -90,12 +87,7 @@ def test_an_enrolled_pods_plaintext_client_is_cut_when_it_is_relabelled(site):
 
 
 @pytest.mark.parametrize(("version", "new_agent"), [(4, False), (6, False), (4, True)])
-def test_the_table_stops_a_cut_connection_whose_socket_survives_and_checks_for_cuts_only_meanwhile(
-    site, version, new_agent
-):
-    def checks_for_cuts():
-        return "@nh," not in site.run(SERVER, "nft", "list", "chain", *POD_TABLE.split(), "arriving")
-
+def test_the_table_stops_a_cut_connection_whose_socket_cannot_be_destroyed(site, version, new_agent):
     def allow(*apps):
         peers = [{"podSelector": m.apps(app)} for app in apps]
         site.apply(*shop(), m.network_policy("shop/in", "server", ingress=[{"from": peers}]))
@@ -105,23 +97,15 @@ def test_the_table_stops_a_cut_connection_whose_socket_survives_and_checks_for_c
     incoming, outgoing = site.connect(version=version), site.connect(version=version)
     spared = site.connect(NEIGHBOUR, version=version)
     assert all(talks(*ends) for ends in (incoming, outgoing, spared))
-    assert not checks_for_cuts()
 
     allow("neighbour")
     if new_agent:
         start_patched_agent(site, "node-b", CANNOT_DESTROY)
-        allow("neighbour", "nobody")  # one more review, which has nothing to cut
-    assert checks_for_cuts()
     for sender, receiver in (incoming, reversed(outgoing)):
         sender.sendall(b"too late")
         assert is_cut(sender)
         assert not select.select([receiver], [], [], SILENCE)[0]
     assert talks(*spared)
 
-    for end in (*incoming, *outgoing):
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        end.close()
     allow("client", "neighbour")
-    assert not checks_for_cuts()
-    assert talks(*spared)
     assert site.works(version=version)

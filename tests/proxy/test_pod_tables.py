@@ -78,7 +78,6 @@ class Node:
 
     async def review_flows(self, context, sandbox, inputs, flows, vacated, *, audit):
         self.reviews.append(vacated)
-        return []
 
 
 async def no_flows(context, sandbox):
@@ -196,7 +195,7 @@ async def test_a_table_that_is_in_use_holds_up_no_other_and_gets_its_change_afte
         return ElementChanges()
 
     await here.is_reviewed_after(ONLY_DB)
-    computed, free = [], table.PodTable(Mock, here.table.sandbox, "a second table", may_have_cuts=False)
+    computed, free = [], table.PodTable(Mock, here.table.sandbox, "a second table")
     free.compiler = Mock()
     async with here.table._lock:
         nursery.start_soon(table.PodTable.change_many, {here.table: compute, free: compute})
@@ -206,25 +205,20 @@ async def test_a_table_that_is_in_use_holds_up_no_other_and_gets_its_change_afte
     assert computed == [free.compiler, here.table.compiler]
 
 
-@pytest.mark.parametrize("is_adopted", [False, True])
-async def test_an_earlier_agents_table_checks_for_cuts_until_a_review_finds_none(
-    here, slow_reviews, monkeypatch, is_adopted
-):
-    monkeypatch.setattr(node, "has_table", lambda: is_adopted)
+async def test_a_review_that_starts_while_its_table_is_written_is_not_skipped(here, slow_reviews, nursery, monkeypatch):
+    async def slow_write(namespace, function):
+        await may_end.wait()
+
     await here.update(ONLY_DB)
-    assert here.table.compiler.checks_cuts == is_adopted
+    may_end = trio.Event()
+    monkeypatch.setattr(table, "run_in_namespace", slow_write)
+    nursery.start_soon(here.table.lay_out, here.table.inputs)
+    await trio.testing.wait_all_tasks_blocked()
     slow_reviews()
+    await trio.testing.wait_all_tasks_blocked()
+    may_end.set()
     await here.tables.wait_for_reviews()
-    assert not here.table.compiler.checks_cuts
-
-
-async def test_a_table_checks_for_cuts_while_its_reviews_fail(here, monkeypatch, autojump_clock):
-    with monkeypatch.context() as patch:
-        patch.setattr(reviewer, "review_flows", AsyncMock(side_effect=OSError("some flows may be labelled by now")))
-        await here.is_reviewed_after(ONLY_DB)
-        assert here.table.compiler.checks_cuts
-    await trio.sleep(5)
-    assert (here.table.compiler.checks_cuts, here.table.review_error) == (False, None)
+    assert here.reviews == [set()]
 
 
 def test_each_of_many_writes_is_sent_once_and_each_refusal_is_reported(monkeypatch):

@@ -32,6 +32,7 @@ If a stage raises, the later ones are skipped. What they left undone is kept, an
 """
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import trio
@@ -63,7 +64,7 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
-        self.began = self._last = time.monotonic()
+        self._last = time.monotonic()
 
     def lap(self, phase: str) -> None:
         """Count the time since the last lap towards this phase."""
@@ -83,7 +84,9 @@ class PassRunner:
         pod_tables: PodTables,
         learner: NameLearner,
         sweeper: FlowSweeper,
+        is_event_waiting: Callable[[], bool],
     ) -> None:
+        self._is_event_waiting = is_event_waiting
         self._sweeper = sweeper
         self._pod_tables = pod_tables
         self._learner = learner
@@ -235,8 +238,7 @@ class PassRunner:
         """Cut the unproxied flows that are denied, or ask for a sweep that does, and empty the backlog.
 
         A change to other nodes' pods seldom concerns a flow here. So unless `everything` is to be swept, the precheck
-        finds out in the background, and asks for a pass if there is one. Those few flows wait for no long sweep,
-        but each pass cuts them for only one turn, so that the next event does not wait for them all.
+        finds out in the background, and asks for a pass if there is one. Those few flows wait for no long sweep.
         """
         prechecked, flows = self._precheck.take_with_flows(doubtful_too=doubtful_too)
         if everything or flows is None:
@@ -245,8 +247,7 @@ class PassRunner:
         else:
             self._precheck.submit(self._backlog)
             self._backlog = prechecked  # so that the next pass has it if this one fails
-            waited = time.monotonic() - self.stopwatch.began
-            if flows and (left := await self._sweeper.cut_listed(prechecked, flows, waited)):
-                self._precheck.keep(prechecked, left)
+            if flows:
+                await self._sweeper.cut_listed(prechecked, flows, self._is_event_waiting)
         self._backlog = Change()
         await self._sweeper.end_inherited_flows()

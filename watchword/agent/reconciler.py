@@ -96,7 +96,14 @@ class Reconciler:
         self.writing = trio.Lock()  # held during a pass, and by anyone else who writes to the kernel between passes
         self._sweeper = FlowSweeper(view, self.learner, self.pod_tables, self.writing)
         self._runner = PassRunner(
-            view, proxy, self._local_pods, self._precheck, self.pod_tables, self.learner, self._sweeper
+            view,
+            proxy,
+            self._local_pods,
+            self._precheck,
+            self.pod_tables,
+            self.learner,
+            self._sweeper,
+            self._has_events,
         )
         self._events: list[Event] = []
         self._events_taken = trio.Event()  # its waiters wake once a pass has applied those events to the model
@@ -323,6 +330,9 @@ class Reconciler:
         if any(address in pod.addresses or not pod.addresses for pod in pods):
             with trio.move_on_after(STALE_OWNER_WAIT):
                 await self._events_taken.wait()
+
+    def _has_events(self) -> bool:
+        return bool(self._events)
 
     def _request_pass(self) -> None:
         self._pass_requested.set()

@@ -90,15 +90,24 @@ class FlowSweeper:
             self._last_requested = sweep
             sweep.wanted.set()
 
-    async def cut_listed(self, change: Change, listed: Iterable[ConntrackEntry], waited: float) -> list[ConntrackEntry]:
-        """Cut the denied ones of a few flows for one turn, ahead of any sweep, and return those that are left.
+    async def cut_listed(
+        self, change: Change, listed: Iterable[ConntrackEntry], is_event_waiting: Callable[[], bool]
+    ) -> None:
+        """Cut the denied ones of a few flows at once, ahead of any sweep. Call it in a pass.
 
-        Call it in a pass, which has taken `waited` seconds so far.
+        An event waits for only one turn of this. The flows that remain then are left to a sweep.
         """
+
+        def take() -> Iterator[ConntrackEntry]:
+            yield from _take_for(_MIN_TURN, flows)
+            while flows and not is_event_waiting():
+                yield flows.popleft()
+
         await self._learner.catch_up_all()
         flows = deque(listed)
-        await trio.to_thread.run_sync(self._cutter.cut_denied_flows, self.sandboxes, change, _take_turn(waited, flows))
-        return list(flows)
+        await trio.to_thread.run_sync(self._cutter.cut_denied_flows, self.sandboxes, change, take())
+        if flows:
+            self.request(change, with_pod_tables=False)
 
     async def end_inherited_flows(self) -> None:
         """End now the flows of a vacated address that has a new pod, since a later sweep would end that pod's too.
@@ -171,13 +180,13 @@ class FlowSweeper:
                 while flows:
                     asked_at = trio.current_time()
                     async with self._writing:
-                        turn = _take_turn(trio.current_time() - asked_at, flows)
-                        await trio.to_thread.run_sync(decide, self.sandboxes, node_addresses, turn)
+                        turn = min(_MIN_TURN + _TURN_PER_SECOND_WAITED * (trio.current_time() - asked_at), _MAX_TURN)
+                        await trio.to_thread.run_sync(decide, self.sandboxes, node_addresses, _take_for(turn, flows))
 
 
-def _take_turn(waited: float, flows: deque[ConntrackEntry]) -> Iterator[ConntrackEntry]:
-    """Take flows until the turn's time is up, and at least one. A cut costs far more than a flow that is allowed."""
-    deadline = time.monotonic() + min(_MIN_TURN + _TURN_PER_SECOND_WAITED * waited, _MAX_TURN)
+def _take_for(seconds: float, flows: deque[ConntrackEntry]) -> Iterator[ConntrackEntry]:
+    """Take flows until the time is up, and at least one. A cut costs far more than a flow that is allowed."""
+    deadline = time.monotonic() + seconds
     while flows:
         yield flows.popleft()
         if time.monotonic() >= deadline:

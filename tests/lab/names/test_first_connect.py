@@ -24,7 +24,7 @@ from kernel import nftables
 from proxy.dns.learner import NameLearner
 
 folder = pathlib.Path({folder!r})
-read, learn, change = NameLearner._read, NameLearner._learn, nftables.ElementWriter.change
+read, learn, send = NameLearner._read, NameLearner._learn, nftables.ElementWriter.send
 
 async def late_read(*given):
     while (folder / "unread answers").exists():
@@ -34,13 +34,13 @@ async def late_read(*given):
 def short_learn(learner, watch, seconds):
     return learn(learner, watch, 0 if (folder / "no time to catch up").exists() else seconds)
 
-def refused_change(writer, removed, added):
+def refused_send(writer, removed, added):
     if (folder / "refused elements").exists() and "198.51.100." in str(added):
         (folder / "refused").touch()
-        raise nftables.NftablesError("refused")
-    change(writer, removed, added)
+        removed = dict(absent_set=["192.0.2.1"])
+    send(writer, removed, added)
 
-NameLearner._read, NameLearner._learn, nftables.ElementWriter.change = late_read, short_learn, refused_change
+NameLearner._read, NameLearner._learn, nftables.ElementWriter.send = late_read, short_learn, refused_send
 """
 
 

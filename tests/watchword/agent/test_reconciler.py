@@ -152,21 +152,29 @@ async def test_the_precheck_holds_up_no_event_and_loses_no_sweep(node, monkeypat
     assert node.swept.isdisjoint(addresses) == (ending == "no flows")
 
 
-async def test_an_event_does_not_wait_for_all_the_flows_that_the_precheck_found_and_each_is_cut_once(node, monkeypatch):
-    async def until_cut(count):
-        with trio.fail_after(15):
-            while len(node.cut) < count:
-                await trio.lowlevel.checkpoint()
+@pytest.mark.parametrize("has_event", [False, True])
+async def test_the_prechecks_flows_are_cut_at_once_unless_an_event_waits_and_then_by_a_sweep(
+    node, monkeypatch, has_event
+):
+    def cut_slowly(change, listed):
+        begun.set()
+        may_go_on.wait(15)
+        node.cut += listed
 
+    begun, may_go_on = threading.Event(), threading.Event()
     flows, address = list(range(200)), ip_address("10.244.2.77")
-    monkeypatch.setattr(sweeper, "_MAX_TURN", 0)  # so a turn has time for one flow
+    monkeypatch.setattr(node, "cut_listed", cut_slowly)
+    monkeypatch.setattr(sweeper, "_MIN_TURN", 0)  # so a turn has time for one flow
     monkeypatch.setattr(precheck, "list_flows", lambda addresses, conntrack: flows if address in addresses else [])
     await node.transactions(m.pod("b/new", "there", str(address)))
-    await until_cut(1)
-    assert await node.transactions(m.pod("b/newer", "there", "10.244.2.78"))
-    assert len(node.cut) < len(flows)
-    await until_cut(len(flows))
-    assert node.cut == flows
+    assert await trio.to_thread.run_sync(begun.wait, 15)
+    if has_event:
+        node.reconciler.submit([manifest_of(m.pod("b/newer", "there", "10.244.2.78")).object])
+    may_go_on.set()
+    async with node.reconciler.writing:
+        await trio.lowlevel.checkpoint()
+    await node.reconciler.wait_for_sweeps()
+    assert (node.cut, address in node.swept) == ((flows[:1], True) if has_event else (flows, False))
 
 
 async def test_a_quarantine_is_confirmed_only_once_the_pod_tables_have_cut_its_flows(node, monkeypatch):
