@@ -11,7 +11,7 @@ Each peer's elements are stored, and the node's `PeerIndex` says which peers to 
 Like `Compiler`, this assumes that everything it has returned was applied. If not, start again with a new one.
 """
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from itertools import islice
 
 from policy.addresses import Address
@@ -25,7 +25,15 @@ from policy.nftables.members import AddressClass, AnyPeer
 from policy.nftables.name_sets import NameSets
 from policy.nftables.peer_index import PeerIndex, PeerKey
 from policy.nftables.peer_lookups import Element, PeerLookups
-from policy.nftables.pod_layout import POD_TABLE, FrontendVerdict, PodTableInputs, frontend_set, known_set, lay_out_pod
+from policy.nftables.pod_layout import (
+    POD_TABLE,
+    Connection,
+    FrontendVerdict,
+    PodTableInputs,
+    frontend_set,
+    known_set,
+    lay_out_pod,
+)
 from policy.nftables.set_membership import ElementChanges
 from policy.nftables.syntax import FAMILIES, PROTOCOL_NUMBERS
 from policy.peers import LocalIdentities, Pods, ServiceEndpoints
@@ -58,11 +66,17 @@ class PodCompiler:
     def __contains__(self, peer: PeerKey) -> bool:
         return peer in self._elements
 
-    def lay_out(self, inputs: PodTableInputs) -> ElementChanges:
+    def lay_out(self, inputs: PodTableInputs, blocked: Collection[Connection]) -> ElementChanges:
         """Build `layout` anew, and decide every peer again."""
-        self.inputs, self.layout = inputs, lay_out_pod(inputs)
+        self.inputs = inputs
+        self.block(blocked)
         changes = self.refresh([*self._elements, *self._named_outsiders()], PeerLookups(self._cluster, self._node))
         return self.name_sets.update(self.layout.members, Change(), changes)
+
+    def block(self, connections: Collection[Connection]) -> None:
+        """Build `layout` anew to block just these connections. That changes no peer's elements."""
+        assert self.inputs is not None
+        self.layout = lay_out_pod(self.inputs, connections)
 
     def follow_names(self, change: Change) -> ElementChanges:
         """Bring the sets of looked-up addresses up to date."""

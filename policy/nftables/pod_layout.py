@@ -9,7 +9,7 @@ A CNI can move packets past the node's netfilter, but not past the pod's. The de
     forwarded   forward, 0         from containers nested in the pod: the egress chains
     leaving     postrouting, 301   marked for loopback but routed out of the pod: they are dropped
 
-Four things are special to a pod table:
+Five things are special to a pod table:
 
 - **First contact.** The member sets hold only the pods that this one has talked to, which the set `known` lists. A new
   flow with any other address in the pod networks is copied to the agent and dropped. The agent adds the peer and sends
@@ -18,13 +18,15 @@ Four things are special to a pod table:
   first contact (policy/frontend_decision.py), and puts it in the set for its verdict.
 - **Only a SYN is decided,** of all of TCP's packets. A pod may have had connections before it had a table, and
   conntrack cannot tell which end opened those. No connection can open without a SYN.
+- **Blocked connections.** It follows that a cut connection would pass again once conntrack forgets its label, which
+  a peer can bring about. So if the kernel cannot destroy its socket, a set names the connection.
 - **Discarding.** A drop at the output hook would make `sendto()` fail, where a denial must be silent. So such a packet
   gets DISCARD_MARK, which routes it to loopback, where it is dropped. Conntrack has recorded it by then, so its entry
   gets the same mark, and does not count as established until some packet of it has been allowed.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from enum import StrEnum
 from functools import cached_property
 from ipaddress import ip_address
@@ -72,6 +74,8 @@ _LINK_CONTROL = (
 # What the pod's NAT redirects to a proxy of its own, as other meshes do, still shows the interface that it was sent to.
 _ACCEPT_REDIRECTED = ("ct status dnat ip daddr 127.0.0.0/8 accept", "ct status dnat ip6 daddr ::1 accept")
 _NOT_SYN = "tcp flags & (syn | ack) != syn"
+# For the packets of a connection that is cut. Resets pass, so that both ends learn that it is over.
+_RESET = ("tcp flags & rst == rst accept", "meta l4proto tcp reject with tcp reset")
 _ICMP_NUMBERS = {4: 1, 6: 58}
 _WITH_PORTS = "meta l4proto { tcp, udp, sctp }"
 
@@ -83,6 +87,14 @@ class FrontendVerdict(StrEnum):
     REFUSED = "refused"
     DROPPED = "dropped"
     PLAIN = "plain"  # not a frontend, so the chains decide it like any address
+
+
+class Connection(NamedTuple):
+    """One of the pod's TCP connections, whichever end has opened it."""
+
+    peer: Address
+    peer_port: int
+    own_port: int
 
 
 class PodTableInputs(NamedTuple):
@@ -121,7 +133,7 @@ def frontend_set(verdict: FrontendVerdict, version: int) -> str:
     return f"{verdict}_frontends{version}"
 
 
-def lay_out_pod(inputs: PodTableInputs) -> Layout:
+def lay_out_pod(inputs: PodTableInputs, blocked: Collection[Connection]) -> Layout:
     """Build every chain and set of one pod's table. The sets that follow the cluster are left empty."""
     layout = Layout(POD_TABLE)
     discarding = [
@@ -142,12 +154,14 @@ def lay_out_pod(inputs: PodTableInputs) -> Layout:
     egress = _decide(layout, inputs, Direction.EGRESS, verdicts[Direction.EGRESS], builders)
 
     arriving = [
+        *_block(layout, blocked, Direction.INGRESS),
         *_accept_most(inputs, f"iif lo meta mark != {DISCARD_MARK} accept"),
         f"meta mark {DISCARD_MARK} drop",
         *_internal("iifkind"),
         ingress,
     ]
     sent = [
+        *_block(layout, blocked, Direction.EGRESS),
         *_accept_most(inputs, "oif lo accept"),
         *_internal("oifkind"),
         *_ACCEPT_REDIRECTED,
@@ -175,6 +189,17 @@ def _recorded(layout: Layout, inputs: PodTableInputs, direction: Direction, allo
         if own_node := syntax.addresses(inputs.own_node, family):
             unless.append(f"{family.header} saddr {own_node}")
     return record_in_pod(layout, direction, families, unless, allow)
+
+
+def _block(layout: Layout, blocked: Collection[Connection], direction: Direction) -> Iterator[str]:
+    """The rules that stop these connections' packets in one direction. Most tables have none."""
+    peer, own = ("s", "d") if direction is Direction.INGRESS else ("d", "s")
+    chain = layout.fixed_chain("blocked", [*_RESET, DROP])
+    for version, family in FAMILIES.items():
+        if elements := [" . ".join(map(str, each)) for each in blocked if each.peer.version == version]:
+            key_type = f"{family.address_type} . inet_service . inet_service"
+            name = layout.static_set(f"blocked{version}", key_type, elements)
+            yield f"{family.header} {peer}addr . tcp {peer}port . tcp {own}port {name} goto {chain}"
 
 
 def _accept_most(inputs: PodTableInputs, on_loopback: str) -> list[str]:
@@ -231,9 +256,8 @@ def _decide(
     allow, silence = verdicts
     if inputs.subject is None:
         return silence
-    cut = ["tcp flags & rst == rst accept", "meta l4proto tcp reject with tcp reset", silence]
     rules = [
-        f"ct label {CUT_LABEL} goto {layout.fixed_chain(f'cut_{direction}', cut)}",
+        f"ct label {CUT_LABEL} goto {layout.fixed_chain(f'cut_{direction}', [*_RESET, silence])}",
         f"{_NOT_SYN} accept",
         f"meta l4proto != tcp ct state established,related ct mark != {DISCARD_MARK} accept",
         *(f"{match} accept" for match in _LINK_CONTROL),

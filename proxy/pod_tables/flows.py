@@ -32,6 +32,7 @@ from policy.nftables.pod_layout import (
     INTERNAL_LABEL,
     PROBED_LABEL,
     REVERSED_MARK,
+    Connection,
     PodTableInputs,
 )
 from policy.nftables.probes import PROBE_PORT
@@ -72,6 +73,13 @@ class PodFlow(NamedTuple):
         return Dialled(self.peer, protocol, self.ends.destination_port) if protocol and outgoing else None
 
     @property
+    def connection(self) -> Connection | None:
+        """None unless it is TCP."""
+        ends = self.ends if self.direction is Direction.INGRESS else self.ends.reversed()
+        is_tcp = self.protocol == socket.IPPROTO_TCP
+        return Connection(ends.source, ends.source_port, ends.destination_port) if is_tcp else None
+
+    @property
     def is_cut(self) -> bool:
         return self.entry is not None and self.entry.has_label(CUT_LABEL)
 
@@ -88,8 +96,12 @@ async def review_flows(
     vacated: Container[Address],
     *,
     audit: bool,
-) -> None:
+    blocked: Container[Connection | None] = (),
+) -> frozenset[Connection]:
     """Cut those of the pod's flows that are denied, and end those with the `vacated` addresses.
+
+    Returns the denied connections whose sockets could not be destroyed, which the table must block. `blocked` are those
+    of the last review.
 
     With `audit`, also log the flows that an audited policy would deny, or that stay in plaintext after an enrolment.
     """
@@ -110,17 +122,22 @@ async def review_flows(
             continue
         decided = _decide(context, subject, found)
         if decided is None:
+            if found.connection in blocked:
+                to_cut.append(found)
             continue
         flow, answer = decided
         if answer.allowed and found.is_cut:
             to_end.append(found)  # which deletes its entry, so that a UDP flow resumes
         elif answer.allowed and audit:
             _log_if_finding(context, found, flow, answer)
-        elif not (answer.allowed or found.is_cut or found.is_tunnel or context.observing):
-            to_cut.append(found)
-            LoggedDecision(context, flow, found.direction, answer, by="table").log(found.ends.source_port, "cut")
-    if to_cut or to_end:
-        await run_in_namespace(sandbox.namespace, partial(_cut, to_cut, to_end))
+        elif not (answer.allowed or found.is_tunnel or context.observing):
+            if found.connection or not found.is_cut:  # a connection is cut again, to learn whether its socket is left
+                to_cut.append(found)
+            if not (found.is_cut or found.connection in blocked):
+                LoggedDecision(context, flow, found.direction, answer, by="table").log(found.ends.source_port, "cut")
+    if not (to_cut or to_end):
+        return frozenset()
+    return await run_in_namespace(sandbox.namespace, partial(_cut, to_cut, to_end))
 
 
 def _is_stray(found: PodFlow) -> bool:
@@ -221,10 +238,9 @@ def _older_connections(sandbox: Sandbox, entries: list[ConntrackEntry], own: Con
 
     def is_older(sock: TcpSocket) -> bool:
         entry = by_ends.get(sock.ends)
-        accounted_for = entry and (_saw_first_packet(entry) or _stays_in_pod(entry, own))
-        return (
-            not accounted_for and belongs_to_application(sock, sandbox.addresses) and sock.ends.destination not in own
-        )
+        if entry and (_saw_first_packet(entry) or _stays_in_pod(entry, own)):
+            return False
+        return belongs_to_application(sock, sandbox.addresses) and sock.ends.destination not in own
 
     with closing(TcpSockets()) as sockets:
         older = list(filter(is_older, sockets.connected()))
@@ -249,15 +265,22 @@ def _stays_in_pod(entry: ConntrackEntry, own: Container[Address]) -> bool:
     return with_container or entry.mark in _LOCAL_MARKS or (entry.original.source in own and entry.reply.source in own)
 
 
-def _cut(to_cut: Collection[PodFlow], to_end: Collection[PodFlow]) -> None:
-    """Destroy the flows' TCP sockets. Then label the entries of the first kind, and delete those of the second."""
+def _cut(to_cut: Collection[PodFlow], to_end: Collection[PodFlow]) -> frozenset[Connection]:
+    """Destroy the flows' TCP sockets. Then label the entries of the first kind, and delete those of the second.
+
+    Returns the connections of the first kind that still have a socket.
+    """
     with closing(TcpSockets()) as sockets, closing(Conntrack()) as conntrack:
         for flow in (*to_cut, *to_end):
-            if flow.protocol == socket.IPPROTO_TCP:
-                keys = (flow.entry.original, flow.entry.reply) if flow.entry else (flow.ends, flow.ends.reversed())
-                for found in filter(None, map(sockets.find, keys)):
-                    sockets.try_destroy(found)
+            for found in _sockets_of(flow, sockets):
+                sockets.try_destroy(found)
         for entry in (flow.entry for flow in to_end if flow.entry):
             conntrack.delete(entry)
         for entry in (flow.entry for flow in to_cut if flow.entry):
             conntrack.label_or_delete(entry, CUT_LABEL)
+        return frozenset(flow.connection for flow in to_cut if flow.connection and _sockets_of(flow, sockets))
+
+
+def _sockets_of(flow: PodFlow, sockets: TcpSockets) -> list[TcpSocket]:
+    keys = (flow.entry.original, flow.entry.reply) if flow.entry else (flow.ends, flow.ends.reversed())
+    return list(filter(None, map(sockets.find, keys))) if flow.connection else []

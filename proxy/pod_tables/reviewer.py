@@ -112,6 +112,9 @@ class FlowReviewer:
             if await table.change(partial(PodCompiler.meet, peers=batch)):
                 self._limit.note_met(len(batch))
             await self._context.background_pause.wait()
-        await review_flows(self._context, table.sandbox, inputs, flows, review.vacated, audit=review.audit)
+        undestroyed = await review_flows(
+            self._context, table.sandbox, inputs, flows, review.vacated, audit=review.audit, blocked=table.blocked
+        )
+        await table.block(undestroyed)
         if await self._limit.trim(table, in_use):
             self._next.wanted.set()  # a peer that was forgotten may have a flow by now

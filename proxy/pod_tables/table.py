@@ -16,7 +16,7 @@ from kernel.routing import LoopbackRoute, local_addresses
 from policy.nftables.compiler import commands_between, element_commands
 from policy.nftables.layout import Layout, QualifiedName
 from policy.nftables.pod_compiler import PodCompiler
-from policy.nftables.pod_layout import DISCARD_MARK, POD_TABLE, PodTableInputs
+from policy.nftables.pod_layout import DISCARD_MARK, POD_TABLE, Connection, PodTableInputs
 from policy.nftables.set_membership import ElementChanges
 from proxy.namespace_thread import run_in_namespace
 from proxy.pod_tables.element_writes import write_elements
@@ -38,6 +38,7 @@ class PodTable:
         self.sandbox = sandbox
         self.reason = reason  # why the pod has a table
         self.compiler: PodCompiler | None = None  # None while what the kernel holds is unknown
+        self.blocked: frozenset[Connection] = frozenset()  # those that are cut, but still have a socket
         self.log_error: str | None = None  # why the packets that the table copies to the agent cannot be read
         self.review_error: str | None = None  # why the last review of the pod's open flows failed
         self.last_refused_peer = -math.inf  # when the peer limit last kept it from meeting a peer
@@ -74,7 +75,7 @@ class PodTable:
             compiler = self._new_compiler() if known is None else known
             try:
                 old = compiler.layout
-                elements = element_commands(compiler.lay_out(inputs))
+                elements = element_commands(compiler.lay_out(inputs, self.blocked))
                 commands = commands_between(old, compiler.layout, elements)
                 with trio.CancelScope(shield=True):
                     write = partial(_write_whole, compiler.layout) if known is None else nftables.run_commands
@@ -83,6 +84,16 @@ class PodTable:
                 compiler.close()
                 raise
             self.compiler = compiler
+
+    async def block(self, connections: frozenset[Connection]) -> None:
+        """Block just these connections from now on. If the kernel refuses, the table is out of step."""
+        if connections != self.blocked:
+            async with self._lock:
+                self.blocked = connections
+                if self.compiler is not None:
+                    old = self.compiler.layout
+                    self.compiler.block(connections)
+                    await self._write_script(commands_between(old, self.compiler.layout))
 
     async def written_inputs(self) -> PodTableInputs | None:
         """`inputs`, once any write that is in progress has ended."""
@@ -101,7 +112,7 @@ class PodTable:
         try:
             changed, large = PodTable._write_small({self: compute})
             if large:
-                await self._write_script(large[self])
+                await self._write_script(element_commands(large[self]))
             return bool(changed)
         finally:
             self._lock.release()
@@ -119,7 +130,7 @@ class PodTable:
                 table._lock.acquire_nowait()
                 locks.callback(table._lock.release)
             for table, changes in large.items():
-                await table._write_script(changes)
+                await table._write_script(element_commands(changes))
         for table in computes.keys() - free.keys():
             if await table.change(computes[table]):
                 changed.add(table)
@@ -166,8 +177,7 @@ class PodTable:
         self._elements.close()
         self._notices.close()
 
-    async def _write_script(self, changes: ElementChanges) -> None:
-        commands = element_commands(changes)
+    async def _write_script(self, commands: list[str]) -> None:
         try:
             with trio.CancelScope(shield=True):
                 await run_in_namespace(self.sandbox.namespace, partial(nftables.run_commands, commands))

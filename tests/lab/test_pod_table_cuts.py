@@ -1,9 +1,12 @@
 """Cutting the open flows of a pod that has a table."""
 
 import select
+from contextlib import closing
 
 import pytest
 
+from kernel.conntrack import Conntrack
+from policy.nftables.pod_layout import POD_TABLE
 from tests import manifests as m
 from tests.lab.other_agents import start_patched_agent
 from tests.lab.pod_tables import NEIGHBOUR, ONLY_CLIENT, PODS, STRANGER, shop
@@ -12,13 +15,14 @@ from tests.lab.site import (
     SERVER,
     SILENCE,
     arrives,
+    eventually,
     is_cut,
     talks,
     two_pods,
     udp,
 )
 from tests.lab.test_datapaths import NODES
-from tests.lab.wiring import condition
+from tests.lab.wiring import condition, namespace_of, nft
 from watchword.fleet.quarantine import Account, policies_for
 
 CANNOT_DESTROY = "from kernel.sockdiag import TcpSockets; TcpSockets.try_destroy = lambda *_: None"
@@ -86,11 +90,22 @@ def test_an_enrolled_pods_plaintext_client_is_cut_when_it_is_relabelled(site):
     assert all(map(is_cut, ends))
 
 
-@pytest.mark.parametrize(("version", "new_agent"), [(4, False), (6, False), (4, True)])
-def test_the_table_stops_a_cut_connection_whose_socket_cannot_be_destroyed(site, version, new_agent):
+def forget_flows(site, pod):
+    """As conntrack does 10 s after a reset, which a client can ignore."""
+    with namespace_of(site, pod).entered(), closing(Conntrack()) as conntrack:
+        for entry in list(conntrack.entries()):
+            conntrack.delete(entry)
+
+
+@pytest.mark.parametrize("version", [4, 6])
+@pytest.mark.parametrize("history", ["tracked", "forgotten before", "forgotten after", "new agent", "repaired"])
+def test_the_table_stops_a_cut_connection_whose_socket_cannot_be_destroyed(site, version, history):
     def allow(*apps):
         peers = [{"podSelector": m.apps(app)} for app in apps]
         site.apply(*shop(), m.network_policy("shop/in", "server", ingress=[{"from": peers}]))
+
+    def blocks_any():
+        return "@blocked" in site.run(SERVER, "nft", "list", "ruleset")
 
     allow("client", "neighbour")
     start_patched_agent(site, "node-b", CANNOT_DESTROY)
@@ -98,14 +113,24 @@ def test_the_table_stops_a_cut_connection_whose_socket_cannot_be_destroyed(site,
     spared = site.connect(NEIGHBOUR, version=version)
     assert all(talks(*ends) for ends in (incoming, outgoing, spared))
 
+    if history == "forgotten before":
+        forget_flows(site, SERVER)
     allow("neighbour")
-    if new_agent:
+    if history != "tracked":
+        forget_flows(site, SERVER)
+    if history == "new agent":
         start_patched_agent(site, "node-b", CANNOT_DESTROY)
+    elif history == "repaired":
+        nft(namespace_of(site, SERVER), f"delete table {POD_TABLE}")
+        eventually(blocks_any)
+    allow("neighbour", "nobody")  # another review must keep them blocked
     for sender, receiver in (incoming, reversed(outgoing)):
         sender.sendall(b"too late")
         assert is_cut(sender)
         assert not select.select([receiver], [], [], SILENCE)[0]
     assert talks(*spared)
+    assert len(site.logs("connection", outcome="cut")) == (4 if history == "new agent" else 2)
 
     allow("client", "neighbour")
+    assert not blocks_any()
     assert site.works(version=version)

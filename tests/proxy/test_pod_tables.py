@@ -76,8 +76,9 @@ class Node:
         await self.tables.wait_for_reviews()
         return bool(self.reviews)
 
-    async def review_flows(self, context, sandbox, inputs, flows, vacated, *, audit):
+    async def review_flows(self, context, sandbox, inputs, flows, vacated, **options):
         self.reviews.append(vacated)
+        return frozenset()
 
 
 async def no_flows(context, sandbox):
