@@ -37,11 +37,12 @@ from policy.nftables.layout import Layout
 from policy.nftables.links import NEIGHBOUR_DISCOVERY, guard_links
 from policy.nftables.node_facts import NodeFacts
 from policy.nftables.probes import catch_probes, leave_own_probes_untracked
-from policy.nftables.syntax import FAMILIES, SURELY_NOT_SYN, SYN, Family
+from policy.nftables.syntax import FAMILIES, NOT_SYN, RESET, SURELY_NOT_SYN, SYN, Family
 
 # The conntrack label that the agent gives an open flow when its decision turns to deny. It is a label because CNIs
 # compete for the bits of the conntrack mark.
 CUT_LABEL = 119
+_CUT_REMEMBERED_SECONDS = 5 * 24 * 3600  # as long as conntrack keeps an idle connection
 
 # NodeLocal DNSCache turns connection tracking off for its port, so its answers belong to no established flow and have
 # no label. Their questions have passed the pod's egress policy. No TCP connection can be opened through these rules.
@@ -63,9 +64,7 @@ def lay_out(cluster: Cluster, host: NodeFacts, pods: ChainCache) -> Layout:
         version: layout.static_set(f"local{version}", family.address_type, maps[VerdictMap.EGRESS, version])
         for version, family in FAMILIES.items()
     }
-    # Resets pass, so that both ends learn that the connection is over.
-    cut = layout.fixed_chain("cut", ["tcp flags & rst == rst accept", "meta l4proto tcp reject with tcp reset", DROP])
-    enforce_cuts = f"ct label {CUT_LABEL} goto {cut}"
+    enforce_cuts, enforce_forgotten_cuts = _enforce_cuts(layout)
     accept_answered = _accept_answered(layout)
     preamble = [enforce_cuts, *accept_answered, NEIGHBOUR_DISCOVERY]
 
@@ -79,6 +78,7 @@ def lay_out(cluster: Cluster, host: NodeFacts, pods: ChainCache) -> Layout:
         set_timeouts = f'{subject} {local[version]} {SYN} ct timeout set "{family.timeouts_name}"'
         rules[kind] += [
             f"{subject} {local[version]} ct state invalid drop",
+            enforce_forgotten_cuts[version],
             *([set_timeouts] if layout.sets_timeouts else []),
             f"{subject} vmap {layout.verdict_map(f'{kind}{version}', family.address_type, verdicts)}",
             # A local pod's packet gets here only if it missed the map in the instant that its entry was replaced.
@@ -106,6 +106,24 @@ def lay_out(cluster: Cluster, host: NodeFacts, pods: ChainCache) -> Layout:
     leave_own_probes_untracked(layout)
     guard_links(layout, cluster, host, local)
     return layout
+
+
+def _enforce_cuts(layout: Layout) -> tuple[str, dict[int, str]]:
+    """The rule that stops a flow with CUT_LABEL, and for each IP version, one for a connection that has lost it.
+
+    A client that ignores resets can make conntrack forget its connection. If the kernel could not destroy the server's
+    socket, the server's next packet would then count as a new flow of its own. The client must first send a packet that
+    has the label, so that packet's ends are remembered. They never stop a new connection, which begins with a SYN.
+    """
+    remember, forgotten = [], {}
+    for version, family in FAMILIES.items():
+        source, destination = (f"{family.header} {end}addr . tcp {end}port" for end in "sd")
+        key_type = " . ".join([family.address_type, "inet_service"] * 2)
+        ends = layout.dynamic_set(f"cut_connections{version}", key_type, _CUT_REMEMBERED_SECONDS)
+        remember.append(f"update {ends} {{ {source} . {destination} }} update {ends} {{ {destination} . {source} }}")
+        forgotten[version] = f"{NOT_SYN} {source} . {destination} {ends} goto cut"
+    layout.fixed_chain("cut", [*remember, *RESET, DROP])
+    return f"ct label {CUT_LABEL} goto cut", forgotten
 
 
 def _accept_answered(layout: Layout) -> list[str]:

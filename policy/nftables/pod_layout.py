@@ -45,7 +45,7 @@ from policy.nftables.hooks import CUT_LABEL
 from policy.nftables.layout import Layout
 from policy.nftables.members import LookedUp
 from policy.nftables.probes import IS_PROBE
-from policy.nftables.syntax import FAMILIES, SURELY_NOT_SYN, SYN, Family
+from policy.nftables.syntax import FAMILIES, NOT_SYN, RESET, SURELY_NOT_SYN, SYN, Family
 
 POD_TABLE = "inet watchword_policy"
 
@@ -73,9 +73,6 @@ _LINK_CONTROL = (
 )
 # What the pod's NAT redirects to a proxy of its own, as other meshes do, still shows the interface that it was sent to.
 _ACCEPT_REDIRECTED = ("ct status dnat ip daddr 127.0.0.0/8 accept", "ct status dnat ip6 daddr ::1 accept")
-_NOT_SYN = "tcp flags & (syn | ack) != syn"
-# For the packets of a connection that is cut. Resets pass, so that both ends learn that it is over.
-_RESET = ("tcp flags & rst == rst accept", "meta l4proto tcp reject with tcp reset")
 _ICMP_NUMBERS = {4: 1, 6: 58}
 _WITH_PORTS = "meta l4proto { tcp, udp, sctp }"
 
@@ -194,7 +191,7 @@ def _recorded(layout: Layout, inputs: PodTableInputs, direction: Direction, allo
 def _block(layout: Layout, blocked: Collection[Connection], direction: Direction) -> Iterator[str]:
     """The rules that stop these connections' packets in one direction. Most tables have none."""
     peer, own = ("s", "d") if direction is Direction.INGRESS else ("d", "s")
-    chain = layout.fixed_chain("blocked", [*_RESET, DROP])
+    chain = layout.fixed_chain("blocked", [*RESET, DROP])
     for version, family in FAMILIES.items():
         if elements := [" . ".join(map(str, each)) for each in blocked if each.peer.version == version]:
             key_type = f"{family.address_type} . inet_service . inet_service"
@@ -213,7 +210,7 @@ def _accept_most(inputs: PodTableInputs, on_loopback: str) -> list[str]:
     if inputs.subject is None:
         return [on_loopback]
     answered = f"ct label == {DECIDED_LABEL} | {_ANSWERED_LABEL} {SURELY_NOT_SYN} accept"
-    open_tcp = f"{_NOT_SYN} ct label & {CUT_LABEL} != {CUT_LABEL} accept"
+    open_tcp = f"{NOT_SYN} ct label & {CUT_LABEL} != {CUT_LABEL} accept"
     has_answer = f"ct label == {DECIDED_LABEL} ct state established ct mark != {DISCARD_MARK}"
     if inputs.captured:
         return [on_loopback, open_tcp]
@@ -257,8 +254,8 @@ def _decide(
     if inputs.subject is None:
         return silence
     rules = [
-        f"ct label {CUT_LABEL} goto {layout.fixed_chain(f'cut_{direction}', [*_RESET, silence])}",
-        f"{_NOT_SYN} accept",
+        f"ct label {CUT_LABEL} goto {layout.fixed_chain(f'cut_{direction}', [*RESET, silence])}",
+        f"{NOT_SYN} accept",
         f"meta l4proto != tcp ct state established,related ct mark != {DISCARD_MARK} accept",
         *(f"{match} accept" for match in _LINK_CONTROL),
         f"ct label set {DECIDED_LABEL}",

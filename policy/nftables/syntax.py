@@ -13,9 +13,12 @@ from policy.ports import PortRange, Protocol
 PROTOCOL_NUMBERS = {Protocol.TCP: 6, Protocol.UDP: 17, Protocol.SCTP: 132}
 PROTOCOLS_BY_NUMBER = {number: protocol for protocol, number in PROTOCOL_NUMBERS.items()}
 SYN = "tcp flags & (syn | ack) == syn"
+NOT_SYN = "tcp flags & (syn | ack) != syn"
 # Matches every TCP packet but a SYN. Unlike `tcp flags` it does not check the protocol, which saves a function call in
 # the kernel. So it also fails for some packets of other protocols, which need a later rule.
 SURELY_NOT_SYN = "@th,104,8 & 0x12 != 0x2"
+# The rules for the packets of a connection that is cut. Resets pass, so that both ends learn that it is over.
+RESET = ("tcp flags & rst == rst accept", "meta l4proto tcp reject with tcp reset")
 HALF_CLOSED_SECONDS = 5 * 24 * 3600  # how long conntrack keeps an idle, half-closed connection
 
 _MAX_COMMENT_LENGTH = 120

@@ -69,6 +69,10 @@ PassRunner._cut = slow_cut
         eventually(self._begun.exists)
 
 
+# A patch for an agent on a kernel that lacks INET_DIAG_DESTROY.
+CANNOT_DESTROY = "from kernel.sockdiag import TcpSockets; TcpSockets.try_destroy = lambda *_: None"
+
+
 def agents_arguments(site, node):
     """Those of the node's running agent, from the word `agent` on."""
     words = Path(f"/proc/{site.agent_pid(node)}/cmdline").read_text().split("\0")[:-1]

@@ -9,11 +9,14 @@ from contextlib import suppress
 import pytest
 
 from tests import manifests as m
+from tests.lab.other_agents import CANNOT_DESTROY, start_patched_agent
+from tests.lab.pod_tables import STRANGER, shop
 from tests.lab.site import (
     CLIENT,
     FROM_CLIENT,
     PATIENCE,
     SERVER,
+    SILENCE,
     abort,
     arrives,
     eventually,
@@ -22,6 +25,7 @@ from tests.lab.site import (
     two_pods,
     udp,
 )
+from tests.lab.wiring import forget_flows, namespace_of, nft
 
 
 @pytest.mark.parametrize("mesh", [None, "audit"])
@@ -83,6 +87,28 @@ def test_a_denied_client_cannot_reconnect_from_the_port_of_a_connection_that_was
         again.settimeout(0.3)
         with pytest.raises(TimeoutError):
             again.connect((str(site.address(SERVER, 4)), 8080))
+
+
+@pytest.mark.parametrize("version", [4, 6])
+def test_a_cut_connection_whose_socket_survives_stays_cut_once_conntrack_has_forgotten_it(site, version):
+    def allow(*apps):
+        rules = [{"from": [{"podSelector": m.apps(app)}]} for app in apps]
+        site.apply(*shop(), m.network_policy("shop/in", "server", ingress=rules))
+
+    allow("client", "stranger")
+    start_patched_agent(site, "node-b", CANNOT_DESTROY)
+    (client, server), spared = site.connect(version=version), site.connect(STRANGER, version=version)
+    ignore_resets = "type filter hook prerouting priority -400; tcp flags & rst == rst drop;"
+    nft(namespace_of(site, CLIENT), f"table inet own {{ chain in {{ {ignore_resets} }}; }}")
+    allow("stranger")
+    client.sendall(b"too late")
+    assert not select.select([server], [], [], SILENCE)[0]
+
+    forget_flows(site, "node-b")
+    server.sendall(b"the server speaks first")
+    assert is_cut(server)
+    assert not select.select([client], [], [], SILENCE)[0]
+    assert talks(*reversed(spared))
 
 
 def test_a_udp_flow_is_cut_even_if_the_server_keeps_talking_and_resumes_when_allowed(site):

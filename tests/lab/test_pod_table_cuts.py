@@ -1,14 +1,12 @@
 """Cutting the open flows of a pod that has a table."""
 
 import select
-from contextlib import closing
 
 import pytest
 
-from kernel.conntrack import Conntrack
 from policy.nftables.pod_layout import POD_TABLE
 from tests import manifests as m
-from tests.lab.other_agents import start_patched_agent
+from tests.lab.other_agents import CANNOT_DESTROY, start_patched_agent
 from tests.lab.pod_tables import NEIGHBOUR, ONLY_CLIENT, PODS, STRANGER, shop
 from tests.lab.site import (
     CLIENT,
@@ -22,10 +20,8 @@ from tests.lab.site import (
     udp,
 )
 from tests.lab.test_datapaths import NODES
-from tests.lab.wiring import condition, namespace_of, nft
+from tests.lab.wiring import condition, forget_flows, namespace_of, nft
 from watchword.fleet.quarantine import Account, policies_for
-
-CANNOT_DESTROY = "from kernel.sockdiag import TcpSockets; TcpSockets.try_destroy = lambda *_: None"
 
 
 @pytest.fixture
@@ -88,13 +84,6 @@ def test_an_enrolled_pods_plaintext_client_is_cut_when_it_is_relabelled(site):
     assert talks(*ends)
     apply("other")
     assert all(map(is_cut, ends))
-
-
-def forget_flows(site, pod):
-    """As conntrack does 10 s after a reset, which a client can ignore."""
-    with namespace_of(site, pod).entered(), closing(Conntrack()) as conntrack:
-        for entry in list(conntrack.entries()):
-            conntrack.delete(entry)
 
 
 @pytest.mark.parametrize("version", [4, 6])

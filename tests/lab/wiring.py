@@ -7,6 +7,7 @@ import socket
 from contextlib import closing, contextmanager
 
 from kernel import nftables
+from kernel.conntrack import Conntrack
 from kernel.netns import NetworkNamespace
 from tests.lab.site import PATIENCE
 from watchword.agent.protocol import Call, Examine
@@ -85,3 +86,10 @@ def frames_given_to_guest(site, pod):
     site.run(pod, "tc", "-batch", "-", stdin=script)
     yield
     site.run(pod, "tc", "-batch", "-", stdin="qdisc delete dev eth0 ingress\nqdisc delete dev tap0 ingress\n")
+
+
+def forget_flows(site, target):
+    """As conntrack does 10 s after a reset, which a client can ignore."""
+    with namespace_of(site, target).entered(), closing(Conntrack()) as conntrack:
+        for entry in list(conntrack.entries()):
+            conntrack.delete(entry)
