@@ -50,19 +50,18 @@ def table(result: Json) -> str:
     def milliseconds(name: str) -> str:
         return f"{1000 * result[name]['p50']:.1f} / {1000 * result[name]['p99']:.1f}"
 
-    def ratios(name: str) -> str:
-        return f"{result[name]['enrolled']:.2f} / {result[name]['unenrolled']:.2f}"
-
+    requests = " / ".join(f"{each['mean']:.3f} ± {each['error']:.3f}" for each in result["requests"].values())
+    ping_pong = " / ".join(f"{each:.2f}" for each in result["ping_pong"].values())
     agent, kernel = (result["memory"][part] / (1 << 20) for part in ("agent", "kernel"))
     rows = [
         ("more memory, MiB: the agent's + the kernel's", f"{agent:.0f} + {kernel:.0f}", "≤ 64"),
         ("an event for a pod that no table knows: p50 / p99, ms", milliseconds("new_pod"), "≤ 25"),
         ("the same for a peer of one pod, to that pod's table", milliseconds("rare_peer"), "≤ 25"),
-        ("the same for a peer of all 250, to the last table", milliseconds("common_peer"), ""),
+        ("the same for a peer of all 250, to the last table", milliseconds("common_peer"), "≤ 25"),
         ("added to a pod's first datagram to a new peer: p50 / p99, ms", milliseconds("first_contact"), "≤ 2"),
         ("the same if the pod is new to that peer's table too", milliseconds("mutual_first_contact"), ""),
-        ("wrk's requests per second ÷ those with no pod tables: enrolled / not", ratios("requests"), "≥ 0.9"),
-        ("the same for a bare ping-pong in one thread", ratios("ping_pong"), ""),
+        ("wrk's requests per second ÷ those with no pod tables: enrolled / not", requests, "≥ 0.9"),
+        ("the same for a bare ping-pong in one thread", ping_pong, ""),
     ]
     return markdown_table(["what", "figure", "target"], rows)
 
