@@ -101,6 +101,13 @@ class Feeder(ThreadingHTTPServer):
         metadata = {"resourceVersion": "1", "continue": str(end) if end < len(listing) else ""}
         return b'{"metadata":%b,"items":[%b]}' % (msgspec.json.encode(metadata), b",".join(listing[start:end]))
 
+    def named(self, kind: str, field_selector: str) -> bytes:
+        """A list of the objects whose name the selector gives."""
+        name = dict(each.split("=", 1) for each in field_selector.split(","))["metadata.name"]
+        candidates = [each for each in self._objects[kind].values() if name.encode() in each]
+        found = [each for each in candidates if json.loads(each)["metadata"]["name"] == name]
+        return b'{"metadata":{"resourceVersion":"1"},"items":[%b]}' % b",".join(found)
+
     def add_watcher(self, kind: str, watcher: "_Handler") -> None:
         with self._watching:
             self._watchers[kind], self.last_watch = watcher, time.time()
@@ -172,6 +179,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(HTTPStatus.NOT_FOUND)
         elif "watch" in query:
             self._watch(_KINDS[last])
+        elif "limit" not in query:  # before it renews a watch, the agent looks for the last object that it saw
+            self._answer(self.server.named(_KINDS[last], query["fieldSelector"]))
         else:
             self._answer(self.server.page(_KINDS[last], int(query.get("continue", 0)), int(query["limit"])))
 
