@@ -85,7 +85,7 @@ def check(script: str) -> None:
 def fill(table: str, sets: Mapping[str, Sequence[str]]) -> None:
     """Add elements to sets, in many transactions and with little memory. A refusal raises OSError.
 
-    An element is spelt "address" or "address . protocol number . port".
+    An element is spelt "address", "address . protocol number . port" or "address . port . address . port".
     """
     encoded = functools.cache(_encode_element)  # an address tends to be in many sets
     with closing(netlink.Netlink(netlink.NETFILTER)) as link:
@@ -211,9 +211,13 @@ def _encode_elements(elements: tuple[str, ...]) -> bytes:
 
 def _encode_element(element: str) -> bytes:
     address, *rest = element.split(" . ")
-    key = socket.inet_pton(socket.AF_INET6 if ":" in address else socket.AF_INET, address)
-    if rest:
-        key += struct.pack("!B3xH2x", *map(int, rest))  # each part fills whole registers
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    key = socket.inet_pton(family, address)
+    match rest:  # each part fills whole registers
+        case [protocol, port]:
+            key += struct.pack("!B3xH2x", int(protocol), int(port))
+        case [port, other, other_port]:
+            key += struct.pack(f"!H2x{len(key)}sH2x", int(port), socket.inet_pton(family, other), int(other_port))
     return netlink.nested(_ELEMENT, netlink.nested(_KEY, netlink.attribute(_VALUE, key)))
 
 

@@ -1,9 +1,9 @@
 """Listing, finding and destroying a network namespace's TCP sockets."""
 
+import errno
 import socket
 import struct
 from collections.abc import Container
-from contextlib import suppress
 from enum import IntEnum
 from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple
@@ -85,10 +85,13 @@ class TcpSockets:
         # If the connection has ended, the kernel finds the port's listener instead. The cookie keeps that from harm.
         self._netlink.call(_DESTROY, self._request_for(found.ends, found.cookie))
 
-    def try_destroy(self, found: TcpSocket) -> None:
-        """Abort a connection, unless it has already ended or the kernel is built without CONFIG_INET_DIAG_DESTROY."""
-        with suppress(OSError):
+    def try_destroy(self, found: TcpSocket) -> bool:
+        """Abort a connection. Returns False if it is still there, as on a kernel without CONFIG_INET_DIAG_DESTROY."""
+        try:
             self.destroy(found)
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ESTALE)  # it has ended already
+        return True
 
     def interface_of(self, address: Address) -> int:
         """The index of the interface that has this address, or zero."""

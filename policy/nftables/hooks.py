@@ -16,7 +16,7 @@ one node, a packet that the sender's egress accepts must still pass the receiver
 Each path begins alike. A flow with CUT_LABEL is reset if it is TCP, and otherwise dropped. Any other flow that
 has had a reply is accepted, so only a flow's first packets, and every SYN from a client, meet policy. A verdict map
 then leads from the local pod's address to its chains, in one lookup however many pods there are. A packet that involves
-no local pod is accepted.
+no local pod is accepted. `blocked_set` is for the cut connections that have lost their label.
 
 `from_node` normally only enforces cuts, since a node may reach its own pods. Under `nodeTraffic: kubelet` it also
 decides the flows that policy.nftables.kubelet has labelled as not the kubelet's.
@@ -37,12 +37,12 @@ from policy.nftables.layout import Layout
 from policy.nftables.links import NEIGHBOUR_DISCOVERY, guard_links
 from policy.nftables.node_facts import NodeFacts
 from policy.nftables.probes import catch_probes, leave_own_probes_untracked
-from policy.nftables.syntax import FAMILIES, NOT_SYN, RESET, SURELY_NOT_SYN, SYN, Family
+from policy.nftables.syntax import FAMILIES, NOT_SYN, RESET_RULES, SURELY_NOT_SYN, SYN, Family
 
 # The conntrack label that the agent gives an open flow when its decision turns to deny. It is a label because CNIs
 # compete for the bits of the conntrack mark.
 CUT_LABEL = 119
-_CUT_REMEMBERED_SECONDS = 5 * 24 * 3600  # as long as conntrack keeps an idle connection
+_BLOCKED_SECONDS = 5 * 24 * 3600  # as long as conntrack keeps an idle connection
 
 # NodeLocal DNSCache turns connection tracking off for its port, so its answers belong to no established flow and have
 # no label. Their questions have passed the pod's egress policy. No TCP connection can be opened through these rules.
@@ -64,9 +64,11 @@ def lay_out(cluster: Cluster, host: NodeFacts, pods: ChainCache) -> Layout:
         version: layout.static_set(f"local{version}", family.address_type, maps[VerdictMap.EGRESS, version])
         for version, family in FAMILIES.items()
     }
-    enforce_cuts, enforce_forgotten_cuts = _enforce_cuts(layout)
+    cut = layout.fixed_chain("cut", [*RESET_RULES, DROP])
+    enforce_cuts = f"ct label {CUT_LABEL} goto {cut}"
+    block = [_block(layout, family) for family in FAMILIES.values()]
     accept_answered = _accept_answered(layout)
-    preamble = [enforce_cuts, *accept_answered, NEIGHBOUR_DISCOVERY]
+    preamble = [enforce_cuts, *accept_answered, *block, NEIGHBOUR_DISCOVERY]
 
     hairpins = [_accept_hairpin(layout, FAMILIES[version], maps[VerdictMap.EGRESS, version]) for version in FAMILIES]
     accept_kubelet = f"ct label & {NOT_KUBELET_LABEL} != {NOT_KUBELET_LABEL} accept"
@@ -78,7 +80,6 @@ def lay_out(cluster: Cluster, host: NodeFacts, pods: ChainCache) -> Layout:
         set_timeouts = f'{subject} {local[version]} {SYN} ct timeout set "{family.timeouts_name}"'
         rules[kind] += [
             f"{subject} {local[version]} ct state invalid drop",
-            enforce_forgotten_cuts[version],
             *([set_timeouts] if layout.sets_timeouts else []),
             f"{subject} vmap {layout.verdict_map(f'{kind}{version}', family.address_type, verdicts)}",
             # A local pod's packet gets here only if it missed the map in the instant that its entry was replaced.
@@ -101,29 +102,27 @@ def lay_out(cluster: Cluster, host: NodeFacts, pods: ChainCache) -> Layout:
         decide = layout.fixed_chain(f"ipvs_{kind}", rules[kind])
         layout.fixed_chain(name, divert_ipvs_packets(decide, accept_answered), f"output priority {priority}")
 
-    from_node = [*preamble, *rules[VerdictMap.FROM_NODE]] if cluster.kubelet_only else [enforce_cuts]
+    from_node = [*preamble, *rules[VerdictMap.FROM_NODE]] if cluster.kubelet_only else [enforce_cuts, *block]
     layout.fixed_chain("from_node", from_node, "output priority -2")
     leave_own_probes_untracked(layout)
     guard_links(layout, cluster, host, local)
     return layout
 
 
-def _enforce_cuts(layout: Layout) -> tuple[str, dict[int, str]]:
-    """The rule that stops a flow with CUT_LABEL, and for each IP version, one for a connection that has lost it.
+def blocked_set(version: int) -> str:
+    """The set of the cut connections whose sockets the kernel could not destroy. It has both directions of each."""
+    return f"blocked{version}"
 
-    A client that ignores resets can make conntrack forget its connection. If the kernel could not destroy the server's
-    socket, the server's next packet would then count as a new flow of its own. The client must first send a packet that
-    has the label, so that packet's ends are remembered. They never stop a new connection, which begins with a SYN.
+
+def _block(layout: Layout, family: Family) -> str:
+    """The rule that stops such a connection once conntrack has forgotten it, which its client can bring about.
+
+    The server's next packet would count as a new flow of its own. A new connection's SYN is not stopped.
     """
-    remember, forgotten = [], {}
-    for version, family in FAMILIES.items():
-        source, destination = (f"{family.header} {end}addr . tcp {end}port" for end in "sd")
-        key_type = " . ".join([family.address_type, "inet_service"] * 2)
-        ends = layout.dynamic_set(f"cut_connections{version}", key_type, _CUT_REMEMBERED_SECONDS)
-        remember.append(f"update {ends} {{ {source} . {destination} }} update {ends} {{ {destination} . {source} }}")
-        forgotten[version] = f"{NOT_SYN} {source} . {destination} {ends} goto cut"
-    layout.fixed_chain("cut", [*remember, *RESET, DROP])
-    return f"ct label {CUT_LABEL} goto cut", forgotten
+    key_type = " . ".join([family.address_type, "inet_service"] * 2)
+    blocked = layout.lasting_set(blocked_set(family.version), key_type, _BLOCKED_SECONDS)
+    ends = f"{family.header} saddr . tcp sport . {family.header} daddr . tcp dport"
+    return f"ct state new {NOT_SYN} {ends} {blocked} goto cut"
 
 
 def _accept_answered(layout: Layout) -> list[str]:

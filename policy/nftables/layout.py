@@ -55,6 +55,7 @@ class StaticSet(NamedTuple):
     type: str
     elements: dict[str, str | None]  # a set's values are None
     options: str = ""
+    is_lasting: bool = False  # its elements stay when the table is written whole
 
 
 class Layout:
@@ -139,6 +140,11 @@ class Layout:
         self.listed[QualifiedName(self.table, name)] = StaticSet(
             "set", element_type, {}, f"flags dynamic; timeout {seconds}s;"
         )
+        return f"@{name}"
+
+    def lasting_set(self, name: str, element_type: str, seconds: int) -> str:
+        """Add a set that the agent fills outside the layout, and whose elements stay until they expire."""
+        self.listed[QualifiedName(self.table, name)] = StaticSet("set", element_type, {}, f"timeout {seconds}s;", True)
         return f"@{name}"
 
     def verdict_map(self, name: str, key_type: str, verdicts: dict[str, str]) -> str:

@@ -18,8 +18,8 @@ Five things are special to a pod table:
   first contact (policy/frontend_decision.py), and puts it in the set for its verdict.
 - **Only a SYN is decided,** of all of TCP's packets. A pod may have had connections before it had a table, and
   conntrack cannot tell which end opened those. No connection can open without a SYN.
-- **Blocked connections.** It follows that a cut connection would pass again once conntrack forgets its label, which
-  a peer can bring about. So if the kernel cannot destroy its socket, a set names the connection.
+- **Blocked connections.** A peer can make conntrack forget a cut connection, and with it the label that stops it. So if
+  the kernel cannot destroy the socket, the agent puts the connection in a set, whose packets get a reset.
 - **Discarding.** A drop at the output hook would make `sendto()` fail, where a denial must be silent. So such a packet
   gets DISCARD_MARK, which routes it to loopback, where it is dropped. Conntrack has recorded it by then, so its entry
   gets the same mark, and does not count as established until some packet of it has been allowed.
@@ -45,7 +45,7 @@ from policy.nftables.hooks import CUT_LABEL
 from policy.nftables.layout import Layout
 from policy.nftables.members import LookedUp
 from policy.nftables.probes import IS_PROBE
-from policy.nftables.syntax import FAMILIES, NOT_SYN, RESET, SURELY_NOT_SYN, SYN, Family
+from policy.nftables.syntax import FAMILIES, NOT_SYN, RESET_RULES, SURELY_NOT_SYN, SYN, Family
 
 POD_TABLE = "inet watchword_policy"
 
@@ -191,7 +191,7 @@ def _recorded(layout: Layout, inputs: PodTableInputs, direction: Direction, allo
 def _block(layout: Layout, blocked: Collection[Connection], direction: Direction) -> Iterator[str]:
     """The rules that stop these connections' packets in one direction. Most tables have none."""
     peer, own = ("s", "d") if direction is Direction.INGRESS else ("d", "s")
-    chain = layout.fixed_chain("blocked", [*RESET, DROP])
+    chain = layout.fixed_chain("blocked", [*RESET_RULES, DROP])
     for version, family in FAMILIES.items():
         if elements := [" . ".join(map(str, each)) for each in blocked if each.peer.version == version]:
             key_type = f"{family.address_type} . inet_service . inet_service"
@@ -254,7 +254,7 @@ def _decide(
     if inputs.subject is None:
         return silence
     rules = [
-        f"ct label {CUT_LABEL} goto {layout.fixed_chain(f'cut_{direction}', [*RESET, silence])}",
+        f"ct label {CUT_LABEL} goto {layout.fixed_chain(f'cut_{direction}', [*RESET_RULES, silence])}",
         f"{NOT_SYN} accept",
         f"meta l4proto != tcp ct state established,related ct mark != {DISCARD_MARK} accept",
         *(f"{match} accept" for match in _LINK_CONTROL),

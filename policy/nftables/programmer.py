@@ -151,6 +151,7 @@ def _clear(wanted: Layout) -> Iterator[str]:
         if declared.table not in wanted.tables:
             continue
         if name in wanted.listed:
-            yield f"flush {declared.kind} {name}"
+            if not wanted.listed[name].is_lasting:
+                yield f"flush {declared.kind} {name}"
         elif name not in wanted.chains and name not in wanted.members:
             yield f"delete {'chain' if declared.kind == 'chain' else 'set'} {name}"

@@ -18,7 +18,7 @@ NOT_SYN = "tcp flags & (syn | ack) != syn"
 # the kernel. So it also fails for some packets of other protocols, which need a later rule.
 SURELY_NOT_SYN = "@th,104,8 & 0x12 != 0x2"
 # The rules for the packets of a connection that is cut. Resets pass, so that both ends learn that it is over.
-RESET = ("tcp flags & rst == rst accept", "meta l4proto tcp reject with tcp reset")
+RESET_RULES = ("tcp flags & rst == rst accept", "meta l4proto tcp reject with tcp reset")
 HALF_CLOSED_SECONDS = 5 * 24 * 3600  # how long conntrack keeps an idle, half-closed connection
 
 _MAX_COMMENT_LENGTH = 120

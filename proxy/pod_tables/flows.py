@@ -9,7 +9,7 @@ meanwhile. Such a change asks for another review.
 """
 
 import socket
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
@@ -96,12 +96,12 @@ async def review_flows(
     vacated: Container[Address],
     *,
     audit: bool,
-    blocked: Container[Connection | None] = (),
-) -> frozenset[Connection]:
+    blocked: Container[Connection | None],
+) -> dict[Connection, TcpSocket]:
     """Cut those of the pod's flows that are denied, and end those with the `vacated` addresses.
 
-    Returns the denied connections whose sockets could not be destroyed, which the table must block. `blocked` are those
-    of the last review.
+    Returns the connections whose sockets could not be destroyed, which the table must block. Those that are `blocked`
+    already are left alone.
 
     With `audit`, also log the flows that an audited policy would deny, or that stay in plaintext after an enrolment.
     """
@@ -109,7 +109,7 @@ async def review_flows(
     for number, found in enumerate(flows):
         if number % _FLOWS_PER_TURN == 0:
             await context.background_pause.wait()
-        if found.direction is Direction.INGRESS and found.peer in inputs.own_node:
+        if found.connection in blocked or (found.direction is Direction.INGRESS and found.peer in inputs.own_node):
             continue
         if inputs.subject is None or found.peer in vacated or _is_stray(found):
             if not found.is_tunnel:  # a tunnel's guards end it
@@ -122,8 +122,6 @@ async def review_flows(
             continue
         decided = _decide(context, subject, found)
         if decided is None:
-            if found.connection in blocked:
-                to_cut.append(found)
             continue
         flow, answer = decided
         if answer.allowed and found.is_cut:
@@ -133,11 +131,25 @@ async def review_flows(
         elif not (answer.allowed or found.is_tunnel or context.observing):
             if found.connection or not found.is_cut:  # a connection is cut again, to learn whether its socket is left
                 to_cut.append(found)
-            if not (found.is_cut or found.connection in blocked):
+            if not found.is_cut:
                 LoggedDecision(context, flow, found.direction, answer, by="table").log(found.ends.source_port, "cut")
     if not (to_cut or to_end):
-        return frozenset()
+        return {}
     return await run_in_namespace(sandbox.namespace, partial(_cut, to_cut, to_end))
+
+
+async def ended_among(sandbox: Sandbox, blocked: Mapping[Connection, TcpSocket]) -> set[Connection]:
+    """Those of the blocked connections whose sockets have gone."""
+
+    def look_up() -> set[Connection]:
+        with closing(TcpSockets()) as sockets:
+            return {
+                connection
+                for connection, sock in blocked.items()
+                if (found := sockets.find(sock.ends)) is None or found.cookie != sock.cookie
+            }
+
+    return await run_in_namespace(sandbox.namespace, look_up) if blocked else set()
 
 
 def _is_stray(found: PodFlow) -> bool:
@@ -196,12 +208,10 @@ def _list_flows(sandbox: Sandbox, pause: BackgroundPause) -> list[PodFlow]:
     """Call it inside the pod."""
     own = local_addresses().keys()
     with closing(Conntrack(pause.block)) as conntrack:
-        entries = [
-            entry for entry in conntrack.entries() if entry.tcp_state not in (TcpState.TIME_WAIT, TcpState.CLOSED)
-        ]
-    pause.block()
-    flows = [flow for entry in entries if (flow := _flow_of(entry, sandbox.addresses, own))]
-    flows += _older_connections(sandbox, entries, own)
+        entries = list(filter(_is_open, conntrack.entries()))
+        pause.block()
+        flows = [flow for entry in entries if (flow := _flow_of(entry, sandbox.addresses, own))]
+        flows += _older_connections(sandbox, conntrack, entries, own)
     return list(map(_with_hbone_owner, flows))
 
 
@@ -230,17 +240,22 @@ def _flow_of(entry: ConntrackEntry, addresses: Container[Address], own: Containe
     return PodFlow(Direction.EGRESS, entry.protocol, ends, entry, is_tunnel)
 
 
-def _older_connections(sandbox: Sandbox, entries: list[ConntrackEntry], own: Container[Address]) -> Iterator[PodFlow]:
+def _older_connections(
+    sandbox: Sandbox, conntrack: Conntrack, entries: list[ConntrackEntry], own: Container[Address]
+) -> Iterator[PodFlow]:
     """The application's TCP connections whose SYN neither the pod table nor capture has seen."""
     by_ends = {
         ends: entry for entry in entries if entry.tcp_state is not None for ends in (entry.original, entry.reply)
     }
 
     def is_older(sock: TcpSocket) -> bool:
-        entry = by_ends.get(sock.ends)
-        if entry and (_saw_first_packet(entry) or _stays_in_pod(entry, own)):
+        if not belongs_to_application(sock, sandbox.addresses) or sock.ends.destination in own:
             return False
-        return belongs_to_application(sock, sandbox.addresses) and sock.ends.destination not in own
+        # It may have opened since the entries were listed.
+        if sock.ends not in by_ends and (late := conntrack.find(socket.IPPROTO_TCP, sock.ends)) and _is_open(late):
+            by_ends[sock.ends] = late
+        entry = by_ends.get(sock.ends)
+        return not (entry and (_saw_first_packet(entry) or _stays_in_pod(entry, own)))
 
     with closing(TcpSockets()) as sockets:
         older = list(filter(is_older, sockets.connected()))
@@ -250,6 +265,10 @@ def _older_connections(sandbox: Sandbox, entries: list[ConntrackEntry], own: Con
         direction = Direction.INGRESS if connection.is_server else Direction.EGRESS
         entry = by_ends.get(connection.socket.ends)
         yield PodFlow(direction, socket.IPPROTO_TCP, connection.client_to_server, entry, is_tunnel=False)
+
+
+def _is_open(entry: ConntrackEntry) -> bool:
+    return entry.tcp_state not in (TcpState.TIME_WAIT, TcpState.CLOSED)
 
 
 def _saw_first_packet(entry: ConntrackEntry) -> bool:
@@ -265,22 +284,21 @@ def _stays_in_pod(entry: ConntrackEntry, own: Container[Address]) -> bool:
     return with_container or entry.mark in _LOCAL_MARKS or (entry.original.source in own and entry.reply.source in own)
 
 
-def _cut(to_cut: Collection[PodFlow], to_end: Collection[PodFlow]) -> frozenset[Connection]:
+def _cut(to_cut: Collection[PodFlow], to_end: Collection[PodFlow]) -> dict[Connection, TcpSocket]:
     """Destroy the flows' TCP sockets. Then label the entries of the first kind, and delete those of the second.
 
-    Returns the connections of the first kind that still have a socket.
+    Returns the connections that still have a socket.
     """
     with closing(TcpSockets()) as sockets, closing(Conntrack()) as conntrack:
+        undestroyed = {}
         for flow in (*to_cut, *to_end):
-            for found in _sockets_of(flow, sockets):
-                sockets.try_destroy(found)
+            if flow.connection:
+                keys = (flow.entry.original, flow.entry.reply) if flow.entry else (flow.ends, flow.ends.reversed())
+                for found in filter(None, map(sockets.find, keys)):
+                    if not sockets.try_destroy(found):
+                        undestroyed[flow.connection] = found
         for entry in (flow.entry for flow in to_end if flow.entry):
             conntrack.delete(entry)
         for entry in (flow.entry for flow in to_cut if flow.entry):
             conntrack.label_or_delete(entry, CUT_LABEL)
-        return frozenset(flow.connection for flow in to_cut if flow.connection and _sockets_of(flow, sockets))
-
-
-def _sockets_of(flow: PodFlow, sockets: TcpSockets) -> list[TcpSocket]:
-    keys = (flow.entry.original, flow.entry.reply) if flow.entry else (flow.ends, flow.ends.reversed())
-    return list(filter(None, map(sockets.find, keys))) if flow.connection else []
+        return undestroyed

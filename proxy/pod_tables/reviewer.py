@@ -1,5 +1,6 @@
 """Reviewing one pod's open flows after a change, in the background, since listing them takes longer than a pass."""
 
+import math
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
@@ -10,12 +11,14 @@ import trio
 
 from kernel.inet import Address
 from policy.nftables.pod_compiler import PodCompiler
+from policy.nftables.pod_layout import PodTableInputs
 from proxy.node_context import NodeContext
-from proxy.pod_tables.flows import list_flows, review_flows
+from proxy.pod_tables.flows import PodFlow, ended_among, list_flows, review_flows
 from proxy.pod_tables.peer_limit import PEERS_PER_TURN, PeerLimit
 from proxy.pod_tables.table import PodTable
 
 _RETRY_INTERVAL = 1.0
+_UNBLOCK_INTERVAL = 30.0  # only a review frees the ports of a blocked connection whose socket has gone
 
 log = structlog.get_logger()
 
@@ -59,13 +62,14 @@ class FlowReviewer:
             return
         with suppress(OSError):  # the review then ends them, or reports the error
             flows = [flow for flow in await list_flows(self._context, self._table.sandbox) if flow.peer in reused]
-            await review_flows(self._context, self._table.sandbox, inputs, flows, reused, audit=False)
+            await self._cut(inputs, flows, reused, audit=False)
             self._current.vacated -= reused
             self._next.vacated -= reused
 
     async def run(self) -> NoReturn:
         while True:
-            await self._next.wanted.wait()
+            with trio.move_on_after(_UNBLOCK_INTERVAL if self._table.blocked else math.inf):
+                await self._next.wanted.wait()
             has_succeeded = False
             try:
                 has_succeeded = await self._try_review()
@@ -112,9 +116,14 @@ class FlowReviewer:
             if await table.change(partial(PodCompiler.meet, peers=batch)):
                 self._limit.note_met(len(batch))
             await self._context.background_pause.wait()
-        undestroyed = await review_flows(
-            self._context, table.sandbox, inputs, flows, review.vacated, audit=review.audit, blocked=table.blocked
-        )
-        await table.block(undestroyed)
+        await self._cut(inputs, flows, review.vacated, audit=review.audit)
         if await self._limit.trim(table, in_use):
             self._next.wanted.set()  # a peer that was forgotten may have a flow by now
+
+    async def _cut(self, inputs: PodTableInputs, flows: list[PodFlow], vacated: set[Address], *, audit: bool) -> None:
+        """A connection stays blocked as long as its socket lives, since a socket does not say who the client is."""
+        table = self._table
+        await table.block({}, ended=await ended_among(table.sandbox, table.blocked))
+        await table.block(
+            await review_flows(self._context, table.sandbox, inputs, flows, vacated, audit=audit, blocked=table.blocked)
+        )

@@ -3,7 +3,7 @@
 import math
 import re
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -13,6 +13,7 @@ from kernel import nftables
 from kernel.inet import FAMILIES
 from kernel.notices import ChangeListener
 from kernel.routing import LoopbackRoute, local_addresses
+from kernel.sockdiag import TcpSocket
 from policy.nftables.compiler import commands_between, element_commands
 from policy.nftables.layout import Layout, QualifiedName
 from policy.nftables.pod_compiler import PodCompiler
@@ -38,7 +39,7 @@ class PodTable:
         self.sandbox = sandbox
         self.reason = reason  # why the pod has a table
         self.compiler: PodCompiler | None = None  # None while what the kernel holds is unknown
-        self.blocked: frozenset[Connection] = frozenset()  # those that are cut, but still have a socket
+        self.blocked: Mapping[Connection, TcpSocket] = {}  # the connections that are cut, but still have a socket
         self.log_error: str | None = None  # why the packets that the table copies to the agent cannot be read
         self.review_error: str | None = None  # why the last review of the pod's open flows failed
         self.last_refused_peer = -math.inf  # when the peer limit last kept it from meeting a peer
@@ -85,14 +86,14 @@ class PodTable:
                 raise
             self.compiler = compiler
 
-    async def block(self, connections: frozenset[Connection]) -> None:
-        """Block just these connections from now on. If the kernel refuses, the table is out of step."""
-        if connections != self.blocked:
+    async def block(self, more: Mapping[Connection, TcpSocket], ended: Collection[Connection] = ()) -> None:
+        """Block more connections, and forget those that have ended. If the kernel refuses, the table is out of step."""
+        if more or ended:
             async with self._lock:
-                self.blocked = connections
+                self.blocked = {each: sock for each, sock in self.blocked.items() if each not in ended} | dict(more)
                 if self.compiler is not None:
                     old = self.compiler.layout
-                    self.compiler.block(connections)
+                    self.compiler.block(self.blocked)
                     await self._write_script(commands_between(old, self.compiler.layout))
 
     async def written_inputs(self) -> PodTableInputs | None:

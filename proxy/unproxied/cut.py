@@ -26,16 +26,19 @@ The exceptions:
 - Plaintext between two enrolled pods is cut whatever policy says, if one's capture is not proven (capture/proof.py).
 - So is an enrolled application's own connection on the HBONE port, once the tables would take it for a link.
 - An agent that only observes (`NodeContext.observing`) cuts nothing here for policy's sake.
-- On a kernel that cannot destroy sockets, an application learns of the cut only when it next sends.
+- On a kernel that cannot destroy sockets, an application learns of the cut only when it next sends. The
+  connection is also put in the table's `blocked_set`, since the label lasts no longer than the conntrack entry.
 """
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Collection, Container, Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from kernel import nftables
 from kernel.conntrack import Conntrack, ConntrackEntry, TcpState
 from kernel.inet import Address, FourTuple
 from kernel.netns import NetworkNamespace
@@ -48,8 +51,9 @@ from policy.events import Change
 from policy.federated_egress import may_reach
 from policy.federation import HBONE_PORT
 from policy.flow import Direction, Flow
-from policy.nftables.hooks import CUT_LABEL
+from policy.nftables.hooks import CUT_LABEL, blocked_set
 from policy.nftables.kubelet import NOT_KUBELET_LABEL
+from policy.nftables.layout import TABLE
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
 from policy.ports import Protocol
 from proxy.capture import ztunnel
@@ -149,8 +153,9 @@ class FlowCutter:
             if entry.original.source in scope.vacated or entry.reply.source in scope.vacated:
                 batch.destroy_sockets(entry)
                 self._conntrack.delete(entry)
-            elif entry.tcp_state not in (TcpState.TIME_WAIT, TcpState.CLOSED):
+            else:
                 batch.review(entry)
+        batch.block_undestroyed()
 
     def end_flows(self, sandboxes: Collection[Sandbox], vacated: set[Address]) -> None:
         """End all the flows of these addresses, and decide no other."""
@@ -160,7 +165,9 @@ class FlowCutter:
 
     def cut_untracked(self, sandboxes: Collection[Sandbox]) -> None:
         """Cut the denied connections that conntrack never saw."""
-        _Batch(self._context, sandboxes, self._conntrack, local_addresses()).review_untracked()
+        batch = _Batch(self._context, sandboxes, self._conntrack, local_addresses())
+        batch.review_untracked()
+        batch.block_undestroyed()
 
 
 class _Batch:
@@ -180,11 +187,14 @@ class _Batch:
         self._conntrack = conntrack
         self._sandboxes = sandboxes
         self._endpoint = functools.cache(context.cluster.endpoint)
+        self._undestroyed: set[FourTuple] = set()
         self._allowed: set[object] = set()  # each look-up is a flow of its own, so most UDP flows are alike
+        self._allowed_closed: set[object] = set()  # and so are most of the connections that have closed
 
     def review(self, entry: ConntrackEntry) -> None:
         """Decide a tracked flow again, and cut it if it is denied."""
-        if entry.without_client_port() in self._allowed:
+        looks_closed = entry.tcp_state in (TcpState.TIME_WAIT, TcpState.CLOSED)
+        if entry.without_client_port() in (self._allowed_closed if looks_closed else self._allowed):
             return
         # The source of the replies is the true server, after any Service's DNAT.
         source, destination = map(self._endpoint, (entry.original.source, entry.reply.source))
@@ -194,6 +204,8 @@ class _Batch:
             return  # a node may always reach its own pods
         flow = Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(entry.protocol), entry.reply.source_port)
         flow = self._context.cluster.with_learnt_names(flow, is_open=True)
+        if looks_closed and not self._may_be_open_and_denied(entry, flow):
+            return
         if self._is_hbone_link(entry, flow):
             self._review_hbone_link(entry, flow)
         elif is_link(self._context.cluster, flow):
@@ -205,6 +217,13 @@ class _Batch:
         else:
             self._review_open_flow(entry, flow)
 
+    def _may_be_open_and_denied(self, entry: ConntrackEntry, flow: Flow) -> bool:
+        """Conntrack believes a reset that never reaches the socket, and goes on passing the connection's packets."""
+        if not self._denial(flow.in_plaintext()):
+            self._allowed_closed.add(entry.without_client_port())
+            return False
+        return any(sockets.find(ends) for sockets, ends in local_ends(entry, self._namespaces))
+
     def _review_open_flow(self, entry: ConntrackEntry, flow: Flow) -> None:
         already_cut = entry.has_label(CUT_LABEL)
         # Decide it as plaintext first. It takes a socket lookup to recognise a tunnel, and only a denial needs that.
@@ -215,12 +234,14 @@ class _Batch:
             denial = self._denial(flow)
         if already_cut and not denial:
             self._conntrack.delete(entry)  # or a UDP sender that keeps its port would stay cut for ever
-        elif denial and not already_cut:
+        elif denial and already_cut:
+            self.destroy_sockets(entry)  # so that one which is left gets blocked, even if that has failed before
+        elif denial:
             had_socket = self._cut(entry)  # for each local end of a TCP connection, and so empty for other flows
             already_closed = bool(had_socket) and not any(had_socket)
             if not (flow.mtls or already_closed):  # the proxy logs the cut of a tunnel's connection
                 LoggedDecision(self._context, flow, *denial, by="table").log(entry.original.source_port, "cut")
-        elif not denial and flow.protocol is Protocol.UDP:  # for TCP, the socket's owner and state matter too
+        elif flow.protocol is Protocol.UDP:  # for TCP, the socket's owner and state matter too
             self._allowed.add(entry.without_client_port())
 
     def _review_handshake(self, entry: ConntrackEntry, flow: Flow) -> None:
@@ -298,7 +319,8 @@ class _Batch:
                         denial = self._untracked_denial(found.client_to_server)
                         if denial:
                             denial.log(found.client_to_server.source_port, "cut")
-                            sockets.try_destroy(found.socket)
+                            if not sockets.try_destroy(found.socket):
+                                self._undestroyed.add(ends)
 
     def _is_held(self, ends: FourTuple) -> bool:
         """Whether a local socket's SYN was held. The proxy has then decided it, and the node may never see it."""
@@ -348,9 +370,17 @@ class _Batch:
         for sockets, ends in local_ends(entry, self._namespaces):
             found = sockets.find(ends)
             had_socket.add(found is not None)
-            if found and found.state != spared:
-                sockets.try_destroy(found)
+            if found and found.state != spared and not sockets.try_destroy(found):
+                self._undestroyed.update((entry.original, entry.reply))
         return had_socket
+
+    def block_undestroyed(self) -> None:
+        """Have the table block the connections whose sockets the kernel could not destroy."""
+        elements = defaultdict(list)
+        for ends in {*self._undestroyed, *map(FourTuple.reversed, self._undestroyed)}:
+            elements[blocked_set(ends.source.version)].append(" . ".join(map(str, ends)))
+        if elements:
+            nftables.fill(TABLE, elements)
 
     def _is_tunnel(self, entry: ConntrackEntry) -> bool:
         return Mark.PROXY in socket_marks(entry, self._namespaces)

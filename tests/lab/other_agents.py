@@ -70,7 +70,15 @@ PassRunner._cut = slow_cut
 
 
 # A patch for an agent on a kernel that lacks INET_DIAG_DESTROY.
-CANNOT_DESTROY = "from kernel.sockdiag import TcpSockets; TcpSockets.try_destroy = lambda *_: None"
+CANNOT_DESTROY = """
+import errno
+from kernel.sockdiag import TcpSockets
+
+def refuse(sockets, found):
+    raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+TcpSockets.destroy = refuse
+"""
 
 
 def agents_arguments(site, node):

@@ -4,13 +4,14 @@ import select
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
+from kernel.conntrack import Conntrack, TcpState
 from tests import manifests as m
 from tests.lab.other_agents import CANNOT_DESTROY, start_patched_agent
-from tests.lab.pod_tables import STRANGER, shop
+from tests.lab.pod_tables import ONLY_SERVER, STRANGER, shop
 from tests.lab.site import (
     CLIENT,
     FROM_CLIENT,
@@ -89,26 +90,70 @@ def test_a_denied_client_cannot_reconnect_from_the_port_of_a_connection_that_was
             again.connect((str(site.address(SERVER, 4)), 8080))
 
 
-@pytest.mark.parametrize("version", [4, 6])
-def test_a_cut_connection_whose_socket_survives_stays_cut_once_conntrack_has_forgotten_it(site, version):
+def on_arrival(site, target, rule):
+    """Give a pod a firewall of its own, with just this rule."""
+    chain = f"chain arriving {{ type filter hook input priority 0; {rule}; }}"
+    nft(namespace_of(site, target), f"add table inet own; delete table inet own; table inet own {{ {chain}; }}")
+
+
+@pytest.mark.parametrize(("version", "new_agent"), [(4, False), (6, False), (4, True)])
+def test_a_cut_connection_whose_socket_survives_stays_cut_once_conntrack_has_forgotten_it(site, version, new_agent):
     def allow(*apps):
         rules = [{"from": [{"podSelector": m.apps(app)}]} for app in apps]
         site.apply(*shop(), m.network_policy("shop/in", "server", ingress=rules))
 
     allow("client", "stranger")
     start_patched_agent(site, "node-b", CANNOT_DESTROY)
-    (client, server), spared = site.connect(version=version), site.connect(STRANGER, version=version)
-    ignore_resets = "type filter hook prerouting priority -400; tcp flags & rst == rst drop;"
-    nft(namespace_of(site, CLIENT), f"table inet own {{ chain in {{ {ignore_resets} }}; }}")
+    client, server = site.connect(version=version, source_port=4000)
+    spared = site.connect(STRANGER, version=version)
     allow("stranger")
-    client.sendall(b"too late")
-    assert not select.select([server], [], [], SILENCE)[0]
-
     forget_flows(site, "node-b")
+    if new_agent:
+        start_patched_agent(site, "node-b", CANNOT_DESTROY)
     server.sendall(b"the server speaks first")
     assert is_cut(server)
     assert not select.select([client], [], [], SILENCE)[0]
     assert talks(*reversed(spared))
+
+    abort(client)
+    server.close()
+    allow("client")
+    assert talks(*site.connect(version=version, source_port=4000))
+
+
+def test_a_cut_connection_to_a_node_stays_cut_once_conntrack_has_forgotten_it(site):
+    site.apply(*shop())
+    start_patched_agent(site, "node-a", CANNOT_DESTROY)
+    (client, server), spared = site.connect(CLIENT, "node-a", version=4), site.connect(STRANGER, "node-a", version=4)
+    site.apply(*shop(), ONLY_SERVER)
+    forget_flows(site, "node-a")
+    server.sendall(b"the server speaks first")
+    assert is_cut(server)
+    assert not select.select([client], [], [], SILENCE)[0]
+    assert talks(*reversed(spared))
+
+
+@pytest.mark.parametrize("datapath", ["routed", "redirect"])
+def test_a_connection_is_cut_even_if_a_reset_that_its_server_never_got_has_closed_its_entry(new_site, datapath):
+    """A client with NET_RAW can send such a reset, by giving it a short TTL."""
+
+    def states():
+        with namespace_of(site, "node-b" if datapath == "routed" else SERVER).entered(), closing(Conntrack()) as table:
+            return {entry.tcp_state for entry in table.entries() if entry.original.source_port == 4000}
+
+    site = new_site(datapath=datapath)
+    site.apply(*shop())
+    client, server = site.connect(version=4, source_port=4000)
+    on_arrival(site, SERVER, "tcp flags & rst == rst drop")
+    on_arrival(site, CLIENT, "meta l4proto tcp reject with tcp reset")
+    server.sendall(b"hello")
+    eventually(lambda: states() == {TcpState.CLOSED})
+    on_arrival(site, CLIENT, "accept")
+    assert client.recv(5) == b"hello"
+    assert talks(client, server)
+
+    site.apply(*shop(), m.network_policy("shop/in", "server", ingress=[]))
+    assert is_cut(server)
 
 
 def test_a_udp_flow_is_cut_even_if_the_server_keeps_talking_and_resumes_when_allowed(site):

@@ -7,11 +7,12 @@ import pytest
 from policy.nftables.pod_layout import POD_TABLE
 from tests import manifests as m
 from tests.lab.other_agents import CANNOT_DESTROY, start_patched_agent
-from tests.lab.pod_tables import NEIGHBOUR, ONLY_CLIENT, PODS, STRANGER, shop
+from tests.lab.pod_tables import NEIGHBOUR, ONLY_CLIENT, ONLY_SERVER, PODS, STRANGER, shop
 from tests.lab.site import (
     CLIENT,
     SERVER,
     SILENCE,
+    abort,
     arrives,
     eventually,
     is_cut,
@@ -120,6 +121,40 @@ def test_the_table_stops_a_cut_connection_whose_socket_cannot_be_destroyed(site,
     assert talks(*spared)
     assert len(site.logs("connection", outcome="cut")) == (4 if history == "new agent" else 2)
 
+    for end in (*incoming, *outgoing):
+        abort(end)
     allow("client", "neighbour")
     assert not blocks_any()
     assert site.works(version=version)
+
+
+def test_a_client_on_a_servers_port_stays_blocked_when_only_its_socket_is_left_to_go_by(site):
+    site.apply(*shop())
+    start_patched_agent(site, "node-a", CANNOT_DESTROY)
+    client, server = site.connect(CLIENT, NEIGHBOUR, version=4, source_port=4000)
+    assert talks(client, server)
+    site.apply(*shop(), ONLY_SERVER)
+    forget_flows(site, CLIENT)
+    site.apply(*shop(), ONLY_SERVER, m.network_policy("shop/in", "client", ingress=[{}]))  # for another review
+    client.sendall(b"too late")
+    assert is_cut(client)
+    assert not select.select([server], [], [], SILENCE)[0]
+
+
+OPEN_DURING_LISTING = """
+from kernel.conntrack import Conntrack
+
+def entries(conntrack, ends=None, listing=Conntrack.entries):
+    return (entry for entry in listing(conntrack, ends) if entry.original.source_port != 4000)
+
+Conntrack.entries = entries
+"""
+
+
+def test_a_connection_that_opens_while_the_flows_are_listed_is_not_taken_for_an_older_one(site):
+    """An older one on this port would be judged as a server's, and this pod admits nobody."""
+    site.apply(*shop())
+    start_patched_agent(site, "node-a", OPEN_DURING_LISTING)
+    ends = site.connect(version=4, source_port=4000)
+    site.apply(*shop(), m.network_policy("shop/in", "client", ingress=[]))
+    assert talks(*ends)

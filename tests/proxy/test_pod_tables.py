@@ -78,7 +78,7 @@ class Node:
 
     async def review_flows(self, context, sandbox, inputs, flows, vacated, **options):
         self.reviews.append(vacated)
-        return frozenset()
+        return {}
 
 
 async def no_flows(context, sandbox):
