@@ -13,7 +13,8 @@ from kernel.inet import Address
 from policy.nftables.pod_compiler import PodCompiler
 from policy.nftables.pod_layout import PodTableInputs
 from proxy.node_context import NodeContext
-from proxy.pod_tables.flows import PodFlow, ended_among, list_flows, review_flows
+from proxy.pod_tables.cut import ended_among, review_flows
+from proxy.pod_tables.flows import PodFlow, list_flows
 from proxy.pod_tables.peer_limit import PEERS_PER_TURN, PeerLimit
 from proxy.pod_tables.table import PodTable
 
