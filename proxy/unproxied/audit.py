@@ -62,7 +62,7 @@ class OpenFlowAuditor:
         """
         scope = AuditScope()
         for address, (before, after) in self._policies.refresh().items():
-            if before is None or address in self._context.with_pod_tables:  # pod_tables/flows.py logs those
+            if before is None or address in self._context.with_pod_tables:  # pod_tables/cut.py logs those
                 continue
             if before.mesh is Mesh.DISABLED and after.mesh is not Mesh.DISABLED:
                 scope.enrolled.add(address)
