@@ -7,12 +7,10 @@ the kernel. Each time that the pass waits or makes a system call, they would all
 import math
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import trio
 
-# Some of the work cuts denied flows. So a pause is short, and is followed by time in which no pass can begin another.
+# Some of the work cuts denied flows. So a pause is short, and is followed by time in which no other can begin.
 _MAX_PAUSE, _WORK_PER_SECOND_PAUSED = 0.025, 0.5
 
 
@@ -20,29 +18,27 @@ class _Pause:
     """One pause, with an event and a deadline for tasks, and the same for threads."""
 
     def __init__(self) -> None:
-        self.ended, self.deadline = trio.Event(), trio.current_time() + _MAX_PAUSE
+        self.began = trio.current_time()
+        self.ended, self.deadline = trio.Event(), self.began + _MAX_PAUSE
         self.ended_for_threads, self.deadline_for_threads = threading.Event(), time.monotonic() + _MAX_PAUSE
 
 
 class BackgroundPause:
-    """A pass holds this while it writes the tables. Background work calls `wait` or `block` between its steps."""
+    """Lasts from an event's arrival until the tables have it. Background work calls `wait` or `block` between steps."""
 
     def __init__(self) -> None:
         self._pause: _Pause | None = None
         self._no_pause_until = -math.inf
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        began = trio.current_time()
-        if began < self._no_pause_until:
-            yield
-            return
-        pause = self._pause = _Pause()
-        try:
-            yield
-        finally:
+    def begin(self) -> None:
+        """This does nothing during a pause, or too soon after one."""
+        if self._pause is None and trio.current_time() >= self._no_pause_until:
+            self._pause = _Pause()
+
+    def end(self) -> None:
+        if pause := self._pause:
             ended = min(trio.current_time(), pause.deadline)
-            self._pause, self._no_pause_until = None, ended + _WORK_PER_SECOND_PAUSED * (ended - began)
+            self._pause, self._no_pause_until = None, ended + _WORK_PER_SECOND_PAUSED * (ended - pause.began)
             pause.ended.set()
             pause.ended_for_threads.set()
 

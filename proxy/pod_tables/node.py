@@ -37,11 +37,11 @@ from proxy.capture.marks import Mark
 from proxy.node_context import NodeContext
 from proxy.pod_tables.first_contact import answer_packets
 from proxy.pod_tables.peer_limit import PeerLimit
-from proxy.pod_tables.reviewer import FlowReviewer
+from proxy.pod_tables.reviewer import FlowReviewer, ReviewSlots
 from proxy.pod_tables.table import PodTable, has_table, remove_table
 from proxy.sandbox import Sandbox
 
-_MAX_PARALLEL_WRITES, _MAX_PARALLEL_REVIEWS = 16, 2
+_MAX_PARALLEL_WRITES = 16
 _POLL_INTERVAL = 0.25
 _COOLDOWN = 1.0  # between two repairs, so that a pod which flushes its table in a loop cannot keep the agent busy
 
@@ -78,7 +78,7 @@ class PodTables:
         self._requested: dict[NetworkNamespace, str] = {}
         self._surroundings: object = None  # what the tables' inputs were last worked out from
         self._nursery: trio.Nursery | None = None
-        self._reviewing = trio.CapacityLimiter(_MAX_PARALLEL_REVIEWS)
+        self._reviewing = ReviewSlots()
         self._peer_limit = PeerLimit(self.tables, on_full=self._request_trim)
         self._not_added: dict[Ref, str] = {}  # the pods that should have a table, with the error
         self.mode = mode

@@ -1,8 +1,8 @@
 """Reviewing one pod's open flows after a change, in the background, since listing them takes longer than a pass."""
 
 import math
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import NoReturn
 
@@ -18,7 +18,7 @@ from proxy.pod_tables.flows import PodFlow, list_flows
 from proxy.pod_tables.peer_limit import PEERS_PER_TURN, PeerLimit
 from proxy.pod_tables.table import PodTable
 
-_RETRY_INTERVAL = 1.0
+_RETRY_INTERVAL, _LONG_REVIEW = 1.0, 0.1
 _UNBLOCK_INTERVAL = 30.0  # only a review frees the ports of a blocked connection whose socket has gone
 
 log = structlog.get_logger()
@@ -33,10 +33,34 @@ class Review:
         self.audit = False
 
 
+class ReviewSlots:
+    """Lets the node's reviews run one at a time, since more would only compete with passes for the GIL.
+
+    A second may join one that takes long, so that a pod with very many flows does not hold up the others' cuts.
+    """
+
+    def __init__(self) -> None:
+        self.limiter = trio.CapacityLimiter(2)
+        self._latest_ended, self._latest_is_long_at = trio.Event(), -math.inf
+
+    @asynccontextmanager
+    async def taken(self) -> AsyncIterator[None]:
+        async with self.limiter:
+            while trio.current_time() < self._latest_is_long_at and not self._latest_ended.is_set():
+                with trio.move_on_at(self._latest_is_long_at):
+                    await self._latest_ended.wait()
+            ended = self._latest_ended = trio.Event()
+            self._latest_is_long_at = trio.current_time() + _LONG_REVIEW
+            try:
+                yield
+            finally:
+                ended.set()
+
+
 class FlowReviewer:
     """Runs the reviews of one table, one at a time. Each takes one of `slots`, which all the node's reviewers share."""
 
-    def __init__(self, context: NodeContext, table: PodTable, limit: PeerLimit, slots: trio.CapacityLimiter) -> None:
+    def __init__(self, context: NodeContext, table: PodTable, limit: PeerLimit, slots: ReviewSlots) -> None:
         self._context = context
         self._table = table
         self._limit = limit
@@ -86,7 +110,7 @@ class FlowReviewer:
     async def _try_review(self) -> bool:
         """Carry out the next review. Returns whether it has succeeded."""
         try:
-            async with self._slots:
+            async with self._slots.taken():
                 await self._context.background_pause.wait()
                 self._current, self._next = self._next, Review()
                 await self._cut_and_trim(self._current)

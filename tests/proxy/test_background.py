@@ -11,10 +11,11 @@ from proxy.background import BackgroundPause
 
 async def run_passes(pause, seconds, count=1, task_status=trio.TASK_STATUS_IGNORED):
     for number in range(count):
-        with pause.held():
-            if number == 0:
-                task_status.started()
-            await trio.sleep(seconds)
+        pause.begin()
+        if number == 0:
+            task_status.started()
+        await trio.sleep(seconds)
+        pause.end()
 
 
 @pytest.mark.parametrize(("pass_takes", "work_waits"), [(0.01, 0.01), (5, 0.025)])
@@ -40,15 +41,17 @@ async def test_a_thread_waits_for_the_pass(monkeypatch):
     monkeypatch.setattr(background, "_MAX_PAUSE", 60)
     pause = BackgroundPause()
     worker = threading.Thread(target=pause.block)
-    with pause.held():
-        worker.start()
-        worker.join(0.1)
-        assert worker.is_alive()
+    pause.begin()
+    worker.start()
+    worker.join(0.1)
+    assert worker.is_alive()
+    pause.end()
     worker.join(15)
     assert not worker.is_alive()
 
 
 async def test_a_thread_goes_on_if_the_pass_does_not_end():
     pause = BackgroundPause()
-    with pause.held(), trio.fail_after(15):
+    pause.begin()
+    with trio.fail_after(15):
         await trio.to_thread.run_sync(pause.block, abandon_on_cancel=True)

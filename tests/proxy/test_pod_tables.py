@@ -142,7 +142,7 @@ async def test_a_vacated_address_is_not_forgotten_while_a_table_cannot_be_writte
 @pytest.fixture
 async def slow_reviews(here):
     """Takes every slot for reviews, until the function given is called."""
-    slots = here.tables._reviewing
+    slots = here.tables._reviewing.limiter
     borrowers = [object() for _ in range(slots.total_tokens)]
     for borrower in borrowers:
         await slots.acquire_on_behalf_of(borrower)
@@ -247,3 +247,17 @@ def test_each_of_many_writes_is_sent_once_and_each_refusal_is_reported(monkeypat
         refused = element_writes.write_elements([(Writer(number), ElementChanges()) for number in range(250)])
         assert (sorted(sent), refused) == (list(range(250)), {number for number in range(250) if number % 3 != 2})
         assert element_writes._refused(sent) == set()  # every answer has been read
+
+
+@pytest.mark.parametrize(("first_takes", "starts"), [(0.01, [0, 0.01, 0.02, 0.03]), (60, [0, 0.1, 0.11, 0.12])])
+async def test_reviews_run_one_at_a_time_but_do_not_wait_long_for_a_slow_one(autojump_clock, first_takes, starts):
+    async def review():
+        async with slots.taken():
+            started.append(trio.current_time())
+            await trio.sleep(first_takes if len(started) == 1 else 0.01)
+
+    slots, started = reviewer.ReviewSlots(), []
+    async with trio.open_nursery() as nursery:
+        for _ in starts:
+            nursery.start_soon(review)
+    assert started == pytest.approx(starts)

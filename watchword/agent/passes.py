@@ -218,13 +218,11 @@ class PassRunner:
         self._has_written = True
         self._backlog.looked_up |= self._context.cluster.learnt_names.take_changed()
         try:
-            with self._context.background_pause.held():
-                try:
-                    async with self._writing_node_table:
-                        await trio.to_thread.run_sync(self._write_table)
-                finally:  # the pod tables do not depend on the node table, and may be all that enforces policy
-                    await self._pod_tables.update(self._facts, survey.own_node, self._backlog)
-        finally:
+            async with self._writing_node_table:
+                await trio.to_thread.run_sync(self._write_table)
+        finally:  # the pod tables do not depend on the node table, and may be all that enforces policy
+            await self._pod_tables.update(self._facts, survey.own_node, self._backlog)
+            self._context.background_pause.end()
             await self._pod_tables.end_inherited_flows(self._backlog)
 
     def _write_table(self) -> None:

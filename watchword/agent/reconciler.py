@@ -128,6 +128,7 @@ class Reconciler:
         self._events += events
         if self._events:
             self.progress.note_arrival()
+            self._context.background_pause.begin()
         self._synced.set()
         self._request_pass()
 
