@@ -32,7 +32,7 @@ _LENGTH_LOW_AT, _LENGTH_HIGH_AT = (0, 1) if sys.byteorder == "little" else (3, 2
 _PORT_PREFIX_AT = _PORT_AT + (2 if sys.byteorder == "little" else 0)
 # A datagram holds up to a page of one transaction's messages. Classic BPF has no loops, so the filter repeats its test
 # for this many messages, and keeps a datagram that has more. Older kernels allow only the shorter filters.
-_MESSAGES_PER_FILTER = (80, 40, 20, 1)
+_MESSAGES_PER_FILTER, _MESSAGES_PER_SMALL_FILTER = (80, 40, 20, 1), (20, 1)
 _DATAGRAMS_AT_ONCE = 16
 
 # Classic BPF. A load beyond the datagram's end discards it.
@@ -84,12 +84,15 @@ class ChangeListener:
             raise
 
     @classmethod
-    def of_tables(cls, *tables: str, chain: str = "") -> Self:
+    def of_tables(cls, *tables: str, chain: str = "", small: bool = False) -> Self:
         """Listen to nftables tables, each named with its family.
 
         The socket filter compares one 32-bit word, so their names must begin with the same four letters.
 
         With `chain`, only the changes that name that chain count, since the rest of the tables is someone else's.
+
+        A `small` listener saves the kernel about 25 KiB. Another table's set elements can then fill its buffer, if
+        thousands change at once, and that counts as a change.
         """
         [prefix] = {table.split()[1][:4].encode() for table in tables}
         one_message = [
@@ -112,7 +115,8 @@ class ChangeListener:
             in_tables = kind != _NEW_GENERATION and f"{FAMILY_NAMES.get(body[0])} {name}" in tables
             return in_tables and chain.encode() in body
 
-        filters = [[_Instruction(_SET_X), *one_message * count, _KEEP] for count in _MESSAGES_PER_FILTER]
+        counts = _MESSAGES_PER_SMALL_FILTER if small else _MESSAGES_PER_FILTER
+        filters = [[_Instruction(_SET_X), *one_message * count, _KEEP] for count in counts]
         return cls(netlink.NETFILTER, [_NFTABLES_GROUP], filters, matters)
 
     @classmethod

@@ -46,7 +46,7 @@ class PodTable:
         with sandbox.namespace.entered():
             self._elements = nftables.ElementWriter(POD_TABLE)
             try:
-                self._notices = ChangeListener.of_tables(POD_TABLE)
+                self._notices = ChangeListener.of_tables(POD_TABLE, small=True)
             except OSError:
                 self._elements.close()
                 raise
