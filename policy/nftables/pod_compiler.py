@@ -27,8 +27,8 @@ from policy.nftables.peer_index import PeerIndex, PeerKey
 from policy.nftables.peer_lookups import Element, PeerLookups
 from policy.nftables.pod_layout import (
     POD_TABLE,
-    Connection,
     FrontendVerdict,
+    PodConnection,
     PodTableInputs,
     frontend_set,
     known_set,
@@ -66,14 +66,14 @@ class PodCompiler:
     def __contains__(self, peer: PeerKey) -> bool:
         return peer in self._elements
 
-    def lay_out(self, inputs: PodTableInputs, blocked: Collection[Connection]) -> ElementChanges:
+    def lay_out(self, inputs: PodTableInputs, blocked: Collection[PodConnection]) -> ElementChanges:
         """Build `layout` anew, and decide every peer again."""
         self.inputs = inputs
         self.block(blocked)
         changes = self.refresh([*self._elements, *self._named_outsiders()], PeerLookups(self._cluster, self._node))
         return self.name_sets.update(self.layout.members, Change(), changes)
 
-    def block(self, connections: Collection[Connection]) -> None:
+    def block(self, connections: Collection[PodConnection]) -> None:
         """Build `layout` anew to block just these connections. That changes no peer's elements."""
         assert self.inputs is not None
         self.layout = lay_out_pod(self.inputs, connections)

@@ -86,7 +86,7 @@ class FrontendVerdict(StrEnum):
     PLAIN = "plain"  # not a frontend, so the chains decide it like any address
 
 
-class Connection(NamedTuple):
+class PodConnection(NamedTuple):
     """One of the pod's TCP connections, whichever end has opened it."""
 
     peer: Address
@@ -130,7 +130,7 @@ def frontend_set(verdict: FrontendVerdict, version: int) -> str:
     return f"{verdict}_frontends{version}"
 
 
-def lay_out_pod(inputs: PodTableInputs, blocked: Collection[Connection]) -> Layout:
+def lay_out_pod(inputs: PodTableInputs, blocked: Collection[PodConnection]) -> Layout:
     """Build every chain and set of one pod's table. The sets that follow the cluster are left empty."""
     layout = Layout(POD_TABLE)
     discarding = [
@@ -188,7 +188,7 @@ def _recorded(layout: Layout, inputs: PodTableInputs, direction: Direction, allo
     return record_in_pod(layout, direction, families, unless, allow)
 
 
-def _block(layout: Layout, blocked: Collection[Connection], direction: Direction) -> Iterator[str]:
+def _block(layout: Layout, blocked: Collection[PodConnection], direction: Direction) -> Iterator[str]:
     """The rules that stop these connections' packets in one direction. Most tables have none."""
     peer, own = ("s", "d") if direction is Direction.INGRESS else ("d", "s")
     chain = layout.fixed_chain("blocked", [*RESET_RULES, DROP])

@@ -21,7 +21,7 @@ from policy.frontend_decision import decide_frontend
 from policy.nftables.hooks import CUT_LABEL
 from policy.nftables.pod_layout import (
     PROBED_LABEL,
-    Connection,
+    PodConnection,
     PodTableInputs,
 )
 from policy.nftables.probes import PROBE_PORT
@@ -44,8 +44,8 @@ async def review_flows(
     vacated: Container[Address],
     *,
     audit: bool,
-    blocked: Container[Connection | None],
-) -> dict[Connection, TcpSocket]:
+    blocked: Container[PodConnection | None],
+) -> dict[PodConnection, TcpSocket]:
     """Cut those of the pod's flows that are denied, and end those with the `vacated` addresses.
 
     Returns the connections whose sockets could not be destroyed, which the table must block. Those that are `blocked`
@@ -86,10 +86,10 @@ async def review_flows(
     return await run_in_namespace(sandbox.namespace, partial(_cut, to_cut, to_end))
 
 
-async def ended_among(sandbox: Sandbox, blocked: Mapping[Connection, TcpSocket]) -> set[Connection]:
+async def ended_among(sandbox: Sandbox, blocked: Mapping[PodConnection, TcpSocket]) -> set[PodConnection]:
     """Those of the blocked connections whose sockets have gone."""
 
-    def look_up() -> set[Connection]:
+    def look_up() -> set[PodConnection]:
         with closing(TcpSockets()) as sockets:
             return {
                 connection
@@ -152,7 +152,7 @@ def _log_if_finding(context: NodeContext, found: PodFlow, flow: Flow, answer: An
         decision.log(found.ends.source_port, "open")
 
 
-def _cut(to_cut: Collection[PodFlow], to_end: Collection[PodFlow]) -> dict[Connection, TcpSocket]:
+def _cut(to_cut: Collection[PodFlow], to_end: Collection[PodFlow]) -> dict[PodConnection, TcpSocket]:
     """Destroy the flows' TCP sockets. Then label the entries of the first kind, and delete those of the second.
 
     Returns the connections that still have a socket.

@@ -24,7 +24,7 @@ from policy.nftables.pod_layout import (
     DISCARD_MARK,
     INTERNAL_LABEL,
     REVERSED_MARK,
-    Connection,
+    PodConnection,
 )
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
 from proxy.background import BackgroundPause
@@ -61,11 +61,11 @@ class PodFlow(NamedTuple):
         return Dialled(self.peer, protocol, self.ends.destination_port) if protocol and outgoing else None
 
     @property
-    def connection(self) -> Connection | None:
+    def connection(self) -> PodConnection | None:
         """None unless it is TCP."""
         ends = self.ends if self.direction is Direction.INGRESS else self.ends.reversed()
         is_tcp = self.protocol == socket.IPPROTO_TCP
-        return Connection(ends.source, ends.source_port, ends.destination_port) if is_tcp else None
+        return PodConnection(ends.source, ends.source_port, ends.destination_port) if is_tcp else None
 
     @property
     def is_cut(self) -> bool:

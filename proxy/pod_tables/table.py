@@ -17,7 +17,7 @@ from kernel.sockdiag import TcpSocket
 from policy.nftables.compiler import commands_between, element_commands
 from policy.nftables.layout import Layout, QualifiedName
 from policy.nftables.pod_compiler import PodCompiler
-from policy.nftables.pod_layout import DISCARD_MARK, POD_TABLE, Connection, PodTableInputs
+from policy.nftables.pod_layout import DISCARD_MARK, POD_TABLE, PodConnection, PodTableInputs
 from policy.nftables.set_membership import ElementChanges
 from proxy.namespace_thread import run_in_namespace
 from proxy.pod_tables.element_writes import write_elements
@@ -39,7 +39,7 @@ class PodTable:
         self.sandbox = sandbox
         self.reason = reason  # why the pod has a table
         self.compiler: PodCompiler | None = None  # None while what the kernel holds is unknown
-        self.blocked: Mapping[Connection, TcpSocket] = {}  # the connections that are cut, but still have a socket
+        self.blocked: Mapping[PodConnection, TcpSocket] = {}  # the connections that are cut, but still have a socket
         self.log_error: str | None = None  # why the packets that the table copies to the agent cannot be read
         self.review_error: str | None = None  # why the last review of the pod's open flows failed
         self.last_refused_peer = -math.inf  # when the peer limit last kept it from meeting a peer
@@ -86,7 +86,7 @@ class PodTable:
                 raise
             self.compiler = compiler
 
-    async def block(self, more: Mapping[Connection, TcpSocket], ended: Collection[Connection] = ()) -> None:
+    async def block(self, more: Mapping[PodConnection, TcpSocket], ended: Collection[PodConnection] = ()) -> None:
         """Block more connections, and forget those that have ended. If the kernel refuses, the table is out of step."""
         if more or ended:
             async with self._lock:
