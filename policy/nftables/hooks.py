@@ -16,7 +16,7 @@ one node, a packet that the sender's egress accepts must still pass the receiver
 Each path begins alike. A flow with CUT_LABEL is reset if it is TCP, and otherwise dropped. Any other flow that
 has had a reply is accepted, so only a flow's first packets, and every SYN from a client, meet policy. A verdict map
 then leads from the local pod's address to its chains, in one lookup however many pods there are. A packet that involves
-no local pod is accepted. `blocked_set` is for the cut connections that have lost their label.
+no local pod is accepted. `_block` stops the cut connections that conntrack has forgotten.
 
 `from_node` normally only enforces cuts, since a node may reach its own pods. Under `nodeTraffic: kubelet` it also
 decides the flows that policy.nftables.kubelet has labelled as not the kubelet's.
@@ -115,12 +115,11 @@ def blocked_set(version: int) -> str:
 
 
 def _block(layout: Layout, family: Family) -> str:
-    """The rule that stops such a connection once conntrack has forgotten it, which its client can bring about.
+    """The rule that resets a connection in `blocked_set` once conntrack has forgotten it, and with it its CUT_LABEL.
 
-    The server's next packet would count as a new flow of its own. A new connection's SYN is not stopped.
+    Without it, the server's next packet would count as a new flow of its own. A new connection's SYN is not stopped.
     """
-    key_type = " . ".join([family.address_type, "inet_service"] * 2)
-    blocked = layout.lasting_set(blocked_set(family.version), key_type, _BLOCKED_SECONDS)
+    blocked = layout.lasting_set(blocked_set(family.version), family.connection_type, _BLOCKED_SECONDS)
     ends = f"{family.header} saddr . tcp sport . {family.header} daddr . tcp dport"
     return f"ct state new {NOT_SYN} {ends} {blocked} goto cut"
 

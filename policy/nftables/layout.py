@@ -144,7 +144,9 @@ class Layout:
 
     def lasting_set(self, name: str, element_type: str, seconds: int) -> str:
         """Add a set that the agent fills outside the layout, and whose elements stay until they expire."""
-        self.listed[QualifiedName(self.table, name)] = StaticSet("set", element_type, {}, f"timeout {seconds}s;", True)
+        self.listed[QualifiedName(self.table, name)] = StaticSet(
+            "set", element_type, {}, f"timeout {seconds}s;", is_lasting=True
+        )
         return f"@{name}"
 
     def verdict_map(self, name: str, key_type: str, verdicts: dict[str, str]) -> str:

@@ -37,6 +37,11 @@ class Family(NamedTuple):
         return f"{self.name}_addr"
 
     @property
+    def connection_type(self) -> str:
+        """The type of a set whose elements are an address and a port for each end of a connection."""
+        return " . ".join([self.address_type, "inet_service"] * 2)
+
+    @property
     def timeouts_name(self) -> str:
         """The name of the `ct timeout` object that holds `half_close_timeouts`."""
         return f"half_close{self.version}"

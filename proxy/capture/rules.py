@@ -103,8 +103,7 @@ class CaptureRules(Struct, frozen=True):
             if self.sets_timeouts:
                 lines.append(f"add ct timeout {TABLE} {family.timeouts_name} {syntax.half_close_timeouts(family)}")
             if self.knows_old_flows:  # the sets exist only once the listing is complete, which a later agent relies on
-                key = " . ".join([family.address_type, "inet_service"] * 2)
-                definition = f"type {key}; flags dynamic; size {_MAX_OLD_FLOWS};"
+                definition = f"type {family.connection_type}; flags dynamic; size {_MAX_OLD_FLOWS};"
                 lines.append(f"add set {TABLE} old{family.version} {{ {definition} }}")
         lines += (
             f"add element {TABLE} old{ends.source.version} {{ {' . '.join(map(str, ends))} }}" for ends in old_flows

@@ -19,11 +19,7 @@ from policy.decide import Answer, decide
 from policy.flow import Direction, Endpoint, Flow
 from policy.frontend_decision import decide_frontend
 from policy.nftables.hooks import CUT_LABEL
-from policy.nftables.pod_layout import (
-    PROBED_LABEL,
-    PodConnection,
-    PodTableInputs,
-)
+from policy.nftables.pod_layout import PROBED_LABEL, PodConnection, PodTableInputs
 from policy.nftables.probes import PROBE_PORT
 from policy.nftables.syntax import PROTOCOLS_BY_NUMBER
 from proxy.capture import ztunnel

@@ -146,7 +146,10 @@ class FlowReviewer:
             self._next.wanted.set()  # a peer that was forgotten may have a flow by now
 
     async def _cut(self, inputs: PodTableInputs, flows: list[PodFlow], vacated: set[Address], *, audit: bool) -> None:
-        """A connection stays blocked as long as its socket lives, since a socket does not say who the client is."""
+        """Cut the denied flows, and have the table block the connections whose sockets cannot be destroyed.
+
+        A blocked connection is never decided again, since its socket alone does not say which end is the client.
+        """
         table = self._table
         await table.block({}, ended=await ended_among(table.sandbox, table.blocked))
         await table.block(
