@@ -175,6 +175,7 @@ class Conntrack:
         The file may also skip a line while the table changes. But entries that are there both before and after a count,
         and are as many, must be all of them.
         """
+        self._between_steps()
         try:
             text = _PROC_FILE.read_text()
         except OSError:

@@ -50,6 +50,11 @@ class BackgroundPause:
                 await pause.ended.wait()
 
     def block(self) -> None:
-        """The same for a worker thread."""
+        """The same for a worker thread.
+
+        Even the shortest sleep gives up the core. Otherwise a thread that waits there for the GIL would keep missing
+        it, since a listing releases it only during system calls.
+        """
+        time.sleep(0)
         if pause := self._pause:
             pause.ended_for_threads.wait(pause.deadline_for_threads - time.monotonic())

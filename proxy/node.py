@@ -173,6 +173,7 @@ class NodeProxy:
         if sandbox is None:
             return False
         await prove(sandbox, capture)
+        await self._context.background_pause.wait()
         with suppress(OSError):  # the pod has gone
             try:
                 tables = await run_in_namespace(capture.namespace, foreign_tables)

@@ -39,5 +39,8 @@ class Commits:
         except TimeoutError:
             return found
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def close(self) -> None:
         self._socket.close()

@@ -4,10 +4,11 @@ Times are in seconds and sizes in bytes.
 """
 
 import multiprocessing
+import select
 import socket
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -87,7 +88,7 @@ def _figures() -> Json:
             "mutual_first_contact": _first_contacts(on, 3, mutual=True),
             "new_pod": pod_events(on, 2 * LOCAL_PODS),
             "rare_peer": _peer_events(on, [(peers[0], pod) for pod, peers in peers_of.items()]),
-            "common_peer": _peer_events(on, [(common, pods[-1])] * (_EVENTS // 2)),
+            "common_peer": _peer_events(on, [(common, _written_last(on, common))] * (_EVENTS // 2)),
         }
         # The second node starts only now. In one kernel, its agent's listeners would slow every transaction above.
         with start() as off:
@@ -145,9 +146,34 @@ def _peer_events(rig: Rig, pairs: list[tuple[Pod, Pod]]) -> Json:
     """
     waits = []
     for peer, observer in pairs:
-        plain, marked = manifests.pod(peer), manifests.pod(peer)
-        marked["metadata"]["labels"]["marked"] = "true"
         with closing(Commits(rig.namespaces[observer])) as commits:
-            waits += [until_commit(rig, commits, document, "MODIFIED") for document in (marked, plain)]
+            waits += [until_commit(rig, commits, document, "MODIFIED") for document in _relabelled(peer)]
     rig.wait_until_idle()
     return spread(waits)
+
+
+def _written_last(rig: Rig, peer: Pod) -> Pod:
+    """The pod whose table is the last to get an event for a peer of them all.
+
+    Only that one is watched in the timed events, since every listener slows every transaction.
+    """
+    with ExitStack() as stack, select.epoll() as announced:
+        pods = {}
+        for pod in rig.population.local:
+            commits = stack.enter_context(closing(Commits(rig.namespaces[pod])))
+            announced.register(commits, select.EPOLLIN)
+            pods[commits.fileno()] = pod
+        for document in _relabelled(peer):
+            rig.feeder.tell("Pod", rig.feeder.store([document]))
+            rig.wait_until_idle()
+        in_order = [pods[descriptor] for descriptor, _ in announced.poll(0)]  # as they became readable
+    if len(in_order) != len(pods):
+        raise RuntimeError(f"an event for a peer of all {len(pods)} pods changed only {len(in_order)} tables")
+    return in_order[-1]
+
+
+def _relabelled(peer: Pod) -> tuple[Json, Json]:
+    """The peer with the label that every table's policy denies, and without it again."""
+    plain, marked = manifests.pod(peer), manifests.pod(peer)
+    marked["metadata"]["labels"]["marked"] = "true"
+    return marked, plain

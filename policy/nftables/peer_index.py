@@ -1,11 +1,15 @@
 """Which of a node's pod tables have each peer, so that an event goes only to the tables that it concerns."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from policy.addresses import Address
 from policy.events import Change
 from policy.frontend_decision import Dialled, Translation, endpoints_behind
+from policy.nftables.candidate_sets import CandidateSets
+from policy.nftables.layout import QualifiedName
+from policy.nftables.members import MemberSet
 from policy.nftables.peer_lookups import PeerLookups
 
 PeerKey = Address | Dialled
@@ -27,6 +31,8 @@ class PeerIndex(Generic[Table]):
         self._tables: dict[PeerKey, tuple[Table, ...]] = {}
         # None if the tables have decided the frontend from different translations.
         self._frontends: dict[Dialled, _Frontend | None] = {}
+        self._sets_of: dict[Table, Mapping[QualifiedName, MemberSet]] = {}
+        self._all_sets: CandidateSets | None = None  # None until it is next asked for
 
     def add(self, peer: PeerKey, table: Table) -> None:
         self._tables[peer] = *self._tables.get(peer, ()), table
@@ -38,6 +44,20 @@ class PeerIndex(Generic[Table]):
             del self._tables[peer]
             if isinstance(peer, Dialled):
                 del self._frontends[peer]
+
+    def note_sets(self, table: Table, sets: Mapping[QualifiedName, MemberSet]) -> None:
+        """Record a table's member sets. One that has none is forgotten."""
+        if self._sets_of.pop(table, {}).keys() != sets.keys():
+            self._all_sets = None
+        if sets:
+            self._sets_of[table] = sets
+
+    def all_sets(self) -> CandidateSets:
+        """The member sets of all the tables, so that a peer is tested against each only once."""
+        if self._all_sets is None:
+            sets = {name: members for each in self._sets_of.values() for name, members in each.items()}
+            self._all_sets = CandidateSets(sets)
+        return self._all_sets
 
     def note_decided(self, dialled: Dialled, translation: Translation | None) -> None:
         """Record the translation from which a table has decided a frontend."""

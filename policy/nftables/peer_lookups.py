@@ -1,15 +1,20 @@
 """What the cluster says of a pod table's peers, cached so that one event is worked out once for all the tables."""
 
-from collections.abc import Mapping
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from policy.addresses import Address
 from policy.cluster import Cluster
 from policy.frontend_decision import Dialled, Translation, translation_of
+from policy.nftables.candidate_sets import CandidateSets
 from policy.nftables.layout import QualifiedName
-from policy.nftables.members import LookedUp, MemberSet, Suffixes, port_suffixes, suffixes
+from policy.nftables.members import port_suffixes
+from policy.nftables.pod_layout import POD_TABLE, known_set
+from policy.nftables.syntax import FAMILIES
 from policy.peers import ServiceEndpoints
+
+KNOWN_SETS = {version: QualifiedName(POD_TABLE, known_set(version)) for version in FAMILIES}
 
 
 class Element(Struct, frozen=True, gc=False):
@@ -19,47 +24,29 @@ class Element(Struct, frozen=True, gc=False):
     text: str
 
 
-class AddressLookup:
-    """The elements that one address has in each member set."""
+class AddressElements(NamedTuple):
+    """The elements that one address has in a pod table, if the table has their sets."""
 
-    def __init__(self, cluster: Cluster, address: Address) -> None:
-        self._cluster = cluster
-        self._end = cluster.endpoint(address)
-        self._tested: set[QualifiedName] = set()  # a set has the same name in every table
-        self._elements: dict[QualifiedName, list[Element]] = {}  # only for the sets that the address is in, as few are
-        self.text = str(address)
-
-    def elements_in(self, sets: Mapping[QualifiedName, MemberSet]) -> list[Element]:
-        names = set(sets)
-        for name in names - self._tested:
-            self._tested.add(name)
-            if found := self._suffixes(sets[name]):
-                self._elements[name] = [Element(name, self.text + suffix) for suffix in found]
-        return [element for name in self._elements.keys() & names for element in self._elements[name]]
-
-    def _suffixes(self, members: MemberSet) -> Suffixes:
-        criterion, address = members.criterion, self._end.address
-        if members.family.version != address.version or isinstance(criterion, LookedUp):
-            return ()
-        if isinstance(criterion, ServiceEndpoints):
-            return port_suffixes(self._cluster.service_ports(criterion.service, address))
-        return suffixes(criterion, self._end)
+    known: Element  # for an address in the pod networks, to say that the table has met it
+    members: list[Element]
 
 
 class PeerLookups:
     """The lookups of one node's pod tables. It must not be used after the cluster has changed."""
 
-    def __init__(self, cluster: Cluster, node: str) -> None:
+    def __init__(self, cluster: Cluster, node: str, sets: CandidateSets) -> None:
+        """`sets` must have all the member sets of each table that uses this. A set has the same name in every table."""
         self._cluster = cluster
         self._node = node
-        self._addresses: dict[Address, AddressLookup] = {}
+        self._sets = sets
+        self._addresses: dict[Address, AddressElements] = {}
         self._translations: dict[Dialled, Translation | None] = {}
         self._has_unready: dict[Dialled, bool] = {}
 
-    def address(self, address: Address) -> AddressLookup:
+    def address(self, address: Address) -> AddressElements:
         found = self._addresses.get(address)
         if found is None:
-            found = self._addresses[address] = AddressLookup(self._cluster, address)
+            found = self._addresses[address] = self._look_up(address)
         return found
 
     def translation(self, dialled: Dialled) -> Translation | None:
@@ -74,3 +61,15 @@ class PeerLookups:
             backends = (backend for each in translation.slices for backend in each.backends) if translation else ()
             self._has_unready[dialled] = not all(backend.ready or backend.serving for backend in backends)
         return self._has_unready[dialled]
+
+    def _look_up(self, address: Address) -> AddressElements:
+        memberships = self._sets.memberships(self._cluster.endpoint(address))
+        namespaces = self._cluster.namespaces_at(address) if self._sets.of_services else ()
+        for name, members in self._sets.of_services.items():
+            assert isinstance(members.criterion, ServiceEndpoints)
+            if members.criterion.service.namespace in namespaces and members.family.version == address.version:
+                ports = self._cluster.service_ports(members.criterion.service, address)
+                memberships.update((name, suffix) for suffix in port_suffixes(ports))
+        text = str(address)
+        elements = [Element(name, text + suffix) for name, suffix in memberships]
+        return AddressElements(Element(KNOWN_SETS[address.version], text), elements)

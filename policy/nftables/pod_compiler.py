@@ -20,25 +20,24 @@ from policy.decide import is_refused
 from policy.events import Change
 from policy.flow import Direction
 from policy.frontend_decision import Dialled, decide_frontend
+from policy.nftables.candidate_sets import CandidateSets
 from policy.nftables.layout import Layout, QualifiedName
 from policy.nftables.members import AddressClass, AnyPeer
 from policy.nftables.name_sets import NameSets
 from policy.nftables.peer_index import PeerIndex, PeerKey
-from policy.nftables.peer_lookups import Element, PeerLookups
+from policy.nftables.peer_lookups import KNOWN_SETS, Element, PeerLookups
 from policy.nftables.pod_layout import (
     POD_TABLE,
     FrontendVerdict,
     PodConnection,
     PodTableInputs,
     frontend_set,
-    known_set,
     lay_out_pod,
 )
 from policy.nftables.set_membership import ElementChanges
 from policy.nftables.syntax import FAMILIES, PROTOCOL_NUMBERS
 from policy.peers import LocalIdentities, Pods, ServiceEndpoints
 
-_KNOWN_SETS = {version: QualifiedName(POD_TABLE, known_set(version)) for version in FAMILIES}
 _FRONTEND_SETS = {
     (verdict, version): QualifiedName(POD_TABLE, frontend_set(verdict, version))
     for verdict in FrontendVerdict
@@ -70,7 +69,8 @@ class PodCompiler:
         """Build `layout` anew, and decide every peer again."""
         self.inputs = inputs
         self.block(blocked)
-        changes = self.refresh([*self._elements, *self._named_outsiders()], PeerLookups(self._cluster, self._node))
+        self._index.note_sets(self, self.layout.members)
+        changes = self.refresh([*self._elements, *self._named_outsiders()], self._own_lookups())
         return self.name_sets.update(self.layout.members, Change(), changes)
 
     def block(self, connections: Collection[PodConnection]) -> None:
@@ -113,7 +113,7 @@ class PodCompiler:
     def meet(self, peers: Iterable[PeerKey]) -> ElementChanges:
         """Add the peers for which the table would take a packet for a first contact. Others are ignored."""
         new = [peer for peer in peers if peer not in self and self._needs_first_contact(peer)]
-        return self.refresh(new, PeerLookups(self._cluster, self._node))
+        return self.refresh(new, self._own_lookups()) if new else ElementChanges()
 
     def knows_all(self, peers: Iterable[PeerKey]) -> bool:
         """Whether the table would now decide a packet with these peers, which it has taken for a first contact."""
@@ -130,14 +130,18 @@ class PodCompiler:
 
     def close(self) -> None:
         """Leave the index. The compiler must not be used afterwards."""
+        self._index.note_sets(self, {})
         while self._elements:
             self._index.remove(self._elements.popitem()[0], self)
+
+    def _own_lookups(self) -> PeerLookups:
+        return PeerLookups(self._cluster, self._node, CandidateSets(self.layout.members))
 
     def _needs_first_contact(self, peer: PeerKey) -> bool:
         """Whether this is a peer of the kind that the table learns of only at first contact."""
         assert self.inputs is not None
         if not isinstance(peer, Dialled):
-            return peer in self.inputs.held and _KNOWN_SETS[peer.version] in self.layout.listed
+            return peer in self.inputs.held and KNOWN_SETS[peer.version] in self.layout.listed
         return _FRONTEND_SETS[FrontendVerdict.PLAIN, peer.address.version] in self.layout.listed and any(
             peer.address in addresses and (ports is None or any(first <= peer.port <= last for first, last in ports))
             for addresses, ports in self.inputs.frontends
@@ -177,14 +181,12 @@ class PodCompiler:
 
     def _address_elements(self, address: Address, lookups: PeerLookups) -> tuple[Element, ...]:
         assert self.inputs is not None
-        held, known, sets = address in self.inputs.held, _KNOWN_SETS[address.version], self.layout.members
-        if held and known not in self.layout.listed:
-            return ()
-        lookup = lookups.address(address)
-        if held:
-            return Element(known, lookup.text), *lookup.elements_in(sets)
+        (known, members), sets = lookups.address(address), self.layout.members
+        elements = [each for each in members if each.set in sets]
+        if address in self.inputs.held:
+            return (known, *elements) if known.set in self.layout.listed else ()
         # The chains look a peer up in the set of all nodes only if it is in the pod networks.
-        return tuple(each for each in lookup.elements_in(sets) if sets[each.set].criterion is not AddressClass.NODE)
+        return tuple(each for each in elements if sets[each.set].criterion is not AddressClass.NODE)
 
     def _frontend_elements(self, dialled: Dialled, lookups: PeerLookups) -> tuple[Element, ...]:
         assert self.inputs is not None

@@ -5,7 +5,7 @@ a copy of every set to compare with, would cost too much in a large cluster. Thr
 
 - Addresses are grouped into cohorts: those of one namespace and IP version that no selector can tell apart, such as a
   Deployment's replicas. A set's criterion is tested on one sample of a cohort, and the result holds for all of it.
-- Most sets select from few namespaces. The others are ruled out once for a whole namespace.
+- Most sets select from few namespaces. The others are ruled out once for a whole namespace (candidate_sets.py).
 - What a set holds is never stored, since it follows from the cohorts. When an address changes, it moves from one cohort
   to another. It leaves the sets that only the old cohort is in, and enters those that only the new one is in.
 
@@ -25,25 +25,13 @@ from typing import NamedTuple
 from policy.addresses import Address
 from policy.cluster import Cluster
 from policy.flow import Endpoint
+from policy.nftables.candidate_sets import CandidateSets, Memberships, memberships_among
 from policy.nftables.layout import QualifiedName
-from policy.nftables.members import (
-    ByEquivalence,
-    LookedUp,
-    MemberSet,
-    equivalence_key,
-    may_match_namespace,
-    port_suffixes,
-    suffixes,
-)
+from policy.nftables.members import MemberSet, equivalence_key, port_suffixes
 from policy.objects import Ref
 from policy.peers import ServiceEndpoints
 
 _Sets = Mapping[QualifiedName, MemberSet]
-_Candidates = list[tuple[QualifiedName, ByEquivalence]]
-# The sets that an address is in, each with the suffix that follows the address in the element.
-_Memberships = set[tuple[QualifiedName, str]]
-
-_MAX_CACHED_NAMESPACES = 1000
 
 
 class ElementChanges:
@@ -63,7 +51,7 @@ class SetMembership:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._sets: _Sets = {}
-        self._candidates = _CandidateSets({})
+        self._candidates = CandidateSets({})
         self._cohorts = _Cohorts(cluster)
         self._service_suffixes: dict[QualifiedName, dict[Address, set[str]]] = {}
 
@@ -73,11 +61,11 @@ class SetMembership:
         A set that was not in the last call is taken to be empty. One that is left out gets no changes, since the caller
         deletes it whole.
         """
-        kept, new = self._candidates, _CandidateSets({})
+        kept, new = self._candidates, CandidateSets({})
         if sets is not self._sets:  # most events leave the layout as it is
-            kept = _CandidateSets({name: members for name, members in sets.items() if name in self._sets})
-            new = _CandidateSets({name: members for name, members in sets.items() if name not in self._sets})
-            self._sets, self._candidates = sets, _CandidateSets(sets)
+            kept = CandidateSets({name: members for name, members in sets.items() if name in self._sets})
+            new = CandidateSets({name: members for name, members in sets.items() if name not in self._sets})
+            self._sets, self._candidates = sets, CandidateSets(sets)
         changes = ElementChanges()
         self._move_addresses(kept, changed, changes)
         if new.by_version:
@@ -85,17 +73,17 @@ class SetMembership:
         self._update_services(kept.of_services, new.of_services, changed, changes)
         return changes
 
-    def _move_addresses(self, sets: "_CandidateSets", changed: Collection[Address], changes: ElementChanges) -> None:
+    def _move_addresses(self, sets: CandidateSets, changed: Collection[Address], changes: ElementChanges) -> None:
         for (old, new), addresses in self._cohorts.move(changed).items():
-            before, after = sets.memberships(old), sets.memberships(new)
+            before, after = (sets.memberships(cohort.sample) if cohort else set() for cohort in (old, new))
             _append_elements(before - after, addresses, changes.gone)
             _append_elements(after - before, addresses, changes.come)
 
-    def _fill(self, sets: "_CandidateSets", changes: ElementChanges) -> None:
-        for namespace, cohorts in self._cohorts.by_namespace.items():
-            candidates = sets.candidates(namespace, next(iter(cohorts.values())).sample)
+    def _fill(self, sets: CandidateSets, changes: ElementChanges) -> None:
+        for cohorts in self._cohorts.by_namespace.values():
+            candidates = sets.candidates(next(iter(cohorts.values())).sample)
             for cohort in cohorts.values() if candidates else ():
-                _append_elements(_memberships(candidates, cohort.sample), cohort.addresses, changes.come)
+                _append_elements(memberships_among(candidates, cohort.sample), cohort.addresses, changes.come)
 
     def _update_services(self, kept: _Sets, new: _Sets, changed: Collection[Address], changes: ElementChanges) -> None:
         earlier, self._service_suffixes = self._service_suffixes, {}
@@ -189,39 +177,8 @@ class _Cohorts:
                 del self.by_namespace[cohort.namespace]
 
 
-class _CandidateSets:
-    """Sorts some member sets by how their elements are found, and caches those that may select from each namespace."""
-
-    def __init__(self, sets: _Sets) -> None:
-        self.by_version: dict[int, _Candidates] = {}  # those that follow the cohorts, by IP version
-        self.of_services: dict[QualifiedName, MemberSet] = {}
-        for name, members in sets.items():
-            if isinstance(members.criterion, ServiceEndpoints):
-                self.of_services[name] = members
-            elif not isinstance(members.criterion, LookedUp):
-                self.by_version.setdefault(members.family.version, []).append((name, members.criterion))
-        self._cached: dict[tuple[object, ...], _Candidates] = {}
-
-    def candidates(self, namespace: _NamespaceKey, sample: Endpoint) -> _Candidates:
-        # The labels are part of the key: when a namespace is relabelled, its old cohorts still have the old labels.
-        key = namespace, *sample.namespace_labels.items()
-        if key not in self._cached:
-            if len(self._cached) >= _MAX_CACHED_NAMESPACES:  # namespaces come and go
-                self._cached.clear()
-            sets = self.by_version.get(namespace.version, ())
-            self._cached[key] = [candidate for candidate in sets if may_match_namespace(candidate[1], sample)]
-        return self._cached[key]
-
-    def memberships(self, cohort: _Cohort | None) -> _Memberships:
-        return _memberships(self.candidates(cohort.namespace, cohort.sample), cohort.sample) if cohort else set()
-
-
-def _memberships(candidates: _Candidates, end: Endpoint) -> _Memberships:
-    return {(name, suffix) for name, criterion in candidates for suffix in suffixes(criterion, end)}
-
-
 def _append_elements(
-    memberships: _Memberships, addresses: Iterable[Address], elements: dict[QualifiedName, list[str]]
+    memberships: Memberships, addresses: Iterable[Address], elements: dict[QualifiedName, list[str]]
 ) -> None:
     texts = list(map(str, addresses)) if memberships else []
     for name, suffix in memberships:

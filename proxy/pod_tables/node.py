@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from enum import StrEnum
 from functools import partial
-from weakref import WeakKeyDictionary
 
 import structlog
 import trio
@@ -73,7 +72,6 @@ class PodTables:
         self._on_damage = on_damage
         self._tables: dict[NetworkNamespace, _Managed] = {}
         self._index = PeerIndex[PodCompiler](context.node)
-        self._namespace_of = WeakKeyDictionary[PodCompiler, NetworkNamespace]()
         self._inspected: set[NetworkNamespace] = set()  # searched for an earlier agent's table
         self._requested: dict[NetworkNamespace, str] = {}
         self._surroundings: object = None  # what the tables' inputs were last worked out from
@@ -154,13 +152,10 @@ class PodTables:
         # A Service's endpoints at federated addresses affect which of those addresses a pod may reach.
         affects_all |= bool(facts.federated.size) and any(address in facts.federated for address in change.addresses)
         affects_local = not change.addresses.isdisjoint(self._context.with_pod_tables)
-        lookups = PeerLookups(cluster, self._context.node)
+        lookups = PeerLookups(cluster, self._context.node, self._index.all_sets())
         stale_peers = self._index.stale_peers(change, lookups)
         # An address outside the pod networks is never met, so any table may need it.
         outsiders = [address for address in change.addresses if address not in facts.held]
-        visited = list(self._tables.values())
-        if not (affects_all or affects_local or outsiders or any(each.table.compiler is None for each in visited)):
-            visited = [self._tables[self._namespace_of[compiler]] for compiler in stale_peers]
         failures = dict(self._not_added)
         slots = trio.Semaphore(_MAX_PARALLEL_WRITES)
 
@@ -178,7 +173,7 @@ class PodTables:
         async with trio.open_nursery() as nursery, _no_garbage_collection():
             to_refresh: dict[_Managed, list[PeerKey]] = {}
             written: dict[_Managed, PodTableInputs] = {}
-            for managed in visited:
+            for managed in self._tables.values():
                 table = managed.table
                 inputs = table.inputs
                 is_subject = affects_local and not change.addresses.isdisjoint(table.sandbox.addresses)
@@ -225,7 +220,7 @@ class PodTables:
         """Update the sets of looked-up addresses. One that has become a node's or a Service's loses its flows too."""
         names = self._context.cluster.learnt_names
         reassigned = names.known_among(change.addresses)
-        for managed in list(self._tables.values()):
+        for managed in list(self._tables.values()) if reassigned or change.looked_up else ():
             table, pod = managed.table, managed.table.sandbox.pod
             if table.compiler is not None and table.compiler.name_sets:
                 await table.change(partial(PodCompiler.follow_names, change=change))
@@ -233,11 +228,7 @@ class PodTables:
                     managed.reviewer.request()
 
     def _add(self, sandbox: Sandbox, reason: str) -> None:
-        def new_compiler() -> PodCompiler:
-            compiler = PodCompiler(self._context.cluster, self._context.node, self._index)
-            self._namespace_of[compiler] = sandbox.namespace
-            return compiler
-
+        new_compiler = partial(PodCompiler, self._context.cluster, self._context.node, self._index)
         try:
             table = PodTable(new_compiler, sandbox, reason)
         except OSError as error:

@@ -33,12 +33,15 @@ class Node:
     def __init__(self):
         self.cluster, self.index = Cluster(service(WEB)), PeerIndex("here")
 
+    def lookups(self):
+        return PeerLookups(self.cluster, "here", self.index.all_sets())
+
     def meet_frontend(self, table):
-        self.index.note_decided(FRONTEND, PeerLookups(self.cluster, "here").translation(FRONTEND))
+        self.index.note_decided(FRONTEND, self.lookups().translation(FRONTEND))
         self.index.add(FRONTEND, table)
 
     def stale(self, change):
-        return self.index.stale_peers(change, PeerLookups(self.cluster, "here"))
+        return self.index.stale_peers(change, self.lookups())
 
 
 def test_an_event_goes_to_the_tables_that_have_its_address_or_a_frontend_before_it():

@@ -63,6 +63,7 @@ class CaptureMonitor:
             changes_in_a_row = 0
             while True:
                 async with self._check_slots:
+                    await self._context.background_pause.wait()
                     changed = await self._proxy.check(pod_proxy)
                     if changed:
                         self._on_change()
