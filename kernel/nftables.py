@@ -99,6 +99,17 @@ def fill(table: str, sets: Mapping[str, Sequence[str]]) -> None:
                     raise OSError(code, f"set {name} could not be filled: {os.strerror(code)}")
 
 
+def encode_change(table: str, removed: Mapping[str, Sequence[str]], added: Mapping[str, Sequence[str]]) -> bytes:
+    """A transaction for `ElementWriter.send`, in any namespace. It is empty if there is nothing to change."""
+    messages = [
+        _message(kind, flags, _set_header(table, name) + _encode_elements(tuple(elements)))
+        for kind, flags, sets in ((_DELETE_ELEMENTS, 0, removed), (_NEW_ELEMENTS, netlink.CREATE, added))
+        for name, elements in sets.items()
+        if elements
+    ]
+    return b"".join([_BEGIN, *messages, _END]) if messages else b""
+
+
 class ElementWriter:
     """Changes the sets of one table in the namespace that this is made in. One thread at a time may use it.
 
@@ -114,21 +125,15 @@ class ElementWriter:
 
     def change(self, removed: Mapping[str, Sequence[str]], added: Mapping[str, Sequence[str]]) -> None:
         """Remove and add up to MAX_CHANGED_ELEMENTS elements, spelt as for `fill`, in one transaction."""
-        self.send(removed, added)
+        self.send(encode_change(self._table, removed, added))
         self.check()
 
-    def send(self, removed: Mapping[str, Sequence[str]], added: Mapping[str, Sequence[str]]) -> None:
+    def send(self, transaction: bytes) -> None:
         """Like `change`, but a refusal only makes `fileno` readable. Then call `check`, before any other change."""
-        messages = [
-            _change_message(kind, self._table, name, tuple(elements))
-            for kind, sets in ((_DELETE_ELEMENTS, removed), (_NEW_ELEMENTS, added))
-            for name, elements in sets.items()
-            if elements
-        ]
         # The kernel carries out a transaction within the system call. It is asked for no acknowledgement, so any answer
         # is an error.
-        if messages:
-            self._link.socket.send(b"".join([_BEGIN, *messages, _END]))
+        if transaction:
+            self._link.socket.send(transaction)
 
     def check(self) -> None:
         """Raise NftablesError if the kernel has refused what was sent."""
@@ -196,12 +201,6 @@ def _read_error(link: netlink.Netlink) -> int:
     """The error number in the kernel's next answer. That of an acknowledgement is 0."""
     _, answer = next(netlink.messages(link.receive()))
     return -int(struct.unpack_from("=i", answer)[0])
-
-
-@functools.lru_cache(maxsize=64)  # an event tends to make the same change in many pods' tables
-def _change_message(kind: int, table: str, name: str, elements: tuple[str, ...]) -> bytes:
-    flags = netlink.CREATE if kind == _NEW_ELEMENTS else 0
-    return _message(kind, flags, _set_header(table, name) + _encode_elements(elements))
 
 
 @functools.lru_cache(maxsize=64)  # an address tends to enter several sets at once

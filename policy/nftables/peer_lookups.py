@@ -1,5 +1,7 @@
 """What the cluster says of a pod table's peers, cached so that one event is worked out once for all the tables."""
 
+import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -11,17 +13,31 @@ from policy.nftables.candidate_sets import CandidateSets
 from policy.nftables.layout import QualifiedName
 from policy.nftables.members import port_suffixes
 from policy.nftables.pod_layout import POD_TABLE, known_set
+from policy.nftables.set_membership import ElementChanges
 from policy.nftables.syntax import FAMILIES
 from policy.peers import ServiceEndpoints
 
 KNOWN_SETS = {version: QualifiedName(POD_TABLE, known_set(version)) for version in FAMILIES}
 
 
-class Element(Struct, frozen=True, gc=False):
+class Element(Struct, frozen=True, gc=False, cache_hash=True):
     """One element of one set, in nftables syntax. A node has very many, so the garbage collector skips them."""
 
     set: QualifiedName
     text: str
+
+
+Replacement = tuple[tuple[Element, ...], tuple[Element, ...]]  # one peer's elements in one table, before and after
+
+
+def changes_for(replacements: Iterable[Replacement]) -> ElementChanges:
+    changes = ElementChanges()
+    for before, after in replacements:
+        for elements, others, into in (before, after, changes.gone), (after, before, changes.come):
+            for element in elements:
+                if element not in others:
+                    into[element.set].append(element.text)
+    return changes
 
 
 class AddressElements(NamedTuple):
@@ -42,6 +58,8 @@ class PeerLookups:
         self._addresses: dict[Address, AddressElements] = {}
         self._translations: dict[Dialled, Translation | None] = {}
         self._has_unready: dict[Dialled, bool] = {}
+        # Most tables make the same change. They get the same object, which must therefore be left as it is.
+        self.shared_changes_for = functools.cache(changes_for)
 
     def address(self, address: Address) -> AddressElements:
         found = self._addresses.get(address)

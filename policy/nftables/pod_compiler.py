@@ -25,7 +25,7 @@ from policy.nftables.layout import Layout, QualifiedName
 from policy.nftables.members import AddressClass, AnyPeer
 from policy.nftables.name_sets import NameSets
 from policy.nftables.peer_index import PeerIndex, PeerKey
-from policy.nftables.peer_lookups import KNOWN_SETS, Element, PeerLookups
+from policy.nftables.peer_lookups import KNOWN_SETS, Element, PeerLookups, Replacement, changes_for
 from policy.nftables.pod_layout import (
     POD_TABLE,
     FrontendVerdict,
@@ -70,7 +70,9 @@ class PodCompiler:
         self.inputs = inputs
         self.block(blocked)
         self._index.note_sets(self, self.layout.members)
-        changes = self.refresh([*self._elements, *self._named_outsiders()], self._own_lookups())
+        changes = changes_for(self._decide([*self._elements, *self._named_outsiders()], self._own_lookups()))
+        for name in changes.gone.keys() - self.layout.members.keys() - self.layout.listed.keys():
+            del changes.gone[name]  # a set that has left the layout is deleted whole
         return self.name_sets.update(self.layout.members, Change(), changes)
 
     def block(self, connections: Collection[PodConnection]) -> None:
@@ -83,14 +85,8 @@ class PodCompiler:
         return self.name_sets.update(self.layout.members, change, ElementChanges())
 
     def refresh(self, peers: Iterable[PeerKey], lookups: PeerLookups) -> ElementChanges:
-        """Decide these peers again."""
-        changes = ElementChanges()
-        for peer in peers:
-            if isinstance(peer, Dialled):
-                self._replace(peer, self._frontend_elements(peer, lookups), changes)
-            else:
-                self._replace(peer, self._address_elements(peer, lookups), changes)
-        return changes
+        """Decide these peers again. The result may be shared with other tables."""
+        return lookups.shared_changes_for(tuple(self._decide(peers, lookups)))
 
     def recheck_open_flows(self, peers: Iterable[PeerKey], lookups: PeerLookups) -> bool:
         """Whether the open flows by way of any of these frontends are denied, or were until now. Call `refresh` first.
@@ -113,7 +109,7 @@ class PodCompiler:
     def meet(self, peers: Iterable[PeerKey]) -> ElementChanges:
         """Add the peers for which the table would take a packet for a first contact. Others are ignored."""
         new = [peer for peer in peers if peer not in self and self._needs_first_contact(peer)]
-        return self.refresh(new, self._own_lookups()) if new else ElementChanges()
+        return changes_for(self._decide(new, self._own_lookups()) if new else ())
 
     def knows_all(self, peers: Iterable[PeerKey]) -> bool:
         """Whether the table would now decide a packet with these peers, which it has taken for a first contact."""
@@ -122,11 +118,8 @@ class PodCompiler:
 
     def forget(self, count: int, in_use: Container[PeerKey]) -> ElementChanges:
         """Forget up to `count` peers, the oldest first. The table meets them again when it needs to."""
-        changes = ElementChanges()
         idle = (peer for peer in self._elements if peer not in in_use and self._needs_first_contact(peer))
-        for peer in list(islice(idle, count)):
-            self._replace(peer, (), changes)
-        return changes
+        return changes_for(self._replace(peer, ()) for peer in list(islice(idle, count)))
 
     def close(self) -> None:
         """Leave the index. The compiler must not be used afterwards."""
@@ -159,15 +152,15 @@ class PodCompiler:
                     candidates.update(self._cluster.node_addresses(), self._cluster.claims.addresses())
         return (address for address in candidates if address not in self.inputs.held)
 
-    def _replace(self, peer: PeerKey, elements: tuple[Element, ...], changes: ElementChanges) -> None:
+    def _decide(self, peers: Iterable[PeerKey], lookups: PeerLookups) -> Iterator[Replacement]:
+        for peer in peers:
+            if isinstance(peer, Dialled):
+                yield self._replace(peer, self._frontend_elements(peer, lookups))
+            else:
+                yield self._replace(peer, self._address_elements(peer, lookups))
+
+    def _replace(self, peer: PeerKey, elements: tuple[Element, ...]) -> Replacement:
         before = self._elements.get(peer, ())
-        for element in before:
-            # A set that has left the layout is deleted whole.
-            if element not in elements and (element.set in self.layout.members or element.set in self.layout.listed):
-                changes.gone[element.set].append(element.text)
-        for element in elements:
-            if element not in before:
-                changes.come[element.set].append(element.text)
         if elements:
             self._elements[peer] = elements
             if not before:
@@ -178,6 +171,7 @@ class PodCompiler:
             if isinstance(peer, Dialled):
                 self.mixed.discard(peer)
                 self._cutting.discard(peer)
+        return before, elements
 
     def _address_elements(self, address: Address, lookups: PeerLookups) -> tuple[Element, ...]:
         assert self.inputs is not None

@@ -4,41 +4,57 @@ An event for a peer of every pod takes a transaction in each table. Each costs t
 different network namespaces can run side by side.
 """
 
+import functools
 import os
 import select
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from kernel.nftables import ElementWriter, NftablesError
+from kernel.nftables import ElementWriter, NftablesError, encode_change
 from policy.nftables.layout import unqualified
+from policy.nftables.pod_layout import POD_TABLE
 from policy.nftables.set_membership import ElementChanges
 
 # More threads would only queue for the GIL, and for fewer writes a thread costs more than it saves.
-_MAX_THREADS, _MIN_WRITES_PER_THREAD = min(len(os.sched_getaffinity(0)), 4), 16
-_helpers = ThreadPoolExecutor(_MAX_THREADS)
+_CORES = sorted(os.sched_getaffinity(0))
+_MAX_THREADS, _MIN_WRITES_PER_THREAD = min(len(_CORES), 4), 16
+_shares = [_CORES[first::_MAX_THREADS] for first in range(_MAX_THREADS)]
 
-_Write = tuple[ElementWriter, ElementChanges]
+
+def _take_own_cores() -> None:
+    """Keep this thread off the other writers' cores. The kernel may otherwise leave them all on one core."""
+    with suppress(OSError):  # the container has lost those cores meanwhile
+        os.sched_setaffinity(0, _shares.pop())
 
 
-def write_elements(writes: Sequence[_Write]) -> set[ElementWriter]:
+_writers = ThreadPoolExecutor(_MAX_THREADS, initializer=_take_own_cores)
+
+
+def write_elements(writes: Sequence[tuple[ElementWriter, ElementChanges]]) -> set[ElementWriter]:
     """Make each writer's changes as one transaction. Returns the writers whose changes were refused.
 
     This blocks the event loop on purpose. Each write releases the GIL, and would queue behind other tasks.
     """
     threads = min(_MAX_THREADS, len(writes) // _MIN_WRITES_PER_THREAD)
-    remaining = iter(writes)  # the threads share it, so one whose core is busy does fewer
-    helpers = [_helpers.submit(_send, remaining) for _ in range(threads - 1)]
-    unsent = _send(remaining).union(*(helper.result() for helper in helpers))
+    encode = functools.cache(_encode)  # many tables tend to have the very same changes
+    # The threads share this iterator, so one whose core is busy does fewer.
+    remaining = iter([(writer, encode(changes)) for writer, changes in writes])
+    results = _writers.map(_send, [remaining] * threads) if threads > 1 else [_send(remaining)]
+    unsent = set[ElementWriter]().union(*results)
     return unsent | _refused([writer for writer, _ in writes if writer not in unsent])
 
 
-def _send(writes: Iterable[_Write]) -> set[ElementWriter]:
+def _encode(changes: ElementChanges) -> bytes:
+    return encode_change(POD_TABLE, unqualified(changes.gone), unqualified(changes.come))
+
+
+def _send(writes: Iterable[tuple[ElementWriter, bytes]]) -> set[ElementWriter]:
     """Returns the writers that could not send."""
     unsent = set()
-    for writer, changes in writes:
+    for writer, transaction in writes:
         try:
-            writer.send(unqualified(changes.gone), unqualified(changes.come))
+            writer.send(transaction)
         except OSError:
             unsent.add(writer)
     return unsent

@@ -226,7 +226,7 @@ def test_each_of_many_writes_is_sent_once_and_each_refusal_is_reported(monkeypat
     class Writer(int):
         """One in three cannot send, and one in three is refused."""
 
-        def send(self, removed, added):
+        def send(self, transaction):
             time.sleep(0)  # lets another thread run, as the system call does
             sent.append(self)
             if self % 3 == 0:

@@ -22,9 +22,10 @@ FAULTS = """
 import pathlib, trio
 from kernel import nftables
 from proxy.dns.learner import NameLearner
+from proxy.pod_tables import element_writes
 
 folder = pathlib.Path({folder!r})
-read, learn, send = NameLearner._read, NameLearner._learn, nftables.ElementWriter.send
+read, learn, encode = NameLearner._read, NameLearner._learn, nftables.encode_change
 
 async def late_read(*given):
     while (folder / "unread answers").exists():
@@ -34,13 +35,14 @@ async def late_read(*given):
 def short_learn(learner, watch, seconds):
     return learn(learner, watch, 0 if (folder / "no time to catch up").exists() else seconds)
 
-def refused_send(writer, removed, added):
+def refused_change(table, removed, added):
     if (folder / "refused elements").exists() and "198.51.100." in str(added):
         (folder / "refused").touch()
         removed = dict(absent_set=["192.0.2.1"])
-    send(writer, removed, added)
+    return encode(table, removed, added)
 
-NameLearner._read, NameLearner._learn, nftables.ElementWriter.send = late_read, short_learn, refused_send
+NameLearner._read, NameLearner._learn = late_read, short_learn
+nftables.encode_change = element_writes.encode_change = refused_change
 """
 
 
