@@ -12,6 +12,7 @@ import trio
 
 # Some of the work cuts denied flows. So a pause is short, and is followed by time in which no other can begin.
 _MAX_PAUSE, _WORK_PER_SECOND_PAUSED = 0.025, 0.5
+_TIME_TO_REACH_LOOP = 0.003  # for an event that a thread has read
 
 
 class _Pause:
@@ -29,6 +30,16 @@ class BackgroundPause:
     def __init__(self) -> None:
         self._pause: _Pause | None = None
         self._no_pause_until = -math.inf
+        self._event_expected_by = -math.inf
+
+    def expect_event(self) -> None:
+        """Hold threads back for a moment, so that `begin` does not have to wait for them. Any thread may call this.
+
+        No pass need follow. A stream of calls counts only once in a while, so that it cannot stop the work.
+        """
+        now = time.monotonic()
+        if now > self._event_expected_by + _MAX_PAUSE:
+            self._event_expected_by = now + _TIME_TO_REACH_LOOP
 
     def begin(self) -> None:
         """This does nothing during a pause, or too soon after one."""
@@ -55,6 +66,6 @@ class BackgroundPause:
         Even the shortest sleep gives up the core. Otherwise a thread that waits there for the GIL would keep missing
         it, since a listing releases it only during system calls.
         """
-        time.sleep(0)
+        time.sleep(max(0, self._event_expected_by - time.monotonic()))
         if pause := self._pause:
             pause.ended_for_threads.wait(pause.deadline_for_threads - time.monotonic())

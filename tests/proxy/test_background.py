@@ -1,6 +1,7 @@
 """How long a pass holds background work back."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -55,3 +56,16 @@ async def test_a_thread_goes_on_if_the_pass_does_not_end():
     pause.begin()
     with trio.fail_after(15):
         await trio.to_thread.run_sync(pause.block, abandon_on_cancel=True)
+
+
+def test_a_stream_of_expected_events_holds_a_thread_back_for_little_of_the_time(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(background, "time", clock)
+    pause, worked = BackgroundPause(), 0
+    while clock.now < 1:
+        pause.expect_event()
+        pause.block()
+        clock.sleep(0.001)
+        worked += 0.001
+    assert 0.85 < worked < 0.95

@@ -6,6 +6,7 @@ from functools import partial
 import trio
 
 from kernel.descriptors import raise_descriptor_limit
+from proxy.background import BackgroundPause
 from watchword.agent import gc_tuning
 from watchword.agent.file_signer import FileSigner
 from watchword.agent.node_lock import AgentRunningError, lock_node
@@ -63,7 +64,8 @@ def _access_to_kubernetes(settings: FromKubernetes, node: str, *, with_pod_pools
     from watchword.observability.metrics.review import review_token
     from watchword.sources.kubernetes import KubernetesSource
 
-    api = Api(settings.kubeconfig)
+    api, pause = Api(settings.kubeconfig), BackgroundPause()
+    api.on_stream_data = pause.expect_event
     signer = KubernetesSigner(api, settings.system_namespace, settings.trust_domain)
 
     async def is_being_uninstalled() -> bool:
@@ -87,4 +89,5 @@ def _access_to_kubernetes(settings: FromKubernetes, node: str, *, with_pod_pools
         is_bundle_stale=lambda: signer.stale,
         publish_claim=partial(write_claim, api, node),
         flow_reports=KubernetesDestination(api, node),
+        background_pause=pause,
     )

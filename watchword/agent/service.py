@@ -35,6 +35,7 @@ from kernel.inet import Address
 from kernel.netns import OwnNamespace
 from kernel.nftables import NftablesError
 from policy.cluster import Cluster
+from proxy.background import BackgroundPause
 from proxy.fairness import NodeBudget
 from proxy.half_closed import keep_half_closed
 from proxy.node import NodeProxy
@@ -86,6 +87,7 @@ class ClusterAccess(NamedTuple):
     is_bundle_stale: Callable[[], bool] = lambda: False
     publish_claim: Publish | None = None
     flow_reports: Destination | None = None  # by default, a file in the run folder
+    background_pause: BackgroundPause | None = None  # given if the source tells it of the events that are on their way
 
 
 class Agent:
@@ -111,6 +113,7 @@ class Agent:
         self._context = NodeContext(
             cluster, settings.node, observing=settings.observing, is_stale=lambda: access.source.stale
         )
+        self._context.background_pause = access.background_pause or self._context.background_pause
         self._keyring = Keyring(access.signer)
         budget = NodeBudget(settings.quotas, settings.keepalive, settings.peer_timeout.total_seconds())
         relay_process = choose_service(relay, settings.run_directory, settings.relay_name)

@@ -80,6 +80,7 @@ class Api:
         self._kubeconfig = kubeconfig
         self._context = context
         self._client = self._connect()
+        self.on_stream_data: Callable[[], None] = lambda: None  # called in the thread that has read it, ahead of `take`
         # Each watch holds a thread for minutes. Under trio's default limiter, they would use up the threads that the
         # agent needs to program the node.
         self._threads = trio.CapacityLimiter(math.inf)
@@ -150,9 +151,15 @@ class Api:
         """
         response = await self._in_thread(lambda: self._send("GET", path, query, read_timeout=patience))
         chunks, partial = response.stream(None), b""
+
+        def read() -> bytes:
+            chunk = next(chunks, b"")
+            self.on_stream_data()
+            return chunk
+
         try:
             take([])
-            while chunk := await self._in_thread(lambda: next(chunks, b"")):
+            while chunk := await self._in_thread(read):
                 *lines, partial = (partial + chunk).split(b"\n")
                 take(lines)
         except BaseException:
