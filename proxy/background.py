@@ -33,7 +33,7 @@ class BackgroundPause:
         self._event_expected_by = -math.inf
 
     def expect_event(self) -> None:
-        """Hold threads back for a moment, so that `begin` does not have to wait for them. Any thread may call this.
+        """Hold the work back for a moment, so that it does not delay `begin`. Any thread may call this.
 
         No pass need follow. A stream of calls counts only once in a while, so that it cannot stop the work.
         """
@@ -55,7 +55,7 @@ class BackgroundPause:
 
     async def wait(self) -> None:
         """Other tasks get a turn even if there is no pause."""
-        await trio.lowlevel.checkpoint()
+        await trio.sleep(self._until_expected_event())
         if pause := self._pause:
             with trio.move_on_at(pause.deadline):
                 await pause.ended.wait()
@@ -66,6 +66,9 @@ class BackgroundPause:
         Even the shortest sleep gives up the core. Otherwise a thread that waits there for the GIL would keep missing
         it, since a listing releases it only during system calls.
         """
-        time.sleep(max(0, self._event_expected_by - time.monotonic()))
+        time.sleep(self._until_expected_event())
         if pause := self._pause:
             pause.ended_for_threads.wait(pause.deadline_for_threads - time.monotonic())
+
+    def _until_expected_event(self) -> float:
+        return max(0, self._event_expected_by - time.monotonic())

@@ -17,6 +17,7 @@ A proxy is in one of these states:
 
 import itertools
 import math
+import random
 from contextlib import nullcontext
 
 import trio
@@ -50,6 +51,9 @@ from proxy.tunnels.deadlines import Deadlines
 from proxy.tunnels.tunnel import ClientTunnel, Tunnels
 
 _HOUSEKEEPING_INTERVAL = 1.0
+# Pods that start together keep house in groups. All at once would stall the event loop, and one by one
+# would keep waking it.
+_HOUSEKEEPING_GROUPS = 10
 _ROUNDS_PER_DEADLINE_SWEEP = 5
 _PULL_TIME = 10.0
 
@@ -237,8 +241,8 @@ class PodProxy:
     async def _housekeep(self, scope: trio.CancelScope) -> None:
         deadlines = Deadlines()
         with scope:
+            await trio.sleep(_HOUSEKEEPING_INTERVAL * random.randint(1, _HOUSEKEEPING_GROUPS) / _HOUSEKEEPING_GROUPS)
             for round_number in itertools.count():
-                await trio.sleep(_HOUSEKEEPING_INTERVAL)
                 self._outbound.pool.prune(self._is_worth_keeping)
                 self._cut_untrusted()
                 if self.draining:
@@ -253,6 +257,7 @@ class PodProxy:
                         budget.ran_short = False
                 if round_number % _ROUNDS_PER_DEADLINE_SWEEP == 0:
                     deadlines.sweep(self.tunnels.live)
+                await trio.sleep(_HOUSEKEEPING_INTERVAL)
 
     def _is_worth_keeping(self, tunnel: ClientTunnel) -> bool:
         """Whether a new connection could still use this idle tunnel."""

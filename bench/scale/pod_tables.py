@@ -23,7 +23,7 @@ from bench.scale.trials import pod_events, spread, until_commit
 from watchword.lab.isolation import leave_the_machine
 
 CLUSTER_PODS, LOCAL_PODS, PEERS_OF_EACH = 10_000, 250, 20
-_PORT, _DENIED_PORT, _EVENTS, _FLOW_SECONDS = 7, 9, 200, 3600
+_PORT, _DENIED_PORT, _EVENTS, _FLOW_SECONDS = 7, 9, 1000, 3600
 _ALL_PODS: list[Json] = [{"namespaces": {}}]
 _ALLOW = {"action": "Allow", "ports": [{"portNumber": {"protocol": "UDP", "port": _PORT}}]}
 _DENY = {"action": "Deny", "ports": [{"portNumber": {"protocol": "UDP", "port": _DENIED_PORT}}]}
