@@ -15,6 +15,7 @@ _BIND, _COPY_PACKET = b"\x01", 2
 _OUTGOING_HOOKS = (3, 4)  # output and postrouting
 _PACKET_HEADER, _MARK, _TIMESTAMP, _PAYLOAD, _PREFIX, _LINK_HEADER = 1, 2, 3, 9, 10, 16
 _SOL_NETLINK, _NO_ENOBUFS = 270, 5
+_SO_MEMINFO, _MEMINFO_DROPS = 55, struct.Struct("=32xI")
 
 
 class LoggedPacket(NamedTuple):
@@ -89,6 +90,12 @@ class PacketLog:
                         LoggedPacket(outgoing, found.get(_PAYLOAD, b""), prefix, timestamp, mark, link_header)
                     )
         return packets
+
+    def count_lost(self) -> int:
+        """How many packets have overflowed the buffer so far."""
+        return int(
+            _MEMINFO_DROPS.unpack(self.socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _MEMINFO_DROPS.size))[0]
+        )
 
     def is_empty(self) -> bool:
         return not self._poll.poll(0)

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import NoReturn
 
+import structlog
 import trio
 
 from kernel.inet import address_from, text_of
@@ -33,13 +34,20 @@ from proxy.unproxied.table_log import log_pod_table_packet
 # A packet that is longer than a jumbo frame could not be sent again anyway.
 _COPIED_BYTES, _BUFFER_BYTES, _PACKETS_PER_TURN = 9216, 1 << 19, 4
 _RETRY_INTERVAL, _HAND_OVER_ALLOWANCE = 0.1, 1.0
+_LOSS_REPORT_INTERVAL = 10.0
+
+log = structlog.get_logger()
 
 
 async def answer_packets(context: NodeContext, table: PodTable, may_grow: Callable[[], bool]) -> NoReturn:
     """Answer one pod table's packets until cancelled. `may_grow` is asked before each first contact."""
     with closing(await _open_log(table)) as packets:
+        reported, next_report = 0, 0.0
         while True:
             await trio.lowlevel.wait_readable(packets)
+            if trio.current_time() >= next_report and (lost := packets.count_lost()) != reported:
+                _log_loss(table, lost - reported)
+                reported, next_report = lost, trio.current_time() + _LOSS_REPORT_INTERVAL
             for packet in packets.read(_PACKETS_PER_TURN):
                 # It may be truncated or from the pod's own rule, or its route or link may have gone.
                 with suppress(struct.error, ValueError, OSError):
@@ -48,6 +56,16 @@ async def answer_packets(context: NodeContext, table: PodTable, may_grow: Callab
                         log_pod_table_packet(context, table.sandbox, packet, LogReason(reason), Direction(direction))
                     elif may_grow():
                         await _meet(context, table, packet, Direction(direction), resend=not why_not_resent)
+
+
+def _log_loss(table: PodTable, count: int) -> None:
+    log.warning(
+        "pod table packets lost",
+        pod=str(table.sandbox.pod.ref) if table.sandbox.pod else None,
+        packets=count,
+        reason="they came faster than the agent read them",
+        outcome="first packets to new peers were dropped, or flows were not logged",
+    )
 
 
 async def _open_log(table: PodTable) -> PacketLog:

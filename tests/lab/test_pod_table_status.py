@@ -1,4 +1,4 @@
-"""What `status` says of pod tables."""
+"""What `status` and the log say of pod tables."""
 
 from contextlib import closing
 from ipaddress import ip_address
@@ -11,6 +11,7 @@ from tests import manifests as m
 from tests.lab.other_agents import start_patched_agent
 from tests.lab.pod_tables import ONLY_SERVER, STRANGER, shop
 from tests.lab.site import CLIENT, SERVER, eventually, is_cut, two_pods, udp
+from tests.lab.test_repair import agents_frozen
 from tests.lab.test_status import cases, status
 from tests.lab.wiring import condition, namespace_of
 
@@ -87,3 +88,17 @@ def test_status_says_when_flows_cannot_be_reviewed_or_the_peer_limit_blocks_a_po
     fault.unlink()
     eventually(lambda: "may stay open" not in impairments())
     assert is_cut(ends[0])
+
+
+def test_first_packets_that_overflow_the_agents_queue_are_counted_in_the_log(site):
+    site.apply(*shop(), ONLY_SERVER)
+    assert site.works()
+    assert not site.logs("pod table packets lost")
+
+    scanner = udp(site, CLIENT)
+    with agents_frozen(site, "node-a"):
+        for _ in range(1500):
+            scanner.sendto(bytes(1000), ("10.244.2.50", 9))
+    [line] = eventually(lambda: site.logs("pod table packets lost", pod=CLIENT))
+    assert 0 < line["packets"] < 1500
+    assert site.works()

@@ -1,6 +1,7 @@
 """What a node's pod tables make of events. The kernel is left out: tests/lab shows what the tables do."""
 
 import os
+import threading
 import time
 from contextlib import ExitStack, closing
 from ipaddress import ip_address
@@ -17,6 +18,7 @@ from policy.addresses import AddressSet
 from policy.events import Change
 from policy.frontend_decision import Dialled
 from policy.nftables.node_facts import NodeFacts
+from policy.nftables.pod_layout import PodConnection
 from policy.nftables.set_membership import ElementChanges
 from policy.ports import Protocol
 from proxy.node_context import NodeContext
@@ -190,6 +192,20 @@ async def test_a_table_whose_elements_are_refused_is_written_whole(here, monkeyp
     assert here.table.compiler not in (None, before)
 
 
+async def test_a_connection_that_cannot_be_blocked_is_reported_until_it_is(here, monkeypatch):
+    await here.is_reviewed_after(ONLY_DB)
+    with monkeypatch.context() as patch:
+        patch.setattr(table, "run_in_namespace", AsyncMock(side_effect=nftables.NftablesError("refused")))
+        await here.table.block({PodConnection(ip_address(READY), 80, 40_000): Mock()})
+        assert here.table.is_damaged()
+        await here.update()
+        assert list(here.tables.failures.values()) == ["refused"]
+    monkeypatch.setattr(reviewer, "ended_among", AsyncMock(return_value=set()))
+    await here.update()
+    assert not here.tables.failures
+    assert any(f"{READY} . 80 . 40000" in each.elements for each in here.table.compiler.layout.listed.values())
+
+
 async def test_a_table_that_is_in_use_holds_up_no_other_and_gets_its_change_afterwards(here, nursery):
     def compute(compiler):
         computed.append(compiler)
@@ -247,6 +263,19 @@ def test_each_of_many_writes_is_sent_once_and_each_refusal_is_reported(monkeypat
         refused = element_writes.write_elements([(Writer(number), ElementChanges()) for number in range(250)])
         assert (sorted(sent), refused) == (list(range(250)), {number for number in range(250) if number % 3 != 2})
         assert element_writes._refused(sent) == set()  # every answer has been read
+
+
+@pytest.mark.skipif(element_writes._MAX_THREADS < 2, reason="needs two cores")
+def test_writer_threads_share_no_core():
+    def send(transaction):
+        if threading.get_ident() not in cores:
+            cores[threading.get_ident()] = os.sched_getaffinity(0)
+            all_started.wait(15)
+
+    cores, all_started, own = {}, threading.Barrier(element_writes._MAX_THREADS), os.sched_getaffinity(0)
+    element_writes.write_elements([(Mock(send=send, fileno=NO_SOCKET.fileno), ElementChanges())] * 250)
+    assert sorted(core for share in cores.values() for core in share) == sorted(own)
+    assert os.sched_getaffinity(0) == own
 
 
 @pytest.mark.parametrize(("first_takes", "starts"), [(0.01, [0, 0.01, 0.02, 0.03]), (60, [0, 0.1, 0.11, 0.12])])
