@@ -12,7 +12,7 @@ def trim() -> None:
         _libc.malloc_trim(0)
 
 
-def share_between_threads() -> None:
-    """Keep glibc from giving each thread a heap of its own, which `trim` could not shrink. Call it early."""
+def use_one_arena() -> None:
+    """Make all threads share one heap, since `trim` cannot shrink the others. Call it before any thread starts."""
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_ARENA_MAX, 1)

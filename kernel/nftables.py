@@ -40,7 +40,7 @@ _CHAIN_NAME, _CHAIN_FLAGS, _SET_FLAGS, _GENERATION = 3, 10, 3, 1
 _ANONYMOUS_CHAIN, _ANONYMOUS_SET, _MAP = 0x4, 0x1, 0x8 | 0x40
 _FAMILIES = {"inet": 1, "ip": 2, "arp": 3, "netdev": 5, "bridge": 7, "ip6": 10}
 FAMILY_NAMES = {number: name for name, number in _FAMILIES.items()}
-_ELEMENTS_AT_ONCE = 1800  # of up to 36 bytes, in an attribute of up to 64 KiB
+_ELEMENTS_AT_ONCE = 1200  # of up to 52 bytes, in an attribute of up to 64 KiB
 MAX_CHANGED_ELEMENTS = 1000  # this many fit the default send buffer, even if each is in another set
 _DUMP_ATTEMPTS = 10  # a pod can change its own rules without end, and must not hold a thread that long
 _MESSAGE_HEADER = struct.Struct("=IHH8x")

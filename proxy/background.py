@@ -35,7 +35,7 @@ class BackgroundPause:
     def expect_event(self) -> None:
         """Hold the work back for a moment, so that it does not delay `begin`. Any thread may call this.
 
-        No pass need follow. A stream of calls counts only once in a while, so that it cannot stop the work.
+        No pass need follow. A call soon after another does nothing, so the work loses at most a tenth of its time.
         """
         now = time.monotonic()
         if now > self._event_expected_by + _MAX_PAUSE:

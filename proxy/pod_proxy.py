@@ -51,9 +51,8 @@ from proxy.tunnels.deadlines import Deadlines
 from proxy.tunnels.tunnel import ClientTunnel, Tunnels
 
 _HOUSEKEEPING_INTERVAL = 1.0
-# Pods that start together keep house in groups. All at once would stall the event loop, and one by one
-# would keep waking it.
-_HOUSEKEEPING_GROUPS = 10
+# The pods' housekeeping is staggered over these slots. One would stall the event loop, and more would wake it often.
+_HOUSEKEEPING_SLOTS = 10
 _ROUNDS_PER_DEADLINE_SWEEP = 5
 _PULL_TIME = 10.0
 
@@ -241,7 +240,7 @@ class PodProxy:
     async def _housekeep(self, scope: trio.CancelScope) -> None:
         deadlines = Deadlines()
         with scope:
-            await trio.sleep(_HOUSEKEEPING_INTERVAL * random.randint(1, _HOUSEKEEPING_GROUPS) / _HOUSEKEEPING_GROUPS)
+            await trio.sleep(_HOUSEKEEPING_INTERVAL * random.randint(1, _HOUSEKEEPING_SLOTS) / _HOUSEKEEPING_SLOTS)
             for round_number in itertools.count():
                 self._outbound.pool.prune(self._is_worth_keeping)
                 self._cut_untrusted()

@@ -19,11 +19,12 @@ from bench.scale.population import Pod
 from bench.scale.report import markdown_table
 from bench.scale.request_rates import ping_pong_ratio, wrk_ratio
 from bench.scale.rig import Rig, running
-from bench.scale.trials import pod_events, spread, until_commit
+from bench.scale.trials import pod_events, spread, until_commits
 from watchword.lab.isolation import leave_the_machine
 
 CLUSTER_PODS, LOCAL_PODS, PEERS_OF_EACH = 10_000, 250, 20
-_PORT, _DENIED_PORT, _EVENTS, _FLOW_SECONDS = 7, 9, 1000, 3600
+_PORT, _DENIED_PORT, _FLOW_SECONDS = 7, 9, 3600
+_ROUNDS, _EVENTS_PER_ROUND, _WATCHED_TABLES = 5, 200, 4
 _ALL_PODS: list[Json] = [{"namespaces": {}}]
 _ALLOW = {"action": "Allow", "ports": [{"portNumber": {"protocol": "UDP", "port": _PORT}}]}
 _DENY = {"action": "Deny", "ports": [{"portNumber": {"protocol": "UDP", "port": _DENIED_PORT}}]}
@@ -56,9 +57,9 @@ def table(result: Json) -> str:
     agent, kernel = (result["memory"][part] / (1 << 20) for part in ("agent", "kernel"))
     rows = [
         ("more memory, MiB: the agent's + the kernel's", f"{agent:.0f} + {kernel:.0f}", "≤ 64"),
-        ("an event for a pod that no table knows: p50 / p99, ms", milliseconds("new_pod"), "≤ 25"),
+        ("an event for a pod that no pod table knows: p50 / p99, ms", milliseconds("new_pod"), "≤ 25"),
         ("the same for a peer of one pod, to that pod's table", milliseconds("rare_peer"), "≤ 25"),
-        ("the same for a peer of all 250, to the last table", milliseconds("common_peer"), "≤ 25"),
+        ("the same for a peer of all 250, to the last tables", milliseconds("common_peer"), "≤ 25"),
         ("added to a pod's first datagram to a new peer: p50 / p99, ms", milliseconds("first_contact"), "≤ 2"),
         ("the same if the pod is new to that peer's table too", milliseconds("mutual_first_contact"), ""),
         ("wrk's requests per second ÷ those with no pod tables: enrolled / not", requests, "≥ 0.9"),
@@ -87,8 +88,10 @@ def _figures() -> Json:
             "first_contact": _first_contacts(on, 2, mutual=False),
             "mutual_first_contact": _first_contacts(on, 3, mutual=True),
             "new_pod": pod_events(on, 2 * LOCAL_PODS),
-            "rare_peer": _peer_events(on, [(peers[0], pod) for pod, peers in peers_of.items()]),
-            "common_peer": _peer_events(on, [(common, _written_last(on, common))] * (_EVENTS // 2)),
+            "rare_peer": spread(
+                [wait for pod, peers in peers_of.items() for wait in _peer_events(on, peers[0], [pod])]
+            ),
+            "common_peer": _common_peer_events(on, common),
         }
         # The second node starts only now. In one kernel, its agent's listeners would slow every transaction above.
         with start() as off:
@@ -139,23 +142,33 @@ def _first_contacts(rig: Rig, distance: int, *, mutual: bool) -> Json:
     return spread([delivery(*pair) - delivery(*pair) for pair in pairs])
 
 
-def _peer_events(rig: Rig, pairs: list[tuple[Pod, Pod]]) -> Json:
-    """Each peer gains and loses a label, until the kernel announces the change in the table of the pod beside it.
+def _peer_events(rig: Rig, peer: Pod, observers: list[Pod], count: int = 2) -> list[float]:
+    """The peer gains and loses a label, each until the kernel has announced the change in every observer's table.
 
     The node table is written before the pods' tables, so this includes it.
     """
-    waits = []
-    for peer, observer in pairs:
-        with closing(Commits(rig.namespaces[observer])) as commits:
-            waits += [until_commit(rig, commits, document, "MODIFIED") for document in _relabelled(peer)]
+    with ExitStack() as stack:
+        commits = [stack.enter_context(closing(Commits(rig.namespaces[pod]))) for pod in observers]
+        return [until_commits(rig, commits, document, "MODIFIED") for document in _relabelled(peer) * (count // 2)]
+
+
+def _common_peer_events(rig: Rig, peer: Pod) -> Json:
+    """Each round begins with a flow from every pod to the peer, which its first event cuts."""
     rig.wait_until_idle()
+    observers, waits = _in_order_of_writing(rig, peer)[-_WATCHED_TABLES:], []
+    for _ in range(_ROUNDS):
+        for pod in rig.population.local:
+            _contact(rig, pod, [peer])
+        rig.wait_until_idle()
+        waits += _peer_events(rig, peer, observers, _EVENTS_PER_ROUND)
+        rig.wait_until_idle()
     return spread(waits)
 
 
-def _written_last(rig: Rig, peer: Pod) -> Pod:
-    """The pod whose table is the last to get an event for a peer of them all.
+def _in_order_of_writing(rig: Rig, peer: Pod) -> list[Pod]:
+    """The pods, in the order in which their tables get an event for a peer of them all.
 
-    Only that one is watched in the timed events, since every listener slows every transaction.
+    Only the last few are watched in the timed events, since every listener slows every transaction.
     """
     with ExitStack() as stack, select.epoll() as announced:
         pods = {}
@@ -169,7 +182,7 @@ def _written_last(rig: Rig, peer: Pod) -> Pod:
         in_order = [pods[descriptor] for descriptor, _ in announced.poll(0)]  # as they became readable
     if len(in_order) != len(pods):
         raise RuntimeError(f"an event for a peer of all {len(pods)} pods changed only {len(in_order)} tables")
-    return in_order[-1]
+    return in_order
 
 
 def _relabelled(peer: Pod) -> tuple[Json, Json]:

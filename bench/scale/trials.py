@@ -59,7 +59,7 @@ def pod_events(rig: Rig, count: int) -> Json:
     """
     pods = [manifests.pod(rig.population.newcomer()) for _ in range(count // 2)]
     with closing(Commits(rig.node)) as commits:
-        return spread([until_commit(rig, commits, pod, event) for event in ("ADDED", "DELETED") for pod in pods])
+        return spread([until_commits(rig, [commits], pod, event) for event in ("ADDED", "DELETED") for pod in pods])
 
 
 def policy_events(rig: Rig, count: int) -> Json:
@@ -72,7 +72,7 @@ def policy_events(rig: Rig, count: int) -> Json:
             spec = {"podSelector": {}, "ingress": [{"from": [peer]}]}
             namespace = pod.workload.namespace.name
             policy = manifests.document("networking.k8s.io/v1", "NetworkPolicy", "new", namespace, spec=spec)
-            waits += [until_commit(rig, commits, policy, event) for event in ("ADDED", "DELETED")]
+            waits += [until_commits(rig, [commits], policy, event) for event in ("ADDED", "DELETED")]
     return spread(waits)
 
 
@@ -143,12 +143,13 @@ def connection_rates(with_policies: Rig, without: Rig, turns: int) -> Json:
     }
 
 
-def until_commit(rig: Rig, commits: Commits, document: Json, event: str) -> float:
+def until_commits(rig: Rig, observers: Sequence[Commits], document: Json, event: str) -> float:
     line = rig.feeder.store([document], event)
-    commits.until_quiet(_EVENT_INTERVAL)
+    for commits in observers:
+        commits.until_quiet(_EVENT_INTERVAL / len(observers))
     began = time.perf_counter()
     rig.feeder.tell(document["kind"], line)
-    return commits.next() - began
+    return max(commits.next() for commits in observers) - began
 
 
 def spread(samples: Sequence[float]) -> Json:

@@ -30,16 +30,16 @@ class CandidateSets:
                 self.by_version.setdefault(members.family.version, []).append((name, members.criterion))
         self._cached: dict[tuple[object, ...], _Candidates] = {}
 
-    def candidates(self, neighbour: Endpoint) -> _Candidates:
-        """The sets that may have an address of the same namespace and IP version as `neighbour`."""
-        version, namespace = neighbour.address.version, neighbour.pod.ref.namespace if neighbour.pod else None
+    def candidates(self, sample: Endpoint) -> _Candidates:
+        """The sets that may have an address of the same namespace and IP version as `sample`."""
+        version, namespace = sample.address.version, sample.pod.ref.namespace if sample.pod else None
         # The labels are part of the key: an endpoint from before its namespace was relabelled has the old ones.
-        key = version, namespace, *neighbour.namespace_labels.items()
+        key = version, namespace, *sample.namespace_labels.items()
         if key not in self._cached:
             if len(self._cached) >= _MAX_CACHED_NAMESPACES:  # namespaces come and go
                 self._cached.clear()
             sets = self.by_version.get(version, ())
-            self._cached[key] = [candidate for candidate in sets if may_match_namespace(candidate[1], neighbour)]
+            self._cached[key] = [candidate for candidate in sets if may_match_namespace(candidate[1], sample)]
         return self._cached[key]
 
     def memberships(self, end: Endpoint) -> Memberships:

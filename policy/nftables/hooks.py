@@ -43,6 +43,7 @@ from policy.nftables.syntax import FAMILIES, NOT_SYN, RESET_RULES, SURELY_NOT_SY
 # compete for the bits of the conntrack mark.
 CUT_LABEL = 119
 _BLOCKED_SECONDS = 5 * 24 * 3600  # as long as conntrack keeps an idle connection
+_MAX_BLOCKED = 100_000  # elements, of which a connection takes two, or four under NAT
 
 # NodeLocal DNSCache turns connection tracking off for its port, so its answers belong to no established flow and have
 # no label. Their questions have passed the pod's egress policy. No TCP connection can be opened through these rules.
@@ -110,7 +111,7 @@ def lay_out(cluster: Cluster, host: NodeFacts, pods: ChainCache) -> Layout:
 
 
 def blocked_set(version: int) -> str:
-    """The set of the cut connections whose sockets the kernel could not destroy. It has both directions of each."""
+    """The set of the cut connections whose sockets the agent could not destroy. It has both directions of each."""
     return f"blocked{version}"
 
 
@@ -119,7 +120,7 @@ def _block(layout: Layout, family: Family) -> str:
 
     Without it, the server's next packet would count as a new flow of its own. A new connection's SYN is not stopped.
     """
-    blocked = layout.lasting_set(blocked_set(family.version), family.connection_type, _BLOCKED_SECONDS)
+    blocked = layout.lasting_set(blocked_set(family.version), family.connection_type, _BLOCKED_SECONDS, _MAX_BLOCKED)
     ends = f"{family.header} saddr . tcp sport . {family.header} daddr . tcp dport"
     return f"ct state new {NOT_SYN} {ends} {blocked} goto cut"
 

@@ -142,10 +142,10 @@ class Layout:
         )
         return f"@{name}"
 
-    def lasting_set(self, name: str, element_type: str, seconds: int) -> str:
+    def lasting_set(self, name: str, element_type: str, seconds: int, size: int) -> str:
         """Add a set that the agent fills outside the layout, and whose elements stay until they expire."""
         self.listed[QualifiedName(self.table, name)] = StaticSet(
-            "set", element_type, {}, f"timeout {seconds}s;", is_lasting=True
+            "set", element_type, {}, f"timeout {seconds}s; size {size};", is_lasting=True
         )
         return f"@{name}"
 

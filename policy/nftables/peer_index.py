@@ -46,7 +46,7 @@ class PeerIndex(Generic[Table]):
                 del self._frontends[peer]
 
     def note_sets(self, table: Table, sets: Mapping[QualifiedName, MemberSet]) -> None:
-        """Record a table's member sets. One that has none is forgotten."""
+        """Record a table's member sets. A table that is closed must record none."""
         if self._sets_of.pop(table, {}).keys() != sets.keys():
             self._all_sets = None
         if sets:

@@ -17,6 +17,7 @@ from policy.nftables.set_membership import ElementChanges
 from policy.nftables.syntax import FAMILIES
 from policy.peers import ServiceEndpoints
 
+# By IP version, the set of the addresses in the pod networks that a table has had its first contact with.
 KNOWN_SETS = {version: QualifiedName(POD_TABLE, known_set(version)) for version in FAMILIES}
 
 
@@ -43,7 +44,7 @@ def changes_for(replacements: Iterable[Replacement]) -> ElementChanges:
 class AddressElements(NamedTuple):
     """The elements that one address has in a pod table, if the table has their sets."""
 
-    known: Element  # for an address in the pod networks, to say that the table has met it
+    known: Element  # in one of KNOWN_SETS
     members: list[Element]
 
 

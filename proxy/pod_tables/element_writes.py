@@ -1,6 +1,6 @@
 """Changing the elements of many pod tables' sets, on several cores.
 
-An event for a peer of every pod takes a transaction in each table. Each costs the kernel about 50 µs, and those of
+An event for a peer of every pod takes a transaction in each table. Each costs the kernel about 40 µs, and those of
 different network namespaces can run side by side.
 """
 
@@ -16,19 +16,19 @@ from policy.nftables.layout import unqualified
 from policy.nftables.pod_layout import POD_TABLE
 from policy.nftables.set_membership import ElementChanges
 
-# More threads would only queue for the GIL, and for fewer writes a thread costs more than it saves.
 _CORES = sorted(os.sched_getaffinity(0))
+# More threads would only queue for the GIL, and for fewer writes a thread costs more than it saves.
 _MAX_THREADS, _MIN_WRITES_PER_THREAD = min(len(_CORES), 4), 16
-_shares = [_CORES[first::_MAX_THREADS] for first in range(_MAX_THREADS)]
+_free_core_groups = [_CORES[first::_MAX_THREADS] for first in range(_MAX_THREADS)]
 
 
-def _take_own_cores() -> None:
+def _pin_to_core_group() -> None:
     """Keep this thread off the other writers' cores. The kernel may otherwise leave them all on one core."""
     with suppress(OSError):  # the container has lost those cores meanwhile
-        os.sched_setaffinity(0, _shares.pop())
+        os.sched_setaffinity(0, _free_core_groups.pop())
 
 
-_writers = ThreadPoolExecutor(_MAX_THREADS, initializer=_take_own_cores)
+_writers = ThreadPoolExecutor(_MAX_THREADS, initializer=_pin_to_core_group)
 
 
 def write_elements(writes: Sequence[tuple[ElementWriter, ElementChanges]]) -> set[ElementWriter]:

@@ -80,10 +80,10 @@ def _list_flows(sandbox: Sandbox, pause: BackgroundPause) -> list[PodFlow]:
     """Call it inside the pod."""
     own = local_addresses().keys()
     with closing(Conntrack(pause.block)) as conntrack:
-        entries = list(filter(_is_open, conntrack.entries()))
+        entries = list(conntrack.entries())
         pause.block()
-        flows = [flow for entry in entries if (flow := _flow_of(entry, sandbox.addresses, own))]
-        flows += _older_connections(sandbox, conntrack, entries, own)
+        flows = [flow for entry in filter(_is_open, entries) if (flow := _flow_of(entry, sandbox.addresses, own))]
+        flows += _connections_by_socket(sandbox, conntrack, entries, own)
     return list(map(_with_hbone_owner, flows))
 
 
@@ -112,13 +112,15 @@ def _flow_of(entry: ConntrackEntry, addresses: Container[Address], own: Containe
     return PodFlow(Direction.EGRESS, entry.protocol, ends, entry, is_tunnel)
 
 
-def _older_connections(
+def _connections_by_socket(
     sandbox: Sandbox, conntrack: Conntrack, entries: list[ConntrackEntry], own: Container[Address]
 ) -> Iterator[PodFlow]:
-    """The application's TCP connections whose SYN neither the pod table nor capture has seen."""
-    by_ends = {
-        ends: entry for entry in entries if entry.tcp_state is not None for ends in (entry.original, entry.reply)
-    }
+    """The application's TCP connections that conntrack takes for closed, or whose SYN no table has seen."""
+    by_ends: dict[FourTuple, ConntrackEntry] = {}
+    closed: dict[FourTuple, ConntrackEntry] = {}
+    for each in entries:
+        if each.tcp_state is not None:
+            (by_ends if _is_open(each) else closed).update(dict.fromkeys((each.original, each.reply), each))
 
     def is_older(sock: TcpSocket) -> bool:
         if not belongs_to_application(sock, sandbox.addresses) or sock.ends.destination in own:
@@ -134,9 +136,13 @@ def _older_connections(
         # Most pods have none, which saves the slow search for their listeners.
         found = with_roles(older, sockets, sandbox.addresses, sandbox.namespace.ephemeral_ports()) if older else ()
     for connection in found:
-        direction = Direction.INGRESS if connection.is_server else Direction.EGRESS
-        entry = by_ends.get(connection.socket.ends)
-        yield PodFlow(direction, socket.IPPROTO_TCP, connection.client_to_server, entry, is_tunnel=False)
+        # A closed entry still says which end is the client, which a socket's port only suggests.
+        entry, closed_entry = by_ends.get(connection.socket.ends), closed.get(connection.socket.ends)
+        if closed_entry and not entry and (flow := _flow_of(closed_entry, sandbox.addresses, own)):
+            yield flow
+        else:
+            direction = Direction.INGRESS if connection.is_server else Direction.EGRESS
+            yield PodFlow(direction, socket.IPPROTO_TCP, connection.client_to_server, entry, is_tunnel=False)
 
 
 def _is_open(entry: ConntrackEntry) -> bool:

@@ -90,6 +90,8 @@ class FlowReviewer:
             await self._cut(inputs, flows, reused, audit=False)
             self._current.vacated -= reused
             self._next.vacated -= reused
+        if self._table.blocked:  # `run` may be waiting with no timeout
+            self._next.wanted.set()
 
     async def run(self) -> NoReturn:
         while True:

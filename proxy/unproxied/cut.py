@@ -26,8 +26,9 @@ The exceptions:
 - Plaintext between two enrolled pods is cut whatever policy says, if one's capture is not proven (capture/proof.py).
 - So is an enrolled application's own connection on the HBONE port, once the tables would take it for a link.
 - An agent that only observes (`NodeContext.observing`) cuts nothing here for policy's sake.
-- On a kernel that cannot destroy sockets, an application learns of the cut only when it next sends. The
-  connection is also put in the table's `blocked_set`, since the label lasts no longer than the conntrack entry.
+- Some kernels cannot destroy sockets, and some sockets cannot be found, as under Kata or behind a pod's own NAT. The
+  application then learns of the cut only when it next sends. The connection is also put in the table's `blocked_set`,
+  since the label lasts no longer than the conntrack entry.
 """
 
 import weakref
@@ -131,11 +132,10 @@ class FlowCutter:
         batch = CutBatch(self._context, sandboxes, self._conntrack, node_addresses, scope.unproven)
         for entry in entries:
             if entry.original.source in scope.vacated or entry.reply.source in scope.vacated:
-                batch.destroy_sockets(entry)
-                self._conntrack.delete(entry)
+                batch.end(entry)
             else:
                 batch.review(entry)
-        batch.block_undestroyed()
+        batch.finish()
 
     def end_flows(self, sandboxes: Collection[Sandbox], vacated: set[Address]) -> None:
         """End all the flows of these addresses, and decide no other."""
@@ -147,4 +147,4 @@ class FlowCutter:
         """Cut the denied connections that conntrack never saw."""
         batch = CutBatch(self._context, sandboxes, self._conntrack, local_addresses())
         batch.review_untracked()
-        batch.block_undestroyed()
+        batch.finish()

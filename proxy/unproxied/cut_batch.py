@@ -1,9 +1,11 @@
 """Deciding some open flows again, and cutting the denied ones. cut.py has the rules, and says which flows."""
 
+import errno
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable
 
+import structlog
 from msgspec.structs import replace
 
 from kernel import nftables
@@ -29,9 +31,11 @@ from proxy.node_context import NodeContext
 from proxy.sandbox import Sandbox
 from proxy.unproxied.sockets import local_ends, namespaces_by_address, open_sockets, read_sockets, socket_marks
 
+log = structlog.get_logger()
+
 
 class CutBatch:
-    """Decides some flows again. It caches what it looks up, so it must not outlive a change in the cluster."""
+    """Decides some flows again. It caches what it looks up, so `finish` it before the cluster changes."""
 
     def __init__(
         self,
@@ -47,7 +51,8 @@ class CutBatch:
         self._conntrack = conntrack
         self._sandboxes = sandboxes
         self._endpoint = functools.cache(context.cluster.endpoint)
-        self._undestroyed: set[FourTuple] = set()
+        self._to_block: set[FourTuple] = set()
+        self._to_delete: list[ConntrackEntry] = []
         self._allowed: set[object] = set()  # each look-up is a flow of its own, so most UDP flows are alike
         self._allowed_closed: set[object] = set()  # and so are most of the connections that have closed
 
@@ -64,8 +69,41 @@ class CutBatch:
             return  # a node may always reach its own pods
         flow = Flow.new(source, destination, PROTOCOLS_BY_NUMBER.get(entry.protocol), entry.reply.source_port)
         flow = self._context.cluster.with_learnt_names(flow, is_open=True)
-        if looks_closed and not self._may_be_open_and_denied(entry, flow):
-            return
+        (self._review_closed if looks_closed else self._review_live)(entry, flow)
+
+    def end(self, entry: ConntrackEntry) -> None:
+        """End a tracked flow whatever policy says."""
+        self._destroy_sockets(entry)
+        self._to_delete.append(entry)
+
+    def finish(self) -> None:
+        """Block the connections that may still have a socket, and only then delete the entries that they depend on."""
+        elements = defaultdict(list)
+        for ends in {*self._to_block, *map(FourTuple.reversed, self._to_block)}:
+            elements[blocked_set(ends.source.version)].append(" . ".join(map(str, ends)))
+        for name, texts in elements.items():
+            try:
+                nftables.fill(TABLE, {name: texts})
+            except OSError as error:
+                if error.errno != errno.ENFILE:  # a full set must not fail every sweep for days
+                    raise
+                log.error("connections not blocked", reason=f"set {name} is full", outcome="a cut may not last")
+        for entry in self._to_delete:
+            self._conntrack.delete(entry)
+
+    def _review_closed(self, entry: ConntrackEntry, flow: Flow) -> None:
+        """Conntrack believes a reset that never reaches the socket, and goes on passing the connection's packets."""
+        may_be_link, may_bypass = flow.port == HBONE_PORT, flow.mtls and self._has_unproven_end(flow)
+        if not (may_be_link or may_bypass or self._denial(flow.in_plaintext())):
+            self._allowed_closed.add(entry.without_client_port())
+        elif any(sockets.find(ends) for sockets, ends in local_ends(entry, self._namespaces)):
+            self._review_live(entry, flow)
+        elif entry.tcp_state == TcpState.CLOSED and not may_be_link and (may_bypass or self._denial(flow)):
+            # It may have a socket that cannot be found. A label would not do, as it would also refuse the next SYN.
+            self._to_block.update((entry.original, entry.reply))
+            self._to_delete.append(entry)
+
+    def _review_live(self, entry: ConntrackEntry, flow: Flow) -> None:
         if self._is_hbone_link(entry, flow):
             self._review_hbone_link(entry, flow)
         elif is_link(self._context.cluster, flow):
@@ -76,13 +114,6 @@ class CutBatch:
             self._cut_bypass(entry, flow)
         else:
             self._review_open_flow(entry, flow)
-
-    def _may_be_open_and_denied(self, entry: ConntrackEntry, flow: Flow) -> bool:
-        """Conntrack believes a reset that never reaches the socket, and goes on passing the connection's packets."""
-        if not self._denial(flow.in_plaintext()):
-            self._allowed_closed.add(entry.without_client_port())
-            return False
-        return any(sockets.find(ends) for sockets, ends in local_ends(entry, self._namespaces))
 
     def _review_open_flow(self, entry: ConntrackEntry, flow: Flow) -> None:
         already_cut = entry.has_label(CUT_LABEL)
@@ -95,7 +126,7 @@ class CutBatch:
         if already_cut and not denial:
             self._conntrack.delete(entry)  # or a UDP sender that keeps its port would stay cut for ever
         elif denial and already_cut:
-            self.destroy_sockets(entry)  # so that one which is left gets blocked, even if that has failed before
+            self._destroy_sockets(entry)  # so that one which is left gets blocked, even if that has failed before
         elif denial:
             had_socket = self._cut(entry)  # for each local end of a TCP connection, and so empty for other flows
             already_closed = bool(had_socket) and not any(had_socket)
@@ -109,11 +140,13 @@ class CutBatch:
         if entry.has_label(CUT_LABEL) or self._denial(flow):
             self._conntrack.delete(entry)
             # The handshake may have completed since the entry was listed.
-            self.destroy_sockets(entry, spared=SocketStatus.SYN_SENT)
+            self._destroy_sockets(entry, spared=SocketStatus.SYN_SENT)
 
     def _bypasses_capture(self, entry: ConntrackEntry, flow: Flow) -> bool:
-        has_unproven_end = not self._unproven.isdisjoint((flow.source.address, flow.destination.address))
-        return has_unproven_end and not self._is_tunnel(entry)
+        return self._has_unproven_end(flow) and not self._is_tunnel(entry)
+
+    def _has_unproven_end(self, flow: Flow) -> bool:
+        return not self._unproven.isdisjoint((flow.source.address, flow.destination.address))
 
     def _cut_bypass(self, entry: ConntrackEntry, flow: Flow) -> None:
         if not entry.has_label(CUT_LABEL):
@@ -180,7 +213,7 @@ class CutBatch:
                         if denial:
                             denial.log(found.client_to_server.source_port, "cut")
                             if not sockets.try_destroy(found.socket):
-                                self._undestroyed.add(ends)
+                                self._to_block.add(ends)
 
     def _is_held(self, ends: FourTuple) -> bool:
         """Whether a local socket's SYN was held. The proxy has then decided it, and the node may never see it."""
@@ -209,18 +242,20 @@ class CutBatch:
         return None
 
     def _cut(self, entry: ConntrackEntry) -> set[bool]:
-        """Reset both applications and block the flow. Returns the same as `destroy_sockets`.
+        """Reset both applications and block the flow. Returns the same as `_destroy_sockets`.
 
         The socket must go before the label is set. The table answers a labelled packet with a reset to its sender
         alone, so a local application that sent in between would lose its socket, and nothing would reset the far one.
         """
-        had_socket = self.destroy_sockets(entry)
+        had_socket = self._destroy_sockets(entry)
         self._conntrack.label_or_delete(entry, CUT_LABEL)
         if entry.tcp_state == TcpState.SYN_RECEIVED:  # the handshake may have completed meanwhile
-            had_socket |= self.destroy_sockets(entry)
+            had_socket |= self._destroy_sockets(entry)
+        elif entry.tcp_state is not None and not any(had_socket):  # it may have one that cannot be found
+            self._to_block.update((entry.original, entry.reply))
         return had_socket
 
-    def destroy_sockets(self, entry: ConntrackEntry, spared: SocketStatus | None = None) -> set[bool]:
+    def _destroy_sockets(self, entry: ConntrackEntry, spared: SocketStatus | None = None) -> set[bool]:
         """Destroy a TCP connection's sockets in local pods, apart from any in the state `spared`.
 
         Returns whether each local end still had a socket. So {False} means that the connection had already closed,
@@ -231,16 +266,8 @@ class CutBatch:
             found = sockets.find(ends)
             had_socket.add(found is not None)
             if found and found.state != spared and not sockets.try_destroy(found):
-                self._undestroyed.update((entry.original, entry.reply))
+                self._to_block.update((entry.original, entry.reply))
         return had_socket
-
-    def block_undestroyed(self) -> None:
-        """Have the table block the connections whose sockets the kernel could not destroy."""
-        elements = defaultdict(list)
-        for ends in {*self._undestroyed, *map(FourTuple.reversed, self._undestroyed)}:
-            elements[blocked_set(ends.source.version)].append(" . ".join(map(str, ends)))
-        if elements:
-            nftables.fill(TABLE, elements)
 
     def _is_tunnel(self, entry: ConntrackEntry) -> bool:
         return Mark.PROXY in socket_marks(entry, self._namespaces)

@@ -1,6 +1,7 @@
 """Each test runs one function of this file in a network namespace of its own, with each version of libnftables."""
 
 import ctypes
+import errno
 import os
 import select
 import struct
@@ -52,6 +53,16 @@ def a_transaction_of_several_buffers_arrives_whole_and_its_sets_are_found_again(
     nftables.run(f"delete element inet own {names[-1]} {{ 192.0.2.1 }}")
 
 
+def a_set_takes_many_of_the_longest_elements_until_it_is_full():
+    key = "ipv6_addr . inet_service . ipv6_addr . inet_service"
+    nftables.run(f"table inet own {{ set ends {{ type {key}; timeout 1h; size 3000; }}; }}")
+    *fitting, excess = (f"2001:db8::1 . {port} . 2001:db8::2 . 80" for port in range(3001))
+    nftables.fill("inet own", {"ends": fitting})
+    with pytest.raises(OSError, match="could not be filled") as refusal:
+        nftables.fill("inet own", {"ends": [excess]})
+    assert refusal.value.errno == errno.ENFILE
+
+
 def elements_change_together_or_not_at_all():
     names = [f"ports6_{number:024}" for number in range(nftables.MAX_CHANGED_ELEMENTS)]
     nftables.run("add table inet own")
@@ -77,11 +88,11 @@ def elements_change_together_or_not_at_all():
         writer.change({first: ["2001:db8::2 . 17 . 53"]}, {})
         assert contents() == [[], changed[1]]
 
-        writer.send({first: ["2001:db8::9 . 6 . 1"]}, {})
+        writer.send(nftables.encode_change("inet own", {first: ["2001:db8::9 . 6 . 1"]}, {}))
         assert select.select([writer], [], [], 0)[0]
         with pytest.raises(NftablesError, match="No such file"):
             writer.check()
-        writer.send({last: ["2001:db8::1 . 6 . 80"]}, {})
+        writer.send(nftables.encode_change("inet own", {last: ["2001:db8::1 . 6 . 80"]}, {}))
         assert not select.select([writer], [], [], 0)[0]
         assert contents() == [[], []]
 
@@ -141,6 +152,7 @@ def a_listing_gives_up_on_rules_that_never_stop_changing():
         a_refusal_points_at_its_cause_and_applies_nothing,
         a_transaction_of_several_buffers_arrives_whole_and_its_sets_are_found_again,
         elements_change_together_or_not_at_all,
+        a_set_takes_many_of_the_longest_elements_until_it_is_full,
         no_user_data_on_a_set_that_is_used_crashes_the_library,
         a_failure_of_the_filter_is_raised_and_applies_nothing,
         another_user_of_the_library_in_the_process_sees_every_set,

@@ -133,17 +133,13 @@ def test_a_cut_connection_to_a_node_stays_cut_once_conntrack_has_forgotten_it(si
     assert talks(*reversed(spared))
 
 
-@pytest.mark.parametrize("datapath", ["routed", "redirect"])
-def test_a_connection_is_cut_even_if_a_reset_that_its_server_never_got_has_closed_its_entry(new_site, datapath):
-    """A client with NET_RAW can send such a reset, by giving it a short TTL."""
+def close_only_the_entry(site, tracker, client, server):
+    """Send a reset that conntrack in `tracker` sees, but no socket does. With NET_RAW, a short TTL does that."""
 
     def states():
-        with namespace_of(site, "node-b" if datapath == "routed" else SERVER).entered(), closing(Conntrack()) as table:
+        with namespace_of(site, tracker).entered(), closing(Conntrack()) as table:
             return {entry.tcp_state for entry in table.entries() if entry.original.source_port == 4000}
 
-    site = new_site(datapath=datapath)
-    site.apply(*shop())
-    client, server = site.connect(version=4, source_port=4000)
     on_arrival(site, SERVER, "tcp flags & rst == rst drop")
     on_arrival(site, CLIENT, "meta l4proto tcp reject with tcp reset")
     server.sendall(b"hello")
@@ -152,8 +148,49 @@ def test_a_connection_is_cut_even_if_a_reset_that_its_server_never_got_has_close
     assert client.recv(5) == b"hello"
     assert talks(client, server)
 
+
+@pytest.mark.parametrize("datapath", ["routed", "redirect"])
+def test_a_connection_is_cut_even_if_a_reset_that_its_server_never_got_has_closed_its_entry(new_site, datapath):
+    site = new_site(datapath=datapath)
+    site.apply(*shop())
+    client, server = site.connect(version=4, source_port=4000)
+    close_only_the_entry(site, "node-b" if datapath == "routed" else SERVER, client, server)
     site.apply(*shop(), m.network_policy("shop/in", "server", ingress=[]))
     assert is_cut(server)
+
+
+def test_a_client_on_a_servers_port_is_still_taken_for_the_client_once_its_entry_is_closed(new_site):
+    site = new_site(datapath="redirect")
+    site.apply(*shop())
+    client, server = site.connect(version=4, source_port=4000)
+    close_only_the_entry(site, CLIENT, client, server)
+    site.apply(*shop(), m.network_policy("shop/in", "client", ingress=[]))
+    assert talks(client, server)
+    site.apply(*shop(), m.network_policy("shop/out", "client", policyTypes=["Egress"]))
+    assert is_cut(client)
+
+
+@pytest.mark.parametrize("entry", ["closed before the cut", "forgotten after it"])
+def test_a_connection_whose_socket_cannot_be_found_stays_cut(site, entry):
+    """The server's own NAT hides its socket, as Kata or gVisor would."""
+    site.apply(*shop())
+    redirect = "chain arriving { type nat hook prerouting priority dstnat; tcp dport 9000 redirect to 8080; }"
+    nft(namespace_of(site, SERVER), f"table inet own_nat {{ {redirect}; }}")
+    site.listen(SERVER, 8080, 4)
+    with site.socket(CLIENT, 4) as client:
+        client.bind(("", 4000))
+        client.connect((str(site.address(SERVER, 4)), 9000))
+        server = site.accept(SERVER, 8080, 4)
+        assert talks(client, server)
+        if entry == "closed before the cut":
+            close_only_the_entry(site, "node-b", client, server)
+            on_arrival(site, SERVER, "accept")  # so that it can hear of the cut
+        site.apply(*shop(), m.network_policy("shop/in", "server", ingress=[]))
+        if entry == "forgotten after it":
+            forget_flows(site, "node-b")
+        server.sendall(b"the server speaks first")
+        assert is_cut(server)
+        assert not select.select([client], [], [], SILENCE)[0]
 
 
 def test_a_udp_flow_is_cut_even_if_the_server_keeps_talking_and_resumes_when_allowed(site):

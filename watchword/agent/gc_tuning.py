@@ -13,7 +13,7 @@ _SETTLED_THRESHOLD = 3000
 
 def prepare_to_load() -> None:
     """Collect seldom while the cluster loads. That makes little garbage, and each collection walks all that is read."""
-    heap.share_between_threads()
+    heap.use_one_arena()
     sys.setswitchinterval(_SWITCH_INTERVAL)
     gc.set_threshold(100_000)
 

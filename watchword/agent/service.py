@@ -87,7 +87,7 @@ class ClusterAccess(NamedTuple):
     is_bundle_stale: Callable[[], bool] = lambda: False
     publish_claim: Publish | None = None
     flow_reports: Destination | None = None  # by default, a file in the run folder
-    background_pause: BackgroundPause | None = None  # given if the source tells it of the events that are on their way
+    background_pause: BackgroundPause | None = None  # for a source that calls its `expect_event`
 
 
 class Agent:
