@@ -4,6 +4,7 @@ Times are in seconds and sizes in bytes.
 """
 
 import multiprocessing
+import os
 import select
 import socket
 import time
@@ -62,6 +63,7 @@ def table(result: Json) -> str:
         ("the same for a peer of all 250, to the last tables", milliseconds("common_peer"), "≤ 25"),
         ("added to a pod's first datagram to a new peer: p50 / p99, ms", milliseconds("first_contact"), "≤ 2"),
         ("the same if the pod is new to that peer's table too", milliseconds("mutual_first_contact"), ""),
+        ("cores that the hypervisor took away while those were timed", f"{result['stolen_cores']:.3f}", ""),
         ("wrk's requests per second ÷ those with no pod tables: enrolled / not", requests, "≥ 0.9"),
         ("the same for a bare ping-pong in one thread", ping_pong, ""),
     ]
@@ -83,6 +85,7 @@ def _figures() -> Json:
         for pod, peers in peers_of.items():
             _contact(on, pod, [common, *peers])
         on.wait_until_idle()
+        began, stolen_before = time.monotonic(), _stolen_seconds()
         figures = {
             "memory": {"agent": on.memory()["resident"] - agent_before, "kernel": _kernel_memory() - kernel_before},
             "first_contact": _first_contacts(on, 2, mutual=False),
@@ -93,10 +96,12 @@ def _figures() -> Json:
             ),
             "common_peer": _common_peer_events(on, common),
         }
+        stolen = (_stolen_seconds() - stolen_before) / (time.monotonic() - began)
         # The second node starts only now. In one kernel, its agent's listeners would slow every transaction above.
         with start() as off:
             pairs = {"enrolled": on.population.enrolled_pair, "unenrolled": on.population.unenrolled_pair}
             return figures | {
+                "stolen_cores": stolen,
                 "requests": {name: wrk_ratio(on, off, pair) for name, pair in pairs.items()},
                 "ping_pong": {name: ping_pong_ratio(on, off, pair) for name, pair in pairs.items()},
             }
@@ -107,6 +112,11 @@ def _kernel_memory() -> int:
     time.sleep(2)  # for what the kernel frees later
     fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
     return sum(int(fields[name].split()[0]) << 10 for name in ("SUnreclaim", "Percpu", "VmallocUsed"))
+
+
+def _stolen_seconds() -> float:
+    """For how long, in all, a virtual machine's cores have had work and were not run."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
 def _contact(rig: Rig, pod: Pod, peers: list[Pod], port: int = _PORT) -> None:
