@@ -6,15 +6,17 @@ neighbour such as kube-proxy does not wake the listener, and cannot fill its buf
 """
 
 import errno
-import functools
 import select
 import socket
 import struct
 import sys
 from collections.abc import Callable, Collection
+from functools import cache, partial
+from itertools import starmap
 from typing import NamedTuple, Self
 
 from kernel import netlink
+from kernel.netns import NetworkNamespace
 from kernel.nftables import FAMILY_NAMES
 from kernel.socket_filter import attach_filter
 
@@ -33,7 +35,8 @@ _PORT_PREFIX_AT = _PORT_AT + (2 if sys.byteorder == "little" else 0)
 # A datagram holds up to a page of one transaction's messages. Classic BPF has no loops, so the filter repeats its test
 # for this many messages, and keeps a datagram that has more. Older kernels allow only the shorter filters.
 _MESSAGES_PER_FILTER, _MESSAGES_PER_SMALL_FILTER = (80, 40, 20, 1), (20, 1)
-_DATAGRAMS_AT_ONCE = 16
+# A call reads on only once it has found a change. Whatever it then leaves unparsed counts as a change too.
+_DATAGRAMS_AT_ONCE, _MAX_DATAGRAMS_PARSED, _MAX_DATAGRAMS_DISCARDED = 16, 64, 256
 
 # Classic BPF. A load beyond the datagram's end discards it.
 _LOAD_HALF, _LOAD_BYTE, _LOAD_WORD_AT_X, _LOAD_BYTE_AT_X, _LOAD_X, _STORE = 0x28, 0x30, 0x40, 0x50, 0x61, 0x02
@@ -48,13 +51,18 @@ class _Instruction(NamedTuple):
 
 _KEEP, _DISCARD = _Instruction(_RETURN, 0xFFFF_FFFF), _Instruction(_RETURN, 0)
 
+NoticeTest = Callable[[int, bytes], bool]  # takes a message's kind and body
+
+_shared_listeners: dict[int, list["SharedTableListener"]] = {}  # the open ones, by their namespace's inode
+_with_untaken_change: set["SharedTableListener"] = set()
+
 
 def are_notices_waiting() -> bool:
     """Whether any listener of this process has something to `take`. This is one system call, however many there are."""
-    return bool(_all_listeners().poll(0, 1))
+    return bool(_with_untaken_change or _all_listeners().poll(0, 1))
 
 
-@functools.cache
+@cache
 def _all_listeners() -> select.epoll:
     """The kernel removes a socket from this when it is closed."""
     return select.epoll()
@@ -68,7 +76,7 @@ class ChangeListener:
         protocol: int,
         groups: Collection[int],
         filters: list[list[_Instruction]],
-        matters: Callable[[int, bytes], bool],
+        matters: NoticeTest,
     ) -> None:
         """The first of `filters` that the kernel accepts is used. `matters` then tests each message that passes it."""
         self._matters = matters
@@ -110,14 +118,9 @@ class ChangeListener:
             _Instruction(_COPY_TO_X),
         ]
 
-        def matters(kind: int, body: bytes) -> bool:
-            name = netlink.netfilter_attributes(body).get(_TABLE_NAME, b"").rstrip(b"\0").decode(errors="replace")
-            in_tables = kind != _NEW_GENERATION and f"{FAMILY_NAMES.get(body[0])} {name}" in tables
-            return in_tables and chain.encode() in body
-
         counts = _MESSAGES_PER_SMALL_FILTER if small else _MESSAGES_PER_FILTER
         filters = [[_Instruction(_SET_X), *one_message * count, _KEEP] for count in counts]
-        return cls(netlink.NETFILTER, [_NFTABLES_GROUP], filters, matters)
+        return cls(netlink.NETFILTER, [_NFTABLES_GROUP], filters, partial(_changes_tables, tables, chain))
 
     @classmethod
     def of_routing_table(cls, number: int) -> Self:
@@ -145,9 +148,13 @@ class ChangeListener:
 
     def take(self) -> bool:
         """Whether there was a change since the last call. Never waits, and notices that were lost count as one."""
-        changed, parsed = False, 0
-        # Once a change is found, the rest of the queue is discarded unparsed, or the next call would report it again.
-        for _ in range(_DATAGRAMS_AT_ONCE**2):
+        return bool(self.take_each([self._matters]))
+
+    def take_each(self, tests: Collection[NoticeTest]) -> set[NoticeTest]:
+        """Like `take`, with several tests in place of `matters`. Returns those that have found a change."""
+        found: set[NoticeTest] = set()
+        # Once a change is found, the queue is emptied, or the next call would report it again.
+        for number in range(1, _MAX_DATAGRAMS_DISCARDED + 1):
             try:
                 datagram, sender = self._socket.recvfrom(netlink.MAX_DATAGRAM)
             except BlockingIOError:
@@ -155,14 +162,16 @@ class ChangeListener:
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     raise
-                changed = True
-            else:
-                notices = netlink.messages(datagram) if netlink.is_from_kernel(sender) else ()
-                changed = changed or any(self._matters(kind, body) for kind, body in notices)
-                parsed += 1
-                if not changed and parsed == _DATAGRAMS_AT_ONCE:
-                    break
-        return changed
+                found.update(tests)
+                continue
+            if number > _MAX_DATAGRAMS_PARSED:
+                found.update(tests)
+            for test in set(tests) - found if netlink.is_from_kernel(sender) else ():
+                if any(starmap(test, netlink.messages(datagram))):
+                    found.add(test)
+            if not found and number == _DATAGRAMS_AT_ONCE:
+                break
+        return found
 
     def close(self) -> None:
         self._socket.close()
@@ -183,3 +192,50 @@ class ChangeListener:
                 if error.errno != errno.ENOMEM or instructions is filters[-1]:
                     raise
         return None
+
+
+class SharedTableListener:
+    """Like `ChangeListener.of_tables`, for one table. Those of one namespace share a socket, so use them in one thread.
+
+    For each notice, the kernel visits every listening socket on the machine, even those of other namespaces.
+    """
+
+    def __init__(self, namespace: NetworkNamespace, table: str, *, small: bool = False) -> None:
+        """The tables' names must begin with the same four letters. A `small` socket is shared only with small ones."""
+        self._matters = partial(_changes_tables, [table], "")
+        self._inode, self._is_small = namespace.inode, small
+        others = _shared_listeners.get(self._inode, [])
+        if partner := next((other for other in others if small or not other._is_small), None):
+            partner._read()  # so that this one hears of no earlier change
+            self._listener: ChangeListener = partner._listener
+            self._is_small = partner._is_small
+        else:
+            with namespace.entered():
+                self._listener = ChangeListener.of_tables(table, small=small)
+        _shared_listeners[self._inode] = [*others, self]
+
+    def take(self) -> bool:
+        self._read()
+        has_change = self in _with_untaken_change
+        _with_untaken_change.discard(self)
+        return has_change
+
+    def close(self) -> None:
+        _with_untaken_change.discard(self)
+        if others := [other for other in _shared_listeners.pop(self._inode, ()) if other is not self]:
+            _shared_listeners[self._inode] = others
+        if not self._on_same_socket():
+            self._listener.close()
+
+    def _read(self) -> None:
+        sharers = self._on_same_socket()
+        found = self._listener.take_each([each._matters for each in sharers])
+        _with_untaken_change.update(each for each in sharers if each._matters in found)
+
+    def _on_same_socket(self) -> list["SharedTableListener"]:
+        return [each for each in _shared_listeners.get(self._inode, ()) if each._listener is self._listener]
+
+
+def _changes_tables(tables: Collection[str], chain: str, kind: int, body: bytes) -> bool:
+    name = netlink.netfilter_attributes(body).get(_TABLE_NAME, b"").rstrip(b"\0").decode(errors="replace")
+    return kind != _NEW_GENERATION and f"{FAMILY_NAMES.get(body[0])} {name}" in tables and chain.encode() in body

@@ -39,7 +39,7 @@ from kernel.features import Feature, missing_features
 from kernel.inet import FAMILIES, Address, FourTuple, address_from, text_of
 from kernel.netns import NetworkNamespace, OwnNamespace
 from kernel.nflog import PacketLog
-from kernel.notices import ChangeListener
+from kernel.notices import ChangeListener, SharedTableListener
 from kernel.routing import interface_mtu, local_addresses
 from kernel.sockdiag import SocketStatus, TcpSockets, is_server_port
 from policy.addresses import AddressSet
@@ -95,8 +95,8 @@ class Capture:
                 self.syns = stack.enter_context(closing(syns))
                 self.sockets = stack.enter_context(closing(TcpSockets()))
                 self.segment_sizes = {address.version: self._segment_size(address) for address in addresses}
-                self._change_listeners = {
-                    "table": stack.enter_context(closing(ChangeListener.of_tables(TABLE))),
+                self._change_listeners: dict[str, ChangeListener | SharedTableListener] = {
+                    "table": stack.enter_context(closing(SharedTableListener(namespace, TABLE))),
                     "routing": stack.enter_context(closing(ChangeListener.of_routing_table(ROUTING_TABLE))),
                 }
                 if not self._has_tproxy:

@@ -11,7 +11,7 @@ import trio
 
 from kernel import nftables
 from kernel.inet import FAMILIES
-from kernel.notices import ChangeListener
+from kernel.notices import SharedTableListener
 from kernel.routing import LoopbackRoute, local_addresses
 from kernel.sockdiag import TcpSocket
 from policy.nftables.compiler import commands_between, element_commands
@@ -46,7 +46,7 @@ class PodTable:
         with sandbox.namespace.entered():
             self._elements = nftables.ElementWriter(POD_TABLE)
             try:
-                self._notices = ChangeListener.of_tables(POD_TABLE, small=True)
+                self._notices = SharedTableListener(sandbox.namespace, POD_TABLE, small=True)
             except OSError:
                 self._elements.close()
                 raise

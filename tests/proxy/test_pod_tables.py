@@ -5,7 +5,6 @@ import threading
 import time
 from contextlib import ExitStack, closing
 from ipaddress import ip_address
-from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -95,7 +94,7 @@ async def here(monkeypatch, nursery):
     with closing(OwnNamespace()) as namespace:
         here = Node(namespace)
         monkeypatch.setattr(table, "run_in_namespace", do_nothing)
-        monkeypatch.setattr(table, "ChangeListener", SimpleNamespace(of_tables=lambda name, small: NO_SOCKET))
+        monkeypatch.setattr(table, "SharedTableListener", lambda namespace, name, small: NO_SOCKET)
         monkeypatch.setattr(nftables, "ElementWriter", lambda name: NO_SOCKET)
         monkeypatch.setattr(node, "has_table", lambda: False)
         monkeypatch.setattr(node, "answer_packets", do_nothing)
