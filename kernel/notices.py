@@ -35,8 +35,8 @@ _PORT_PREFIX_AT = _PORT_AT + (2 if sys.byteorder == "little" else 0)
 # A datagram holds up to a page of one transaction's messages. Classic BPF has no loops, so the filter repeats its test
 # for this many messages, and keeps a datagram that has more. Older kernels allow only the shorter filters.
 _MESSAGES_PER_FILTER, _MESSAGES_PER_SMALL_FILTER = (80, 40, 20, 1), (20, 1)
-# A call reads on only once it has found a change. Whatever it then leaves unparsed counts as a change too.
-_DATAGRAMS_AT_ONCE, _MAX_DATAGRAMS_PARSED, _MAX_DATAGRAMS_DISCARDED = 16, 64, 256
+# One call parses only so many, and leaves the rest to the next.
+_DATAGRAMS_AT_ONCE, _DATAGRAMS_AFTER_CHANGE, _MAX_DATAGRAMS_DISCARDED = 16, 64, 256
 
 # Classic BPF. A load beyond the datagram's end discards it.
 _LOAD_HALF, _LOAD_BYTE, _LOAD_WORD_AT_X, _LOAD_BYTE_AT_X, _LOAD_X, _STORE = 0x28, 0x30, 0x40, 0x50, 0x61, 0x02
@@ -153,7 +153,7 @@ class ChangeListener:
     def take_each(self, tests: Collection[NoticeTest]) -> set[NoticeTest]:
         """Like `take`, with several tests in place of `matters`. Returns those that have found a change."""
         found: set[NoticeTest] = set()
-        # Once a change is found, the queue is emptied, or the next call would report it again.
+        # Once a change is found, more of the queue is read, or the next call would report it again.
         for number in range(1, _MAX_DATAGRAMS_DISCARDED + 1):
             try:
                 datagram, sender = self._socket.recvfrom(netlink.MAX_DATAGRAM)
@@ -164,12 +164,10 @@ class ChangeListener:
                     raise
                 found.update(tests)
                 continue
-            if number > _MAX_DATAGRAMS_PARSED:
-                found.update(tests)
             for test in set(tests) - found if netlink.is_from_kernel(sender) else ():
                 if any(starmap(test, netlink.messages(datagram))):
                     found.add(test)
-            if not found and number == _DATAGRAMS_AT_ONCE:
+            if len(found) < len(tests) and number >= (_DATAGRAMS_AFTER_CHANGE if found else _DATAGRAMS_AT_ONCE):
                 break
         return found
 

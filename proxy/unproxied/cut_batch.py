@@ -52,7 +52,8 @@ class CutBatch:
         self._sandboxes = sandboxes
         self._endpoint = functools.cache(context.cluster.endpoint)
         self._to_block: set[FourTuple] = set()
-        self._to_delete: list[ConntrackEntry] = []
+        self._to_end: list[ConntrackEntry] = []
+        self._closed_and_denied: list[ConntrackEntry] = []
         self._allowed: set[object] = set()  # each look-up is a flow of its own, so most UDP flows are alike
         self._allowed_closed: set[object] = set()  # and so are most of the connections that have closed
 
@@ -74,34 +75,30 @@ class CutBatch:
     def end(self, entry: ConntrackEntry) -> None:
         """End a tracked flow whatever policy says."""
         self._destroy_sockets(entry)
-        self._to_delete.append(entry)
+        self._to_end.append(entry)
 
     def finish(self) -> None:
         """Block the connections that may still have a socket, and only then delete the entries that they depend on."""
-        elements = defaultdict(list)
-        for ends in {*self._to_block, *map(FourTuple.reversed, self._to_block)}:
-            elements[blocked_set(ends.source.version)].append(" . ".join(map(str, ends)))
-        for name, texts in elements.items():
-            try:
-                nftables.fill(TABLE, {name: texts})
-            except OSError as error:
-                if error.errno != errno.ENFILE:  # a full set must not fail every sweep for days
-                    raise
-                log.error("connections not blocked", reason=f"set {name} is full", outcome="a cut may not last")
-        for entry in self._to_delete:
+        is_blocked = _block(self._to_block)
+        for entry in self._to_end:
             self._conntrack.delete(entry)
+        for entry in self._closed_and_denied:
+            if is_blocked:  # this is better than a label, which would also refuse the client's next SYN
+                self._conntrack.delete(entry)
+            else:
+                self._conntrack.label_or_delete(entry, CUT_LABEL)
 
     def _review_closed(self, entry: ConntrackEntry, flow: Flow) -> None:
         """Conntrack believes a reset that never reaches the socket, and goes on passing the connection's packets."""
-        may_be_link, may_bypass = flow.port == HBONE_PORT, flow.mtls and self._has_unproven_end(flow)
+        may_be_link = is_link(self._context.cluster, flow) or _may_be_federated_link(flow)
+        may_bypass = flow.mtls and self._has_unproven_end(flow)
         if not (may_be_link or may_bypass or self._denial(flow.in_plaintext())):
             self._allowed_closed.add(entry.without_client_port())
         elif any(sockets.find(ends) for sockets, ends in local_ends(entry, self._namespaces)):
             self._review_live(entry, flow)
-        elif entry.tcp_state == TcpState.CLOSED and not may_be_link and (may_bypass or self._denial(flow)):
-            # It may have a socket that cannot be found. A label would not do, as it would also refuse the next SYN.
+        elif entry.tcp_state == TcpState.CLOSED and not may_be_link and self._may_hide_socket(entry):
             self._to_block.update((entry.original, entry.reply))
-            self._to_delete.append(entry)
+            self._closed_and_denied.append(entry)
 
     def _review_live(self, entry: ConntrackEntry, flow: Flow) -> None:
         if self._is_hbone_link(entry, flow):
@@ -126,7 +123,7 @@ class CutBatch:
         if already_cut and not denial:
             self._conntrack.delete(entry)  # or a UDP sender that keeps its port would stay cut for ever
         elif denial and already_cut:
-            self._destroy_sockets(entry)  # so that one which is left gets blocked, even if that has failed before
+            self._block_if_hidden(entry, self._destroy_sockets(entry))  # blocking it may have failed before
         elif denial:
             had_socket = self._cut(entry)  # for each local end of a TCP connection, and so empty for other flows
             already_closed = bool(had_socket) and not any(had_socket)
@@ -157,8 +154,7 @@ class CutBatch:
 
     def _is_hbone_link(self, entry: ConntrackEntry, flow: Flow) -> bool:
         """Whether this is a proxy's HBONE link. Policy applies to the connections inside one, and not to its port."""
-        federated = flow.source.federated or flow.destination.federated
-        if not (federated and (flow.protocol, flow.port) == (Protocol.TCP, HBONE_PORT)):
+        if not _may_be_federated_link(flow):
             return False
         marks = socket_marks(entry, self._namespaces)
         if marks:
@@ -251,9 +247,23 @@ class CutBatch:
         self._conntrack.label_or_delete(entry, CUT_LABEL)
         if entry.tcp_state == TcpState.SYN_RECEIVED:  # the handshake may have completed meanwhile
             had_socket |= self._destroy_sockets(entry)
-        elif entry.tcp_state is not None and not any(had_socket):  # it may have one that cannot be found
-            self._to_block.update((entry.original, entry.reply))
+        self._block_if_hidden(entry, had_socket)
         return had_socket
+
+    def _block_if_hidden(self, entry: ConntrackEntry, had_socket: set[bool]) -> None:
+        """A handshake is left out, since a flood of SYNs would fill the set."""
+        if (
+            entry.tcp_state not in (None, TcpState.SYN_RECEIVED)
+            and not any(had_socket)
+            and self._may_hide_socket(entry)
+        ):
+            self._to_block.update((entry.original, entry.reply))
+
+    def _may_hide_socket(self, entry: ConntrackEntry) -> bool:
+        """Whether it may be open with no socket to be found. A captured pod's is most likely an ended tunnel."""
+        ends = map(self._endpoint, (entry.original.source, entry.reply.source))
+        local = [end.address for end in ends if self._context.is_local(end)]
+        return any(address not in self._context.captured or address in self._unproven for address in local)
 
     def _destroy_sockets(self, entry: ConntrackEntry, spared: SocketStatus | None = None) -> set[bool]:
         """Destroy a TCP connection's sockets in local pods, apart from any in the state `spared`.
@@ -281,3 +291,24 @@ class CutBatch:
     def _service_addresses(self) -> AddressSet:
         cluster = self._context.cluster
         return AddressSet.union([region.addresses for region in cluster.frontends.regions(cluster.node_addresses())])
+
+
+def _may_be_federated_link(flow: Flow) -> bool:
+    federated = flow.source.federated or flow.destination.federated
+    return bool(federated) and (flow.protocol, flow.port) == (Protocol.TCP, HBONE_PORT)
+
+
+def _block(connections: Collection[FourTuple]) -> bool:
+    """Put connections in the table's `blocked_set`. Returns False if one is full, which must not fail every sweep."""
+    elements, has_room = defaultdict[str, list[str]](list), True
+    for ends in connections:
+        elements[blocked_set(ends.source.version)] += (" . ".join(map(str, way)) for way in (ends, ends.reversed()))
+    for name, texts in elements.items():
+        try:
+            nftables.fill(TABLE, {name: texts})
+        except OSError as error:
+            if error.errno != errno.ENFILE:
+                raise
+            log.error("connections not blocked", reason=f"set {name} is full", outcome="a cut may not last")
+            has_room = False
+    return has_room

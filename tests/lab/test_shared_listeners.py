@@ -43,13 +43,15 @@ def test_each_hears_once_of_its_own_table_whoever_reads_the_socket(namespace):
             assert [one.take(), other.take(), other.take()] == [False, True, False]
 
 
-def test_a_change_is_not_lost_behind_a_flood_of_the_other_tables(namespace):
+def test_many_changes_to_one_table_neither_count_for_the_other_nor_hide_its_change(namespace):
     with closing(SharedTableListener(namespace, ONE)) as one, closing(SharedTableListener(namespace, OTHER)) as other:
         nft(namespace, f"add table {ONE}")
-        for start in range(0, 2000, 100):
-            nft(namespace, "; ".join(f"add chain {ONE} chain{number}" for number in range(start, start + 100)))
-        nft(namespace, f"add table {OTHER}")
-        assert [one.take(), other.take(), one.take(), other.take()] == [True, True, False, False]
+        for has_changed in (False, True):
+            for number in range(80):
+                nft(namespace, f"add chain {ONE} chain_{has_changed}_{number}")
+            if has_changed:
+                nft(namespace, f"add table {OTHER}")
+            assert [one.take(), other.take(), one.take(), other.take()] == [True, has_changed, True, False]
 
 
 def test_the_socket_lasts_as_long_as_either_listener(namespace):

@@ -13,6 +13,7 @@ from kernel import nftables
 from kernel.conntrack import ConntrackEntry, TcpState
 from kernel.inet import FourTuple
 from policy.events import Change
+from policy.nftables.hooks import CUT_LABEL
 from proxy.node_context import NodeContext
 from proxy.unproxied import cut, cut_batch
 from proxy.unproxied.cut import CutScope, FlowCutter
@@ -78,3 +79,23 @@ def test_a_vacated_addresss_entry_stays_until_its_connection_is_blocked_or_never
     with capture_logs() as lines:
         assert sweep(errno.ENFILE) == ["delete"]
     assert [line["event"] for line in lines] == ["connections not blocked"]
+
+
+@pytest.mark.parametrize(
+    ("state", "labels", "is_captured", "block_error", "done"),
+    [
+        (TcpState.ESTABLISHED, 0, False, None, ["label", "block"]),
+        (TcpState.ESTABLISHED, 1 << CUT_LABEL, False, None, ["block"]),
+        (TcpState.ESTABLISHED, 0, True, None, ["label"]),
+        (TcpState.SYN_RECEIVED, 0, False, None, ["label"]),
+        (TcpState.CLOSED, 0, False, None, ["block", "delete"]),
+        (TcpState.CLOSED, 0, False, errno.ENFILE, ["label"]),
+        (TcpState.CLOSED, 0, True, None, []),
+        (TcpState.TIME_WAIT, 0, False, None, []),
+    ],
+)
+def test_which_denied_connections_with_no_socket_are_blocked(kernel, state, labels, is_captured, block_error, done):
+    context, kernel.block_error = node_with(m.network_policy("shop/in", "db", ingress=[])), block_error
+    context.captured = frozenset([SERVER] if is_captured else [])
+    FlowCutter(context).cut_among(CutScope({SERVER}), (), (), [entry_in(state)._replace(labels=labels)])
+    assert kernel.done == done
