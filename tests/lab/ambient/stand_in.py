@@ -4,12 +4,14 @@ As ztunnel does, it listens inside each pod, accepts the application's connectio
 only clients of its own trust domain, and ends a pod's connections when the pod is removed. It reuses no link it dials.
 """
 
+import errno
 import select
 import socket
 import ssl
 import tempfile
 import threading
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from h2 import events
@@ -20,7 +22,7 @@ from h2.exceptions import ProtocolError
 from identity.authority import generate_key
 from identity.bundle_text import to_pem
 from identity.spiffe import SpiffeID
-from tests.lab.site import PATIENCE
+from tests.lab.site import PATIENCE, eventually
 
 _MARK, _SO_ORIGINAL_DST = 0x539, 80
 _OUTBOUND_PORT, _PLAINTEXT_PORT, _HBONE_PORT = 15001, 15006, 15008
@@ -50,7 +52,7 @@ class _PodProxy:
         handlers = {_OUTBOUND_PORT: self._outbound, _PLAINTEXT_PORT: self._plaintext, _HBONE_PORT: self._inbound}
         for port, handler in handlers.items():
             listener = self._socket()
-            listener.bind(("", port))
+            eventually(partial(_binds, listener, port), patience=1)
             listener.listen()
             self._start(lambda listener, _, handler=handler: self._accept(listener, handler), listener)
 
@@ -123,6 +125,17 @@ class _PodProxy:
                 link.send_headers((":status", "200"))
                 with application:
                     link.carry(application)
+
+
+def _binds(listener, port):
+    """A link that Watchword has only just accepted does not share its port yet. ztunnel tries again too, after 5 s."""
+    try:
+        listener.bind(("", port))
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return False
+    return True
 
 
 class _Link:
