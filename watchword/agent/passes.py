@@ -101,11 +101,12 @@ class PassRunner:
         # may have changed while no agent was running.
         self._backlog = Change(policies=True)
         self._has_written = False
+        self.has_cut_listed = False  # whether the last pass cut flows itself, which it does until an event comes
         self.stopwatch = Stopwatch()
 
     async def run(self, events: list[Event], *, cut_all_now: bool) -> PassResult:
         """Run a pass. With `cut_all_now`, its sweep leaves no denied flow to the precheck or to a pod table."""
-        self.stopwatch = Stopwatch()
+        self.stopwatch, self.has_cut_listed = Stopwatch(), False
 
         # Index
         change = self._index(events)
@@ -246,6 +247,7 @@ class PassRunner:
             self._precheck.submit(self._backlog)
             self._backlog = prechecked  # so that the next pass has it if this one fails
             if flows:
+                self.has_cut_listed = True
                 await self._sweeper.cut_listed(prechecked, flows, self._is_event_waiting)
         self._backlog = Change()
         await self._sweeper.end_inherited_flows()

@@ -63,6 +63,7 @@ _RETRY_INTERVAL, _POLL_INTERVAL = 1.0, 0.01
 # Events wait during a full pass. So the longer its survey took, the later a quick pass makes the next one due.
 _MIN_SURVEY_DELAY, _MAX_SURVEY_DELAY, _DELAY_PER_SECOND_OF_WORK = 10.0, 30.0, 1000
 # If more events arrive while a pass handles some, a burst has probably begun. The next pass waits this long for it.
+# An event that ends a pass's cutting is no such sign.
 _BURST_PAUSE = 0.01
 
 log = structlog.get_logger()
@@ -250,7 +251,7 @@ class Reconciler:
             if fault or self._proxy.unsettled or self._local_pods.discovery.unsettled or self.learner.failures:
                 self._survey_within(_RETRY_INTERVAL)
             with trio.move_on_at(self._survey_due):
-                if had_events and self._events:
+                if had_events and self._events and not self._runner.has_cut_listed:
                     await trio.sleep(_BURST_PAUSE)
                 await self._pass_requested.wait()
 

@@ -17,7 +17,7 @@ from identity.signer import EmbeddedSigner
 from kernel import nftables
 from kernel.conntrack import Conntrack
 from policy.cluster import Cluster
-from policy.events import Deleted
+from policy.events import Change, Deleted
 from proxy.fairness import NodeBudget, Quotas
 from proxy.links.service import RelayService
 from proxy.node import NodeProxy
@@ -175,6 +175,20 @@ async def test_the_prechecks_flows_are_cut_at_once_unless_an_event_waits_and_the
         await trio.lowlevel.checkpoint()
     await node.reconciler.wait_for_sweeps()
     assert (node.cut, address in node.swept) == ((flows[:1], True) if has_event else (flows, False))
+
+
+async def test_an_event_that_comes_while_a_pass_cuts_flows_is_not_taken_for_a_burst(node, monkeypatch):
+    def submit(number):
+        node.reconciler.submit([manifest_of(m.pod(f"b/new{number}", "there", f"10.244.2.{number}")).object])
+
+    monkeypatch.setattr("watchword.agent.reconciler._BURST_PAUSE", 60)
+    findings = iter([(Change(), ["an entry"])])
+    monkeypatch.setattr(precheck.FlowPrecheck, "take_with_flows", lambda *_, **__: next(findings, (Change(), [])))
+    monkeypatch.setattr(node, "cut_listed", lambda change, listed: trio.from_thread.run_sync(submit, 78))
+    submit(77)
+    with trio.fail_after(15):
+        while "10.244.2.78" not in "".join(node.scripts):  # noqa: ASYNC110
+            await trio.sleep(0.01)
 
 
 async def test_a_quarantine_is_confirmed_only_once_the_pod_tables_have_cut_its_flows(node, monkeypatch):
