@@ -186,7 +186,7 @@ async def test_an_event_that_comes_while_a_pass_cuts_flows_is_not_taken_for_a_bu
     monkeypatch.setattr(precheck.FlowPrecheck, "take_with_flows", lambda *_, **__: next(findings, (Change(), [])))
     monkeypatch.setattr(node, "cut_listed", lambda change, listed: trio.from_thread.run_sync(submit, 78))
     submit(77)
-    with trio.fail_after(15):
+    with trio.fail_after(5):  # after 10 s a survey would end the pause
         while "10.244.2.78" not in "".join(node.scripts):  # noqa: ASYNC110
             await trio.sleep(0.01)
 
