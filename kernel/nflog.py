@@ -93,9 +93,8 @@ class PacketLog:
 
     def count_lost(self) -> int:
         """How many packets have overflowed the buffer so far."""
-        return int(
-            _MEMINFO_DROPS.unpack(self.socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _MEMINFO_DROPS.size))[0]
-        )
+        counters = self.socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _MEMINFO_DROPS.size)
+        return int(_MEMINFO_DROPS.unpack(counters)[0])
 
     def is_empty(self) -> bool:
         return not self._poll.poll(0)

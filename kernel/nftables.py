@@ -129,7 +129,7 @@ class ElementWriter:
         self.check()
 
     def send(self, transaction: bytes) -> None:
-        """Like `change`, but a refusal only makes `fileno` readable. Then call `check`, before any other change."""
+        """Send what `encode_change` has made. A refusal makes `fileno` readable: then call `check` before any more."""
         # The kernel carries out a transaction within the system call. It is asked for no acknowledgement, so any answer
         # is an error.
         if transaction:

@@ -35,8 +35,8 @@ _PORT_PREFIX_AT = _PORT_AT + (2 if sys.byteorder == "little" else 0)
 # A datagram holds up to a page of one transaction's messages. Classic BPF has no loops, so the filter repeats its test
 # for this many messages, and keeps a datagram that has more. Older kernels allow only the shorter filters.
 _MESSAGES_PER_FILTER, _MESSAGES_PER_SMALL_FILTER = (80, 40, 20, 1), (20, 1)
-# One call parses only so many, and leaves the rest to the next.
-_DATAGRAMS_AT_ONCE, _DATAGRAMS_AFTER_CHANGE, _MAX_DATAGRAMS_DISCARDED = 16, 64, 256
+# How many datagrams one call reads while none, some or all of its tests have found a change. The next reads the rest.
+_DATAGRAMS_AT_ONCE, _DATAGRAMS_AFTER_CHANGE, _DATAGRAMS_AFTER_ALL_CHANGED = 16, 64, 256
 
 # Classic BPF. A load beyond the datagram's end discards it.
 _LOAD_HALF, _LOAD_BYTE, _LOAD_WORD_AT_X, _LOAD_BYTE_AT_X, _LOAD_X, _STORE = 0x28, 0x30, 0x40, 0x50, 0x61, 0x02
@@ -151,10 +151,10 @@ class ChangeListener:
         return bool(self.take_each([self._matters]))
 
     def take_each(self, tests: Collection[NoticeTest]) -> set[NoticeTest]:
-        """Like `take`, with several tests in place of `matters`. Returns those that have found a change."""
+        """Like `take`, for several tests of a notice. Returns those that have found a change."""
         found: set[NoticeTest] = set()
         # Once a change is found, more of the queue is read, or the next call would report it again.
-        for number in range(1, _MAX_DATAGRAMS_DISCARDED + 1):
+        for number in range(1, _DATAGRAMS_AFTER_ALL_CHANGED + 1):
             try:
                 datagram, sender = self._socket.recvfrom(netlink.MAX_DATAGRAM)
             except BlockingIOError:

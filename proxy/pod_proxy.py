@@ -51,7 +51,7 @@ from proxy.tunnels.deadlines import Deadlines
 from proxy.tunnels.tunnel import ClientTunnel, Tunnels
 
 _HOUSEKEEPING_INTERVAL = 1.0
-# The pods' housekeeping is staggered over these slots. One would stall the event loop, and more would wake it often.
+# Each pod's housekeeping runs in one of this many slots of the interval, so that not all stall the event loop at once.
 _HOUSEKEEPING_SLOTS = 10
 _ROUNDS_PER_DEADLINE_SWEEP = 5
 _PULL_TIME = 10.0

@@ -32,6 +32,7 @@ Replacement = tuple[tuple[Element, ...], tuple[Element, ...]]  # one peer's elem
 
 
 def changes_for(replacements: Iterable[Replacement]) -> ElementChanges:
+    """The elements that a table must lose and gain for these replacements."""
     changes = ElementChanges()
     for before, after in replacements:
         for elements, others, into in (before, after, changes.gone), (after, before, changes.come):

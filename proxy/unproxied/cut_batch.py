@@ -89,7 +89,7 @@ class CutBatch:
                 self._conntrack.label_or_delete(entry, CUT_LABEL)
 
     def _review_closed(self, entry: ConntrackEntry, flow: Flow) -> None:
-        """Conntrack believes a reset that never reaches the socket, and goes on passing the connection's packets."""
+        """Decide a flow that conntrack takes for closed, as it also does after a reset that no socket has received."""
         may_be_link = is_link(self._context.cluster, flow) or _may_be_federated_link(flow)
         may_bypass = flow.mtls and self._has_unproven_end(flow)
         if not (may_be_link or may_bypass or self._denial(flow.in_plaintext())):
@@ -251,7 +251,7 @@ class CutBatch:
         return had_socket
 
     def _block_if_hidden(self, entry: ConntrackEntry, had_socket: set[bool]) -> None:
-        """A handshake is left out, since a flood of SYNs would fill the set."""
+        """Block a cut connection whose socket was not found. Not a handshake, since a SYN flood would fill the set."""
         if (
             entry.tcp_state not in (None, TcpState.SYN_RECEIVED)
             and not any(had_socket)
@@ -260,7 +260,7 @@ class CutBatch:
             self._to_block.update((entry.original, entry.reply))
 
     def _may_hide_socket(self, entry: ConntrackEntry) -> bool:
-        """Whether it may be open with no socket to be found. A captured pod's is most likely an ended tunnel."""
+        """Whether a local pod may have a socket that was not found. In a captured pod, a tunnel has likely ended."""
         ends = map(self._endpoint, (entry.original.source, entry.reply.source))
         local = [end.address for end in ends if self._context.is_local(end)]
         return any(address not in self._context.captured or address in self._unproven for address in local)
@@ -301,8 +301,9 @@ def _may_be_federated_link(flow: Flow) -> bool:
 def _block(connections: Collection[FourTuple]) -> bool:
     """Put connections in the table's `blocked_set`. Returns False if one is full, which must not fail every sweep."""
     elements, has_room = defaultdict[str, list[str]](list), True
-    for ends in connections:
-        elements[blocked_set(ends.source.version)] += (" . ".join(map(str, way)) for way in (ends, ends.reversed()))
+    # Without NAT, an entry's reply is the reverse of its original. Each is listed once, beside its reverse.
+    for ends in dict.fromkeys(way for each in connections for way in (each, each.reversed())):
+        elements[blocked_set(ends.source.version)].append(" . ".join(map(str, ends)))
     for name, texts in elements.items():
         try:
             nftables.fill(TABLE, {name: texts})

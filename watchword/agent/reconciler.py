@@ -63,7 +63,7 @@ _RETRY_INTERVAL, _POLL_INTERVAL = 1.0, 0.01
 # Events wait during a full pass. So the longer its survey took, the later a quick pass makes the next one due.
 _MIN_SURVEY_DELAY, _MAX_SURVEY_DELAY, _DELAY_PER_SECOND_OF_WORK = 10.0, 30.0, 1000
 # If more events arrive while a pass handles some, a burst has probably begun. The next pass waits this long for it.
-# An event that ends a pass's cutting is no such sign.
+# It does not wait after a pass that has cut flows itself, since that goes on until the next event comes.
 _BURST_PAUSE = 0.01
 
 log = structlog.get_logger()

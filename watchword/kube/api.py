@@ -80,9 +80,8 @@ class Api:
         self._kubeconfig = kubeconfig
         self._context = context
         self._client = self._connect()
-        self.on_stream_data: Callable[[], None] = lambda: (
-            None
-        )  # called in a worker thread, as soon as `stream` has data
+        # Called in a worker thread, as soon as `stream` has data.
+        self.on_stream_data: Callable[[], None] = lambda: None
         # Each watch holds a thread for minutes. Under trio's default limiter, they would use up the threads that the
         # agent needs to program the node.
         self._threads = trio.CapacityLimiter(math.inf)
